@@ -1,0 +1,77 @@
+-- pitcher's own tables. Times that end in _ms are milliseconds since 1970.
+
+-- Who is master of each job. Every write checks the epoch.
+CREATE TABLE IF NOT EXISTS pitcher_lease (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  epoch BIGINT NOT NULL,
+  node_id VARCHAR(36)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- Each process and its role in each job. The database's clock sets these times.
+CREATE TABLE IF NOT EXISTS pitcher_node (
+  job_name VARCHAR(100) NOT NULL,
+  node_id VARCHAR(36) NOT NULL,
+  role VARCHAR(10) NOT NULL,
+  host VARCHAR(255) NOT NULL,
+  pid BIGINT NOT NULL,
+  seen_ms BIGINT NOT NULL,
+  expires_ms BIGINT NOT NULL,
+  PRIMARY KEY (job_name, node_id)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- The time up to which each schedule has been served.
+CREATE TABLE IF NOT EXISTS pitcher_schedule (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  served_ms BIGINT NOT NULL
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- The job instances that pitcher launched. It touches no others.
+CREATE TABLE IF NOT EXISTS pitcher_instance (
+  job_instance_id BIGINT NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  origin VARCHAR(10) NOT NULL,
+  job_execution_id BIGINT NOT NULL,
+  failures BIGINT NOT NULL,
+  retry_ms BIGINT NOT NULL,
+  finished_ms BIGINT,
+  INDEX pitcher_instance_finished (job_name, origin, finished_ms)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- The durable queue: messages in immutable chunks, and what has happened to them since.
+CREATE TABLE IF NOT EXISTS pitcher_chunk (
+  job_instance_id BIGINT NOT NULL,
+  chunk_no BIGINT NOT NULL,
+  job_name VARCHAR(100) NOT NULL,
+  read_ms BIGINT NOT NULL,
+  unsettled BIGINT NOT NULL,
+  messages LONGBLOB NOT NULL,
+  PRIMARY KEY (job_instance_id, chunk_no)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+CREATE TABLE IF NOT EXISTS pitcher_journal (
+  job_instance_id BIGINT NOT NULL,
+  chunk_no BIGINT NOT NULL,
+  entry_no BIGINT NOT NULL,
+  events LONGBLOB NOT NULL,
+  PRIMARY KEY (job_instance_id, chunk_no, entry_no)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- A row for each message that has ended.
+CREATE TABLE IF NOT EXISTS pitcher_result (
+  message_id CHAR(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  job_instance_id BIGINT NOT NULL,
+  source_key TEXT NOT NULL,
+  status VARCHAR(12) NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  attempts BIGINT NOT NULL,
+  response TEXT NOT NULL,
+  payload LONGTEXT NOT NULL,
+  completed_at DATETIME(6) NOT NULL
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- One row: the last migration applied, and what tells this repository from any other.
+CREATE TABLE IF NOT EXISTS pitcher_schema (
+  version BIGINT NOT NULL,
+  repository_id VARCHAR(36) NOT NULL PRIMARY KEY
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;

@@ -1,0 +1,86 @@
+-- pitcher's own tables. Times that end in _ms are milliseconds since 1970.
+
+-- Who is master of each job. Every write checks the epoch.
+CREATE TABLE IF NOT EXISTS pitcher_lease (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  epoch BIGINT NOT NULL,
+  node_id VARCHAR(36)
+);
+
+-- Each process and its role in each job. The database's clock sets these times.
+CREATE TABLE IF NOT EXISTS pitcher_node (
+  job_name VARCHAR(100) NOT NULL,
+  node_id VARCHAR(36) NOT NULL,
+  role VARCHAR(10) NOT NULL,
+  host VARCHAR(255) NOT NULL,
+  pid BIGINT NOT NULL,
+  seen_ms BIGINT NOT NULL,
+  expires_ms BIGINT NOT NULL,
+  PRIMARY KEY (job_name, node_id)
+);
+
+-- The time up to which each schedule has been served.
+CREATE TABLE IF NOT EXISTS pitcher_schedule (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  served_ms BIGINT NOT NULL
+);
+
+-- The job instances that pitcher launched. It touches no others.
+CREATE TABLE IF NOT EXISTS pitcher_instance (
+  job_instance_id BIGINT NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  origin VARCHAR(10) NOT NULL,
+  job_execution_id BIGINT NOT NULL,
+  failures BIGINT NOT NULL,
+  retry_ms BIGINT NOT NULL,
+  finished_ms BIGINT
+);
+CREATE INDEX IF NOT EXISTS pitcher_instance_finished ON pitcher_instance (job_name, origin, finished_ms);
+
+-- The durable queue: messages in immutable chunks, and what has happened to them since.
+CREATE TABLE IF NOT EXISTS pitcher_chunk (
+  job_instance_id BIGINT NOT NULL,
+  chunk_no BIGINT NOT NULL,
+  job_name VARCHAR(100) NOT NULL,
+  read_ms BIGINT NOT NULL,
+  unsettled BIGINT NOT NULL,
+  messages BYTEA NOT NULL,
+  PRIMARY KEY (job_instance_id, chunk_no)
+);
+
+CREATE TABLE IF NOT EXISTS pitcher_journal (
+  job_instance_id BIGINT NOT NULL,
+  chunk_no BIGINT NOT NULL,
+  entry_no BIGINT NOT NULL,
+  events BYTEA NOT NULL,
+  PRIMARY KEY (job_instance_id, chunk_no, entry_no)
+);
+
+-- These arrive compressed.
+ALTER TABLE pitcher_chunk ALTER messages SET STORAGE EXTERNAL;
+ALTER TABLE pitcher_journal ALTER events SET STORAGE EXTERNAL;
+
+-- A row for each message that has ended.
+CREATE TABLE IF NOT EXISTS pitcher_result (
+  message_id UUID NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  job_instance_id BIGINT NOT NULL,
+  source_key TEXT NOT NULL,
+  status VARCHAR(12) NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  attempts BIGINT NOT NULL,
+  response TEXT NOT NULL,
+  payload TEXT NOT NULL,
+  completed_at TIMESTAMPTZ NOT NULL
+);
+
+-- Spring Batch has no indexes on its foreign keys.
+CREATE INDEX IF NOT EXISTS pitcher_execution_by_instance ON BATCH_JOB_EXECUTION (JOB_INSTANCE_ID);
+CREATE INDEX IF NOT EXISTS pitcher_params_by_execution ON BATCH_JOB_EXECUTION_PARAMS (JOB_EXECUTION_ID);
+CREATE INDEX IF NOT EXISTS pitcher_step_by_execution ON BATCH_STEP_EXECUTION (JOB_EXECUTION_ID);
+
+-- One row: the last migration applied, and what tells this repository from any other.
+CREATE TABLE IF NOT EXISTS pitcher_schema (
+  version BIGINT NOT NULL,
+  repository_id VARCHAR(36) NOT NULL PRIMARY KEY
+);

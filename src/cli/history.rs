@@ -1,0 +1,110 @@
+//! `executions` and `show`.
+
+use comfy_table::{Table, presets};
+
+use super::Output;
+use crate::error::{Error, Result};
+use crate::job::Pitcher;
+use crate::logs::one_line;
+use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
+
+pub(super) fn list(pitcher: &Pitcher, filter: &ExecutionFilter, output: Output) -> Result<()> {
+    let executions = pitcher.repository()?.executions(filter)?;
+    if let (Some(job), true) = (&filter.job, executions.is_empty()) {
+        pitcher.config().job(job)?;
+    }
+    output.print(executions.as_slice(), overview);
+    Ok(())
+}
+
+pub(super) fn show(pitcher: &Pitcher, id: i64, output: Output) -> Result<()> {
+    let found =
+        pitcher.repository()?.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?;
+    let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
+    output.print(found.first().ok_or_else(missing)?, details);
+    Ok(())
+}
+
+pub(super) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+pub(super) fn overview(executions: &[JobExecution]) -> String {
+    if executions.is_empty() {
+        return "no executions".to_owned();
+    }
+    let header = ["ID", "INSTANCE", "JOB", "PARAMETERS", "STATUS", "STARTED", "TOOK", "SENT", "SKIPPED"];
+    table(
+        header,
+        executions.iter().map(|execution| {
+            let dispatch =
+                execution.steps.iter().find(|step| step.name == "dispatch").map(|step| step.counters);
+            [
+                execution.id.to_string(),
+                execution.instance_id.to_string(),
+                execution.job.clone(),
+                execution.parameters.to_string(),
+                execution.run.status.name().to_owned(),
+                started(&execution.run),
+                took(&execution.run),
+                dispatch.map(|counters| counters.write.to_string()).unwrap_or_default(),
+                dispatch.map(|counters| counters.skip.to_string()).unwrap_or_default(),
+            ]
+        }),
+    )
+}
+
+fn details(execution: &JobExecution) -> String {
+    let JobExecution { id, instance_id, job, run, .. } = execution;
+    let mut lines = vec![
+        format!("Execution {id} of {job}, instance {instance_id}: {}", run.status.name()),
+        format!("Started:   {}", started(run)),
+    ];
+    lines.extend(run.end_time.map(|_| format!("Took:      {}", took(run))));
+    lines.extend(execution.parameters.as_slice().iter().map(|parameter| {
+        let note = if parameter.identifying { "" } else { ", not identifying" };
+        format!("Parameter: {}={} ({}{note})", parameter.name, parameter.value, parameter.class)
+    }));
+    lines.extend((!run.context.is_empty()).then(|| format!("Context:   {}", context(&run.context))));
+    lines.extend((!run.exit_message.is_empty()).then(|| format!("Error:     {}", run.exit_message)));
+    let header = ["STEP", "STATUS", "TOOK", "READ", "WRITTEN", "SKIPPED", "FILTERED", "COMMITS", "CONTEXT"];
+    let steps = table(
+        header,
+        execution.steps.iter().map(|step| {
+            let counters = step.counters;
+            [
+                step.name.clone(),
+                step.run.status.name().to_owned(),
+                took(&step.run),
+                counters.read.to_string(),
+                counters.write.to_string(),
+                counters.skip.to_string(),
+                counters.filter.to_string(),
+                counters.commit.to_string(),
+                context(&step.run.context),
+            ]
+        }),
+    );
+    let lines: Vec<_> = lines.iter().map(|line| one_line(line)).collect();
+    format!("{}\n\n{steps}", lines.join("\n"))
+}
+
+fn started(run: &Run) -> String {
+    run.start_time.map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string()).unwrap_or_default()
+}
+
+fn took(run: &Run) -> String {
+    let took = run.end_time.zip(run.start_time).map(|(end, start)| (end - start).as_seconds_f64());
+    took.map(|seconds| format!("{seconds:.3}s")).unwrap_or_default()
+}
+
+fn context(context: &Context) -> String {
+    context.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+}

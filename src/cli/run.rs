@@ -1,0 +1,96 @@
+//! `run-job`, `restart-failed` and `serve`.
+
+use std::io::IsTerminal;
+use std::thread;
+use std::time::Duration;
+
+use indicatif::{ProgressDrawTarget, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::{BAR, Output};
+use crate::error::Result;
+use crate::job::{Pitcher, Summary};
+use crate::repository::Parameters;
+use crate::stop::Stop;
+
+pub(super) fn run_job(
+    mut pitcher: Pitcher,
+    job: &str,
+    parameters: &Parameters,
+    output: Output,
+) -> Result<()> {
+    stop_on_signal(pitcher.stop())?;
+    let summary = with_progress(&mut pitcher, |pitcher| pitcher.run_job(job, parameters))?;
+    output.print(&summary, Summary::to_string);
+    summary.error.map_or(Ok(()), Err)
+}
+
+/// One job's trouble does not keep the others from their restart.
+pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: Output) -> Result<()> {
+    stop_on_signal(pitcher.stop())?;
+    let jobs = job.map_or_else(|| pitcher.config().job_names().map(str::to_owned).collect(), |job| vec![job]);
+    let (mut summaries, mut errors) = (Vec::new(), Vec::new());
+    for job in jobs {
+        match with_progress(&mut pitcher, |pitcher| pitcher.restart_failed(&job)) {
+            Ok(summary) => {
+                errors.extend(summary.error.clone());
+                summaries.push(summary);
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+    if !summaries.is_empty() || output.json {
+        output.print(&summaries, |all| all.iter().map(Summary::to_string).collect::<Vec<_>>().join("\n"));
+    }
+    let last = errors.pop();
+    errors.iter().for_each(super::complain);
+    last.map_or(Ok(()), Err)
+}
+
+pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
+    stop_on_signal(pitcher.stop())?;
+    pitcher.serve()?;
+    log::info!("stopped");
+    Ok(())
+}
+
+fn stop_on_signal(stop: &Stop) -> Result<()> {
+    let (mut signals, stop) = (Signals::new([SIGINT, SIGTERM])?, stop.clone());
+    thread::spawn(move || {
+        for signal in &mut signals {
+            if stop.is_requested() {
+                signal_hook::low_level::exit(128 + signal);
+            }
+            stop.request();
+            log::info!("stopping once the requests in flight are settled; a second signal exits at once");
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn with_progress<T>(pitcher: &mut Pitcher, work: impl FnOnce(&Pitcher) -> T) -> T {
+    if !std::io::stderr().is_terminal() {
+        return work(pitcher);
+    }
+    let (meter, done) = (pitcher.meter(), Stop::default());
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} messages, {eta} left");
+    BAR.set_style(style.expect("a valid template"));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while done.sleep(Duration::from_millis(100)) {
+                let (ended, total) = meter.read();
+                if BAR.is_hidden() && total.max(ended) > 0 {
+                    BAR.reset();
+                    BAR.set_draw_target(ProgressDrawTarget::stderr());
+                }
+                BAR.set_length(total.max(ended));
+                BAR.set_position(ended);
+            }
+            BAR.finish_and_clear();
+            BAR.set_draw_target(ProgressDrawTarget::hidden());
+        });
+        let _done = done.on_drop();
+        work(pitcher)
+    })
+}

@@ -1,0 +1,94 @@
+//! `${NAME}` and `${file:PATH}` in strings, and noting which strings are secret.
+
+use std::path::Path;
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use toml::de::{DeTable, DeValue};
+use url::Url;
+
+use super::Place;
+use crate::error::Result;
+use crate::secret;
+
+/// What would end a password early. `%` is left, so that an encoded password works too.
+const USER_INFO: &AsciiSet = &CONTROLS.add(b'/').add(b'?').add(b'#').add(b'@').add(b'\\');
+
+pub(super) fn expand(table: &mut DeTable<'_>, folder: &Path, place: &Place) -> Result<()> {
+    table.iter_mut().try_for_each(|(key, value)| {
+        expand_value(key.get_ref(), value.get_mut(), folder, &place.child(key.get_ref()))
+    })
+}
+
+fn expand_value(key: &str, value: &mut DeValue<'_>, folder: &Path, place: &Place) -> Result<()> {
+    match value {
+        DeValue::Table(table) => expand(table, folder, place)?,
+        DeValue::Array(items) => {
+            for item in items.iter_mut() {
+                expand_value(key, item.get_mut(), folder, place)?;
+            }
+        }
+        DeValue::String(text) => {
+            *text = expand_text(text, folder).map_err(|cause| place.error(cause))?.into();
+            note_secrets(key, text);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn expand_text(mut rest: &str, folder: &Path) -> Result<String, String> {
+    let mut out = String::new();
+    while let Some((before, after)) = rest.split_once("${") {
+        out += before;
+        if before.ends_with('$') {
+            out.push('{');
+            rest = after;
+            continue;
+        }
+        let (name, after) =
+            after.split_once('}').ok_or("`${` has no closing `}`. Write `$${` for the text itself")?;
+        let value = look_up(name, folder)?;
+        let in_authority = out.split_once("://").is_some_and(|(_, tail)| !tail.contains(['/', '@']));
+        if in_authority && after.contains('@') {
+            out.extend(utf8_percent_encode(&value, USER_INFO));
+        } else {
+            out += &value;
+        }
+        rest = after;
+    }
+    Ok(out + rest)
+}
+
+fn look_up(name: &str, folder: &Path) -> Result<String, String> {
+    let value = match name.strip_prefix("file:") {
+        Some(file) => {
+            let file = folder.join(file);
+            let bytes =
+                std::fs::read(&file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+            encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches(['\r', '\n']).to_owned()
+        }
+        None => std::env::var(name)
+            .map_err(|_| format!("the environment variable {name} is not set. Export it"))?,
+    };
+    if name.starts_with("file:") || secret::is_credential(name) {
+        secret::register(&value);
+    }
+    Ok(value)
+}
+
+fn note_secrets(key: &str, text: &str) {
+    if let Ok(url) = Url::parse(text.strip_prefix("jdbc:").unwrap_or(text)) {
+        let password = url.password().unwrap_or_default();
+        // Masking a password that is also the user's name would hide that name, and no secret.
+        if password != url.username() {
+            secret::register(password);
+            secret::register(&percent_decode_str(password).decode_utf8_lossy());
+        }
+        let credentials = url.query_pairs().filter(|(name, _)| secret::is_credential(name));
+        credentials.for_each(|(_, value)| secret::register(&value));
+    }
+    // A source's `key` names columns.
+    if key != "key" && secret::is_credential(key) && !text.contains("{{") {
+        secret::register(text.split_once(' ').map_or(text, |(_scheme, token)| token));
+    }
+}

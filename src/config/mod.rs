@@ -1,0 +1,158 @@
+//! The config file: reading it, and saying exactly what is wrong with it.
+
+mod expand;
+mod gateway;
+mod job;
+mod place;
+mod schedule;
+mod values;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use toml::de::DeTable;
+
+pub(crate) use gateway::{GatewaySettings, Kind, OnUnknown};
+pub(crate) use job::{JobSettings, Misfire, SourceSettings};
+pub(crate) use place::Place;
+pub(crate) use schedule::Schedule;
+
+use crate::db::DatabaseUrl;
+use crate::error::{Error, Result, suggest};
+
+/// Everything in `pitcher.toml`, checked.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(default)]
+    pub(crate) repository: RepositorySettings,
+    #[serde(default)]
+    pub(crate) gateways: IndexMap<String, GatewaySettings>,
+    #[serde(default)]
+    pub(crate) jobs: IndexMap<String, JobSettings>,
+    #[serde(default)]
+    pub(crate) logs: LogSettings,
+    #[serde(default)]
+    pub(crate) retention: Retention,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct RepositorySettings {
+    pub url: DatabaseUrl,
+    #[serde(deserialize_with = "values::duration::<1000, _>")]
+    pub lease: Duration,
+}
+
+impl Default for RepositorySettings {
+    fn default() -> Self {
+        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10) }
+    }
+}
+
+const A_MONTH: Option<Duration> = Some(Duration::from_secs(30 * 86_400));
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct LogSettings {
+    pub dir: Option<PathBuf>,
+    #[serde(deserialize_with = "values::age")]
+    pub keep: Option<Duration>,
+}
+
+impl Default for LogSettings {
+    fn default() -> Self {
+        Self { dir: None, keep: A_MONTH }
+    }
+}
+
+/// How long what has finished is kept. `None` is forever.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Retention {
+    #[serde(deserialize_with = "values::age")]
+    pub cycles: Option<Duration>,
+    #[serde(deserialize_with = "values::age")]
+    pub instances: Option<Duration>,
+    #[serde(deserialize_with = "values::age")]
+    pub results: Option<Duration>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { cycles: A_MONTH, instances: None, results: None }
+    }
+}
+
+impl Config {
+    /// Reads and checks a config file.
+    pub fn load(file: impl AsRef<Path>) -> Result<Self> {
+        const LARGEST: u64 = 4 << 20;
+        let file = file.as_ref();
+        let unreadable = |cause: &str| Error::Usage(format!("{}: {cause}", file.display()));
+        if file.metadata().is_ok_and(|metadata| metadata.len() > LARGEST) {
+            return Err(unreadable("larger than 4 MiB, so not a config file"));
+        }
+        let bytes = std::fs::read(file).map_err(|error| {
+            unreadable(&format!("{error}. Name the config with --config, or try `pitcher demo`"))
+        })?;
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if malformed {
+            let line = text.split('\u{FFFD}').next().unwrap_or_default().matches('\n').count() + 1;
+            return Err(unreadable(&format!("line {line} is not UTF-8. Save the file as UTF-8")));
+        }
+        Self::parse(&text, file)
+    }
+
+    /// Checks `text` as the content of `file`, whose folder is where relative paths start.
+    pub fn parse(text: &str, file: &Path) -> Result<Self> {
+        let absolute = std::path::absolute(file)?;
+        let folder = absolute.parent().unwrap_or(&absolute);
+        let mut place = Place::new(file, text);
+        let mut document = DeTable::parse(text).map_err(|error| place.explain(&error))?;
+        place.index(document.get_ref());
+        expand::expand(document.get_mut(), folder, &place)?;
+        let mut config =
+            Self::deserialize(toml::Deserializer::from(document)).map_err(|error| place.explain(&error))?;
+
+        config.repository.url.anchor(folder);
+        config.logs.dir = config.logs.dir.map(|dir| folder.join(dir));
+        for (name, gateway) in &mut config.gateways {
+            gateway.settle(name, place.child("gateways").child(name), folder)?;
+        }
+        for (name, job) in &mut config.jobs {
+            job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
+        }
+        config.refuse_twin_jobs()?;
+        Ok(config)
+    }
+
+    /// The names of the jobs, in the file's order.
+    pub fn job_names(&self) -> impl Iterator<Item = &str> {
+        self.jobs.keys().map(String::as_str)
+    }
+
+    pub(crate) fn job(&self, name: &str) -> Result<&JobSettings> {
+        self.jobs.get(name).ok_or_else(|| {
+            let known = suggest(name, self.job_names());
+            Error::Usage(format!("the config has no job `{name}`. {known}"))
+        })
+    }
+
+    fn refuse_twin_jobs(&self) -> Result<()> {
+        let mut readers = std::collections::HashMap::new();
+        for job in self.jobs.values() {
+            let source = &job.source;
+            let rows = (source.url.to_string(), &source.table, &source.filter);
+            if let Some(first) = readers.insert(rows, &job.name) {
+                return Err(job.place.child("source").error(format!(
+                    "job `{first}` reads the same rows, so each would be sent twice. \
+                     Give each job its own `where`"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

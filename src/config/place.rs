@@ -1,0 +1,108 @@
+//! Where in the file a setting stands.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use toml::de::{DeTable, DeValue};
+
+use crate::error::{Error, suggest};
+
+/// A setting, which prints as `pitcher.toml, line 7: jobs.pitch.gateway`.
+///
+/// Errors never quote the line, because it may hold a password.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Place {
+    file: Arc<File>,
+    path: String,
+}
+
+#[derive(Debug, Clone, Default)]
+struct File {
+    name: String,
+    line_ends: Vec<usize>,
+    /// Each setting's path and extent, parents first.
+    settings: Vec<(String, Range<usize>)>,
+}
+
+impl Place {
+    pub(super) fn new(file: &Path, text: &str) -> Self {
+        let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        let file = File { name: file.display().to_string(), line_ends, settings: Vec::new() };
+        Self { file: Arc::new(file), path: String::new() }
+    }
+
+    pub(super) fn index(&mut self, document: &DeTable<'_>) {
+        fn visit(table: &DeTable<'_>, parent: &str, settings: &mut Vec<(String, Range<usize>)>) {
+            for (key, value) in table {
+                let path = join(parent, key.get_ref());
+                let start = key.span().start.min(value.span().start);
+                settings.push((path.clone(), start..key.span().end.max(value.span().end)));
+                if let DeValue::Table(inner) = value.get_ref() {
+                    visit(inner, &path, settings);
+                }
+            }
+        }
+        visit(document, "", &mut Arc::make_mut(&mut self.file).settings);
+    }
+
+    pub fn child(&self, key: &str) -> Self {
+        Self { file: self.file.clone(), path: join(&self.path, key) }
+    }
+
+    pub fn error(&self, cause: impl fmt::Display) -> Error {
+        Error::Usage(format!("{self}: {cause}"))
+    }
+
+    /// Fails if `key` is set here, where it would do nothing.
+    pub fn refuse(&self, key: &str, reason: &str) -> Result<(), Error> {
+        let child = self.child(key);
+        match self.file.settings.iter().any(|(path, _)| *path == child.path) {
+            true => Err(child.error(format!("{reason}. Remove it"))),
+            false => Ok(()),
+        }
+    }
+
+    /// Rewords an error of the TOML parser or of serde.
+    pub(super) fn explain(&self, error: &toml::de::Error) -> Error {
+        let message = error.message().trim_end();
+        let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+        let cause = match quoted.as_slice() {
+            [wrong, known @ ..] if message.starts_with("unknown ") => {
+                let what = if message.starts_with("unknown field") { "key" } else { "value" };
+                format!("unknown {what} `{wrong}`. {}", suggest(wrong, known.iter().copied()))
+            }
+            [missing] if message.starts_with("missing field") => {
+                format!("`{missing}` is missing. Add it to this section")
+            }
+            _ => message.to_owned(),
+        };
+        let offset = error.span().map_or(0, |span| span.start);
+        let setting = self.file.settings.iter().rfind(|(_, extent)| extent.contains(&offset));
+        let setting = setting.map(|(path, _)| format!("{path}: ")).unwrap_or_default();
+        Error::Usage(format!("{}: {setting}{cause}", self.file.line_of(offset)))
+    }
+}
+
+fn join(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}
+
+impl File {
+    fn line_of(&self, offset: usize) -> String {
+        format!("{}, line {}", self.name, self.line_ends.partition_point(|end| *end < offset) + 1)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A setting that is left out stands where its section does.
+        let encloses = |path: &str| {
+            self.path.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        let setting = self.file.settings.iter().rfind(|(path, _)| encloses(path));
+        let offset = setting.map_or(0, |(_, extent)| extent.start);
+        write!(out, "{}: {}", self.file.line_of(offset), self.path)
+    }
+}

@@ -1,0 +1,55 @@
+//! Kinds of value that several settings share.
+
+use std::time::Duration;
+
+use serde::de::{Deserialize, Deserializer, Error};
+
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+fn parse_duration<E: Error>(value: &toml::Value, least: Duration) -> Result<Duration, E> {
+    const EXAMPLES: &str = "expected a duration with its unit, such as \"500ms\", \"10s\" or \"30d\"";
+    let text = value.as_str().ok_or_else(|| E::custom(EXAMPLES))?;
+    let duration =
+        humantime::parse_duration(text).map_err(|cause| E::custom(format!("{EXAMPLES}: {cause}")))?;
+    if !(least..=LONGEST).contains(&duration) {
+        return Err(E::custom(format!("is {text}, but must be from {least:?} to 100 years")));
+    }
+    Ok(duration)
+}
+
+/// A duration of at least `MILLIS` milliseconds.
+pub(super) fn duration<'de, const MILLIS: u64, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    parse_duration(&toml::Value::deserialize(input)?, Duration::from_millis(MILLIS))
+}
+
+/// A duration, or `"forever"`.
+pub(super) fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    match toml::Value::deserialize(input)? {
+        value if value.as_str() == Some("forever") => Ok(None),
+        value => parse_duration(&value, Duration::from_secs(1)).map(Some),
+    }
+}
+
+/// A whole number from 1 to `MOST`. It may be a string, so that it can come from `${NAME}`.
+pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    let number = match toml::Value::deserialize(input)? {
+        toml::Value::Integer(number) => usize::try_from(number).ok(),
+        toml::Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    };
+    number
+        .filter(|number| (1..=MOST).contains(number))
+        .ok_or_else(|| Error::custom(format!("expected a whole number from 1 to {MOST}")))
+}
+
+/// A list of column names, or just one.
+pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let items = match toml::Value::deserialize(input)? {
+        toml::Value::Array(items) => items,
+        one => vec![one],
+    };
+    let names: Option<Vec<_>> = items.iter().map(|item| item.as_str().map(str::to_owned)).collect();
+    names
+        .filter(|names| !names.is_empty())
+        .ok_or_else(|| Error::custom("expected column names, such as [\"id\"]"))
+}

@@ -1,0 +1,21 @@
+//! Connections and dialects: one blocking interface to SQLite, PostgreSQL and MySQL.
+//!
+//! diesel runs every statement and r2d2 keeps the connections. The server drivers are pure Rust
+//! and asynchronous inside, which is what gives each statement a deadline.
+
+mod bulk;
+mod connection;
+mod database;
+mod mysql;
+mod postgres;
+mod row;
+mod sql;
+mod sqlite;
+mod url;
+
+pub(crate) use bulk::{Bulk, Values};
+pub(crate) use connection::{Connection, Role};
+pub(crate) use database::Database;
+pub(crate) use row::{Cell, Record};
+pub(crate) use sql::{Sql, Value, sql};
+pub(crate) use url::{DatabaseUrl, Dialect};

@@ -1,0 +1,129 @@
+//! Where a database is, and which SQL it speaks.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use url::Url;
+
+use crate::secret;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    Sqlite,
+    Postgres,
+    /// MySQL and MariaDB.
+    Mysql,
+}
+
+impl Dialect {
+    pub fn quote(self, identifier: &str) -> String {
+        match self {
+            // SQLite would read an unknown name in double quotes as a string.
+            Self::Mysql | Self::Sqlite => format!("`{}`", identifier.replace('`', "``")),
+            Self::Postgres => format!("\"{}\"", identifier.replace('"', "\"\"")),
+        }
+    }
+
+    /// The database's clock, in milliseconds since 1970.
+    pub fn now_millis(self) -> &'static str {
+        match self {
+            Self::Sqlite => "CAST(unixepoch('subsec') * 1000 AS INTEGER)",
+            Self::Postgres => "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
+            Self::Mysql => "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
+        }
+    }
+}
+
+/// A database's address. It prints without its password.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) enum DatabaseUrl {
+    Sqlite(PathBuf),
+    Postgres(Url),
+    Mysql(Url),
+}
+
+/// The URL parameters that name a file.
+const FILE_PARAMETERS: [&str; 2] = ["sslrootcert", "ssl-ca"];
+
+impl DatabaseUrl {
+    pub fn dialect(&self) -> Dialect {
+        match self {
+            Self::Sqlite(_) => Dialect::Sqlite,
+            Self::Postgres(_) => Dialect::Postgres,
+            Self::Mysql(_) => Dialect::Mysql,
+        }
+    }
+
+    /// Makes relative paths start at `folder`.
+    pub fn anchor(&mut self, folder: &Path) {
+        match self {
+            Self::Sqlite(path) => *path = folder.join(&*path),
+            Self::Postgres(url) | Self::Mysql(url) => {
+                for name in FILE_PARAMETERS {
+                    if let Some(file) = take_parameter(url, name) {
+                        let file = folder.join(file);
+                        url.query_pairs_mut().append_pair(name, &file.to_string_lossy());
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Removes a parameter from `url` and returns its value. The others stay spelled as they were.
+pub(super) fn take_parameter(url: &mut Url, name: &str) -> Option<String> {
+    let value = url.query_pairs().find(|(key, _)| key == name)?.1.into_owned();
+    let others = url.query()?.split('&').filter(|pair| pair.split('=').next() != Some(name));
+    let query = others.collect::<Vec<_>>().join("&");
+    url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
+    Some(value)
+}
+
+impl TryFrom<String> for DatabaseUrl {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        const ESCAPES: &str = "Write `#`, `/` and `?` in a password as %23, %2F and %3F";
+        let text = text.trim();
+        let text = text.strip_prefix("jdbc:").unwrap_or(text);
+        let (scheme, rest) = text.split_once(':').unwrap_or_default();
+        let server = |scheme: &str| {
+            let url = Url::parse(&format!("{scheme}:{rest}"))
+                .map_err(|error| format!("not a valid URL: {error}. {ESCAPES}"))?;
+            // A password cut short by one of these would be printed as the host or the path.
+            if url.fragment().is_some() || url.path().contains('@') || url.cannot_be_a_base() {
+                return Err(format!("expected {scheme}://user:password@host/database. {ESCAPES}"));
+            }
+            Ok(url)
+        };
+        match scheme.to_ascii_lowercase().as_str() {
+            "sqlite" => match rest.strip_prefix("//").unwrap_or(rest) {
+                "" | ":memory:" => Err("SQLite needs a file, as in sqlite:pitcher.db".to_owned()),
+                path => Ok(Self::Sqlite(path.into())),
+            },
+            "postgres" | "postgresql" => server("postgres").map(Self::Postgres),
+            "mysql" | "mariadb" => server("mysql").map(Self::Mysql),
+            _ => Err("a database URL starts with sqlite:, postgres://, mysql:// or mariadb://".into()),
+        }
+    }
+}
+
+impl fmt::Display for DatabaseUrl {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sqlite(path) => write!(out, "sqlite:{}", path.display()),
+            Self::Postgres(url) | Self::Mysql(url) => {
+                let address = &url[url::Position::BeforeHost..url::Position::AfterPath];
+                write!(out, "{}://{}", url.scheme(), secret::mask(address))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for DatabaseUrl {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
+    }
+}

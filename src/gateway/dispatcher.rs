@@ -1,0 +1,244 @@
+//! One gateway's threads and limits, shared by every cycle that sends through it. It knows no SQL.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::client::Clients;
+use super::health::Health;
+use super::lane::{Lane, Parcel, Place, Round};
+use super::{Gateway, worker};
+use crate::config::GatewaySettings;
+use crate::error::Result;
+use crate::stop::Permit;
+
+/// No request starts while an outcome older than this is uncommitted. The promise is 50 ms.
+const OLDEST_UNCOMMITTED: Duration = Duration::from_millis(45);
+
+#[derive(Clone)]
+pub(crate) struct Dispatcher(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    pub settings: GatewaySettings,
+    pub clients: Clients,
+    pub state: Mutex<State>,
+    pub work: Condvar,
+}
+
+pub(super) struct State {
+    /// The oldest first, which is the order they are served in.
+    pub lanes: Vec<Lane>,
+    pub health: Health,
+    pub requests: usize,
+    pub workers: usize,
+    pub idle_workers: usize,
+    /// Messages of cycles that have not reached `dispatch` yet.
+    reserved: usize,
+    lanes_opened: u64,
+}
+
+/// When the next request may start.
+pub(super) enum Turn {
+    /// Now, from this lane, and no later than its permit allows.
+    Now {
+        lane: usize,
+        not_after: Instant,
+    },
+    At(Instant),
+    /// Once something changes.
+    Later,
+}
+
+impl State {
+    pub fn turn(&self, now: Instant) -> Turn {
+        let overdue =
+            |lane: &Lane| lane.oldest_uncommitted().is_some_and(|since| now > since + OLDEST_UNCOMMITTED);
+        if self.requests >= self.health.limit() || self.lanes.iter().any(overdue) {
+            return Turn::Later;
+        }
+        let mut ready =
+            self.lanes.iter().enumerate().filter(|(_, lane)| lane.is_ready()).filter_map(|(place, lane)| {
+                Some((place, lane.permit.deadline(now)?, lane.untried.is_empty()))
+            });
+        let first =
+            if self.health.is_probing() { ready.min_by_key(|(.., tried)| *tried) } else { ready.next() };
+        match first {
+            None => Turn::Later,
+            Some(_) if self.health.opens_at() > now => Turn::At(self.health.opens_at()),
+            Some((lane, not_after, _)) => Turn::Now { lane, not_after },
+        }
+    }
+}
+
+/// What a reader needs to know of its gateway.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Demand {
+    /// Messages that wait for their first request.
+    pub untried: usize,
+    /// How many messages keep the gateway busy for about half a second.
+    pub portion: usize,
+    pub last_pass: Option<Instant>,
+    pub failing_since: Option<Instant>,
+}
+
+impl Dispatcher {
+    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let name = format!("gateway {} at {:?}", settings.name, settings.url);
+        let state = State {
+            lanes: Vec::new(),
+            health: Health::new(name, settings.concurrency, Instant::now()),
+            requests: 0,
+            workers: 0,
+            idle_workers: 0,
+            reserved: 0,
+            lanes_opened: 0,
+        };
+        let (clients, settings) = (Clients::new(settings)?, settings.clone());
+        Ok(Self(Arc::new(Shared { settings, clients, state: Mutex::new(state), work: Condvar::new() })))
+    }
+
+    pub fn settings(&self) -> &GatewaySettings {
+        &self.0.settings
+    }
+
+    pub fn demand(&self) -> Demand {
+        let state = self.0.state.lock();
+        let limit = state.health.limit();
+        let requests = state.health.pace().map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
+        Demand {
+            untried: state.reserved + state.lanes.iter().map(|lane| lane.untried.len()).sum::<usize>(),
+            portion: requests.saturating_mul(self.settings().batch),
+            last_pass: state.health.last_pass(),
+            failing_since: state.health.failing().map(|(since, _)| since),
+        }
+    }
+
+    /// Counts `messages` as waiting until the reservation is dropped.
+    pub fn reserve(&self, messages: usize) -> Reservation {
+        self.0.state.lock().reserved += messages;
+        Reservation { dispatcher: self.clone(), messages }
+    }
+
+    /// Opens a lane that wakes the calling thread.
+    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: Permit) -> LaneHandle {
+        let mut state = self.0.state.lock();
+        state.lanes_opened += 1;
+        let id = state.lanes_opened;
+        state.lanes.push(Lane::new(id, gateway, permit, self.settings()));
+        LaneHandle { dispatcher: self.clone(), id }
+    }
+
+    /// Wakes or starts one worker if there is work for it. That worker does the same for the next.
+    pub(super) fn rouse(&self, state: &mut MutexGuard<'_, State>, now: Instant) {
+        let can_grow = state.workers < self.settings().concurrency;
+        if state.idle_workers == 0 && !can_grow || matches!(state.turn(now), Turn::Later) {
+            return;
+        }
+        if state.idle_workers > 0 {
+            self.0.work.notify_one();
+        } else if state.workers == state.requests {
+            worker::spawn(self, state);
+        }
+    }
+}
+
+pub(crate) struct Reservation {
+    dispatcher: Dispatcher,
+    messages: usize,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.dispatcher.0.state.lock().reserved -= self.messages;
+    }
+}
+
+/// How long a lane has gone without progress while requests failed.
+pub(crate) struct Stall {
+    pub lasted: Duration,
+    /// How long the gateway as a whole has been failing.
+    pub outage: Duration,
+    /// How much longer no request may start.
+    pub closed_for: Duration,
+    pub ever_passed: bool,
+    pub cause: String,
+}
+
+/// A step's end of its lane.
+pub(crate) struct LaneHandle {
+    dispatcher: Dispatcher,
+    id: u64,
+}
+
+impl LaneHandle {
+    pub fn submit(&self, parcels: Vec<Parcel>) {
+        self.with(|state, lane, _| state.lanes[lane].add(parcels));
+    }
+
+    pub fn round(&self) -> Round {
+        let batch = self.dispatcher.settings().batch;
+        self.with(|state, lane, now| {
+            let wanted = match state.health.is_probing() {
+                _ if state.health.opens_at() > now => 0,
+                true => batch,
+                false => state.health.limit() * batch,
+            };
+            let intended: usize = state.lanes.iter().map(Lane::intended).sum();
+            let is_next = !state.lanes[..lane].iter().any(|earlier| !earlier.untried.is_empty());
+            let allowance = if is_next { wanted.saturating_sub(intended) } else { 0 };
+            state.lanes[lane].round(&state.health, allowance, now)
+        })
+    }
+
+    /// Says that the events of the last round are committed.
+    pub fn committed(&self) {
+        self.with(|state, lane, _| state.lanes[lane].committed());
+    }
+
+    pub fn waiting(&self) -> Vec<Place> {
+        self.with(|state, lane, _| state.lanes[lane].waiting().collect())
+    }
+
+    pub fn withdraw(&self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
+        self.with(|state, lane, _| state.lanes[lane].withdraw(unwanted))
+    }
+
+    pub fn close(&self) {
+        self.with(|state, lane, now| state.lanes[lane].close(now));
+    }
+
+    pub fn stall(&self) -> Option<Stall> {
+        self.with(|state, lane, now| {
+            let (lane, health) = (&state.lanes[lane], &state.health);
+            // A lane that waits its turn behind others makes progress when they do.
+            let in_line = !lane.untried.is_empty();
+            let progress = lane.last_pass.max(health.last_pass().filter(|_| in_line)).unwrap_or(lane.opened);
+            let failure = lane.last_failure.max(health.failing().filter(|_| in_line).map(|(_, last)| last));
+            (failure? >= progress).then(|| Stall {
+                lasted: now.saturating_duration_since(progress.max(lane.opened)),
+                outage: health
+                    .failing()
+                    .map_or(Duration::ZERO, |(since, _)| now.saturating_duration_since(since)),
+                closed_for: health.opens_at().saturating_duration_since(now),
+                ever_passed: health.last_pass().is_some(),
+                cause: health.last_failure.clone(),
+            })
+        })
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut State, usize, Instant) -> T) -> T {
+        let mut state = self.dispatcher.0.state.lock();
+        let lane = state.lanes.iter().position(|lane| lane.id == self.id).expect("open until dropped");
+        let now = Instant::now();
+        let result = work(&mut state, lane, now);
+        self.dispatcher.rouse(&mut state, now);
+        result
+    }
+}
+
+impl Drop for LaneHandle {
+    fn drop(&mut self) {
+        self.with(|state, lane, _| state.lanes.remove(lane));
+    }
+}

@@ -1,0 +1,118 @@
+//! Where messages go.
+//!
+//! A kind of gateway only builds requests and judges replies. Every kind shares one HTTP client,
+//! and one [`Dispatcher`] per gateway owns the threads, the pauses and the retries.
+
+mod client;
+mod dispatcher;
+mod health;
+mod http;
+mod lane;
+mod transport;
+mod worker;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use ureq::http::{HeaderMap, Request, header};
+
+pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation};
+pub(crate) use lane::{Parcel, Place};
+
+use crate::config::{GatewaySettings, Kind};
+use crate::error::Result;
+use crate::message::Message;
+
+/// A protocol for handing messages to a service over HTTP.
+pub trait Gateway: Send + Sync {
+    /// The request for these messages: one, or up to `batch`. It is built anew for each try.
+    /// An error says what is wrong with a message, and rejects it.
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, String>;
+
+    /// What `reply` means for the messages of the request.
+    fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
+}
+
+pub(crate) fn build(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+    match settings.kind {
+        Kind::Http => Ok(Arc::new(http::Http::new(settings)?)),
+    }
+}
+
+/// What a reply means for a message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// The gateway took it.
+    Sent,
+    /// The message is wrong, and is not tried again.
+    Rejected,
+    /// The gateway is not taking messages. All of them wait, and no attempt is used up.
+    Refused,
+    /// As `Refused`, but a message that keeps getting this while others pass is rejected.
+    RefusedOrWrong,
+    /// It may or may not have been taken.
+    Unknown,
+}
+
+impl Verdict {
+    /// What an HTTP status means when nothing else is known.
+    pub fn of_status(status: u16) -> Self {
+        match status {
+            200..300 => Self::Sent,
+            403 | 404 => Self::RefusedOrWrong,
+            300..400 | 401 | 402 | 405 | 407 | 429 | 503 => Self::Refused,
+            408 | 409 => Self::Unknown,
+            400..500 => Self::Rejected,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+/// What a reply means for all the messages of a request.
+#[derive(Debug, Clone)]
+pub enum Judgement {
+    /// The same for all. A rejected batch is split to find the culprit.
+    All(Verdict),
+    /// A verdict for each message in order, with the part of the reply that is about it.
+    Each(Vec<(Verdict, String)>),
+}
+
+/// What a gateway answered.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The HTTP status.
+    pub status: u16,
+    /// The headers.
+    pub headers: HeaderMap,
+    /// The body. It is empty if it broke off or was over 4 MiB.
+    pub body: Vec<u8>,
+}
+
+impl Reply {
+    /// The body as text, in the charset that the reply names.
+    pub fn text(&self) -> std::borrow::Cow<'_, str> {
+        if let Ok(text) = str::from_utf8(&self.body) {
+            return text.trim_start_matches('\u{FEFF}').trim().into();
+        }
+        let charset = self.header(header::CONTENT_TYPE).and_then(|kind| kind.rsplit_once('='));
+        let encoding =
+            charset.and_then(|(_, name)| encoding_rs::Encoding::for_label(name.trim_matches('"').as_bytes()));
+        encoding.unwrap_or(encoding_rs::UTF_8).decode(&self.body).0.trim().to_owned().into()
+    }
+
+    /// How long the gateway asked to be left alone, capped in case it is mistaken.
+    fn retry_after(&self) -> Option<Duration> {
+        const LONGEST: Duration = Duration::from_secs(300);
+        let value = self.header(header::RETRY_AFTER)?.trim();
+        let wait = match value.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
+            Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok()?,
+        };
+        Some(wait.min(LONGEST))
+    }
+
+    fn header(&self, name: header::HeaderName) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+}

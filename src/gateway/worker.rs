@@ -1,0 +1,182 @@
+//! A thread that makes one request after another. It takes the dispatcher's lock once for each.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use parking_lot::MutexGuard;
+
+use super::client::Client;
+use super::dispatcher::{Dispatcher, State, Turn};
+use super::health::Sample;
+use super::lane::{Answer, Parcel};
+use super::{Gateway, Judgement, Verdict};
+use crate::message::Message;
+use crate::secret;
+
+const STACK: usize = 1 << 20;
+/// How many bytes of a reply are kept with a result.
+const LONGEST_RESPONSE: usize = 1000;
+
+pub(super) fn spawn(dispatcher: &Dispatcher, state: &mut State) {
+    let dispatcher = dispatcher.clone();
+    let builder = std::thread::Builder::new().name("sender".to_owned()).stack_size(STACK);
+    match builder.spawn(move || work(&dispatcher)) {
+        Ok(_) => state.workers += 1,
+        Err(error) => log::debug!("cannot start sender {}: {error}", state.workers + 1),
+    }
+}
+
+fn work(dispatcher: &Dispatcher) {
+    let shared = &dispatcher.0;
+    let client = shared.clients.client();
+    let (mut parcels, mut tried) = (Vec::new(), Tried::default());
+    let mut state = shared.state.lock();
+    while let Some((lane, not_after, started)) = await_turn(dispatcher, &mut state) {
+        let probing = state.health.is_probing();
+        let lane = &mut state.lanes[lane];
+        lane.take(shared.settings.batch, probing, &mut parcels);
+        let (lane, gateway) = (lane.id, lane.gateway.clone());
+        state.requests += 1;
+        state.health.starting(started);
+        dispatcher.rouse(&mut state, started);
+
+        let (ended, wall_micros) = MutexGuard::unlocked(&mut state, || {
+            let messages: smallvec::SmallVec<[&Message; 1]> = parcels.iter().map(Parcel::message).collect();
+            let attempt = AssertUnwindSafe(|| tried.attempt(&client, &*gateway, &messages, not_after));
+            if catch_unwind(attempt).is_err() {
+                tried.all(Verdict::Unknown, "the gateway's code panicked", messages.len(), true);
+            }
+            (Instant::now(), chrono::Utc::now().timestamp_micros())
+        });
+
+        state.requests -= 1;
+        let State { lanes, health, .. } = &mut *state;
+        let mut lane = lanes.iter_mut().find(|open| open.id == lane);
+        if let Some(verdict) = tried.verdict_on_gateway() {
+            let (message_id, first_try) = (parcels[0].message().id, parcels[0].is_untried());
+            let (retry_after, summary) = (tried.retry_after, tried.summary.as_str());
+            health.record(&Sample { verdict, message_id, first_try, started, ended, retry_after, summary });
+            if let Some(lane) = &mut lane {
+                *if health.is_pass(verdict) { &mut lane.last_pass } else { &mut lane.last_failure } =
+                    Some(ended);
+            }
+        }
+        for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
+            if let Some(lane) = &mut lane {
+                lane.answered(parcel, answer, ended, wall_micros);
+            }
+        }
+    }
+    state.workers -= 1;
+}
+
+/// `None` once this worker's connection is too old to use again.
+fn await_turn(
+    dispatcher: &Dispatcher,
+    state: &mut MutexGuard<'_, State>,
+) -> Option<(usize, Instant, Instant)> {
+    let mut now = Instant::now();
+    let retire_at = now + dispatcher.settings().keep_alive.max(Duration::from_secs(1));
+    loop {
+        let wake_at = match state.turn(now) {
+            Turn::Now { lane, not_after } => return Some((lane, not_after, now)),
+            Turn::At(time) => time.min(retire_at),
+            Turn::Later => retire_at,
+        };
+        if now >= retire_at {
+            return None;
+        }
+        state.idle_workers += 1;
+        dispatcher.0.work.wait_until(state, wake_at);
+        state.idle_workers -= 1;
+        now = Instant::now();
+    }
+}
+
+/// What came of one request. Its buffers serve the next.
+#[derive(Default)]
+struct Tried {
+    answers: Vec<Answer>,
+    retry_after: Option<Duration>,
+    /// For logs, so without the reply's body, which may quote the message.
+    summary: String,
+}
+
+impl Tried {
+    fn attempt(&mut self, client: &Client, gateway: &dyn Gateway, messages: &[&Message], not_after: Instant) {
+        self.retry_after = None;
+        let request = match gateway.request(messages) {
+            Ok(request) => request,
+            Err(cause) => {
+                return self.all(
+                    Verdict::Rejected,
+                    &format!("cannot be rendered: {cause}"),
+                    messages.len(),
+                    false,
+                );
+            }
+        };
+        let reply = match client.send(request, not_after) {
+            Ok(reply) => reply,
+            Err(failure) => {
+                let verdict = if failure.may_have_arrived { Verdict::Unknown } else { Verdict::Refused };
+                self.summary = secret::mask(&failure.cause).into_owned();
+                return self.all(verdict, &failure.cause, messages.len(), true);
+            }
+        };
+        let described = |verdict, text: &str| match verdict {
+            Verdict::Sent => kept(text),
+            _ if text.is_empty() => format!("HTTP {}", reply.status).into(),
+            _ => kept(&format!("HTTP {}: {text}", reply.status)),
+        };
+        self.answers.clear();
+        match gateway.judge(&reply, messages) {
+            Judgement::Each(verdicts) if verdicts.len() == messages.len() => {
+                self.answers.extend(verdicts.into_iter().map(|(verdict, text)| Answer {
+                    verdict,
+                    response: described(verdict, &text),
+                    shared_by: 1,
+                    requested: true,
+                }));
+            }
+            Judgement::Each(_) => {
+                self.fill(Verdict::Unknown, described(Verdict::Unknown, &reply.text()), messages.len(), true)
+            }
+            Judgement::All(verdict) => {
+                self.fill(verdict, described(verdict, &reply.text()), messages.len(), true)
+            }
+        }
+        if self.answers.iter().any(|answer| answer.verdict != Verdict::Sent) {
+            self.retry_after = reply.retry_after();
+            self.summary = match reply.status {
+                200..300 => format!("HTTP {} with a body that is not a success", reply.status),
+                300..400 => format!("HTTP {}, a redirect; set `url` to where it leads", reply.status),
+                status => format!("HTTP {status}"),
+            };
+        }
+    }
+
+    fn all(&mut self, verdict: Verdict, response: &str, count: usize, requested: bool) {
+        self.answers.clear();
+        self.fill(verdict, kept(response), count, requested);
+    }
+
+    fn fill(&mut self, verdict: Verdict, response: Box<str>, shared_by: usize, requested: bool) {
+        let responses = std::iter::repeat_n(response, shared_by);
+        self.answers.extend(responses.map(|response| Answer { verdict, response, shared_by, requested }));
+    }
+
+    /// What the request says about the gateway: any message that got through speaks for it.
+    fn verdict_on_gateway(&self) -> Option<Verdict> {
+        let first = self.answers.first().filter(|answer| answer.requested)?;
+        let sent = self.answers.iter().any(|answer| answer.verdict == Verdict::Sent);
+        Some(if sent { Verdict::Sent } else { first.verdict })
+    }
+}
+
+/// Text that any database stores, with no secret that the gateway may have echoed.
+fn kept(response: &str) -> Box<str> {
+    let masked = secret::mask(response);
+    let short = &masked[..masked.floor_char_boundary(LONGEST_RESPONSE)];
+    if short.contains('\0') { short.replace('\0', "").into() } else { short.into() }
+}

@@ -1,0 +1,82 @@
+//! Which open instance to restart next.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::backoff::Backoff;
+use crate::error::Result;
+use crate::repository::{Instance, Lease};
+
+/// How long a daemon rests an instance that keeps failing.
+const REST: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Policy {
+    None,
+    /// Each once, whether due or not, the oldest first.
+    All,
+    /// Each that is due, once.
+    Due,
+    /// Each whenever it is due.
+    Always,
+}
+
+pub(super) struct Restarts {
+    policy: Policy,
+    waiting: Vec<(Instant, Instance)>,
+    /// How often each open instance has failed here in a row, and when it may run again.
+    rests: HashMap<i64, (u32, Instant)>,
+}
+
+impl Restarts {
+    pub fn load(lease: &Lease, policy: Policy) -> Result<Self> {
+        let mut restarts = Self { policy, waiting: Vec::new(), rests: HashMap::new() };
+        if policy != Policy::None {
+            restarts.reload(lease, |_| true)?;
+        }
+        Ok(restarts)
+    }
+
+    fn reload(&mut self, lease: &Lease, wanted: impl Fn(i64) -> bool) -> Result<()> {
+        let mut open = lease.repository().open_instances(lease.job())?;
+        // Taking turns keeps one that can never finish from starving the rest.
+        if self.policy != Policy::All {
+            open.sort_by_key(|open| open.due_in_ms);
+        }
+        let now = Instant::now();
+        for open in open.into_iter().filter(|open| wanted(open.instance.id)) {
+            let delay = if self.policy == Policy::All { 0 } else { open.due_in_ms.max(0) as u64 };
+            let rested = self.rests.get(&open.instance.id).map_or(now, |(_, until)| *until);
+            self.waiting.push((rested.max(now + Duration::from_millis(delay)), open.instance));
+        }
+        Ok(())
+    }
+
+    /// Notes how an execution ended. One that failed in an outage rests only briefly.
+    pub fn ended(&mut self, lease: &Lease, instance_id: i64, completed: bool, outage: bool) -> Result<()> {
+        let earlier = self.rests.remove(&instance_id).map_or(0, |(failures, _)| failures);
+        if completed || self.policy != Policy::Always {
+            return Ok(());
+        }
+        let failures = if outage { 1 } else { earlier + 1 };
+        self.rests.insert(instance_id, (failures, Instant::now() + REST.after(failures)));
+        self.reload(lease, |id| id == instance_id)
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.waiting.iter().map(|(due, _)| *due).min()
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.next_due().is_some_and(|due| due <= Instant::now())
+    }
+
+    pub fn take_due(&mut self) -> Option<Instance> {
+        let place = self.waiting.iter().position(|(due, _)| *due <= Instant::now())?;
+        Some(self.waiting.remove(place).1)
+    }
+
+    pub fn len(&self) -> usize {
+        self.waiting.len()
+    }
+}

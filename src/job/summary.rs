@@ -1,0 +1,84 @@
+//! What a run did.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use crate::error::Error;
+use crate::message::Status;
+use crate::repository::BatchStatus;
+use crate::step::Tally;
+
+/// What one call of `run-job` or `restart-failed` did for one job.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The job's name.
+    pub job: String,
+    /// How many executions ended with each status.
+    pub cycles: BTreeMap<BatchStatus, u64>,
+    /// How many messages ended with each status.
+    pub messages: BTreeMap<Status, u64>,
+    /// How many messages were taken on and are still to be sent.
+    pub unsent: usize,
+    /// How long it took.
+    pub seconds: f64,
+    /// The first reason why work is left, other than a stop.
+    #[serde(serialize_with = "as_text")]
+    pub error: Option<Error>,
+}
+
+fn as_text<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
+    error.as_ref().map(|error| crate::secret::mask(&error.to_string()).into_owned()).serialize(out)
+}
+
+impl Summary {
+    pub(super) fn new(job: &str) -> Self {
+        Self { job: job.to_owned(), ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, status: BatchStatus, tally: &Tally) {
+        *self.cycles.entry(status).or_default() += 1;
+        for (status, count) in &tally.outcomes {
+            *self.messages.entry(*status).or_default() += count;
+        }
+        self.unsent += tally.unsent;
+    }
+
+    pub(super) fn fail(&mut self, error: Error) {
+        if !matches!(error, Error::Stopped) {
+            self.error.get_or_insert(error);
+        }
+    }
+}
+
+/// As in `2998 sent, 2 rejected`.
+pub(super) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> String {
+    let mut parts: Vec<_> =
+        messages.iter().map(|(status, count)| format!("{count} {}", status.name().to_lowercase())).collect();
+    parts.extend((unsent > 0).then(|| format!("{unsent} unsent")));
+    if parts.is_empty() { "no messages".to_owned() } else { parts.join(", ") }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.cycles.is_empty() {
+            return write!(
+                out,
+                "{}: nothing {}",
+                self.job,
+                if self.error.is_some() { "was sent" } else { "to do" }
+            );
+        }
+        let plural = |count: u64| if count == 1 { "cycle" } else { "cycles" };
+        let cycles = self
+            .cycles
+            .iter()
+            .map(|(status, count)| format!("{count} {} {}", plural(*count), status.name().to_lowercase()));
+        let rate = self.messages.values().sum::<u64>() as f64 / self.seconds;
+        let (cycles, outcomes) =
+            (cycles.collect::<Vec<_>>().join(", "), outcomes(&self.messages, self.unsent));
+        write!(out, "{}: {cycles}; {outcomes} in {:.2}s ({rate:.0}/s)", self.job, self.seconds)
+    }
+}

@@ -1,0 +1,91 @@
+//! Getting a job's lease, and keeping it while work runs.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::repository::{Bid, Lease, Node, Repository};
+use crate::stop::Stop;
+
+/// How often a node that wants the lease looks at it.
+const LOOK: Duration = Duration::from_millis(200);
+/// After an outage of the repository, how long a standby leaves its master to renew.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// For a one-shot command: waits until a held lease is renewed, which refuses, or runs out.
+pub(super) fn once<T>(
+    repository: &Repository,
+    job: &str,
+    node: &Node,
+    stop: &Stop,
+    work: impl FnOnce(&Lease) -> Result<T>,
+) -> Result<T> {
+    let mut first_seen = None;
+    loop {
+        let holder = match repository.bid(job, node)? {
+            Bid::Won(lease) => return hold(&lease, work),
+            Bid::Held(holder) => holder,
+        };
+        if first_seen.is_none() {
+            log::info!("{job}: held by {}; waiting to see whether that process is alive", holder.name);
+        }
+        if *first_seen.get_or_insert_with(|| holder.clone()) != holder {
+            return Err(Error::RunningElsewhere(format!("job `{job}` is running on {}", holder.name)));
+        }
+        if !stop.sleep(LOOK) {
+            return Err(Error::Stopped);
+        }
+    }
+}
+
+/// For a daemon: stands by until the lease is free.
+pub(super) fn stand_by(repository: &Repository, job: &str, node: &Node, stop: &Stop) -> Result<Lease> {
+    let (mut master, mut last_beat) = (None, None::<Instant>);
+    let mut bid_from = Instant::now();
+    loop {
+        match repository.holder(job, node) {
+            Ok(Some(holder)) => {
+                if master.replace(holder.name.clone()).as_ref() != Some(&holder.name) {
+                    log::info!("{job}: standing by; the master is {}", holder.name);
+                }
+                if last_beat.is_none_or(|at| at.elapsed() >= repository.heartbeat()) {
+                    last_beat = repository.stand_by(job, node).ok().map(|()| Instant::now());
+                }
+            }
+            Ok(None) if Instant::now() < bid_from => {}
+            Ok(None) => {
+                if let Bid::Won(lease) = repository.bid(job, node)? {
+                    return Ok(lease);
+                }
+            }
+            // The master could not renew either. If it lives, it has outcomes to commit.
+            Err(Error::Unavailable(_)) => bid_from = Instant::now() + GRACE,
+            Err(error) => return Err(error),
+        }
+        if !stop.sleep(LOOK) {
+            // A row that stays behind expires by itself.
+            let _ = repository.leave(job, node);
+            return Err(Error::Stopped);
+        }
+    }
+}
+
+/// Renews `lease` while `work` runs, and then frees it.
+pub(super) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> Result<T> {
+    let done = Stop::default();
+    let result = thread::scope(|scope| {
+        scope.spawn(|| {
+            let interval = lease.repository().heartbeat();
+            let mut pause = interval;
+            while done.sleep(pause) && lease.check().is_ok() {
+                pause = if lease.renew().is_ok() { interval } else { LOOK.min(interval) };
+            }
+        });
+        let _done = done.on_drop();
+        work(lease)
+    });
+    if let Err(error) = lease.release() {
+        log::warn!("{}: the lease stays held until it expires: {error}", lease.job());
+    }
+    result
+}

@@ -1,0 +1,47 @@
+//! pitcher is a batch job runner whose main job is a message relay: it sends each row of a table
+//! through an HTTP gateway, deletes the row and stores the result.
+//!
+//! ```no_run
+//! use pitcher::{Config, Parameters, Pitcher};
+//!
+//! let pitcher = Pitcher::new(Config::load("pitcher.toml")?);
+//! println!("{}", pitcher.run_job("pitch", &Parameters::default())?);
+//! # Ok::<(), pitcher::Error>(())
+//! ```
+
+#![warn(missing_docs)]
+#![forbid(unsafe_code)]
+
+// Each module imports only from the groups below its own.
+pub mod cli;
+
+mod job;
+
+mod step;
+
+mod gateway;
+mod logs;
+mod repository;
+mod source;
+
+mod config;
+
+mod db;
+mod template;
+
+mod backoff;
+mod error;
+mod message;
+mod secret;
+mod stop;
+mod tls;
+
+pub use config::Config;
+pub use error::{Error, Result};
+pub use job::{Meter, Pitcher, Summary};
+pub use message::Status;
+pub use repository::{
+    BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters, Repository, Run,
+    StepExecution,
+};
+pub use stop::Stop;

@@ -1,0 +1,92 @@
+//! A JSON line for each message that ends. Recipients are masked, and text is left out.
+
+use chrono::{DateTime, Local, SecondsFormat};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::daily::DailyFile;
+use crate::config::{JobSettings, LogSettings};
+use crate::error::Result;
+use crate::message::{Message, Outcome, Status};
+use crate::template::Variables;
+
+pub(crate) struct Traffic {
+    sent: Mutex<DailyFile>,
+    failed: Mutex<DailyFile>,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    job: &'a str,
+    instance: i64,
+    message_id: uuid::Uuid,
+    key: String,
+    gateway: &'a str,
+    status: Status,
+    attempts: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    to: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<&'a str>,
+}
+
+impl Traffic {
+    pub fn open(settings: &LogSettings) -> Result<Option<Self>> {
+        let (sent, failed) =
+            (DailyFile::open(settings, "sent", "jsonl")?, DailyFile::open(settings, "failed", "jsonl")?);
+        Ok(sent.zip(failed).map(|(sent, failed)| Self { sent: sent.into(), failed: failed.into() }))
+    }
+
+    pub fn messages<'a>(
+        &self,
+        job: &JobSettings,
+        instance: i64,
+        ended: impl Iterator<Item = (&'a Message, &'a Outcome)>,
+    ) {
+        let variables: Variables = job.recipient.iter().collect();
+        let offset = *Local::now().offset();
+        let (mut sent, mut failed) = (Vec::new(), Vec::new());
+        for (message, outcome) in ended {
+            let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
+            let to = job.recipient.as_ref().and_then(|column| variables.of(message).text(column).ok());
+            let mut key = message.row.key.to_string();
+            // The recipient may be a part of the key.
+            if let Some(to) = to.as_ref().filter(|to| to.len() > 3) {
+                key = key.replace(to, &mask(to));
+            }
+            let line = Line {
+                time: time.to_rfc3339_opts(SecondsFormat::Millis, false),
+                job: &job.name,
+                instance,
+                message_id: message.id,
+                key,
+                gateway: &job.gateway,
+                status: outcome.status,
+                attempts: outcome.attempts,
+                to: to.as_deref().map(mask),
+                // What follows the colon is the gateway's own text, which may quote the message.
+                reason: outcome.response.split(':').next().filter(|_| outcome.status != Status::Sent),
+            };
+            let lines = if outcome.status == Status::Sent { &mut sent } else { &mut failed };
+            serde_json::to_writer(&mut *lines, &line).expect("writing to memory");
+            lines.push(b'\n');
+        }
+        for (file, lines) in [(&self.sent, sent), (&self.failed, failed)] {
+            if !lines.is_empty() {
+                file.lock().append(&lines);
+            }
+        }
+    }
+}
+
+/// `01012345678` becomes `010****5678`. A short value shows less of itself.
+pub(crate) fn mask(recipient: &str) -> String {
+    let characters: Vec<char> = recipient.chars().collect();
+    let (head, tail) = match characters.len() {
+        0..6 => (0, 0),
+        6..10 => (1, 2),
+        _ => (3, 4),
+    };
+    characters[..head].iter().chain(&['*'; 4]).chain(&characters[characters.len() - tail..]).collect()
+}

@@ -1,0 +1,168 @@
+//! The values that flow through a relay: a row, the message made of it, and its outcome.
+
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use uuid::Uuid;
+
+// The queue stores these types by position: add fields and variants only with a new queue format.
+
+/// One column of a key, kept in its own type so that it finds exactly its row again.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum KeyPart {
+    /// An integer.
+    Int(i64),
+    /// Text, or a value that its database reads back from text.
+    Text(Box<str>),
+    /// Binary data.
+    Bytes(Box<[u8]>),
+    /// The bits of a floating-point number.
+    Real(u64),
+}
+
+impl fmt::Display for KeyPart {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Int(number) => number.fmt(out),
+            Self::Text(text) => text.fmt(out),
+            Self::Bytes(bytes) => BASE64_STANDARD.encode(bytes).fmt(out),
+            Self::Real(bits) => f64::from_bits(*bits).fmt(out),
+        }
+    }
+}
+
+/// What identifies a row in its source. A key of several columns prints as a JSON array.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Key(SmallVec<[KeyPart; 1]>);
+
+impl Key {
+    /// The key's columns, in order.
+    pub fn parts(&self) -> &[KeyPart] {
+        &self.0
+    }
+}
+
+impl FromIterator<KeyPart> for Key {
+    fn from_iter<I: IntoIterator<Item = KeyPart>>(parts: I) -> Self {
+        Self(parts.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.parts() {
+            [only] => only.fmt(out),
+            parts => serde_json::Value::from_iter(parts.iter().map(KeyPart::to_string)).fmt(out),
+        }
+    }
+}
+
+/// A row as it was read from a source.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    /// Its key.
+    pub key: Key,
+    /// Its columns, as one compact JSON object.
+    pub payload: Box<str>,
+    /// Lets its source see cheaply that it has not changed. Zero where there is no such thing.
+    pub version: u32,
+    /// Why it cannot be sent, if reading it showed that.
+    pub defect: Option<Box<str>>,
+}
+
+/// A row with the id that every request for it carries. It never changes once read.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    /// A UUIDv7.
+    #[serde(with = "uuid::serde::compact")]
+    pub id: Uuid,
+    /// The row that asked for it.
+    pub row: Row,
+}
+
+impl From<Row> for Message {
+    fn from(row: Row) -> Self {
+        Self { id: Uuid::now_v7(), row }
+    }
+}
+
+/// How a message ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+pub enum Status {
+    /// The gateway accepted it.
+    Sent,
+    /// The message itself is wrong.
+    Rejected,
+    /// It used up its attempts while other messages got through.
+    Failed,
+    /// Its time ran out before it was sent.
+    Expired,
+    /// Its row was withdrawn before it was sent.
+    Cancelled,
+    /// It may or may not have been sent, and is not repeated.
+    Unknown,
+}
+
+impl Status {
+    /// The name in `pitcher_result.status`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sent => "SENT",
+            Self::Rejected => "REJECTED",
+            Self::Failed => "FAILED",
+            Self::Expired => "EXPIRED",
+            Self::Cancelled => "CANCELLED",
+            Self::Unknown => "UNKNOWN",
+        }
+    }
+}
+
+/// The requests made for one message so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tries {
+    /// Those that the gateway did not turn away.
+    pub attempts: u32,
+    /// Those that failed while other messages got through.
+    pub blamed: u32,
+}
+
+/// The final word on a message.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// How it ended.
+    pub status: Status,
+    /// How many requests the gateway took for it.
+    pub attempts: u32,
+    /// What the gateway answered, or why it was not asked.
+    pub response: Box<str>,
+    /// When it ended, in microseconds since 1970.
+    pub at: i64,
+}
+
+impl Outcome {
+    pub(crate) fn now(status: Status, attempts: u32, response: impl Into<Box<str>>) -> Self {
+        let at = chrono::Utc::now().timestamp_micros();
+        Self { status, attempts, response: response.into(), at }
+    }
+}
+
+/// One step in the life of a queued message. Applying an event twice is harmless.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Event {
+    /// A request may start. Written only under `on_unknown = "hold"`.
+    Intended,
+    /// It is still to be sent, and no request for it is under way.
+    Waiting {
+        tries: Tries,
+        reason: Box<str>,
+    },
+    Ended(Outcome),
+    /// The row that was read is no longer waiting in the source.
+    Removed,
+    /// Its result is written.
+    Recorded,
+}

@@ -1,0 +1,161 @@
+//! Reading executions back.
+
+use std::collections::HashMap;
+
+use chrono::{DateTime, Local, NaiveDateTime};
+use serde_json::Value as Json;
+
+use super::{
+    BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run, StepExecution,
+};
+use crate::db::{Cell, Connection, Record, Sql, sql};
+use crate::error::Result;
+
+/// Which executions to list.
+#[derive(Debug, Clone, Default)]
+pub struct ExecutionFilter {
+    /// Only this execution.
+    pub id: Option<i64>,
+    /// Only those of this instance.
+    pub instance_id: Option<i64>,
+    /// Only those of this job.
+    pub job: Option<String>,
+    /// Only those with this status.
+    pub status: Option<BatchStatus>,
+    /// Only the newest so many.
+    pub limit: Option<usize>,
+}
+
+/// What [`read_run`] reads, from the execution `e` and its context `c`.
+const RUN_COLUMNS: &str =
+    "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, COALESCE(c.SERIALIZED_CONTEXT, c.SHORT_CONTEXT)";
+
+impl Repository {
+    /// Executions with their steps and parameters, the newest first.
+    pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
+        let mut query = sql!(format!(
+            "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, i.JOB_NAME \
+             FROM BATCH_JOB_EXECUTION e \
+             JOIN BATCH_JOB_INSTANCE i ON i.JOB_INSTANCE_ID = e.JOB_INSTANCE_ID \
+             LEFT JOIN BATCH_JOB_EXECUTION_CONTEXT c ON c.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
+             WHERE 1 = 1"
+        ));
+        let conditions = [
+            ("e.JOB_EXECUTION_ID", filter.id.map(Into::into)),
+            ("e.JOB_INSTANCE_ID", filter.instance_id.map(Into::into)),
+            ("i.JOB_NAME", filter.job.as_ref().map(Into::into)),
+            ("e.STATUS", filter.status.map(|status| status.name().into())),
+        ];
+        for (column, value) in conditions.into_iter().filter(|(_, value)| value.is_some()) {
+            query = query.and(&format!(" AND {column} = ?"), value);
+        }
+        query.push(" ORDER BY e.JOB_EXECUTION_ID DESC");
+        if let Some(limit) = filter.limit {
+            query.push(" LIMIT ").bind(limit);
+        }
+        let query = query.replanned();
+        self.db.run(|connection| {
+            let mut executions = connection.all(&query, |row| {
+                Ok(JobExecution {
+                    run: read_run(row),
+                    id: row.int(5)?,
+                    instance_id: row.int(6)?,
+                    job: row.text(7),
+                    parameters: Parameters::default(),
+                    steps: Vec::new(),
+                })
+            })?;
+            let ids: Vec<i64> = executions.iter().map(|execution| execution.id).collect();
+            let mut steps = read_steps(connection, &ids)?;
+            let mut parameters = read_parameters(connection, &ids)?;
+            for execution in &mut executions {
+                execution.steps = steps.remove(&execution.id).unwrap_or_default();
+                execution.steps.sort_by_key(|step| step.id);
+                execution.parameters = Parameters::new(parameters.remove(&execution.id).unwrap_or_default())?;
+            }
+            Ok(executions)
+        })
+    }
+}
+
+fn read_steps(connection: &mut Connection, ids: &[i64]) -> Result<HashMap<i64, Vec<StepExecution>>> {
+    let query = format!(
+        "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.STEP_EXECUTION_ID, e.STEP_NAME, e.READ_COUNT, \
+         e.WRITE_COUNT, e.FILTER_COUNT, e.READ_SKIP_COUNT + e.PROCESS_SKIP_COUNT + e.WRITE_SKIP_COUNT, \
+         e.COMMIT_COUNT FROM BATCH_STEP_EXECUTION e \
+         LEFT JOIN BATCH_STEP_EXECUTION_CONTEXT c ON c.STEP_EXECUTION_ID = e.STEP_EXECUTION_ID"
+    );
+    by_execution(connection, &query, ids, |row| {
+        let count = |column| row.int(column).map(|count| count as usize);
+        let counters = Counters {
+            read: count(8)?,
+            write: count(9)?,
+            filter: count(10)?,
+            skip: count(11)?,
+            commit: count(12)?,
+        };
+        let step = StepExecution { run: read_run(row), id: row.int(6)?, name: row.text(7), counters };
+        Ok((row.int(5)?, step))
+    })
+}
+
+fn read_parameters(connection: &mut Connection, ids: &[i64]) -> Result<HashMap<i64, Vec<Parameter>>> {
+    let query = "SELECT JOB_EXECUTION_ID, PARAMETER_NAME, PARAMETER_VALUE, PARAMETER_TYPE, IDENTIFYING \
+                 FROM BATCH_JOB_EXECUTION_PARAMS e";
+    by_execution(connection, query, ids, |row| {
+        let (name, value, class) = (row.text(1), row.text(2), row.text(3));
+        Ok((row.int(0)?, Parameter { name, value, class, identifying: row.bytes(4) == b"Y" }))
+    })
+}
+
+fn by_execution<T>(
+    connection: &mut Connection,
+    query: &str,
+    ids: &[i64],
+    convert: impl Fn(&Record) -> Result<(i64, T)>,
+) -> Result<HashMap<i64, Vec<T>>> {
+    let mut groups: HashMap<i64, Vec<T>> = HashMap::new();
+    for query in Sql::for_ids(&format!("{query} WHERE e.JOB_EXECUTION_ID"), ids) {
+        for (id, item) in connection.all(&query, &convert)? {
+            groups.entry(id).or_default().push(item);
+        }
+    }
+    Ok(groups)
+}
+
+fn read_run(row: &Record) -> Run {
+    let status = BatchStatus::parse(&row.text(0));
+    // Spring Batch's default context is serialised Java, which reads as empty here.
+    let context: Context = serde_json::from_slice(row.bytes(4)).unwrap_or_default();
+    Run {
+        status,
+        start_time: read_time(row, 1),
+        end_time: read_time(row, 2),
+        exit_message: row.text(3),
+        context: context.into_iter().map(|(name, value)| (name, untyped(value))).collect(),
+        stored: Some(status),
+        stored_context: Context::new(),
+    }
+}
+
+/// Takes the Java class names off a context's value.
+fn untyped(value: Json) -> Json {
+    let value = match value {
+        Json::Array(mut pair) if pair.len() == 2 && pair[0].is_string() => pair.remove(1),
+        plain => return plain,
+    };
+    match value {
+        Json::Array(items) => items.into_iter().map(untyped).collect(),
+        Json::Object(entries) => entries.into_iter().map(|(name, value)| (name, untyped(value))).collect(),
+        plain => plain,
+    }
+}
+
+fn read_time(row: &Record, column: usize) -> Option<NaiveDateTime> {
+    match row.cell(column) {
+        Cell::Int(millis) => {
+            Some(DateTime::from_timestamp_millis(millis)?.with_timezone(&Local).naive_local())
+        }
+        _ => row.text(column).parse().ok(),
+    }
+}

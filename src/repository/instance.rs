@@ -1,0 +1,164 @@
+//! Job instances, and which of them are pitcher's and still open.
+
+use std::time::Duration;
+
+use super::execution::{now, time_value};
+use super::{BatchStatus, JobExecution, Lease, Parameters, Repository};
+use crate::db::{Connection, sql};
+use crate::error::Result;
+
+/// Why an instance exists.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    Poll,
+    Schedule,
+    /// Someone named its parameters.
+    User,
+}
+
+impl Origin {
+    pub(super) const ALL: [Self; 3] = [Self::Poll, Self::Schedule, Self::User];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Poll => "poll",
+            Self::Schedule => "schedule",
+            Self::User => "user",
+        }
+    }
+
+    fn parse(name: &str) -> Self {
+        Self::ALL.into_iter().find(|origin| origin.name() == name).unwrap_or(Self::User)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Instance {
+    pub id: i64,
+    pub origin: Origin,
+    /// Whether it still lacks its row.
+    pub is_new: bool,
+    /// How often it has failed for a reason other than an outage.
+    pub failures: u32,
+}
+
+/// When an instance that did not complete is worth another try.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Retry {
+    pub failures: u32,
+    pub after: Duration,
+}
+
+/// An instance that has failed, stopped or crashed.
+#[derive(Debug, Clone)]
+pub(crate) struct OpenInstance {
+    pub instance: Instance,
+    /// By the database's clock. It is negative once due.
+    pub due_in_ms: i64,
+}
+
+impl Repository {
+    pub(crate) fn find_instance(&self, job: &str, parameters: &Parameters) -> Result<Option<Instance>> {
+        let query = sql!(
+            "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
+             LEFT JOIN pitcher_instance p ON p.job_instance_id = i.JOB_INSTANCE_ID \
+             WHERE i.JOB_NAME = ? AND i.JOB_KEY = ?",
+            job,
+            parameters.job_key(self.schema.spring),
+        );
+        self.db.run(|connection| connection.first(&query, read_instance))
+    }
+
+    /// The oldest first.
+    pub(crate) fn open_instances(&self, job: &str) -> Result<Vec<OpenInstance>> {
+        let query = sql!(
+            format!(
+                "SELECT job_instance_id, origin, failures, retry_ms - {} FROM pitcher_instance \
+                 WHERE {OPEN} ORDER BY job_instance_id",
+                self.db.dialect().now_millis()
+            ),
+            job
+        );
+        self.db.run(|connection| {
+            connection
+                .all(&query, |row| Ok(OpenInstance { instance: read_instance(row)?, due_in_ms: row.int(3)? }))
+        })
+    }
+}
+
+/// Names every origin, so that the index on these three columns is used.
+const OPEN: &str = "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms IS NULL";
+
+fn read_instance(row: &crate::db::Record) -> Result<Instance> {
+    let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);
+    Ok(Instance { id, origin, is_new: false, failures })
+}
+
+impl Lease {
+    pub(super) fn insert_instance(
+        &self,
+        connection: &mut Connection,
+        instance: &Instance,
+        execution: &JobExecution,
+    ) -> Result<()> {
+        let (id, job) = (instance.id, self.job());
+        if instance.is_new {
+            let key = execution.parameters.job_key(self.repository().schema.spring);
+            connection.execute(&sql!("INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)", id, job, key))?;
+        } else {
+            connection.execute(&sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id))?;
+        }
+        connection.execute(&sql!(
+            "INSERT INTO pitcher_instance \
+             (job_instance_id, job_name, origin, job_execution_id, failures, retry_ms) \
+             VALUES (?, ?, ?, ?, ?, 0)",
+            id,
+            job,
+            instance.origin.name(),
+            execution.id,
+            instance.failures,
+        ))?;
+        Ok(())
+    }
+
+    /// Takes an instance that another program finished or abandoned off the open list.
+    pub(crate) fn forget(&self, instance_id: i64) -> Result<()> {
+        self.write(|connection| close(connection, instance_id, BatchStatus::Completed, Retry::default()))
+    }
+}
+
+pub(super) fn close(connection: &mut Connection, id: i64, status: BatchStatus, retry: Retry) -> Result<()> {
+    let now = connection.dialect().now_millis();
+    let update = match status {
+        BatchStatus::Completed | BatchStatus::Abandoned => {
+            sql!(format!("UPDATE pitcher_instance SET finished_ms = {now}"))
+        }
+        _ => sql!(
+            format!("UPDATE pitcher_instance SET failures = ?, retry_ms = {now} + ?"),
+            retry.failures,
+            retry.after.as_millis() as i64,
+        ),
+    };
+    connection.execute(&update.and(" WHERE job_instance_id = ?", [id.into()])).map(drop)
+}
+
+/// Fails what an earlier master of `job` left running, and counts the executions.
+pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Result<usize> {
+    const MESSAGE: &str = "its process died or lost its lease";
+    let query = sql!(format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN}"), job);
+    let time = time_value(connection.dialect(), Some(now()));
+    let mut failed = 0;
+    for id in connection.all(&query, |row| row.int(0))? {
+        let mut fail = |table: &str| {
+            let update = format!(
+                "UPDATE {table} SET STATUS = 'FAILED', EXIT_CODE = 'FAILED', EXIT_MESSAGE = ?, \
+                 END_TIME = ?, LAST_UPDATED = ?, VERSION = VERSION + 1 \
+                 WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STARTING', 'STARTED', 'STOPPING')"
+            );
+            connection.execute(&sql!(update, MESSAGE, time.clone(), time.clone(), id))
+        };
+        fail("BATCH_STEP_EXECUTION")?;
+        failed += fail("BATCH_JOB_EXECUTION")?;
+    }
+    Ok(failed)
+}

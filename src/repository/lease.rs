@@ -1,0 +1,227 @@
+//! One lease per job: the master election, the overlap guard and the crash detector.
+//!
+//! - The lease is held while its holder's heartbeat has not expired, by the database's clock.
+//! - Each new holder raises the epoch. Each write share-locks the lease row and checks the epoch,
+//!   so a deposed master commits nothing, and a takeover waits for the writes under way.
+//! - Requests and deletes leave the repository's reach, so they check a local deadline instead. It
+//!   counts from before the last renewal and ends a little before the database's does.
+//! - A lease that expired but was not taken is renewed, so an outage of the repository costs its
+//!   master nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::{Node, Repository, instance, node};
+use crate::db::{Connection, Database, Dialect, sql};
+use crate::error::{Error, Result};
+use crate::stop::{Patience, Permit};
+
+pub(crate) enum Bid {
+    Won(Lease),
+    Held(Holder),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Holder {
+    pub name: String,
+    /// Changes whenever the holder renews.
+    pub seen_ms: i64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Lease(Arc<Shared>);
+
+struct Shared {
+    repository: Repository,
+    /// Renewals must not queue behind the job's own writes.
+    reserved: Database,
+    job: String,
+    node: Node,
+    epoch: i64,
+    permit: Permit,
+    lost: AtomicBool,
+}
+
+impl Repository {
+    /// How often a node says that it is alive.
+    pub(crate) fn heartbeat(&self) -> Duration {
+        (self.lease / 5).min(Duration::from_secs(2))
+    }
+
+    /// Another live node that holds the lease of `job`, asked for once.
+    pub(crate) fn holder(&self, job: &str, node: &Node) -> Result<Option<Holder>> {
+        self.db.once(|connection| holder(connection, job, node))
+    }
+
+    /// Takes the lease if it is free, and fails whatever its last holder left running.
+    pub(crate) fn bid(&self, job: &str, node: &Node) -> Result<Bid> {
+        let mut asked = Instant::now();
+        let epoch = self.db.run(|connection| {
+            asked = Instant::now();
+            // Looking first keeps a loser from holding up the master's writes.
+            match holder(connection, job, node)? {
+                Some(holder) => Ok(Err(holder)),
+                None => connection.transaction(self.lease, |connection| self.take(connection, job, node)),
+            }
+        })?;
+        Ok(epoch.map_or_else(Bid::Held, |epoch| {
+            let lease = Lease(Arc::new(Shared {
+                repository: self.clone(),
+                reserved: self.db.reserved(),
+                job: job.to_owned(),
+                node: node.clone(),
+                epoch,
+                permit: Permit::default(),
+                lost: AtomicBool::new(false),
+            }));
+            lease.confirmed(asked);
+            Bid::Won(lease)
+        }))
+    }
+
+    fn take(&self, connection: &mut Connection, job: &str, node: &Node) -> Result<Result<i64, Holder>> {
+        let lock = match connection.dialect() {
+            Dialect::Mysql => "ON DUPLICATE KEY UPDATE epoch = epoch",
+            _ => "ON CONFLICT (job_name) DO UPDATE SET epoch = pitcher_lease.epoch",
+        };
+        connection.execute(&sql!(format!("INSERT INTO pitcher_lease VALUES (?, 0, NULL) {lock}"), job))?;
+        if let Some(holder) = holder(connection, job, node)? {
+            return Ok(Err(holder));
+        }
+        let take = "UPDATE pitcher_lease SET epoch = epoch + 1, node_id = ? WHERE job_name = ?";
+        connection.execute(&sql!(take, &node.id, job))?;
+        node::remove_dead(connection, job)?;
+        node.beat(connection, job, "master", self.lease)?;
+        match instance::fail_abandoned_runs(connection, job)? {
+            0 => {}
+            crashed => log::warn!("{job}: found {crashed} crashed execution(s) to restart"),
+        }
+        connection.number(&sql!("SELECT epoch FROM pitcher_lease WHERE job_name = ?", job)).map(Ok)
+    }
+
+    pub(crate) fn stand_by(&self, job: &str, node: &Node) -> Result<()> {
+        self.db.once(|connection| node.beat(connection, job, "standby", self.lease))
+    }
+
+    pub(crate) fn leave(&self, job: &str, node: &Node) -> Result<()> {
+        self.db.once(|connection| node.leave(connection, job))
+    }
+}
+
+fn holder(connection: &mut Connection, job: &str, node: &Node) -> Result<Option<Holder>> {
+    let query = format!(
+        "SELECT n.host, n.pid, n.seen_ms FROM pitcher_lease l \
+         JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
+         WHERE l.job_name = ? AND l.node_id <> ? AND n.expires_ms > {}",
+        connection.dialect().now_millis()
+    );
+    connection.first(&sql!(query, job, &node.id), |row| {
+        Ok(Holder { name: format!("{} (pid {})", row.text(0), row.int(1)?), seen_ms: row.int(2)? })
+    })
+}
+
+impl Lease {
+    pub fn repository(&self) -> &Repository {
+        &self.0.repository
+    }
+
+    pub fn job(&self) -> &str {
+        &self.0.job
+    }
+
+    /// The same for every node that competes for this lease, and for no other.
+    pub fn owner(&self) -> String {
+        format!("{} {}", self.repository().schema.repository_id, self.job())
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    /// Valid while no other node can be master.
+    pub fn permit(&self) -> &Permit {
+        &self.0.permit
+    }
+
+    /// Fails once another node is known to have taken over.
+    pub fn check(&self) -> Result<()> {
+        match self.0.lost.load(Ordering::Relaxed) {
+            true => Err(Error::RunningElsewhere(format!("another node took over job `{}`", self.job()))),
+            false => Ok(()),
+        }
+    }
+
+    /// Waits until the permit is valid, as it is again soon after an outage of the repository.
+    pub fn await_permit(&self, patience: &Patience) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            self.check()?;
+            match self.permit().require() {
+                Err(_) if !patience.is_spent(started.elapsed()) => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub fn renew(&self) -> Result<()> {
+        let (asked, duration) = (Instant::now(), self.repository().lease);
+        self.0.reserved.once(|connection| {
+            connection.hurry(duration / 3);
+            self.fenced(connection, |connection| self.node().beat(connection, self.job(), "master", duration))
+        })?;
+        self.confirmed(asked);
+        Ok(())
+    }
+
+    /// Lets a standby take over at once.
+    pub fn release(&self) -> Result<()> {
+        self.permit().revoke();
+        self.repository().leave(self.job(), self.node())
+    }
+
+    /// Commits `work`, waiting out an outage. It must be safe to repeat, or insert a unique key:
+    /// meeting that key on a later try shows that an earlier one committed.
+    pub(super) fn write(&self, mut work: impl FnMut(&mut Connection) -> Result<()>) -> Result<()> {
+        let mut may_have_committed = false;
+        self.repository().db.run(|connection| {
+            let written = self.fenced(connection, |connection| {
+                work(connection)?;
+                may_have_committed = true;
+                Ok(())
+            });
+            match written {
+                Err(Error::Duplicate(_)) if may_have_committed => Ok(()),
+                written => written,
+            }
+        })
+    }
+
+    fn fenced(
+        &self,
+        connection: &mut Connection,
+        work: impl FnOnce(&mut Connection) -> Result<()>,
+    ) -> Result<()> {
+        self.check()?;
+        let lock = match connection.dialect() {
+            Dialect::Sqlite => "",
+            Dialect::Postgres => "FOR SHARE",
+            Dialect::Mysql => "LOCK IN SHARE MODE",
+        };
+        let query = sql!(format!("SELECT epoch FROM pitcher_lease WHERE job_name = ? {lock}"), self.job());
+        connection.transaction(self.repository().lease, |connection| {
+            if connection.number(&query)? != self.0.epoch {
+                self.permit().revoke();
+                self.0.lost.store(true, Ordering::Relaxed);
+                return self.check();
+            }
+            work(connection)
+        })
+    }
+
+    fn confirmed(&self, asked: Instant) {
+        self.permit().extend(asked + self.repository().lease.mul_f32(0.9));
+    }
+}

@@ -1,0 +1,239 @@
+//! The durable queue: immutable chunks of messages, and a journal of what became of them.
+//!
+//! A row for each message, updated as it goes, would cost more than sending it. Both tables hold
+//! LZ4-compressed postcard, after a byte that numbers the format.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Lease, Repository};
+use crate::db::{Connection, Values, sql};
+use crate::error::{Error, Result};
+use crate::message::{Event, Message, Outcome, Tries};
+
+const FORMAT: u8 = 1;
+const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
+
+/// What the journal says about one message.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Progress {
+    pub tries: Tries,
+    /// A request may have started, and its outcome is not known.
+    pub intended: bool,
+    pub outcome: Option<Outcome>,
+    pub removed: bool,
+    pub recorded: bool,
+}
+
+impl Progress {
+    pub fn is_settled(&self) -> bool {
+        self.removed && self.recorded
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    pub instance_id: i64,
+    pub number: usize,
+    pub read_ms: i64,
+    pub messages: Arc<[Message]>,
+    pub progress: Vec<Progress>,
+    journal_entries: usize,
+    /// Events that are applied to `progress` and not yet in the journal.
+    unwritten: Vec<u8>,
+}
+
+impl Chunk {
+    pub fn new(instance_id: i64, number: usize, read_ms: i64, messages: Vec<Message>) -> Self {
+        Self {
+            instance_id,
+            number,
+            read_ms,
+            progress: vec![Progress::default(); messages.len()],
+            messages: messages.into(),
+            journal_entries: 0,
+            unwritten: Vec::new(),
+        }
+    }
+
+    /// Applies `event` to a message, and keeps it for the next write of the journal.
+    pub fn note(&mut self, index: usize, event: Event) {
+        self.unwritten = serialise(&(index, &event), std::mem::take(&mut self.unwritten));
+        self.apply(index, event);
+    }
+
+    /// The indices of the messages that have an outcome, and for which `done` is false.
+    pub fn ended_but_not(&self, done: impl Fn(&Progress) -> bool) -> Vec<usize> {
+        let is_due = |index: &usize| self.progress[*index].outcome.is_some() && !done(&self.progress[*index]);
+        (0..self.progress.len()).filter(is_due).collect()
+    }
+
+    pub fn ended(&self, index: usize) -> (&Message, &Outcome) {
+        (&self.messages[index], self.progress[index].outcome.as_ref().expect("a message that has ended"))
+    }
+
+    pub fn unsettled(&self) -> usize {
+        self.progress.iter().filter(|progress| !progress.is_settled()).count()
+    }
+
+    pub fn has_unwritten(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    fn apply(&mut self, index: usize, event: Event) {
+        let progress = &mut self.progress[index];
+        match event {
+            Event::Intended => progress.intended = true,
+            Event::Waiting { tries, .. } => (progress.tries, progress.intended) = (tries, false),
+            Event::Ended(outcome) => progress.outcome = Some(outcome),
+            Event::Removed => progress.removed = true,
+            Event::Recorded => progress.recorded = true,
+        }
+    }
+
+    fn written(&mut self) {
+        self.journal_entries += 1;
+        self.unwritten = Vec::new();
+    }
+}
+
+fn serialise(value: &impl Serialize, buffer: Vec<u8>) -> Vec<u8> {
+    postcard::to_extend(value, buffer).expect("writing to memory")
+}
+
+fn pack(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = lz4_flex::block::compress_prepend_size(bytes);
+    packed.insert(0, FORMAT);
+    packed
+}
+
+fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Result<Vec<T>> {
+    let damaged = |cause: &dyn std::fmt::Display| Error::Failed(format!("the queue is unreadable: {cause}"));
+    let Some((&FORMAT, compressed)) = packed.split_first() else {
+        return Err(damaged(&"it is in another release's format"));
+    };
+    let bytes = lz4_flex::block::decompress_size_prepended(compressed).map_err(|error| damaged(&error))?;
+    let (mut items, mut rest) = (Vec::new(), bytes.as_slice());
+    while !rest.is_empty() {
+        let item;
+        (item, rest) = postcard::take_from_bytes(rest).map_err(|error| damaged(&error))?;
+        items.push(item);
+    }
+    Ok(items)
+}
+
+impl Repository {
+    /// The chunks that hold unsettled messages of `job`, by instance and number, with how many.
+    pub(crate) fn queued(&self, job: &str) -> Result<Vec<(i64, usize, usize)>> {
+        let query = "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
+        self.db.run(|connection| {
+            connection
+                .all(&sql!(query, job), |row| Ok((row.int(0)?, row.int(1)? as usize, row.int(2)? as usize)))
+        })
+    }
+
+    pub(crate) fn chunk_numbers(&self, instance_id: i64) -> Result<Vec<usize>> {
+        let query = "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
+        self.db.run(|connection| connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize)))
+    }
+
+    /// `None` once all its messages are settled.
+    pub(crate) fn load_chunk(&self, instance_id: i64, number: usize) -> Result<Option<Chunk>> {
+        self.db.run(|connection| {
+            // The journal first: the two are deleted together, and a chunk must not outlive it here.
+            let journal = format!("SELECT events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no");
+            let journal = connection.all(&sql!(journal, instance_id, number), |row| unpack(row.bytes(0)))?;
+            let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
+            let mut chunk = connection.first(&sql!(query, instance_id, number), |row| {
+                Ok(Chunk::new(instance_id, number, row.int(0)?, unpack(row.bytes(1))?))
+            })?;
+            if let Some(chunk) = &mut chunk {
+                chunk.journal_entries = journal.len();
+                journal.into_iter().flatten().for_each(|(index, event)| chunk.apply(index, event));
+            }
+            Ok(chunk)
+        })
+    }
+}
+
+impl Lease {
+    pub(crate) fn enqueue(&self, chunks: &[Chunk]) -> Result<()> {
+        let encode =
+            |chunk: &Chunk| pack(&chunk.messages.iter().fold(Vec::new(), |all, one| serialise(one, all)));
+        let packed: Vec<_> = chunks.iter().map(encode).collect();
+        self.write(|connection| {
+            for (chunk, messages) in chunks.iter().zip(&packed) {
+                connection.execute(&sql!(
+                    "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
+                    chunk.instance_id,
+                    chunk.number,
+                    self.job(),
+                    chunk.read_ms,
+                    chunk.messages.len(),
+                    messages.as_slice(),
+                ))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Commits the events that `chunks` have noted. Says whether there were any.
+    pub(crate) fn journal<'a>(&self, chunks: impl IntoIterator<Item = &'a mut Chunk>) -> Result<bool> {
+        let mut chunks: Vec<_> = chunks.into_iter().filter(|chunk| chunk.has_unwritten()).collect();
+        if chunks.is_empty() {
+            return Ok(false);
+        }
+        let changed: Vec<&Chunk> = chunks.iter().map(|chunk| &**chunk).collect();
+        self.write(|connection| append(connection, &changed))?;
+        chunks.iter_mut().for_each(|chunk| chunk.written());
+        Ok(true)
+    }
+
+    /// Commits `results` together with the chunk's events, or with its removal if it is settled.
+    pub(super) fn settle(
+        &self,
+        chunk: &mut Chunk,
+        results: impl Fn(&mut Connection, &Chunk) -> Result<()>,
+    ) -> Result<()> {
+        if !chunk.has_unwritten() && chunk.unsettled() > 0 {
+            return Ok(());
+        }
+        let (id, number, unsettled) = (chunk.instance_id, chunk.number, chunk.unsettled());
+        self.write(|connection| {
+            results(connection, chunk)?;
+            if unsettled == 0 {
+                connection.execute(&sql!(
+                    format!("DELETE FROM pitcher_journal WHERE {OF_CHUNK}"),
+                    id,
+                    number
+                ))?;
+                connection.execute(&sql!(
+                    format!("DELETE FROM pitcher_chunk WHERE {OF_CHUNK}"),
+                    id,
+                    number
+                ))?;
+                return Ok(());
+            }
+            let update = format!("UPDATE pitcher_chunk SET unsettled = ? WHERE {OF_CHUNK}");
+            connection.execute(&sql!(update, unsettled, id, number))?;
+            append(connection, &[chunk])
+        })?;
+        chunk.written();
+        Ok(())
+    }
+}
+
+fn append(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {
+    let events: Vec<_> = chunks.iter().map(|chunk| pack(&chunk.unwritten)).collect();
+    connection.insert_all(
+        "pitcher_journal",
+        vec![
+            ("job_instance_id", Values::each(chunks.iter().map(|chunk| chunk.instance_id))),
+            ("chunk_no", Values::each(chunks.iter().map(|chunk| chunk.number))),
+            ("entry_no", Values::each(chunks.iter().map(|chunk| chunk.journal_entries))),
+            ("events", Values::each(events.iter().map(Vec::as_slice))),
+        ],
+    )
+}

@@ -1,0 +1,145 @@
+//! Creating and upgrading the tables, and finding out which Spring Batch made them.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use crate::db::{Connection, Dialect, sql};
+use crate::error::{Error, Result};
+
+/// Spring Batch 5 and 6 differ in their job keys and in the name of one counter.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Spring {
+    Five,
+    Six,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Schema {
+    pub spring: Spring,
+    /// On MySQL the counters are tables. On MariaDB they may be either.
+    pub has_sequences: bool,
+    pub repository_id: String,
+}
+
+macro_rules! script {
+    ($dialect:expr, $file:literal) => {
+        match $dialect {
+            Dialect::Sqlite => include_str!(concat!("../../migrations/sqlite/", $file)),
+            Dialect::Postgres => include_str!(concat!("../../migrations/postgres/", $file)),
+            Dialect::Mysql => include_str!(concat!("../../migrations/mysql/", $file)),
+        }
+    };
+}
+
+/// In order. MySQL cannot roll DDL back, so each must be safe to run again.
+fn migrations(dialect: Dialect) -> [&'static str; 1] {
+    [script!(dialect, "0001_queue_and_results.sql")]
+}
+
+pub(super) fn prepare(connection: &mut Connection) -> Result<Schema> {
+    let latest = migrations(connection.dialect()).len();
+    let mut found = Found::read(connection)?;
+    if found.version < latest {
+        found = under_lock(connection, |connection| {
+            migrate(connection)?;
+            Found::read(connection)
+        })?;
+    }
+    if found.version > latest {
+        return Err(Error::Usage(format!(
+            "its tables are of version {}, and this pitcher knows only {latest}. Upgrade pitcher",
+            found.version
+        )));
+    }
+    let five = found.has("batch_job_seq") && !found.has("batch_job_instance_seq");
+    let is_sequence = |(_, kind): &(String, String)| kind.starts_with('S');
+    Ok(Schema {
+        spring: if five { Spring::Five } else { Spring::Six },
+        has_sequences: found.objects.iter().any(is_sequence),
+        repository_id: found.repository_id,
+    })
+}
+
+#[derive(Default)]
+struct Found {
+    /// The lower-case name and the kind of each telling table or sequence.
+    objects: Vec<(String, String)>,
+    version: usize,
+    repository_id: String,
+}
+
+impl Found {
+    fn read(connection: &mut Connection) -> Result<Self> {
+        const NAMES: &str = "('pitcher_schema', 'batch_job_seq', 'batch_job_instance_seq', \
+                             'batch_step_execution_seq')";
+        let query = match connection.dialect() {
+            Dialect::Sqlite => "SELECT lower(name), type FROM sqlite_schema WHERE lower(name) IN",
+            Dialect::Postgres => {
+                "SELECT relname::text, relkind::text FROM pg_class \
+                 WHERE pg_table_is_visible(oid) AND relname IN"
+            }
+            Dialect::Mysql => {
+                "SELECT lower(TABLE_NAME), TABLE_TYPE FROM information_schema.TABLES \
+                 WHERE TABLE_SCHEMA = DATABASE() AND lower(TABLE_NAME) IN"
+            }
+        };
+        let objects =
+            connection.all(&sql!(format!("{query} {NAMES}")), |row| Ok((row.text(0), row.text(1))))?;
+        let mut found = Self { objects, ..Self::default() };
+        if found.has("pitcher_schema") {
+            let query = sql!("SELECT version, repository_id FROM pitcher_schema");
+            let row = connection.first(&query, |row| Ok((row.int(0)? as usize, row.text(1))))?;
+            (found.version, found.repository_id) = row.unwrap_or_default();
+        }
+        Ok(found)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.objects.iter().any(|(found, _)| found == name)
+    }
+}
+
+fn migrate(connection: &mut Connection) -> Result<()> {
+    let (dialect, found) = (connection.dialect(), Found::read(connection)?);
+    // This counter is made last, so with it Spring's schema is whole.
+    if !found.has("batch_step_execution_seq") {
+        connection.script(script!(dialect, "spring_batch.sql"))?;
+        if dialect == Dialect::Mysql {
+            let mariadb = connection.number(&sql!("SELECT VERSION() LIKE '%MariaDB%'"))? == 1;
+            connection.script(match mariadb {
+                true => include_str!("../../migrations/mysql/counters_mariadb.sql"),
+                false => include_str!("../../migrations/mysql/counters_mysql.sql"),
+            })?;
+        }
+    }
+    for (done, migration) in migrations(dialect).into_iter().enumerate().skip(found.version) {
+        connection.script(migration)?;
+        connection.execute(&match done {
+            0 => sql!("INSERT INTO pitcher_schema VALUES (1, ?)", Uuid::new_v4().to_string()),
+            _ => sql!("UPDATE pitcher_schema SET version = ?", done + 1),
+        })?;
+    }
+    Ok(())
+}
+
+/// Keeps nodes that start together from migrating together.
+fn under_lock<T>(connection: &mut Connection, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+    const IDLE_LIMIT: Duration = Duration::from_secs(30);
+    const MYSQL_LOCK: &str = "CONCAT('pitcher_schema.', LEFT(DATABASE(), 45))";
+    match connection.dialect() {
+        Dialect::Sqlite => connection.transaction(IDLE_LIMIT, work),
+        Dialect::Postgres => connection.transaction(IDLE_LIMIT, |connection| {
+            connection.script("SELECT pg_advisory_xact_lock(hashtext('pitcher_schema'))")?;
+            work(connection)
+        }),
+        Dialect::Mysql => {
+            while connection.number(&sql!(format!("SELECT GET_LOCK({MYSQL_LOCK}, 5)")))? != 1 {
+                log::info!("waiting for another node to finish creating the tables");
+            }
+            let result = work(connection);
+            let released = connection.script(&format!("DO RELEASE_LOCK({MYSQL_LOCK})"));
+            result.and_then(|value| released.map(|()| value))
+        }
+    }
+}

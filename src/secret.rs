@@ -1,0 +1,36 @@
+//! Keeps known secrets out of text that leaves the process. Servers echo them in their errors.
+
+use std::borrow::Cow;
+
+use parking_lot::RwLock;
+
+/// Masking anything shorter would garble ordinary words and numbers.
+const SHORTEST: usize = 6;
+
+static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
+
+/// Has [`mask`] hide `secret` from now on.
+pub(crate) fn register(secret: &str) {
+    let mut secrets = SECRETS.write();
+    if secret.len() >= SHORTEST && !secrets.iter().any(|known| known == secret) {
+        secrets.push(secret.to_owned());
+        // Longest first, so that a secret that holds another is hidden whole.
+        secrets.sort_by_key(|known| std::cmp::Reverse(known.len()));
+    }
+}
+
+/// Whether a header or parameter of this name is likely to carry a credential.
+pub(crate) fn is_credential(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["auth", "key", "token", "secret", "pass", "cookie", "signature"].iter().any(|word| name.contains(word))
+}
+
+pub(crate) fn mask(text: &str) -> Cow<'_, str> {
+    let mut text = Cow::Borrowed(text);
+    for secret in SECRETS.read().iter() {
+        if text.contains(secret.as_str()) {
+            text = text.replace(secret.as_str(), "***").into();
+        }
+    }
+    text
+}

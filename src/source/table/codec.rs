@@ -1,0 +1,170 @@
+//! From a row's cells to its key and its JSON payload.
+
+use std::collections::HashMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+use super::catalogue::Shape;
+use crate::db::{Cell, Dialect, Record};
+use crate::message::{Key, KeyPart, Row};
+
+/// How a column's cells become JSON.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// As the cell is: a number, a boolean, a string, or Base64 for a blob.
+    Plain,
+    /// A number, even where the driver gives digits.
+    Integer,
+    /// A string, even where SQLite holds a number.
+    Decimal,
+    /// A string without its trailing spaces.
+    Padded,
+    /// SQLite's `2024-01-15 09:30:00`, which needs its `T`.
+    SpacedTime,
+    Json,
+    Binary,
+}
+
+impl Kind {
+    /// A column's kind, the expression that reads it, and the type that a bound key is cast to.
+    pub fn of(dialect: Dialect, column: &str, name: &str, full_type: &str) -> (Self, String, Option<String>) {
+        let (kind, reader) = match dialect {
+            Dialect::Sqlite => match name.split('(').next().unwrap_or_default().trim() {
+                "json" => (Self::Json, "?"),
+                "decimal" | "numeric" => (Self::Decimal, "?"),
+                "char" | "character" | "nchar" => (Self::Padded, "?"),
+                "datetime" | "timestamp" => (Self::SpacedTime, "?"),
+                _ => (Self::Plain, "?"),
+            },
+            Dialect::Postgres => match name {
+                "int2" | "int4" | "int8" => (Self::Integer, "?"),
+                "bool" | "float4" | "float8" | "text" | "varchar" => (Self::Plain, "?"),
+                "date" | "timestamp" | "timestamptz" => (Self::Plain, "?"),
+                "bytea" => (Self::Binary, "?"),
+                "json" | "jsonb" => (Self::Json, "?::text"),
+                "array" => (Self::Json, "to_json(?)::text"),
+                "money" => (Self::Plain, "?::numeric::text"),
+                // This cast also trims CHAR.
+                _ => (Self::Plain, "?::text"),
+            },
+            Dialect::Mysql => match name {
+                "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" => (Self::Integer, "?"),
+                "bit" => (Self::Integer, "CAST(? AS UNSIGNED)"),
+                "float" | "double" | "decimal" | "date" | "datetime" | "timestamp" => (Self::Plain, "?"),
+                "char" => (Self::Padded, "?"),
+                "json" => (Self::Json, "?"),
+                _ if name == "varchar" || name.ends_with("text") => (Self::Plain, "?"),
+                _ if name.ends_with("binary") || name.ends_with("blob") => (Self::Binary, "?"),
+                _ if ["geom", "point", "linestring", "polygon"].iter().any(|part| name.contains(part)) => {
+                    (Self::Plain, "ST_AsText(?)")
+                }
+                _ => (Self::Plain, "CAST(? AS CHAR)"),
+            },
+        };
+        let cast = match dialect {
+            // Integers of any width compare as they are, and with the index.
+            Dialect::Postgres if kind != Self::Integer => Some(full_type),
+            // MySQL would compare a number with text as two floats.
+            Dialect::Mysql if name == "decimal" => Some("DECIMAL(65, 30)"),
+            Dialect::Mysql if name == "bigint" && full_type.contains("unsigned") => Some("UNSIGNED"),
+            _ => None,
+        };
+        (kind, reader.replace('?', column), cast.map(str::to_owned))
+    }
+}
+
+impl Shape {
+    pub fn key_of(&self, record: &Record) -> Key {
+        let part = |&place: &usize| match record.cell(place) {
+            Cell::Int(number) => KeyPart::Int(number),
+            Cell::Real(number) => KeyPart::Real(number.to_bits()),
+            Cell::Bool(flag) => KeyPart::Text(flag.to_string().into()),
+            // Keys that are NULL are never read, so this is MySQL's zero date.
+            Cell::Null => KeyPart::Text("0000-00-00".into()),
+            Cell::Blob(bytes) => KeyPart::Bytes(bytes.into()),
+            Cell::Text(bytes) => match str::from_utf8(bytes) {
+                Ok(text) if self.columns[place].kind != Kind::Binary => KeyPart::Text(text.into()),
+                _ => KeyPart::Bytes(bytes.into()),
+            },
+        };
+        self.key.iter().map(part).collect()
+    }
+
+    pub fn row_of(&self, key: Key, record: &Record, buffer: &mut Vec<u8>) -> Row {
+        let mut defect = None;
+        buffer.clear();
+        for (place, column) in self.columns.iter().enumerate() {
+            buffer.push(if place == 0 { b'{' } else { b',' });
+            buffer.extend_from_slice(column.json_name.as_bytes());
+            if write_cell(record.cell(place), column.kind, buffer).is_none() {
+                write(&BASE64_STANDARD.encode(record.bytes(place)), buffer);
+                let name = &column.name;
+                defect = Some(
+                    format!("column `{name}` is not valid text; the payload has its bytes in Base64").into(),
+                );
+            }
+        }
+        buffer.push(b'}');
+        let version = match self.dialect {
+            Dialect::Postgres => record.int(self.columns.len()).unwrap_or_default() as u32,
+            _ => 0,
+        };
+        let payload = str::from_utf8(buffer).expect("JSON is UTF-8").into();
+        Row { key, payload, version, defect }
+    }
+}
+
+fn write(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
+    serde_json::to_writer(out, value).expect("writing to memory");
+}
+
+/// `None`, with nothing written, for text that cannot be decoded.
+fn write_cell(cell: Cell<'_>, kind: Kind, out: &mut Vec<u8>) -> Option<()> {
+    match (cell, kind) {
+        (Cell::Null, _) => write(&(), out),
+        (Cell::Bool(flag), _) => write(&flag, out),
+        (Cell::Int(number), Kind::Decimal) => write(&number.to_string(), out),
+        (Cell::Int(number), _) => write(&number, out),
+        (Cell::Real(number), _) if kind == Kind::Decimal || !number.is_finite() => {
+            write(&number.to_string().replace("inf", "Infinity"), out);
+        }
+        (Cell::Real(number), _) => write(&number, out),
+        (Cell::Blob(bytes), _) | (Cell::Text(bytes), Kind::Binary) => {
+            write(&BASE64_STANDARD.encode(bytes), out);
+        }
+        (Cell::Text(bytes), _) => write_text(str::from_utf8(bytes).ok()?, kind, out),
+    }
+    Some(())
+}
+
+fn write_text(text: &str, kind: Kind, out: &mut Vec<u8>) {
+    match kind {
+        Kind::Integer | Kind::Json if serde_json::from_str::<IgnoredAny>(text).is_ok() => compact(text, out),
+        Kind::Padded => write(text.trim_end_matches(' '), out),
+        Kind::SpacedTime if text.starts_with("0000-00-00") => write(&(), out),
+        Kind::SpacedTime if text.find(' ') == Some(10) => write(&text.replacen(' ', "T", 1), out),
+        _ => write(text, out),
+    }
+}
+
+/// Drops the spaces from valid JSON. Parsing and printing it would round long numbers.
+fn compact(json: &str, out: &mut Vec<u8>) {
+    let (mut in_string, mut escaped) = (false, false);
+    out.extend(json.bytes().filter(|&byte| {
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        in_string || !byte.is_ascii_whitespace()
+    }));
+}
+
+/// Whether a row still has the content that was read. Adding or dropping a column is no edit.
+pub(super) fn same_content(read: &str, now: &str) -> bool {
+    let columns = |json| serde_json::from_str::<HashMap<String, &RawValue>>(json).ok();
+    read == now
+        || columns(read).zip(columns(now)).is_some_and(|(read, now)| {
+            read.iter().all(|(name, value)| now.get(name).is_none_or(|other| other.get() == value.get()))
+        })
+}

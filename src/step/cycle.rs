@@ -1,0 +1,116 @@
+//! What the four steps of one execution share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use super::Reader;
+use crate::config::JobSettings;
+use crate::error::Result;
+use crate::gateway::{Dispatcher, Gateway, Reservation};
+use crate::logs::Traffic;
+use crate::message::{Message, Status};
+use crate::repository::{Chunk, Lease};
+use crate::source::Source;
+use crate::stop::Patience;
+
+/// A cycle with more chunks than this pages them through memory.
+const MOST_RESIDENT_CHUNKS: usize = 6;
+
+/// A relay job, connected to its two ends.
+pub(crate) struct Relay {
+    pub settings: JobSettings,
+    pub source: Arc<dyn Source>,
+    pub gateway: Arc<dyn Gateway>,
+    pub dispatcher: Dispatcher,
+    pub traffic: Option<Arc<Traffic>>,
+    pub patience: Patience,
+    /// How many messages have ended, for a progress bar.
+    pub ended: Arc<AtomicU64>,
+}
+
+/// Where a cycle's messages come from.
+pub(crate) enum Intake {
+    /// A poll found these. A restarted poll has none: it keeps what it had committed.
+    Found(Vec<Message>),
+    EveryWaitingRow,
+}
+
+/// What one execution did.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Tally {
+    pub outcomes: BTreeMap<Status, u64>,
+    pub unsent: usize,
+    /// Rows that have an outcome and could not be removed.
+    pub stuck: usize,
+}
+
+pub(crate) struct Cycle<'a> {
+    pub relay: &'a Relay,
+    pub lease: &'a Lease,
+    pub reader: &'a Reader,
+    pub instance_id: i64,
+    pub intake: Intake,
+    /// Keeps the reader from running ahead while this cycle is on its way to `dispatch`.
+    pub reservation: Option<Reservation>,
+    /// How long `dispatch` goes on while nothing gets through.
+    pub endurance: Duration,
+    pub tally: Tally,
+    numbers: Option<Vec<usize>>,
+    resident: BTreeMap<usize, Chunk>,
+}
+
+impl<'a> Cycle<'a> {
+    pub fn new(
+        relay: &'a Relay,
+        lease: &'a Lease,
+        reader: &'a Reader,
+        instance_id: i64,
+        intake: Intake,
+    ) -> Self {
+        Self {
+            relay,
+            lease,
+            reader,
+            instance_id,
+            intake,
+            reservation: None,
+            endurance: Patience::LIMIT,
+            tally: Tally::default(),
+            numbers: None,
+            resident: BTreeMap::new(),
+        }
+    }
+
+    /// Keeps the chunks that are all this instance has, and were just committed.
+    pub(super) fn adopt(&mut self, chunks: Vec<Chunk>) {
+        self.numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
+        self.resident = chunks.into_iter().map(|chunk| (chunk.number, chunk)).collect();
+    }
+
+    pub(super) fn chunk_numbers(&mut self) -> Result<Vec<usize>> {
+        if self.numbers.is_none() {
+            self.numbers = Some(self.lease.repository().chunk_numbers(self.instance_id)?);
+        }
+        Ok(self.numbers.clone().unwrap_or_default())
+    }
+
+    /// A chunk that is taken and not put back is read again from the repository. So a step that
+    /// fails drops whatever it had not committed.
+    pub(super) fn take(&mut self, number: usize) -> Result<Option<Chunk>> {
+        match self.resident.remove(&number) {
+            Some(chunk) => Ok(Some(chunk)),
+            None => self.lease.repository().load_chunk(self.instance_id, number),
+        }
+    }
+
+    pub(super) fn put_back(&mut self, mut chunk: Chunk) -> Result<()> {
+        if self.resident.len() < MOST_RESIDENT_CHUNKS {
+            self.resident.insert(chunk.number, chunk);
+        } else {
+            self.lease.journal([&mut chunk])?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! Steps: the units that a job runs, records and restarts.
+//!
+//! A relay is four of them over one [`Cycle`]. Each commits its work before the next may rely on
+//! it, so a crash at any point loses nothing:
+//!
+//! | step | commits | after a crash |
+//! |---|---|---|
+//! | `read` | the rows, with their message ids | goes on from what it committed |
+//! | `dispatch` | the outcomes, in groups | sends what has no outcome, under the same id |
+//! | `delete` | the removal of rows that have an outcome | runs again; a row that is gone is fine |
+//! | `complete` | the results, and the queue's release | runs again; both are one transaction |
+
+mod complete;
+mod cycle;
+mod delete;
+mod dispatch;
+mod read;
+mod reader;
+
+pub(crate) use cycle::{Cycle, Intake, Relay, Tally};
+pub(crate) use reader::{Reader, Room};
+
+use crate::error::Result;
+use crate::repository::StepExecution;
+
+/// One step of a job. `C` is what the job's steps share.
+pub(crate) trait Step<C>: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Whether it runs after an earlier step failed or stopped, and again on every restart.
+    fn always(&self) -> bool {
+        false
+    }
+
+    /// Does the work, and keeps count in `execution`.
+    fn run(&self, shared: &mut C, execution: &mut StepExecution) -> Result<()>;
+}
+
+pub(crate) fn relay_steps<'a>() -> [&'a dyn Step<Cycle<'a>>; 4] {
+    [&read::Read, &dispatch::Dispatch, &delete::Delete, &complete::Complete]
+}

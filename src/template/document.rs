@@ -1,0 +1,113 @@
+//! A TOML value whose strings are templates, such as a request's `body`.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::{Fields, Form, Template};
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub(crate) enum Document {
+    /// A number or a boolean, as JSON.
+    Literal(String),
+    Text(Template),
+    /// `{{ … | tojson }}`, which stands for the value itself and not for a string.
+    Json(Template),
+    List(Vec<Document>),
+    Table(Vec<(String, Document)>),
+}
+
+impl TryFrom<toml::Value> for Document {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        use toml::Value as Toml;
+        Ok(match value {
+            Toml::String(text) => match expression_before_tojson(&text) {
+                Some(expression) => {
+                    let plain = Template::try_from(format!("{expression}}}}}"));
+                    // A column is JSON already, digit for digit.
+                    let column = plain.ok().filter(|plain| matches!(plain.form, Form::Variable(_)));
+                    Self::Json(column.map_or_else(|| text.try_into(), Ok)?)
+                }
+                None => Self::Text(text.try_into()?),
+            },
+            Toml::Integer(number) => Self::Literal(number.to_string()),
+            Toml::Float(number) => Self::Literal(serde_json::Value::from(number).to_string()),
+            Toml::Boolean(flag) => Self::Literal(flag.to_string()),
+            Toml::Datetime(time) => Self::Text(time.to_string().try_into()?),
+            Toml::Array(items) => {
+                Self::List(items.into_iter().map(Self::try_from).collect::<Result<_, _>>()?)
+            }
+            Toml::Table(table) => {
+                let entry = |(name, value): (String, Toml)| match Self::try_from(value) {
+                    Ok(value) => Ok((name, value)),
+                    Err(cause) => Err(format!("`{name}` is {cause}")),
+                };
+                Self::Table(table.into_iter().map(entry).collect::<Result<_, _>>()?)
+            }
+        })
+    }
+}
+
+fn expression_before_tojson(text: &str) -> Option<&str> {
+    let head = text.strip_suffix("}}")?.trim_end().strip_suffix("tojson")?;
+    let head = head.trim_end().strip_suffix('|')?;
+    (head.starts_with("{{") && !head.contains("}}")).then_some(head)
+}
+
+impl Document {
+    pub fn templates(&self) -> Vec<&Template> {
+        match self {
+            Self::Literal(_) => Vec::new(),
+            Self::Text(template) | Self::Json(template) => vec![template],
+            Self::List(items) => items.iter().flat_map(Self::templates).collect(),
+            Self::Table(entries) => entries.iter().flat_map(|(_, item)| item.templates()).collect(),
+        }
+    }
+
+    /// Appends the document as compact JSON.
+    pub fn write_json(&self, fields: &Fields<'_>, out: &mut Vec<u8>) -> Result<(), String> {
+        let quote = |text: &str, out: &mut Vec<u8>| {
+            serde_json::to_writer(out, text).map_err(|error| error.to_string())
+        };
+        let column = |template: &Template| match &template.form {
+            Form::Variable(name) => fields.json(name),
+            _ => None,
+        };
+        match self {
+            Self::Literal(json) => out.extend_from_slice(json.as_bytes()),
+            Self::Text(template) => match column(template).filter(|json| json.starts_with('"')) {
+                Some(json) => out.extend_from_slice(json.as_bytes()),
+                None => quote(&template.render(fields)?, out)?,
+            },
+            Self::Json(template) => match column(template) {
+                Some(json) => out.extend_from_slice(json.as_bytes()),
+                None => {
+                    let json = template.render(fields)?;
+                    serde_json::from_str::<IgnoredAny>(&json).map_err(|_| "not JSON after tojson")?;
+                    out.extend_from_slice(json.as_bytes());
+                }
+            },
+            Self::List(items) => {
+                out.push(b'[');
+                for (position, item) in items.iter().enumerate() {
+                    out.extend((position > 0).then_some(b','));
+                    item.write_json(fields, out)?;
+                }
+                out.push(b']');
+            }
+            Self::Table(entries) => {
+                out.push(b'{');
+                for (position, (name, item)) in entries.iter().enumerate() {
+                    out.extend((position > 0).then_some(b','));
+                    quote(name, out)?;
+                    out.push(b':');
+                    item.write_json(fields, out).map_err(|cause| format!("{name}: {cause}"))?;
+                }
+                out.push(b'}');
+            }
+        }
+        Ok(())
+    }
+}

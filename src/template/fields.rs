@@ -1,0 +1,105 @@
+//! What a template sees of a message: its columns, `row` and `message_id`.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::fmt;
+
+use minijinja::Value;
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::message::Message;
+
+/// The names that some templates use. Only those columns are ever decoded.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Variables(Vec<String>);
+
+impl<'a> FromIterator<&'a String> for Variables {
+    fn from_iter<I: IntoIterator<Item = &'a String>>(names: I) -> Self {
+        let mut names: Vec<String> = names.into_iter().cloned().collect();
+        names.sort();
+        names.dedup();
+        Self(names)
+    }
+}
+
+impl Variables {
+    /// Names that every message has. A column of the same name wins.
+    pub const BUILT_IN: [&str; 2] = ["message_id", "row"];
+
+    pub fn of<'a>(&'a self, message: &'a Message) -> Fields<'a> {
+        let mut columns = vec![None; self.0.len()];
+        if !columns.is_empty() {
+            let pick = Pick { names: &self.0, columns: &mut columns };
+            // A payload that is no object has no columns, which each template then reports.
+            let _ = serde_json::Deserializer::from_str(&message.row.payload).deserialize_map(pick);
+        }
+        Fields { names: &self.0, columns, message, context: OnceCell::new() }
+    }
+}
+
+pub(crate) struct Fields<'a> {
+    names: &'a [String],
+    columns: Vec<Option<&'a RawValue>>,
+    message: &'a Message,
+    context: OnceCell<Value>,
+}
+
+impl Fields<'_> {
+    /// The variable as JSON.
+    pub fn json(&self, name: &str) -> Option<Cow<'_, str>> {
+        let position = self.names.iter().position(|known| known == name)?;
+        match (self.columns[position], name) {
+            (Some(column), _) => Some(column.get().into()),
+            (None, "row") => Some(Cow::Borrowed(&self.message.row.payload)),
+            (None, "message_id") => Some(format!("\"{}\"", self.message.id).into()),
+            (None, _) => None,
+        }
+    }
+
+    /// The variable as text. NULL is empty, and a JSON column is its JSON.
+    pub fn text(&self, name: &str) -> Result<String, String> {
+        let json = self.json(name).ok_or_else(|| format!("the row has no column `{name}`"))?;
+        match json.as_ref() {
+            "null" => Ok(String::new()),
+            quoted if quoted.starts_with('"') => {
+                serde_json::from_str(quoted).map_err(|error| error.to_string())
+            }
+            _ => Ok(json.into_owned()),
+        }
+    }
+
+    pub(super) fn context(&self) -> &Value {
+        self.context.get_or_init(|| {
+            Value::from_pairs(self.names.iter().filter_map(|name| {
+                Some((name.as_str(), serde_json::from_str::<Value>(&self.json(name)?).ok()?))
+            }))
+        })
+    }
+}
+
+struct Pick<'a, 'de> {
+    names: &'a [String],
+    columns: &'a mut [Option<&'de RawValue>],
+}
+
+/// Borrows the name unless it has escapes.
+#[derive(serde::Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'de> Visitor<'de> for Pick<'_, 'de> {
+    type Value = ();
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while let Some((Name(name), value)) = map.next_entry()? {
+            if let Some(position) = self.names.iter().position(|wanted| *wanted == name) {
+                self.columns[position] = Some(value);
+            }
+        }
+        Ok(())
+    }
+}

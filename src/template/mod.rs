@@ -1,0 +1,132 @@
+//! Templates and rules, in minijinja. Row text is only ever a value in them, never their source.
+
+mod document;
+mod fields;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock};
+
+use minijinja::{Environment, Expression, UndefinedBehavior, Value};
+use serde::Deserialize;
+
+pub(crate) use document::Document;
+pub(crate) use fields::{Fields, Variables};
+
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
+    // Debug errors would quote the row.
+    environment.set_debug(false);
+    // A NULL column must not reach a customer as the word "none".
+    environment.set_formatter(|out, state, value| match value.is_none() {
+        true => Ok(()),
+        false => minijinja::escape_formatter(out, state, value),
+    });
+    environment
+});
+
+fn describe(error: &minijinja::Error) -> String {
+    match error.detail() {
+        Some(detail) => format!("{}: {detail}", error.kind()),
+        None => error.kind().to_string(),
+    }
+}
+
+fn without_globals(names: impl IntoIterator<Item = String>) -> BTreeSet<String> {
+    let is_global = |name: &str| ENVIRONMENT.globals().any(|(global, _)| global == name);
+    names.into_iter().filter(|name| !is_global(name)).collect()
+}
+
+/// Text with `{{ … }}` in it.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Template {
+    source: String,
+    form: Form,
+    variables: BTreeSet<String>,
+}
+
+#[derive(Debug, Clone)]
+enum Form {
+    Constant,
+    /// Just `{{ name }}`, by far the most common, which needs no interpreter.
+    Variable(String),
+    General(Arc<Environment<'static>>),
+}
+
+impl TryFrom<String> for Template {
+    type Error = String;
+
+    fn try_from(source: String) -> Result<Self, String> {
+        if !["{{", "{%"].iter().any(|opening| source.contains(opening)) {
+            return Ok(Self { source, form: Form::Constant, variables: BTreeSet::new() });
+        }
+        let mut environment = ENVIRONMENT.clone();
+        let invalid = |error| format!("not a valid template: {}", describe(&error));
+        environment.add_template_owned("", source.clone()).map_err(invalid)?;
+        let compiled = environment.get_template("").map_err(invalid)?;
+        let variables = without_globals(compiled.undeclared_variables(false));
+        let inside = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+        let form = match inside.map(str::trim).filter(|name| variables.contains(*name)) {
+            Some(name) => Form::Variable(name.to_owned()),
+            None => Form::General(Arc::new(environment)),
+        };
+        Ok(Self { source, form, variables })
+    }
+}
+
+impl Template {
+    /// The text, if it is the same for every row.
+    pub fn constant(&self) -> Option<&str> {
+        matches!(self.form, Form::Constant).then_some(&self.source)
+    }
+
+    pub fn variables(&self) -> &BTreeSet<String> {
+        &self.variables
+    }
+
+    pub fn render(&self, fields: &Fields<'_>) -> Result<String, String> {
+        match &self.form {
+            Form::Constant => Ok(self.source.clone()),
+            Form::Variable(name) => fields.text(name),
+            Form::General(environment) => environment
+                .get_template("")
+                .and_then(|template| template.render(fields.context()))
+                .map_err(|error| describe(&error)),
+        }
+    }
+}
+
+/// A yes-or-no expression.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Rule {
+    expression: Arc<Expression<'static, 'static>>,
+    variables: BTreeSet<String>,
+}
+
+impl TryFrom<String> for Rule {
+    type Error = String;
+
+    fn try_from(source: String) -> Result<Self, String> {
+        let expression = ENVIRONMENT.compile_expression_owned(source).map_err(|error| {
+            let example = "A rule looks like \"body.code == '0000'\", with no braces";
+            format!("not a valid rule: {}. {example}", describe(&error))
+        })?;
+        let variables = without_globals(expression.undeclared_variables(false));
+        let rule = Self { expression: Arc::new(expression), variables };
+        Ok(rule)
+    }
+}
+
+impl Rule {
+    pub fn variables(&self) -> &BTreeSet<String> {
+        &self.variables
+    }
+
+    /// `None` if the rule cannot read `context`.
+    pub fn holds(&self, context: &Value) -> Option<bool> {
+        let value = self.expression.eval(context).ok()?;
+        (!value.is_undefined()).then(|| value.is_true())
+    }
+}
