@@ -20,6 +20,8 @@ pub enum KeyPart {
     Bytes(Box<[u8]>),
     /// The bits of a floating-point number.
     Real(u64),
+    /// The bytes of text that is not UTF-8.
+    Undecoded(Box<[u8]>),
 }
 
 impl fmt::Display for KeyPart {
@@ -27,7 +29,7 @@ impl fmt::Display for KeyPart {
         match self {
             Self::Int(number) => number.fmt(out),
             Self::Text(text) => text.fmt(out),
-            Self::Bytes(bytes) => BASE64_STANDARD.encode(bytes).fmt(out),
+            Self::Bytes(bytes) | Self::Undecoded(bytes) => BASE64_STANDARD.encode(bytes).fmt(out),
             Self::Real(bits) => f64::from_bits(*bits).fmt(out),
         }
     }

@@ -75,11 +75,12 @@ impl Schedule {
     pub fn next_after(&self, time: DateTime<Utc>, zone: Tz) -> Option<DateTime<Utc>> {
         let time = time.trunc_subsecs(0);
         let offset_at = |time: DateTime<Utc>| time.with_timezone(&zone).offset().fix();
+        let after_gap = |wall| GapInfo::new(&wall, &zone).filter(|_| !self.every_hour)?.end;
         let by_wall_clock =
             std::iter::successors(self.next_on_wall(time.with_timezone(&zone).naive_local()), |wall| {
                 self.next_on_wall(*wall)
             })
-            .filter_map(|wall| zone.from_local_datetime(&wall).earliest().or(GapInfo::new(&wall, &zone)?.end))
+            .filter_map(|wall| zone.from_local_datetime(&wall).earliest().or_else(|| after_gap(wall)))
             .map(|fire| fire.to_utc())
             .find(|fire| *fire > time)?;
         if !self.every_hour {

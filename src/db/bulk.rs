@@ -23,7 +23,7 @@ impl<'a> Values<'a> {
 pub(crate) struct Bulk;
 
 impl Bulk {
-    /// MariaDB turns a longer `IN` list into a join, which may scan and lock the whole table.
+    /// Keeps a statement far below the limits on bound values and on packet size.
     const MOST_ITEMS: usize = 512;
 
     /// Pieces whose lengths are powers of two, so that few distinct statements are ever prepared.

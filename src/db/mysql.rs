@@ -23,7 +23,7 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
             Error::Failed(server.message.clone())
         }
         _ if error.to_string().contains("certificate") => Error::Failed(with_causes(&error)),
-        _ => Error::Unavailable(with_causes(&error)),
+        _ => Error::Unavailable(with_causes(&error).replace("Input/output error: ", "")),
     })?;
     let mut connection = AsyncMysqlConnection::try_from(connection)
         .await

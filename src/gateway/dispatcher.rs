@@ -11,7 +11,7 @@ use super::lane::{Lane, Parcel, Place, Round};
 use super::{Gateway, worker};
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::stop::Permit;
+use crate::stop::{Permit, Stop};
 
 /// No request starts while an outcome older than this is uncommitted. The promise is 50 ms.
 const OLDEST_UNCOMMITTED: Duration = Duration::from_millis(45);
@@ -121,11 +121,11 @@ impl Dispatcher {
     }
 
     /// Opens a lane that wakes the calling thread.
-    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: Permit) -> LaneHandle {
+    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: &Permit, stop: &Stop) -> LaneHandle {
         let mut state = self.0.state.lock();
         state.lanes_opened += 1;
         let id = state.lanes_opened;
-        state.lanes.push(Lane::new(id, gateway, permit, self.settings()));
+        state.lanes.push(Lane::new(id, gateway, permit.clone(), stop.clone(), self.settings()));
         LaneHandle { dispatcher: self.clone(), id }
     }
 

@@ -141,7 +141,7 @@ impl Gateway for Http {
             self.apply_rules(status, &Value::from_object(context))
         };
         let each = self.uses("index") || self.uses("message_id");
-        if !each || messages.len() == 1 || Verdict::of_status(reply.status) != Verdict::Sent {
+        if !each || self.settings.batch == 1 || Verdict::of_status(reply.status) != Verdict::Sent {
             return Judgement::All(verdict(0));
         }
         let parts = parts_of(&body, messages.len());

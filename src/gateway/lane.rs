@@ -13,7 +13,7 @@ use super::{Gateway, Verdict};
 use crate::backoff::Backoff;
 use crate::config::{GatewaySettings, OnUnknown};
 use crate::message::{Event, Message, Outcome, Status, Tries};
-use crate::stop::Permit;
+use crate::stop::{Permit, Stop};
 
 /// How long events gather before they are committed together.
 const LINGER: Duration = Duration::from_millis(15);
@@ -90,6 +90,7 @@ pub(super) struct Lane {
     pub id: u64,
     pub gateway: Arc<dyn Gateway>,
     pub permit: Permit,
+    stop: Stop,
     owner: Thread,
     hold: bool,
     max_attempts: u32,
@@ -112,11 +113,18 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub fn new(id: u64, gateway: Arc<dyn Gateway>, permit: Permit, settings: &GatewaySettings) -> Self {
+    pub fn new(
+        id: u64,
+        gateway: Arc<dyn Gateway>,
+        permit: Permit,
+        stop: Stop,
+        settings: &GatewaySettings,
+    ) -> Self {
         Self {
             id,
             gateway,
             permit,
+            stop,
             owner: std::thread::current(),
             hold: settings.on_unknown == OnUnknown::Hold,
             max_attempts: settings.max_attempts as u32,
@@ -152,7 +160,7 @@ impl Lane {
     }
 
     pub fn is_ready(&self) -> bool {
-        if self.hold { !self.cleared.is_empty() } else { self.has_queue() }
+        !self.stop.is_requested() && if self.hold { !self.cleared.is_empty() } else { self.has_queue() }
     }
 
     pub fn has_queue(&self) -> bool {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::repository::{Instance, Lease};
+use crate::repository::{Instance, Lease, OpenInstance, Origin};
 
 /// How long a daemon rests an instance that keeps failing.
 const REST: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
@@ -23,7 +23,7 @@ pub(super) enum Policy {
 
 pub(super) struct Restarts {
     policy: Policy,
-    waiting: Vec<(Instant, Instance)>,
+    waiting: Vec<(Instant, OpenInstance)>,
     /// How often each open instance has failed here in a row, and when it may run again.
     rests: HashMap<i64, (u32, Instant)>,
 }
@@ -47,7 +47,7 @@ impl Restarts {
         for open in open.into_iter().filter(|open| wanted(open.instance.id)) {
             let delay = if self.policy == Policy::All { 0 } else { open.due_in_ms.max(0) as u64 };
             let rested = self.rests.get(&open.instance.id).map_or(now, |(_, until)| *until);
-            self.waiting.push((rested.max(now + Duration::from_millis(delay)), open.instance));
+            self.waiting.push((rested.max(now + Duration::from_millis(delay)), open));
         }
         Ok(())
     }
@@ -71,9 +71,12 @@ impl Restarts {
         self.next_due().is_some_and(|due| due <= Instant::now())
     }
 
-    pub fn take_due(&mut self) -> Option<Instance> {
-        let place = self.waiting.iter().position(|(due, _)| *due <= Instant::now())?;
-        Some(self.waiting.remove(place).1)
+    /// One that has yet to read the table waits until the others have made room in the queue.
+    pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
+        let needs_room = |open: &OpenInstance| !open.has_read && open.instance.origin != Origin::Poll;
+        let due = self.waiting.iter().enumerate().filter(|(_, (due, _))| *due <= Instant::now());
+        let (place, (_, open)) = due.min_by_key(|(_, (_, open))| needs_room(open))?;
+        (!needs_room(open) || !others_running).then(|| self.waiting.remove(place).1.instance)
     }
 
     pub fn len(&self) -> usize {

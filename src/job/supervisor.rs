@@ -182,7 +182,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     fn start_restart(&mut self, demand: &Demand) -> Result<bool> {
         let restarting = self.running.values().filter(|running| running.is_restart).count();
         let allowed = self.restart_caution.allows(demand) && restarting < MOST_RESTARTS || restarting == 0;
-        let Some(instance) = allowed.then(|| self.restarts.take_due()).flatten() else { return Ok(false) };
+        let Some(instance) = allowed.then(|| self.restarts.take_due(restarting > 0)).flatten() else {
+            return Ok(false);
+        };
         let id = instance.id;
         match Launch::restart(self.lease.repository(), instance) {
             Ok(launch) => {
@@ -257,6 +259,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         self.running
             .insert(id, Running { bytes, is_restart, takes_all: matches!(intake, Intake::EveryWaitingRow) });
         let mut cycle = Cycle::new(relay, lease, reader, id, intake);
+        cycle.is_restart = is_restart;
         cycle.reservation = Some(relay.dispatcher.reserve(rows.max(1)));
         if relay.patience.endless && is_restart && demand.failing_since.is_some() {
             cycle.endurance = LONG_ENDURANCE;

@@ -55,6 +55,8 @@ pub(crate) struct OpenInstance {
     pub instance: Instance,
     /// By the database's clock. It is negative once due.
     pub due_in_ms: i64,
+    /// Whether its `read` step has completed.
+    pub has_read: bool,
 }
 
 impl Repository {
@@ -73,15 +75,24 @@ impl Repository {
     pub(crate) fn open_instances(&self, job: &str) -> Result<Vec<OpenInstance>> {
         let query = sql!(
             format!(
-                "SELECT job_instance_id, origin, failures, retry_ms - {} FROM pitcher_instance \
+                "SELECT job_instance_id, origin, failures, retry_ms - {}, \
+                 (SELECT COUNT(*) FROM BATCH_JOB_EXECUTION e \
+                  JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
+                  WHERE e.JOB_INSTANCE_ID = p.job_instance_id AND s.STEP_NAME = 'read' \
+                  AND s.STATUS = 'COMPLETED') FROM pitcher_instance p \
                  WHERE {OPEN} ORDER BY job_instance_id",
                 self.db.dialect().now_millis()
             ),
             job
         );
         self.db.run(|connection| {
-            connection
-                .all(&query, |row| Ok(OpenInstance { instance: read_instance(row)?, due_in_ms: row.int(3)? }))
+            connection.all(&query, |row| {
+                Ok(OpenInstance {
+                    instance: read_instance(row)?,
+                    due_in_ms: row.int(3)?,
+                    has_read: row.int(4)? > 0,
+                })
+            })
         })
     }
 }

@@ -21,7 +21,7 @@ use std::time::Duration;
 pub use execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 pub use history::ExecutionFilter;
 pub(crate) use ids::Counter;
-pub(crate) use instance::{Instance, Origin, Retry};
+pub(crate) use instance::{Instance, OpenInstance, Origin, Retry};
 pub(crate) use lease::{Bid, Lease};
 pub(crate) use node::Node;
 pub use parameters::{Parameter, Parameters};

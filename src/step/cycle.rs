@@ -52,6 +52,7 @@ pub(crate) struct Cycle<'a> {
     pub reader: &'a Reader,
     pub instance_id: i64,
     pub intake: Intake,
+    pub is_restart: bool,
     /// Keeps the reader from running ahead while this cycle is on its way to `dispatch`.
     pub reservation: Option<Reservation>,
     /// How long `dispatch` goes on while nothing gets through.
@@ -75,6 +76,7 @@ impl<'a> Cycle<'a> {
             reader,
             instance_id,
             intake,
+            is_restart: false,
             reservation: None,
             endurance: Patience::LIMIT,
             tally: Tally::default(),

@@ -26,7 +26,8 @@ impl Step<Cycle<'_>> for Dispatch {
     }
 
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
-        let lane = cycle.relay.dispatcher.lane(cycle.relay.gateway.clone(), cycle.lease.permit().clone());
+        let relay = cycle.relay;
+        let lane = relay.dispatcher.lane(relay.gateway.clone(), cycle.lease.permit(), &relay.patience.stop);
         let mut run = Run {
             unopened: cycle.chunk_numbers()?.into(),
             cycle,
@@ -154,9 +155,7 @@ impl Run<'_, '_> {
         self.open.insert(number, (chunk, pending.len()));
 
         let mut withdrawn = HashSet::new();
-        if age.unsigned_abs() > STALE_AFTER.as_millis() as u64
-            || pending.iter().any(|(_, tries, _)| tries.attempts > 0)
-        {
+        if self.cycle.is_restart || age > STALE_AFTER.as_millis() as i64 {
             withdrawn = self.withdrawn(&pending.iter().map(|(place, ..)| *place).collect::<Vec<_>>())?;
         }
         let mut parcels = Vec::with_capacity(pending.len());

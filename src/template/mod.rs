@@ -6,7 +6,8 @@ mod fields;
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use minijinja::{Environment, Expression, UndefinedBehavior, Value};
+use minijinja::machinery::{Instruction, get_compiled_template};
+use minijinja::{Environment, ErrorKind, Expression, UndefinedBehavior, Value};
 use serde::Deserialize;
 
 pub(crate) use document::Document;
@@ -17,6 +18,8 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     // Debug errors would quote the row.
     environment.set_debug(false);
+    let syntax = minijinja::syntax::SyntaxConfig::builder().keep_trailing_newline(true).build();
+    environment.set_syntax(syntax.expect("the default delimiters"));
     // A NULL column must not reach a customer as the word "none".
     environment.set_formatter(|out, state, value| match value.is_none() {
         true => Ok(()),
@@ -35,6 +38,28 @@ fn describe(error: &minijinja::Error) -> String {
 fn without_globals(names: impl IntoIterator<Item = String>) -> BTreeSet<String> {
     let is_global = |name: &str| ENVIRONMENT.globals().any(|(global, _)| global == name);
     names.into_iter().filter(|name| !is_global(name)).collect()
+}
+
+/// minijinja looks filters up only when it runs them, so a misspelt one would reject every row.
+fn refuse_unknown_calls(template: &minijinja::Template<'_, '_>) -> Result<(), String> {
+    let instructions = &get_compiled_template(template).instructions;
+    let mut state = ENVIRONMENT.empty_state();
+    for instruction in (0..).map_while(|place| instructions.get(place)) {
+        let (name, failure) = match instruction {
+            Instruction::ApplyFilter(name, ..) => (name, state.apply_filter(name, &[]).err()),
+            Instruction::PerformTest(name, ..) => (name, state.perform_test(name, &[]).err()),
+            Instruction::CallMethod(name, _) if !["cycle", "changed"].contains(name) => {
+                return Err(format!("not valid: there are no methods such as `.{name}()`. Use a filter"));
+            }
+            _ => continue,
+        };
+        if failure
+            .is_some_and(|error| matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest))
+        {
+            return Err(format!("not valid: minijinja has no filter or test `{name}`. Check its spelling"));
+        }
+    }
+    Ok(())
 }
 
 /// Text with `{{ … }}` in it.
@@ -65,6 +90,7 @@ impl TryFrom<String> for Template {
         let invalid = |error| format!("not a valid template: {}", describe(&error));
         environment.add_template_owned("", source.clone()).map_err(invalid)?;
         let compiled = environment.get_template("").map_err(invalid)?;
+        refuse_unknown_calls(&compiled)?;
         let variables = without_globals(compiled.undeclared_variables(false));
         let inside = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
         let form = match inside.map(str::trim).filter(|name| variables.contains(*name)) {
@@ -109,13 +135,15 @@ impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(source: String) -> Result<Self, String> {
+        if let Ok(template) = ENVIRONMENT.template_from_str(&format!("{{{{ {source} }}}}")) {
+            refuse_unknown_calls(&template)?;
+        }
         let expression = ENVIRONMENT.compile_expression_owned(source).map_err(|error| {
             let example = "A rule looks like \"body.code == '0000'\", with no braces";
             format!("not a valid rule: {}. {example}", describe(&error))
         })?;
         let variables = without_globals(expression.undeclared_variables(false));
-        let rule = Self { expression: Arc::new(expression), variables };
-        Ok(rule)
+        Ok(Self { expression: Arc::new(expression), variables })
     }
 }
 

@@ -1,6 +1,7 @@
 //! A table's columns and key, as its database describes them.
 
 use super::codec::Kind;
+use super::keys;
 use crate::config::{Place, SourceSettings};
 use crate::db::{Connection, Database, Dialect, Sql, sql};
 use crate::error::{Error, Result, suggest};
@@ -14,8 +15,10 @@ pub(super) struct Column {
     pub kind: Kind,
     /// The expression that reads it in a type which the driver decodes.
     pub reader: String,
-    /// The type to cast a bound key to, where the database needs one.
-    pub cast: Option<String>,
+    /// The expression that sorts it as it compares with a bound value.
+    pub sorter: String,
+    /// What goes before and after a bound value to give it this column's type.
+    pub cast: (String, String),
     pub nullable: bool,
 }
 
@@ -153,7 +156,7 @@ const POSTGRES_TABLE: &str = "format('%I.%I', ?, ?)::regclass";
 
 fn columns(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<Column>> {
     let dialect = connection.dialect();
-    // Each gives a column's name, its kind of type, its full type and whether it may be NULL.
+    // Each gives a column's name, its kind of type, its full type or collation, and whether it may be NULL.
     let query = match dialect {
         Dialect::Sqlite => sql!(
             "SELECT name, lower(type), '', NOT `notnull` AND NOT (pk = 1 AND lower(type) = 'integer') \
@@ -172,7 +175,8 @@ fn columns(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec
             table
         ),
         Dialect::Mysql => sql!(
-            "SELECT COLUMN_NAME, DATA_TYPE, COLUMN_TYPE, IS_NULLABLE = 'YES' FROM information_schema.COLUMNS \
+            "SELECT COLUMN_NAME, DATA_TYPE, COALESCE(COLLATION_NAME, COLUMN_TYPE), IS_NULLABLE = 'YES' \
+             FROM information_schema.COLUMNS \
              WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY ORDINAL_POSITION",
             schema,
             table
@@ -189,9 +193,13 @@ fn columns(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec
         let quoted = dialect.quote(&name);
         // MariaDB's JSON is a LONGTEXT with this check.
         let kind = if definition.contains(&format!("json_valid({quoted})")) { "json" } else { &kind };
-        let (kind, reader, cast) = Kind::of(dialect, &quoted, kind, &full_type);
+        let cast = keys::cast(dialect, kind, &full_type);
+        // MySQL sorts these by their number, and compares them as text.
+        let sorter =
+            if matches!(kind, "enum" | "set") { format!("CONCAT({quoted})") } else { quoted.clone() };
+        let (kind, reader) = Kind::of(dialect, &quoted, kind);
         let json_name = format!("{}:", serde_json::Value::from(name.as_str()));
-        Column { name, quoted, json_name, kind, reader, cast, nullable }
+        Column { name, quoted, json_name, kind, reader, sorter, cast, nullable }
     };
     Ok(found.into_iter().map(column).collect())
 }

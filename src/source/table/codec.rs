@@ -29,8 +29,8 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// A column's kind, the expression that reads it, and the type that a bound key is cast to.
-    pub fn of(dialect: Dialect, column: &str, name: &str, full_type: &str) -> (Self, String, Option<String>) {
+    /// A column's kind, and the expression that reads it.
+    pub fn of(dialect: Dialect, column: &str, name: &str) -> (Self, String) {
         let (kind, reader) = match dialect {
             Dialect::Sqlite => match name.split('(').next().unwrap_or_default().trim() {
                 "json" => (Self::Json, "?"),
@@ -64,15 +64,7 @@ impl Kind {
                 _ => (Self::Plain, "CAST(? AS CHAR)"),
             },
         };
-        let cast = match dialect {
-            // Integers of any width compare as they are, and with the index.
-            Dialect::Postgres if kind != Self::Integer => Some(full_type),
-            // MySQL would compare a number with text as two floats.
-            Dialect::Mysql if name == "decimal" => Some("DECIMAL(65, 30)"),
-            Dialect::Mysql if name == "bigint" && full_type.contains("unsigned") => Some("UNSIGNED"),
-            _ => None,
-        };
-        (kind, reader.replace('?', column), cast.map(str::to_owned))
+        (kind, reader.replace('?', column))
     }
 }
 
@@ -85,9 +77,10 @@ impl Shape {
             // Keys that are NULL are never read, so this is MySQL's zero date.
             Cell::Null => KeyPart::Text("0000-00-00".into()),
             Cell::Blob(bytes) => KeyPart::Bytes(bytes.into()),
+            Cell::Text(bytes) if self.columns[place].kind == Kind::Binary => KeyPart::Bytes(bytes.into()),
             Cell::Text(bytes) => match str::from_utf8(bytes) {
-                Ok(text) if self.columns[place].kind != Kind::Binary => KeyPart::Text(text.into()),
-                _ => KeyPart::Bytes(bytes.into()),
+                Ok(text) => KeyPart::Text(text.into()),
+                Err(_) => KeyPart::Undecoded(bytes.into()),
             },
         };
         self.key.iter().map(part).collect()

@@ -8,40 +8,71 @@ fn value(part: &KeyPart) -> Value<'_> {
     match part {
         KeyPart::Int(number) => Value::Int(*number),
         KeyPart::Text(text) => text.as_ref().into(),
-        KeyPart::Bytes(bytes) => bytes.as_ref().into(),
+        KeyPart::Bytes(bytes) | KeyPart::Undecoded(bytes) => bytes.as_ref().into(),
         KeyPart::Real(bits) => Value::Real(f64::from_bits(*bits)),
     }
 }
 
+/// What goes before and after a bound value to give it a column's type. The value is cast and never
+/// the column, which would lose its index. `detail` is the full type, or on MySQL the collation.
+pub(super) fn cast(dialect: Dialect, type_name: &str, detail: &str) -> (String, String) {
+    let to = |target: &str| ("CAST(".to_owned(), format!(" AS {target})"));
+    match (dialect, type_name) {
+        // Integers of any width compare as they are.
+        (Dialect::Sqlite, _) | (Dialect::Postgres, "int2" | "int4" | "int8") => Default::default(),
+        (Dialect::Postgres, _) => (String::new(), format!("::{detail}")),
+        // MySQL would compare a number with text as two floats.
+        (_, "decimal") => to("DECIMAL(65, 30)"),
+        (_, "float") => to("FLOAT"),
+        (_, "bigint") if detail.contains("unsigned") => to("UNSIGNED"),
+        (_, name) if name.ends_with("binary") || name.ends_with("blob") => to("BINARY"),
+        _ => match detail.split_once('_') {
+            Some((charset, _)) => ("CONVERT(".to_owned(), format!(" USING {charset}) COLLATE {detail}")),
+            None => Default::default(),
+        },
+    }
+}
+
 impl Column {
-    /// Casts the value and never the column, which would lose its index.
     fn bind<'a>(&self, sql: &mut Sql<'a>, part: &'a KeyPart) {
-        match &self.cast {
-            Some(cast) => sql.push("CAST(").bind(value(part)).push(" AS ").push(cast).push(")"),
-            None => sql.bind(value(part)),
+        match part {
+            KeyPart::Undecoded(_) if self.cast.0.is_empty() => {
+                sql.push("CAST(").bind(value(part)).push(" AS TEXT)")
+            }
+            _ => sql.push(&self.cast.0).bind(value(part)).push(&self.cast.1),
         };
     }
 }
 
 impl Shape {
     /// Every column, and then the row's version where the database has one.
-    pub fn select<'a>(&self) -> Sql<'a> {
+    fn select_list(&self) -> String {
         // The aliases keep ORDER BY from meaning a column's cast.
         let read = |(place, column): (usize, &Column)| format!("{} AS pitcher_{place}", column.reader);
         let columns: Vec<_> = self.columns.iter().enumerate().map(read).collect();
         let version = if self.dialect == Dialect::Postgres { ", xmin" } else { "" };
-        Sql::raw(format!("SELECT {}{version} FROM {}", columns.join(", "), self.quoted))
+        format!("SELECT {}{version}", columns.join(", "))
     }
 
-    pub fn key_list(&self, suffix: &str) -> String {
-        let columns: Vec<_> = self.key_columns().map(|column| format!("{}{suffix}", column.quoted)).collect();
-        columns.join(", ")
+    pub fn select<'a>(&self) -> Sql<'a> {
+        Sql::raw(format!("{} FROM {}", self.select_list(), self.quoted))
+    }
+
+    pub fn key_list(&self) -> String {
+        self.key_columns().map(|column| column.quoted.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn order(&self, direction: &str) -> String {
+        self.key_columns()
+            .map(|column| format!("{}{direction}", column.sorter))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     /// Appends `key columns OPERATOR key`, in key order.
     pub fn compare<'a>(&self, sql: &mut Sql<'a>, operator: &str, key: &'a Key) {
         if self.dialect != Dialect::Mysql {
-            sql.push("(").push(&self.key_list("")).push(") ").push(operator).push(" ");
+            sql.push("(").push(&self.key_list()).push(") ").push(operator).push(" ");
             return self.tuple(sql, key);
         }
         // MySQL uses no index to compare rows, so this spells out `a > ? OR a = ? AND (b > ?)`.
@@ -59,49 +90,61 @@ impl Shape {
     }
 
     pub fn select_by_keys<'a>(&self, keys: &[&'a Key], lock: bool) -> Vec<Sql<'a>> {
-        let mut select = self.select();
-        select.push(&self.index_hint());
-        let mut queries = self.by_keys(&select, keys);
+        let mut queries = self.by_keys(&self.select_list(), keys);
         if lock && self.dialect != Dialect::Sqlite {
             queries.iter_mut().for_each(|query| _ = query.push(" FOR UPDATE"));
         }
         queries
     }
 
-    /// A scan would wait for the lock of every row, such as one that is not committed yet.
-    pub fn index_hint(&self) -> String {
+    /// `head FROM` the rows with these keys, as often as it takes to cover them.
+    pub fn by_keys<'a>(&self, head: &str, keys: &[&'a Key]) -> Vec<Sql<'a>> {
+        let (table, columns) = (&self.quoted, self.key_list());
         match self.dialect {
-            Dialect::Mysql => format!(" FORCE INDEX ({})", self.dialect.quote(&self.key_index)),
-            _ => String::new(),
+            Dialect::Mysql => Bulk::pieces(keys).map(|piece| self.joined_to_keys(head, piece)).collect(),
+            Dialect::Postgres => {
+                let (open, close) =
+                    if self.key.len() == 1 { ("= ANY(", ")") } else { ("IN (SELECT * FROM unnest(", "))") };
+                let mut sql = Sql::raw(format!("{head} FROM {table} WHERE ({columns}) {open}"));
+                self.arrays(&mut sql, keys);
+                sql.push(close);
+                vec![sql.replanned()]
+            }
+            Dialect::Sqlite => Bulk::pieces(keys)
+                .map(|piece| {
+                    let mut sql =
+                        Sql::raw(format!("{head} FROM {table} WHERE ({columns}) IN (SELECT * FROM (VALUES "));
+                    for (place, key) in piece.iter().enumerate() {
+                        self.tuple(sql.push(if place == 0 { "" } else { ", " }), key);
+                    }
+                    sql.push("))");
+                    sql
+                })
+                .collect(),
         }
     }
 
-    /// `head WHERE` the key is one of `keys`, as often as it takes to cover them.
-    pub fn by_keys<'a>(&self, head: &Sql<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
-        let mut head = head.clone();
-        if self.dialect == Dialect::Postgres {
-            match self.key.len() {
-                1 => self.arrays(head.push(" WHERE ").push(&self.key_list("")).push(" = ANY("), keys),
-                _ => self.arrays(
-                    head.push(&format!(" WHERE ({}) IN (SELECT * FROM unnest(", self.key_list(""))),
-                    keys,
-                ),
-            };
-            head.push(&")".repeat(self.key.len().min(2)));
-            return vec![head.replanned()];
-        }
-        let values =
-            if self.dialect == Dialect::Sqlite && self.key.len() > 1 { "SELECT * FROM (VALUES " } else { "" };
-        head.push(&format!(" WHERE ({}) IN ({values}", self.key_list("")));
-        let statement = |piece: &[&'a Key]| {
-            let mut sql = head.clone();
-            for (place, key) in piece.iter().enumerate() {
-                self.tuple(sql.push(if place == 0 { "" } else { ", " }), key);
+    /// For `IN (…)` MySQL may scan a small table, and would then lock all of it and wait for rows
+    /// that are not committed yet. This join can only look each key up.
+    fn joined_to_keys<'a>(&self, head: &str, keys: &[&'a Key]) -> Sql<'a> {
+        let mut sql = Sql::raw(format!("{head} FROM ("));
+        for (row, key) in keys.iter().enumerate() {
+            sql.push(if row == 0 { "SELECT " } else { " UNION ALL SELECT " });
+            for (place, (column, part)) in self.key_columns().zip(key.parts()).enumerate() {
+                column.bind(sql.push(if place == 0 { "" } else { ", " }), part);
+                if row == 0 {
+                    sql.push(&format!(" AS pitcher_key_{place}"));
+                }
             }
-            sql.push(if values.is_empty() { ")" } else { "))" });
-            sql
-        };
-        Bulk::pieces(keys).map(statement).collect()
+        }
+        let same = |(place, column): (usize, &Column)| format!("{} = pitcher_key_{place}", column.quoted);
+        let same: Vec<_> = self.key_columns().enumerate().map(same).collect();
+        let (table, index) = (&self.quoted, self.dialect.quote(&self.key_index));
+        sql.push(&format!(
+            ") pitcher_keys STRAIGHT_JOIN {table} FORCE INDEX ({index}) ON {}",
+            same.join(" AND ")
+        ));
+        sql
     }
 
     /// Appends a PostgreSQL array for each key column, with commas between.
@@ -109,8 +152,8 @@ impl Shape {
         for (place, column) in self.key_columns().enumerate() {
             let parts = keys.iter().map(|key| value(&key.parts()[place])).collect();
             sql.push(if place == 0 { "" } else { ", " }).bind(Value::Array(parts));
-            if let Some(cast) = &column.cast {
-                sql.push("::").push(cast).push("[]");
+            if !column.cast.1.is_empty() {
+                sql.push(&column.cast.1).push("[]");
             }
         }
     }

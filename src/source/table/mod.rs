@@ -83,7 +83,7 @@ impl Table {
                 self.shape.compare(query.push(" AND "), operator, key);
             }
         }
-        query.push(" ORDER BY ").push(&self.shape.key_list("")).push(" LIMIT ").bind(scan.rows);
+        query.push(" ORDER BY ").push(&self.shape.order("")).push(" LIMIT ").bind(scan.rows);
         let query = if scan.after.is_some() { query.replanned() } else { query };
 
         let (mut page, mut seen, mut bytes) = (Page::default(), 0, 0);
@@ -159,7 +159,7 @@ impl Source for Table {
 
     fn last_key(&self) -> Result<Option<Key>> {
         let mut query = self.and_waiting(self.shape.select());
-        query.push(" ORDER BY ").push(&self.shape.key_list(" DESC")).push(" LIMIT 1");
+        query.push(" ORDER BY ").push(&self.shape.order(" DESC")).push(" LIMIT 1");
         self.db.run(|connection| connection.first(&query, |record| Ok(self.shape.key_of(record))))
     }
 

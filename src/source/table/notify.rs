@@ -39,10 +39,15 @@ pub(super) fn listen(db: &Database, shape: &Shape, arrived: &dyn Fn(), stop: &St
 fn listen_until_broken(db: &Database, channel: &str, arrived: &dyn Fn(), stop: &Stop) -> Result<()> {
     const PING: Duration = Duration::from_secs(5);
     let mut connection = db.dedicated()?;
+    let mut is_new = true;
     while !stop.is_requested() {
         // Saying it again shows that the connection is alive. A transaction pooler drops the
         // notifications, and the poll does their work.
         connection.script(&format!("LISTEN {channel}"))?;
+        // Nobody listened until now.
+        if std::mem::take(&mut is_new) {
+            arrived();
+        }
         let pinged = Instant::now();
         while pinged.elapsed() < PING && !stop.is_requested() {
             if connection.await_notification(Duration::from_millis(500))? {

@@ -36,10 +36,10 @@ impl Table {
 
     fn lock_and_delete(&self, connection: &mut Connection, rows: &[&Row]) -> Result<bool> {
         let (keys, _) = self.unchanged(connection, rows, true)?;
-        let delete = Sql::raw(match connection.dialect() {
-            Dialect::Mysql => format!("DELETE t FROM {} t{}", self.shape.quoted, self.shape.index_hint()),
-            _ => format!("DELETE FROM {}", self.shape.quoted),
-        });
+        let delete = match connection.dialect() {
+            Dialect::Mysql => format!("DELETE {}", self.shape.quoted),
+            _ => "DELETE".to_owned(),
+        };
         let mut deleted = 0;
         for statement in self.shape.by_keys(&delete, &keys) {
             deleted += connection.execute(&statement)?;
@@ -67,7 +67,7 @@ impl Table {
     fn versioned_delete<'a>(&self, keys: &[&'a Key], versions: &[u32], sorted: bool) -> Sql<'a> {
         let shape = &self.shape;
         let names: Vec<_> = (0..shape.key.len()).map(|place| format!("pitcher_{place}")).collect();
-        let (names, columns) = (names.join(", "), shape.key_list(""));
+        let (names, columns) = (names.join(", "), shape.key_list());
         let versions = versions.iter().map(|version| Value::Int((*version as i32).into())).collect();
         let mut delete = Sql::raw(format!("DELETE FROM {} USING unnest(", shape.quoted));
         shape.arrays(&mut delete, keys);

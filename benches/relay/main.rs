@@ -1,0 +1,42 @@
+//! The benchmark. `scripts/bench` runs it, and `docs/benchmarks.md` has its method and figures.
+
+#[path = "../../tests/it/support/mod.rs"]
+#[allow(dead_code, unused_imports, unused_macros, reason = "the tests use the rest")]
+mod support;
+
+mod chart;
+mod contender;
+mod latency;
+mod rig;
+mod sections;
+
+use rig::Rig;
+
+type Section = fn(&Rig);
+
+const SECTIONS: [(&str, Section); 9] = [
+    ("peers", |rig| sections::peers(rig, false)),
+    ("https", |rig| sections::peers(rig, true)),
+    ("variants", sections::variants),
+    ("batch", sections::batch),
+    ("slow", sections::slow),
+    ("latency", latency::latency),
+    ("start", latency::start),
+    ("shapes", sections::shapes),
+    ("scale", sections::scale),
+];
+
+fn main() {
+    let wanted: Vec<String> =
+        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if let Some(unknown) = wanted.iter().find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
+        panic!("no section `{unknown}`; there are {:?}", SECTIONS.map(|(name, _)| name));
+    }
+    let rig = Rig::start();
+    for (name, section) in SECTIONS {
+        if wanted.is_empty() || wanted.iter().any(|wanted| wanted == name) {
+            println!("\n## {name}\n");
+            section(&rig);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! pitcher as its users meet it: the real binary, real databases, and a gateway on loopback.
+//!
+//! Tests that need a server are ignored by a plain `cargo test`. `scripts/test` runs them all.
+//! A name that starts like `l1_` or `h3_` covers that kind of fault in `docs/guarantees.md`.
+
+#[macro_use]
+mod support;
+
+mod batches;
+mod commands;
+mod config;
+mod crashes;
+mod duplicates;
+mod election;
+mod http;
+mod launch;
+mod lost_rows;
+mod outages;
+mod repository;
+mod serve;
+mod tables;

@@ -1,0 +1,222 @@
+//! A gateway on loopback that keeps every request, and answers as the test says.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde_json::Value;
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    /// By lower-case name.
+    pub headers: BTreeMap<String, String>,
+    pub body: String,
+    pub arrived: Instant,
+    /// Zero until it is answered.
+    pub status: u16,
+    pub answered: Option<Instant>,
+}
+
+impl Request {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap_or_default()
+    }
+
+    /// The `id` column of its row.
+    pub fn id(&self) -> i64 {
+        self.json()["id"].as_i64().unwrap_or(-1)
+    }
+
+    /// The row id and message id of each message in it.
+    pub fn messages(&self) -> Vec<(i64, String)> {
+        let of_item =
+            |item: &Value| (item["id"].as_i64().unwrap(), item["message_id"].as_str().unwrap().to_owned());
+        match self.json() {
+            Value::Array(items) => items.iter().map(of_item).collect(),
+            _ => vec![(self.id(), self.headers["idempotency-key"].clone())],
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Answer {
+    /// Zero closes the connection without a word.
+    status: u16,
+    headers: String,
+    body: String,
+}
+
+impl Answer {
+    pub fn ok() -> Self {
+        Self::status(200).body(r#"{"code":"0000"}"#)
+    }
+
+    pub fn status(status: u16) -> Self {
+        Self { status, headers: String::new(), body: String::new() }
+    }
+
+    pub fn body(self, body: &str) -> Self {
+        Self { body: body.to_owned(), ..self }
+    }
+
+    pub fn header(self, name: &str, value: &str) -> Self {
+        Self { headers: format!("{}{name}: {value}\r\n", self.headers), ..self }
+    }
+}
+
+type Handler = Arc<dyn Fn(&Request) -> Answer + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Gateway {
+    pub port: u16,
+    handler: Arc<Mutex<Handler>>,
+    requests: Arc<Mutex<Vec<Request>>>,
+    idle_limit: Arc<Mutex<Option<Duration>>>,
+}
+
+impl Gateway {
+    pub fn start(tls: Option<Arc<rustls::ServerConfig>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let gateway = Self {
+            port: listener.local_addr().unwrap().port(),
+            handler: Arc::new(Mutex::new(Arc::new(|_| Answer::ok()))),
+            requests: Arc::default(),
+            idle_limit: Arc::default(),
+        };
+        let accepting = gateway.clone();
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let (gateway, tls) = (accepting.clone(), tls.clone());
+                stream.set_read_timeout(*gateway.idle_limit.lock()).unwrap();
+                stream.set_nodelay(true).unwrap();
+                thread::spawn(move || match tls {
+                    Some(tls) => gateway
+                        .serve(rustls::StreamOwned::new(rustls::ServerConnection::new(tls).unwrap(), stream)),
+                    None => gateway.serve(stream),
+                });
+            }
+        });
+        gateway
+    }
+
+    pub fn answer(&self, handler: impl Fn(&Request) -> Answer + Send + Sync + 'static) {
+        *self.handler.lock() = Arc::new(handler);
+    }
+
+    pub fn answer_all(&self, answer: Answer) {
+        self.answer(move |_| answer.clone());
+    }
+
+    /// Answers each request after `millis`.
+    pub fn delay(&self, millis: u64) {
+        self.answer(move |_| {
+            super::sleep_ms(millis);
+            Answer::ok()
+        });
+    }
+
+    /// Holds each request until the returned dial is turned from zero.
+    pub fn stall(&self) -> super::Dial {
+        let gate = super::Dial::default();
+        let seen = gate.clone();
+        self.answer(move |_| {
+            super::until("the gateway is released", || seen.get() != 0);
+            Answer::ok()
+        });
+        gate
+    }
+
+    pub fn close_idle_after(&self, limit: Duration) {
+        *self.idle_limit.lock() = Some(limit);
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.lock().clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.requests.lock().len()
+    }
+
+    #[track_caller]
+    pub fn await_count(&self, count: usize) {
+        super::until(&format!("the gateway has {count} requests"), || self.count() >= count);
+    }
+
+    /// For each row id, the message id of every request that was not turned away.
+    pub fn taken(&self) -> BTreeMap<i64, Vec<String>> {
+        let mut taken: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for request in self.requests().iter().filter(|request| request.status < 300) {
+            request
+                .messages()
+                .into_iter()
+                .for_each(|(row, message)| taken.entry(row).or_default().push(message));
+        }
+        taken
+    }
+
+    /// Checks that exactly `rows` arrived, each under one id, and counts the repeats.
+    #[track_caller]
+    pub fn repeats(&self, rows: impl IntoIterator<Item = i64>) -> usize {
+        let (taken, rows) = (self.taken(), Vec::from_iter(rows));
+        let lost: Vec<_> = rows.iter().filter(|row| !taken.contains_key(row)).take(10).collect();
+        assert!(lost.is_empty(), "lost rows, such as {lost:?}");
+        assert_eq!(taken.len(), rows.len(), "unexpected rows arrived");
+        for (row, ids) in &taken {
+            assert!(ids.iter().all(|id| *id == ids[0]), "row {row} came under several ids: {ids:?}");
+        }
+        taken.values().map(|ids| ids.len() - 1).sum()
+    }
+
+    #[track_caller]
+    pub fn assert_once(&self, rows: impl IntoIterator<Item = i64>) {
+        assert_eq!(self.repeats(rows), 0, "repeated messages");
+    }
+
+    fn serve(&self, stream: impl Read + Write) -> Option<()> {
+        let mut stream = BufReader::new(stream);
+        loop {
+            let request = read_request(&mut stream)?;
+            let place = {
+                let mut requests = self.requests.lock();
+                requests.push(request.clone());
+                requests.len() - 1
+            };
+            let handler = self.handler.lock().clone();
+            let Answer { status, headers, body } = handler(&request);
+            {
+                let request = &mut self.requests.lock()[place];
+                (request.status, request.answered) = (status, Some(Instant::now()));
+            }
+            (status != 0).then_some(())?;
+            let reply =
+                format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n{headers}\r\n{body}", body.len());
+            stream.get_mut().write_all(reply.as_bytes()).ok()?;
+        }
+    }
+}
+
+fn read_request(stream: &mut impl BufRead) -> Option<Request> {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        (stream.read_until(b'\n', &mut head).ok()? > 0).then_some(())?;
+    }
+    let mut slots = [httparse::EMPTY_HEADER; 32];
+    let mut parsed = httparse::Request::new(&mut slots);
+    parsed.parse(&head).unwrap();
+    let header = |header: &httparse::Header<'_>| {
+        (header.name.to_lowercase(), String::from_utf8_lossy(header.value).into_owned())
+    };
+    let headers: BTreeMap<_, _> = parsed.headers.iter().map(header).collect();
+    let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+    stream.read_exact(&mut body).ok()?;
+    let (method, path, body) =
+        (parsed.method?.to_owned(), parsed.path?.to_owned(), String::from_utf8(body).unwrap());
+    Some(Request { method, path, headers, body, arrived: Instant::now(), status: 0, answered: None })
+}
