@@ -1,0 +1,126 @@
+package peers;
+
+import java.io.IOException;
+import java.nio.charset.StandardCharsets;
+import java.util.Map;
+import java.util.concurrent.Executors;
+import javax.sql.DataSource;
+import org.apache.hc.client5.http.classic.methods.HttpPost;
+import org.apache.hc.client5.http.impl.classic.CloseableHttpClient;
+import org.apache.hc.core5.http.ContentType;
+import org.apache.hc.core5.http.io.entity.EntityUtils;
+import org.apache.hc.core5.http.io.entity.StringEntity;
+import org.springframework.batch.core.BatchStatus;
+import org.springframework.batch.core.configuration.support.MapJobRegistry;
+import org.springframework.batch.core.job.builder.FlowBuilder;
+import org.springframework.batch.core.job.builder.JobBuilder;
+import org.springframework.batch.core.job.flow.Flow;
+import org.springframework.batch.core.job.parameters.JobParametersBuilder;
+import org.springframework.batch.core.launch.support.TaskExecutorJobOperator;
+import org.springframework.batch.core.repository.JobRepository;
+import org.springframework.batch.core.repository.support.JdbcJobRepositoryFactoryBean;
+import org.springframework.batch.core.step.builder.ChunkOrientedStepBuilder;
+import org.springframework.batch.infrastructure.item.Chunk;
+import org.springframework.batch.infrastructure.item.database.Order;
+import org.springframework.batch.infrastructure.item.database.builder.JdbcPagingItemReaderBuilder;
+import org.springframework.core.io.ClassPathResource;
+import org.springframework.core.task.AsyncTaskExecutor;
+import org.springframework.core.task.SimpleAsyncTaskExecutor;
+import org.springframework.core.task.support.TaskExecutorAdapter;
+import org.springframework.jdbc.core.JdbcTemplate;
+import org.springframework.jdbc.datasource.init.ResourceDatabasePopulator;
+import org.springframework.jdbc.support.JdbcTransactionManager;
+import org.springframework.transaction.annotation.Isolation;
+
+/** Spring Batch, with its job repository in the same database as the rows. */
+final class SpringPeer implements Peer {
+    private final DataSource database = Peer.database();
+    private final JdbcTemplate jdbc = new JdbcTemplate(database);
+    private final JdbcTransactionManager transactions = new JdbcTransactionManager(database);
+    private final AsyncTaskExecutor senders = new TaskExecutorAdapter(Executors.newFixedThreadPool(CONCURRENCY));
+    private final CloseableHttpClient http = Peer.httpClient();
+    private final TaskExecutorJobOperator operator = new TaskExecutorJobOperator();
+    private final JobRepository repository;
+    private long runs;
+
+    private SpringPeer() throws Exception {
+        var schema = new ClassPathResource("org/springframework/batch/core/schema-postgresql.sql");
+        new ResourceDatabasePopulator(schema).execute(database);
+        var factory = new JdbcJobRepositoryFactoryBean();
+        factory.setDataSource(database);
+        factory.setTransactionManager(transactions);
+        // The two steps start together, which can fail at the default, serializable level.
+        factory.setIsolationLevelForCreateEnum(Isolation.READ_COMMITTED);
+        factory.afterPropertiesSet();
+        repository = factory.getObject();
+        operator.setJobRepository(repository);
+        operator.setJobRegistry(new MapJobRegistry());
+        operator.afterPropertiesSet();
+    }
+
+    public static void main(String[] arguments) throws Exception {
+        Thread.setDefaultUncaughtExceptionHandler((thread, error) -> Peer.fail(error));
+        new SpringPeer().serve();
+    }
+
+    @Override
+    public void drain() throws Exception {
+        // A step sends nothing while it reads or writes, so two take half of the ids each and share the senders.
+        Long middle = jdbc.queryForObject("SELECT coalesce(min(id) / 2 + max(id) / 2, 0) FROM send_request", Long.class);
+        Flow halves = new FlowBuilder<Flow>("halves")
+                .split(new SimpleAsyncTaskExecutor())
+                .add(relay("lower", "id <= " + middle), relay("upper", "id > " + middle))
+                .build();
+        var job = new JobBuilder("relay", repository).start(halves).end().build();
+        var execution = operator.start(job, new JobParametersBuilder().addLong("run", ++runs).toJobParameters());
+        if (execution.getStatus() != BatchStatus.COMPLETED) {
+            var failure = new IllegalStateException("the job ended as " + execution.getStatus());
+            execution.getAllFailureExceptions().forEach(failure::addSuppressed);
+            throw failure;
+        }
+    }
+
+    private Flow relay(String name, String condition) throws Exception {
+        var reader = new JdbcPagingItemReaderBuilder<Row>()
+                .name(name)
+                .dataSource(database)
+                .selectClause("id, row_to_json(send_request)::text")
+                .fromClause("send_request")
+                .whereClause(condition)
+                .sortKeys(Map.of("id", Order.ASCENDING))
+                .pageSize(PAGE_SIZE)
+                .rowMapper((columns, number) -> new Row(columns.getLong(1), columns.getString(2)))
+                .build();
+        var step = new ChunkOrientedStepBuilder<Row, Result>(name, repository, PAGE_SIZE)
+                .transactionManager(transactions)
+                .reader(reader)
+                .processor(this::send)
+                .taskExecutor(senders)
+                .writer(this::settle)
+                .build();
+        return new FlowBuilder<Flow>(name).start(step).build();
+    }
+
+    private Result send(Row row) throws IOException {
+        var request = new HttpPost(GATEWAY);
+        request.setHeader("Content-Type", "application/json");
+        request.setHeader("Idempotency-Key", row.id());
+        request.setEntity(new StringEntity(row.payload(), ContentType.APPLICATION_JSON));
+        return http.execute(request, reply -> {
+            var body = reply.getEntity();
+            return new Result(row, reply.getCode(), body == null ? "" : EntityUtils.toString(body, StandardCharsets.UTF_8));
+        });
+    }
+
+    private void settle(Chunk<? extends Result> chunk) {
+        var results = chunk.getItems();
+        long[] ids = results.stream().mapToLong(result -> result.row().id()).toArray();
+        jdbc.update("DELETE FROM send_request WHERE id = ANY(?)", statement -> statement.setObject(1, ids));
+        var values = results.stream()
+                .map(result -> new Object[] {
+                    Long.toString(result.row().id()), result.status(), result.response(), result.row().payload()
+                })
+                .toList();
+        jdbc.batchUpdate("INSERT INTO result (source_key, status, response, payload) VALUES (?, ?, ?, ?)", values);
+    }
+}
