@@ -10,7 +10,7 @@
 //! ```
 
 #![warn(missing_docs)]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 // Each module imports only from the groups below its own.
 pub mod cli;
@@ -34,6 +34,7 @@ mod error;
 mod message;
 mod secret;
 mod stop;
+mod system;
 mod tls;
 
 pub use config::Config;

@@ -1,8 +1,5 @@
 //! The `pitcher` binary.
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> std::process::ExitCode {
     pitcher::cli::main()
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::support::{Db, Kind, Server};
 
 const NGINX: &str = r#"
-include /etc/nginx/modules-enabled/*echo*.conf;
+load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
 daemon off;
 pid nginx.pid;
 worker_processes 1;

@@ -125,6 +125,7 @@ static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    crate::system::share_heaps();
     match execute(Arguments::parse()) {
         Ok(()) | Err(Error::Stopped) => ExitCode::SUCCESS,
         Err(error) => {

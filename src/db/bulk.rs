@@ -35,7 +35,15 @@ impl Bulk {
     }
 }
 
-impl Sql<'_> {
+impl<'a> Sql<'a> {
+    /// An INSERT of one row.
+    pub fn insert<'n>(table: &str, row: impl IntoIterator<Item = (&'n str, Value<'a>)>) -> Self {
+        let (names, values): (Vec<_>, Vec<_>) = row.into_iter().unzip();
+        let mut insert = Sql::raw(format!("INSERT INTO {table} ({}) VALUES ", names.join(", ")));
+        insert.list(values);
+        insert
+    }
+
     /// `head IN (…)`, as often as it takes to cover `ids`.
     pub fn for_ids(head: &str, ids: &[i64]) -> impl Iterator<Item = Self> {
         Bulk::pieces(ids).map(move |piece| {

@@ -8,6 +8,7 @@ use diesel::connection::{Connection as _, SimpleConnection};
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
 use diesel::sqlite::SqliteConnection;
 use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, AsyncPgConnection, SimpleAsyncConnection};
+use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
@@ -49,7 +50,9 @@ impl Reactor {
 impl Drop for Reactor {
     fn drop(&mut self) {
         // A plain drop would wait for a name lookup that hangs.
-        self.0.take().map(Runtime::shutdown_background);
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
@@ -131,6 +134,18 @@ impl Connection {
             };
             this.judge(result)
         })
+    }
+
+    /// Runs statements inside a transaction. PostgreSQL gets them all before it has answered one.
+    pub fn execute_all(&mut self, statements: &[Sql<'_>]) -> Result<()> {
+        let (Driver::Postgres(pg, reactor), false) = (&self.driver, self.pooled) else {
+            return statements.iter().try_for_each(|statement| self.execute(statement).map(drop));
+        };
+        let start = |statement| (&**pg).execute_returning_count(statement);
+        // Unconstrained, since being made to yield could let a later statement overtake.
+        let all = tokio::task::unconstrained(join_all(statements.iter().map(start)));
+        let results = reactor.wait(self.deadline, all);
+        self.judge(results.map(|results| results.into_iter().try_for_each(|result| result.map(drop))))
     }
 
     /// Visits each row of the result as it arrives.

@@ -35,6 +35,20 @@ pub(crate) enum Value<'a> {
 }
 
 impl Value<'_> {
+    fn into_owned(self) -> Value<'static> {
+        match self {
+            Self::Null => Value::Null,
+            Self::Int(number) => Value::Int(number),
+            Self::Real(number) => Value::Real(number),
+            Self::Text(text) => Value::Text(text.into_owned().into()),
+            Self::Bytes(bytes) => Value::Bytes(bytes.into_owned().into()),
+            Self::Uuid(id) => Value::Uuid(id),
+            Self::Instant(micros) => Value::Instant(micros),
+            Self::WallClock(micros) => Value::WallClock(micros),
+            Self::Array(items) => Value::Array(items.into_iter().map(Self::into_owned).collect()),
+        }
+    }
+
     pub fn borrowed(&self) -> Value<'_> {
         match self {
             Self::Text(text) => text.as_ref().into(),
@@ -128,6 +142,11 @@ impl<'a> Sql<'a> {
     pub fn replanned(mut self) -> Self {
         self.replan = true;
         self
+    }
+
+    pub fn into_owned(self) -> Sql<'static> {
+        let binds = self.binds.into_iter().map(|(offset, value)| (offset, value.into_owned())).collect();
+        Sql { text: self.text, binds, replan: self.replan }
     }
 
     fn walk<'b, DB: Backend>(

@@ -113,7 +113,11 @@ impl<T: Transport> Transport for Tuned<T> {
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
-        self.flush(timeout)?;
+        if !self.unsent.is_empty() {
+            self.flush(timeout)?;
+            // On a busy machine a quick reply is then here already, and nobody has to wake us.
+            std::thread::yield_now();
+        }
         let progress = self.inner.await_input(rounded(timeout))?;
         self.last_read = Instant::now();
         Ok(progress)

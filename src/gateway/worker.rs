@@ -27,6 +27,7 @@ pub(super) fn spawn(dispatcher: &Dispatcher, state: &mut State) {
 }
 
 fn work(dispatcher: &Dispatcher) {
+    crate::system::yield_to_wakers();
     let shared = &dispatcher.0;
     let client = shared.clients.client();
     let (mut parcels, mut tried) = (Vec::new(), Tried::default());

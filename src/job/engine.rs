@@ -30,33 +30,42 @@ pub(super) fn execute<C>(
     let Launch { instance, parameters, history, .. } = launch;
     let mut context = history.first().map(|last| last.run.context.clone()).unwrap_or_default();
     context.insert("node".to_owned(), format!("{} (pid {})", lease.node().host, lease.node().pid).into());
+    let earlier = |step: &dyn Step<C>| {
+        let mut earlier = history.iter().flat_map(|execution| &execution.steps);
+        earlier.find(|earlier| earlier.name == step.name()).map(|earlier| &earlier.run)
+    };
+    let is_finished = |run: &Run| matches!(run.status, BatchStatus::Completed | BatchStatus::Abandoned);
+    let due: Vec<_> =
+        steps.iter().filter(|step| step.always() || !earlier(**step).is_some_and(is_finished)).collect();
+    let counters: Vec<_> =
+        [Counter::Execution].into_iter().chain(due.iter().map(|_| Counter::Step)).collect();
+    let ids = lease.repository().next_ids(&counters)?;
     let mut execution = JobExecution {
-        id: lease.repository().next_id(Counter::Execution)?,
+        id: ids[0],
         instance_id: instance.id,
         job: lease.job().to_owned(),
         parameters: parameters.clone(),
         run: Run::start(context),
         steps: Vec::new(),
     };
-    let mut error: Option<Error> = None;
-    for step in steps {
-        let earlier =
-            history.iter().flat_map(|earlier| &earlier.steps).find(|earlier| earlier.name == step.name());
-        let finished = earlier.is_some_and(|earlier| {
-            matches!(earlier.run.status, BatchStatus::Completed | BatchStatus::Abandoned)
-        });
-        if (finished || error.is_some()) && !step.always() {
+    let (mut error, mut writes) = (None::<Error>, None);
+    for (step, &id) in due.into_iter().zip(&ids[1..]) {
+        if error.is_some() && !step.always() {
             continue;
         }
-        let context = earlier.filter(|_| !finished).map(|earlier| earlier.run.context.clone());
-        execution.steps.push(StepExecution {
-            id: lease.repository().next_id(Counter::Step)?,
-            name: step.name().to_owned(),
-            run: Run::start(context.unwrap_or_default()),
-            counters: Counters::default(),
-        });
+        let context = earlier(*step).filter(|run| !is_finished(run)).map(|run| run.context.clone());
+        let run = Run::start(context.unwrap_or_default());
+        let mut current =
+            StepExecution { id, name: step.name().to_owned(), run, counters: Counters::default() };
+        if let Some(work) = writes.is_none().then(|| step.run_in_memory(shared, &mut current)).flatten() {
+            end(&mut current.run, None);
+            execution.steps.push(current);
+            writes = Some(work);
+            continue;
+        }
+        execution.steps.push(current);
         // One transaction ends the last step and starts this one.
-        lease.record(instance, &mut execution, Retry::default())?;
+        lease.record(instance, &mut execution, Retry::default(), writes.take().unwrap_or_default())?;
         let current = execution.steps.last_mut().expect("just pushed");
         let failure = step.run(shared, current).err();
         end(&mut current.run, failure.as_ref());
@@ -65,7 +74,7 @@ pub(super) fn execute<C>(
         }
     }
     end(&mut execution.run, error.as_ref());
-    lease.record(instance, &mut execution, retry(instance, error.as_ref()))?;
+    lease.record(instance, &mut execution, retry(instance, error.as_ref()), writes.unwrap_or_default())?;
     Ok(Ended { execution, error })
 }
 

@@ -7,9 +7,9 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use super::launch::Launch;
 use crate::config::{Misfire, Schedule};
 use crate::error::Result;
-use crate::message::Key;
+use crate::message::{Key, Message};
 use crate::repository::{Lease, Origin, Parameter, Parameters};
-use crate::step::{Intake, Reader, Relay, Room};
+use crate::step::{Reader, Relay, Room};
 
 pub(super) enum Trigger {
     /// Nothing new is taken on.
@@ -30,7 +30,8 @@ pub(super) enum Trigger {
 }
 
 pub(super) enum Found {
-    Work(Launch, Intake),
+    /// An instance to run, with its messages if a poll found them.
+    Work(Launch, Option<Vec<Message>>),
     Nothing,
     QueueFull,
 }
@@ -89,7 +90,10 @@ impl Trigger {
     pub fn look(&mut self, relay: &Relay, lease: &Lease, reader: &Reader, room: Room) -> Result<Found> {
         let poll = match self {
             Self::Done => return Ok(Found::Nothing),
-            Self::Instance(_) => return Ok(self.take_instance()),
+            Self::Instance(_) => {
+                let Self::Instance(launch) = std::mem::replace(self, Self::Done) else { unreachable!() };
+                return Ok(Found::Work(*launch, None));
+            }
             Self::Schedule { served, due, .. } => {
                 let Some(fire) = due.take() else { return Ok(Found::Nothing) };
                 *served = fire;
@@ -116,26 +120,8 @@ impl Trigger {
         };
         Ok(match poll.messages.is_empty() {
             true => Found::Nothing,
-            false => Found::Work(Launch::cycle(lease)?, Intake::Found(poll.messages)),
+            false => Found::Work(Launch::cycle(lease)?, Some(poll.messages)),
         })
-    }
-
-    fn take_instance(&mut self) -> Found {
-        match std::mem::replace(self, Self::Done) {
-            Self::Instance(launch) => {
-                let intake = on_restart(&launch);
-                Found::Work(*launch, intake)
-            }
-            _ => Found::Nothing,
-        }
-    }
-}
-
-/// What `read` does if it has to run for this instance, with no poll before it.
-pub(super) fn on_restart(launch: &Launch) -> Intake {
-    match launch.instance.origin {
-        Origin::Poll => Intake::Found(Vec::new()),
-        Origin::Schedule | Origin::User => Intake::EveryWaitingRow,
     }
 }
 
@@ -147,8 +133,5 @@ fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {
         lease.set_schedule_served(fire)?;
         return Ok(Found::Nothing);
     }
-    Ok(Found::Work(
-        Launch { fire: Some(fire), ..Launch::named(lease, parameters, Origin::Schedule)? },
-        Intake::EveryWaitingRow,
-    ))
+    Ok(Found::Work(Launch { fire: Some(fire), ..Launch::named(lease, parameters, Origin::Schedule)? }, None))
 }

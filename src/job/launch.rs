@@ -65,7 +65,12 @@ pub(super) fn refuse_if_complete(repository: &Repository, job: &str, parameters:
 }
 
 fn new_instance(lease: &Lease, origin: Origin) -> Result<Instance> {
-    Ok(Instance { id: lease.repository().next_id(Counter::Instance)?, origin, is_new: true, failures: 0 })
+    Ok(Instance {
+        id: lease.repository().next_ids(&[Counter::Instance])?[0],
+        origin,
+        is_new: true,
+        failures: 0,
+    })
 }
 
 fn refusal(execution: &JobExecution) -> Option<Error> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::repository::{Instance, Lease, OpenInstance, Origin};
+use crate::repository::{Instance, Lease, OpenInstance};
 
 /// How long a daemon rests an instance that keeps failing.
 const REST: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
@@ -73,7 +73,7 @@ impl Restarts {
 
     /// One that has yet to read the table waits until the others have made room in the queue.
     pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
-        let needs_room = |open: &OpenInstance| !open.has_read && open.instance.origin != Origin::Poll;
+        let needs_room = |open: &OpenInstance| !open.has_read;
         let due = self.waiting.iter().enumerate().filter(|(_, (due, _))| *due <= Instant::now());
         let (place, (_, open)) = due.min_by_key(|(_, (_, open))| needs_room(open))?;
         (!needs_room(open) || !others_running).then(|| self.waiting.remove(place).1.instance)

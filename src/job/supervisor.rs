@@ -11,15 +11,16 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use super::engine::{self, Ended};
-use super::intake::{self, Found, Trigger};
+use super::intake::{Found, Trigger};
 use super::launch::Launch;
 use super::restarts::{Policy, Restarts};
 use super::summary::{self, Summary};
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
 use crate::gateway::Demand;
+use crate::message::Message;
 use crate::repository::{BatchStatus, Lease};
-use crate::step::{self, Cycle, Intake, Reader, Relay, Room, Tally};
+use crate::step::{self, Cycle, Reader, Relay, Room, Tally};
 
 const CYCLE: Room = Room { rows: 5000, bytes: 4 << 20 };
 /// The payloads of all running cycles together.
@@ -189,8 +190,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         match Launch::restart(self.lease.repository(), instance) {
             Ok(launch) => {
                 self.restart_caution.note_start(demand);
-                let intake = intake::on_restart(&launch);
-                self.start(launch, intake, demand)?;
+                self.start(launch, None, demand)?;
             }
             Err(Error::AlreadyComplete(_)) => self.lease.forget(id)?,
             Err(refusal @ (Error::RunningElsewhere(_) | Error::Failed(_))) => {
@@ -210,7 +210,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let bytes: usize = self.running.values().map(|running| running.bytes).sum();
         let has_room = self.running.len() < MOST_CYCLES
             && bytes + CYCLE.bytes <= MOST_BYTES
-            && !self.running.values().any(|running| running.takes_all && !running.is_restart)
+            && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
         if !self.read_caution.allows(demand) && !self.running.is_empty() {
             return Ok(false);
@@ -221,9 +221,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             false => Found::QueueFull,
         };
         match found {
-            Found::Work(launch, intake) => {
+            Found::Work(launch, polled) => {
                 self.read_caution.note_start(demand);
-                self.start(launch, intake, demand)?;
+                self.start(launch, polled, demand)?;
                 Ok(true)
             }
             Found::QueueFull
@@ -246,19 +246,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(())
     }
 
-    fn start(&mut self, launch: Launch, intake: Intake, demand: &Demand) -> Result<()> {
+    fn start(&mut self, launch: Launch, polled: Option<Vec<Message>>, demand: &Demand) -> Result<()> {
         self.claim()?;
         let (relay, lease, reader, id) = (self.relay, self.lease, self.reader, launch.instance.id);
         let is_restart = !launch.instance.is_new;
-        let (rows, bytes) = match &intake {
-            Intake::Found(messages) => {
-                (messages.len(), messages.iter().map(|message| message.row.payload.len()).sum())
-            }
-            Intake::EveryWaitingRow => (0, 0),
-        };
-        self.running
-            .insert(id, Running { bytes, is_restart, takes_all: matches!(intake, Intake::EveryWaitingRow) });
-        let mut cycle = Cycle::new(relay, lease, reader, id, intake);
+        let messages = polled.as_deref().unwrap_or_default();
+        let (rows, bytes) = (messages.len(), messages.iter().map(|message| message.row.payload.len()).sum());
+        self.running.insert(id, Running { bytes, is_restart, takes_all: polled.is_none() && !is_restart });
+        let mut cycle = Cycle::new(relay, lease, reader, id);
+        cycle.polled = polled;
         cycle.is_restart = is_restart;
         cycle.reservation = Some(relay.dispatcher.reserve(rows.max(1)));
         if relay.patience.endless && is_restart && demand.failing_since.is_some() {
@@ -283,7 +279,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     }
 
     fn collect(&mut self, (id, ended, tally): Report) -> Result<()> {
-        let running = self.running.remove(&id);
+        self.running.remove(&id);
         let Ended { execution, error } = ended?;
         let (status, run) = (execution.run.status, &execution.run);
         let took = run.end_time.zip(run.start_time).and_then(|(end, start)| (end - start).to_std().ok());
@@ -304,12 +300,8 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let outage = matches!(error, Some(Error::Unavailable(_)))
             && self.relay.dispatcher.demand().failing_since.is_some();
         self.restarts.ended(self.lease, id, error.is_none(), outage)?;
-        let Some(error) = error else { return Ok(()) };
-        // The reader holds the keys of a poll, which may now be in no chunk.
-        let lost_poll = running.is_some_and(|running| running.bytes > 0)
-            && execution.steps[0].run.status != BatchStatus::Completed;
-        self.summary.fail(error.clone());
-        if lost_poll { Err(error) } else { Ok(()) }
+        error.into_iter().for_each(|error| self.summary.fail(error));
+        Ok(())
     }
 
     fn finish(mut self, result: Result<()>, serving: bool) -> Result<Summary> {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::execution::{now, time_value};
-use super::{BatchStatus, JobExecution, Lease, Parameters, Repository};
-use crate::db::{Connection, sql};
+use super::execution::now;
+use super::record::time_value;
+use super::{BatchStatus, JobExecution, Lease, Parameters, Repository, Writes};
+use crate::db::{Connection, Dialect, Record, Sql, sql};
 use crate::error::Result;
 
 /// Why an instance exists.
@@ -100,26 +101,23 @@ impl Repository {
 /// Names every origin, so that the index on these three columns is used.
 const OPEN: &str = "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms IS NULL";
 
-fn read_instance(row: &crate::db::Record) -> Result<Instance> {
+fn read_instance(row: &Record) -> Result<Instance> {
     let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);
     Ok(Instance { id, origin, is_new: false, failures })
 }
 
 impl Lease {
-    pub(super) fn insert_instance(
-        &self,
-        connection: &mut Connection,
-        instance: &Instance,
-        execution: &JobExecution,
-    ) -> Result<()> {
+    /// Makes `execution` the one that pitcher runs for `instance`.
+    pub(super) fn claim_instance(&self, instance: &Instance, execution: &JobExecution, writes: &mut Writes) {
         let (id, job) = (instance.id, self.job());
-        if instance.is_new {
-            let key = execution.parameters.job_key(self.repository().schema.spring);
-            connection.execute(&sql!("INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)", id, job, key))?;
-        } else {
-            connection.execute(&sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id))?;
-        }
-        connection.execute(&sql!(
+        writes.push(match instance.is_new {
+            true => {
+                let key = execution.parameters.job_key(self.repository().schema.spring);
+                sql!("INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)", id, job, key)
+            }
+            false => sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id),
+        });
+        writes.push(sql!(
             "INSERT INTO pitcher_instance \
              (job_instance_id, job_name, origin, job_execution_id, failures, retry_ms) \
              VALUES (?, ?, ?, ?, ?, 0)",
@@ -128,18 +126,18 @@ impl Lease {
             instance.origin.name(),
             execution.id,
             instance.failures,
-        ))?;
-        Ok(())
+        ));
     }
 
     /// Takes an instance that another program finished or abandoned off the open list.
     pub(crate) fn forget(&self, instance_id: i64) -> Result<()> {
-        self.write(|connection| close(connection, instance_id, BatchStatus::Completed, Retry::default()))
+        let dialect = self.repository().db.dialect();
+        self.commit(&Writes(vec![close(dialect, instance_id, BatchStatus::Completed, Retry::default())]))
     }
 }
 
-pub(super) fn close(connection: &mut Connection, id: i64, status: BatchStatus, retry: Retry) -> Result<()> {
-    let now = connection.dialect().now_millis();
+pub(super) fn close(dialect: Dialect, id: i64, status: BatchStatus, retry: Retry) -> Sql<'static> {
+    let now = dialect.now_millis();
     let update = match status {
         BatchStatus::Completed | BatchStatus::Abandoned => {
             sql!(format!("UPDATE pitcher_instance SET finished_ms = {now}"))
@@ -150,7 +148,7 @@ pub(super) fn close(connection: &mut Connection, id: i64, status: BatchStatus, r
             retry.after.as_millis() as i64,
         ),
     };
-    connection.execute(&update.and(" WHERE job_instance_id = ?", [id.into()])).map(drop)
+    update.and(" WHERE job_instance_id = ?", [id.into()])
 }
 
 /// Fails what an earlier master of `job` left running, and counts the executions.

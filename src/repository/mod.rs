@@ -12,6 +12,7 @@ mod node;
 mod parameters;
 mod prune;
 mod queue;
+mod record;
 mod result;
 mod schedule;
 mod schema;
@@ -26,6 +27,7 @@ pub(crate) use lease::{Bid, Lease};
 pub(crate) use node::Node;
 pub use parameters::{Parameter, Parameters};
 pub(crate) use queue::Chunk;
+pub(crate) use record::Writes;
 
 use crate::config::RepositorySettings;
 use crate::db::{Database, Role};

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Lease, Repository};
-use crate::db::{Connection, Values, sql};
+use super::{Lease, Repository, Writes};
+use crate::db::{Connection, Value, Values, sql};
 use crate::error::{Error, Result};
 use crate::message::{Event, Message, Outcome, Tries};
 
@@ -159,24 +159,21 @@ impl Repository {
 }
 
 impl Lease {
-    pub(crate) fn enqueue(&self, chunks: &[Chunk]) -> Result<()> {
-        let encode =
-            |chunk: &Chunk| pack(&chunk.messages.iter().fold(Vec::new(), |all, one| serialise(one, all)));
-        let packed: Vec<_> = chunks.iter().map(encode).collect();
-        self.write(|connection| {
-            for (chunk, messages) in chunks.iter().zip(&packed) {
-                connection.execute(&sql!(
-                    "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
-                    chunk.instance_id,
-                    chunk.number,
-                    self.job(),
-                    chunk.read_ms,
-                    chunk.messages.len(),
-                    messages.as_slice(),
-                ))?;
-            }
-            Ok(())
-        })
+    /// The statements that put `chunks` in the queue.
+    pub(crate) fn enqueue(&self, chunks: &[Chunk]) -> Writes {
+        let insert = |chunk: &Chunk| {
+            let messages = pack(&chunk.messages.iter().fold(Vec::new(), |all, one| serialise(one, all)));
+            sql!(
+                "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
+                chunk.instance_id,
+                chunk.number,
+                self.job().to_owned(),
+                chunk.read_ms,
+                chunk.messages.len(),
+                Value::Bytes(messages.into()),
+            )
+        };
+        Writes(chunks.iter().map(insert).collect())
     }
 
     /// Commits the events that `chunks` have noted. Says whether there were any.

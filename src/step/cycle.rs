@@ -30,13 +30,6 @@ pub(crate) struct Relay {
     pub ended: Arc<AtomicU64>,
 }
 
-/// Where a cycle's messages come from.
-pub(crate) enum Intake {
-    /// A poll found these. A restarted poll has none: it keeps what it had committed.
-    Found(Vec<Message>),
-    EveryWaitingRow,
-}
-
 /// What one execution did.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Tally {
@@ -51,7 +44,8 @@ pub(crate) struct Cycle<'a> {
     pub lease: &'a Lease,
     pub reader: &'a Reader,
     pub instance_id: i64,
-    pub intake: Intake,
+    /// What a poll found, until `read` takes it.
+    pub polled: Option<Vec<Message>>,
     pub is_restart: bool,
     /// Keeps the reader from running ahead while this cycle is on its way to `dispatch`.
     pub reservation: Option<Reservation>,
@@ -63,19 +57,13 @@ pub(crate) struct Cycle<'a> {
 }
 
 impl<'a> Cycle<'a> {
-    pub fn new(
-        relay: &'a Relay,
-        lease: &'a Lease,
-        reader: &'a Reader,
-        instance_id: i64,
-        intake: Intake,
-    ) -> Self {
+    pub fn new(relay: &'a Relay, lease: &'a Lease, reader: &'a Reader, instance_id: i64) -> Self {
         Self {
             relay,
             lease,
             reader,
             instance_id,
-            intake,
+            polled: None,
             is_restart: false,
             reservation: None,
             endurance: Patience::LIMIT,
@@ -85,7 +73,7 @@ impl<'a> Cycle<'a> {
         }
     }
 
-    /// Keeps the chunks that are all this instance has, and were just committed.
+    /// Keeps the chunks that are all this instance has, and are about to be committed.
     pub(super) fn adopt(&mut self, chunks: Vec<Chunk>) {
         self.numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
         self.resident = chunks.into_iter().map(|chunk| (chunk.number, chunk)).collect();

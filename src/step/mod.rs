@@ -17,11 +17,11 @@ mod dispatch;
 mod read;
 mod reader;
 
-pub(crate) use cycle::{Cycle, Intake, Relay, Tally};
+pub(crate) use cycle::{Cycle, Relay, Tally};
 pub(crate) use reader::{Reader, Room};
 
 use crate::error::Result;
-use crate::repository::StepExecution;
+use crate::repository::{StepExecution, Writes};
 
 /// One step of a job. `C` is what the job's steps share.
 pub(crate) trait Step<C>: Send + Sync {
@@ -30,6 +30,12 @@ pub(crate) trait Step<C>: Send + Sync {
     /// Whether it runs after an earlier step failed or stopped, and again on every restart.
     fn always(&self) -> bool {
         false
+    }
+
+    /// Does the work without waiting for anything, if it can. What it returns is committed along
+    /// with the step's own record, and `run` is not called.
+    fn run_in_memory(&self, _shared: &mut C, _execution: &mut StepExecution) -> Option<Writes> {
+        None
     }
 
     /// Does the work, and keeps count in `execution`.

@@ -2,10 +2,10 @@
 
 use chrono::Utc;
 
-use super::{Cycle, Intake, Room, Step};
+use super::{Cycle, Room, Step};
 use crate::error::{Error, Result};
 use crate::message::Message;
-use crate::repository::{Chunk, Counters, StepExecution};
+use crate::repository::{Chunk, StepExecution, Writes};
 
 const CHUNK: Room = Room { rows: 5000, bytes: 1 << 20 };
 
@@ -16,46 +16,44 @@ impl Step<Cycle<'_>> for Read {
         "read"
     }
 
-    fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
-        let (relay, lease, instance_id) = (cycle.relay, cycle.lease, cycle.instance_id);
-        let context = &mut execution.run.context;
-        let mut enqueue = |messages: Vec<Message>, first_number: usize| {
-            if let (Some(first), Some(last)) = (messages.first(), messages.last()) {
-                context.entry("first_key").or_insert(first.row.key.to_string().into());
-                context.insert("last_key".to_owned(), last.row.key.to_string().into());
-            }
-            let count = messages.len();
-            let chunks = into_chunks(messages, instance_id, first_number);
-            if count > 0 {
-                lease.enqueue(&chunks)?;
-                let Counters { read, write, commit, .. } = &mut execution.counters;
-                (*read, *write, *commit) = (*read + count, *write + count, *commit + 1);
-            }
-            Ok::<_, Error>(chunks)
-        };
-        match &mut cycle.intake {
-            Intake::Found(messages) if messages.is_empty() => {}
-            Intake::Found(messages) => {
-                let chunks = enqueue(std::mem::take(messages), 0)?;
-                cycle.adopt(chunks);
-            }
-            Intake::EveryWaitingRow => {
-                let last = lease.repository().chunk_numbers(instance_id)?.pop();
-                let last = last
-                    .map(|number| lease.repository().load_chunk(instance_id, number))
-                    .transpose()?
-                    .flatten();
-                let after = last.as_ref().and_then(|chunk| Some(chunk.messages.last()?.row.key.clone()));
-                let mut next_number = last.map_or(0, |chunk| chunk.number + 1);
-                let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
-                cycle.reader.take_all(relay, lease, (instance_id, after), page, |messages| {
-                    next_number += enqueue(messages, next_number)?.len();
-                    if relay.patience.stop.is_requested() { Err(Error::Stopped) } else { Ok(()) }
-                })?;
-            }
-        }
-        Ok(())
+    /// A poll has its rows already, so its cycle exists whole or not at all.
+    fn run_in_memory(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Option<Writes> {
+        let messages = cycle.polled.take()?;
+        count(&messages, execution);
+        let chunks = into_chunks(messages, cycle.instance_id, 0);
+        let writes = cycle.lease.enqueue(&chunks);
+        cycle.adopt(chunks);
+        Some(writes)
     }
+
+    /// Any other instance takes every waiting row, going on behind the last that it queued.
+    fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
+        let (relay, lease, id) = (cycle.relay, cycle.lease, cycle.instance_id);
+        let last = lease.repository().chunk_numbers(id)?.pop();
+        let last = last.map(|number| lease.repository().load_chunk(id, number)).transpose()?.flatten();
+        let after = last.as_ref().and_then(|chunk| Some(chunk.messages.last()?.row.key.clone()));
+        let mut next_number = last.map_or(0, |chunk| chunk.number + 1);
+        let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
+        cycle.reader.take_all(relay, lease, (id, after), page, |messages| {
+            if relay.patience.stop.is_requested() {
+                return Err(Error::Stopped);
+            }
+            count(&messages, execution);
+            let chunks = into_chunks(messages, id, next_number);
+            next_number += chunks.len();
+            lease.commit(&lease.enqueue(&chunks))
+        })
+    }
+}
+
+fn count(messages: &[Message], execution: &mut StepExecution) {
+    let (Some(first), Some(last)) = (messages.first(), messages.last()) else { return };
+    let (context, counters) = (&mut execution.run.context, &mut execution.counters);
+    context.entry("first_key").or_insert(first.row.key.to_string().into());
+    context.insert("last_key".to_owned(), last.row.key.to_string().into());
+    counters.read += messages.len();
+    counters.write += messages.len();
+    counters.commit += 1;
 }
 
 fn into_chunks(messages: Vec<Message>, instance_id: i64, first_number: usize) -> Vec<Chunk> {

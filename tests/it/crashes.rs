@@ -34,9 +34,10 @@ fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
             .remove(0);
         let running =
             format!("BATCH_STEP_EXECUTION WHERE STATUS = 'STARTED' AND STEP_EXECUTION_ID > {earlier}");
+        // A polling cycle commits its `read` in one piece, so only a named instance dies in it.
         let mut run = world.spawn(&format!(
             "run-job pitch {}",
-            if round % 3 == 2 { format!("n={round}") } else { String::new() }
+            if *target == "read" || round % 3 == 2 { format!("n={round}") } else { String::new() }
         ));
         while run.is_running() && !world.repository.has(&format!("{running} AND STEP_NAME = '{target}'")) {
             std::thread::sleep(Duration::from_micros(500));
@@ -51,6 +52,8 @@ fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
         hit.extend(world.repository.rows(&format!("SELECT STEP_NAME FROM {running}")));
         world.expire_leases();
     }
+    // Named instances that hold more than the queue's size wait for each other.
+    world.job_is("max_queue_size = 50000");
     world.run("restart-failed", 0);
     world.run("run-job pitch", 0);
     assert_eq!((world.waiting(), world.repository.count("pitcher_result")), (0, rows as usize));

@@ -52,7 +52,8 @@ fn the_sc_tran_table_drains() {
 
 /// Checks that each `(type, SQL value, JSON)` goes out as that JSON.
 fn assert_values(kind: Kind, setup: &str, cases: &[(&str, &str, &str)]) {
-    let list = |part: &dyn Fn(usize, &(&str, &str, &str)) -> String| {
+    type Case<'a> = (&'a str, &'a str, &'a str);
+    let list = |part: &dyn Fn(usize, &Case<'_>) -> String| {
         cases.iter().enumerate().map(|(place, case)| part(place, case)).collect::<Vec<_>>().join(",")
     };
     let (columns, values) =

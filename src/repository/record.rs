@@ -1,0 +1,174 @@
+//! Writing executions to Spring Batch's tables.
+
+use chrono::{Local, NaiveDateTime};
+
+use super::execution::{SHORT_TEXT, cut, now};
+use super::{Instance, JobExecution, Lease, Retry, Run, StepExecution, instance};
+use crate::db::{Dialect, Sql, Value, sql};
+use crate::error::Result;
+
+/// Statements that are ready to be committed together.
+#[derive(Default)]
+pub(crate) struct Writes(pub(super) Vec<Sql<'static>>);
+
+impl Writes {
+    pub(super) fn push(&mut self, statement: Sql<'_>) {
+        self.0.push(statement.into_owned());
+    }
+}
+
+impl Lease {
+    /// Commits `writes` with whatever has changed in `execution` and its steps.
+    pub(crate) fn record(
+        &self,
+        instance: &Instance,
+        execution: &mut JobExecution,
+        retry: Retry,
+        writes: Writes,
+    ) -> Result<()> {
+        let mut recorder = Recorder { dialect: self.repository().db.dialect(), writes };
+        if execution.run.stored.is_none() {
+            self.claim_instance(instance, execution, &mut recorder.writes);
+        }
+        if !execution.run.is_stored() {
+            recorder.job(execution);
+        }
+        for step in execution.steps.iter().filter(|step| !step.run.is_stored()) {
+            recorder.step(execution.id, step);
+        }
+        if !execution.run.status.is_running() {
+            recorder.writes.push(instance::close(recorder.dialect, instance.id, execution.run.status, retry));
+        }
+        self.commit(&recorder.writes)?;
+        let steps = execution.steps.iter_mut().map(|step| &mut step.run);
+        for run in steps.chain([&mut execution.run]).filter(|run| !run.is_stored()) {
+            (run.stored, run.stored_context) = (Some(run.status), run.context.clone());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn commit(&self, writes: &Writes) -> Result<()> {
+        self.write(|connection| connection.execute_all(&writes.0))
+    }
+}
+
+struct Recorder {
+    dialect: Dialect,
+    writes: Writes,
+}
+
+type Columns<'a> = Vec<(&'static str, Value<'a>)>;
+
+impl Recorder {
+    fn job(&mut self, job: &JobExecution) {
+        self.run("JOB", job.id, &job.run, vec![("JOB_INSTANCE_ID", job.instance_id.into())], Vec::new());
+        for parameter in job.parameters.as_slice().iter().filter(|_| job.run.stored.is_none()) {
+            self.writes.push(sql!(
+                "INSERT INTO BATCH_JOB_EXECUTION_PARAMS VALUES (?, ?, ?, ?, ?)",
+                job.id,
+                &parameter.name,
+                &parameter.class,
+                &parameter.value,
+                if parameter.identifying { "Y" } else { "N" },
+            ));
+        }
+    }
+
+    fn step(&mut self, job_id: i64, step: &StepExecution) {
+        let identity = vec![("STEP_NAME", (&step.name).into()), ("JOB_EXECUTION_ID", job_id.into())];
+        let counters = [
+            ("COMMIT_COUNT", step.counters.commit),
+            ("READ_COUNT", step.counters.read),
+            ("FILTER_COUNT", step.counters.filter),
+            ("WRITE_COUNT", step.counters.write),
+            ("WRITE_SKIP_COUNT", step.counters.skip),
+            ("READ_SKIP_COUNT", 0),
+            ("PROCESS_SKIP_COUNT", 0),
+            ("ROLLBACK_COUNT", 0),
+        ];
+        self.run(
+            "STEP",
+            step.id,
+            &step.run,
+            identity,
+            counters.map(|(name, count)| (name, count.into())).to_vec(),
+        );
+    }
+
+    /// Inserts or updates a row of `BATCH_<kind>_EXECUTION`. `identity` never changes, `state` does.
+    fn run<'a>(&mut self, kind: &str, id: i64, run: &'a Run, identity: Columns<'a>, mut state: Columns<'a>) {
+        let (table, key) = (format!("BATCH_{kind}_EXECUTION"), format!("{kind}_EXECUTION_ID"));
+        let time = |time| time_value(self.dialect, time);
+        let exit_code = match (run.status.is_running(), kind) {
+            (true, "STEP") => "EXECUTING",
+            (true, _) => "UNKNOWN",
+            (false, _) => run.status.name(),
+        };
+        state.extend([
+            ("STATUS", run.status.name().into()),
+            ("EXIT_CODE", exit_code.into()),
+            ("EXIT_MESSAGE", (&run.exit_message).into()),
+            ("END_TIME", time(run.end_time)),
+            ("LAST_UPDATED", time(Some(now()))),
+        ]);
+        if run.stored.is_none() {
+            let new = [
+                (key.as_str(), id.into()),
+                ("VERSION", Value::Int(0)),
+                ("CREATE_TIME", time(run.start_time)),
+                ("START_TIME", time(run.start_time)),
+            ];
+            self.writes.push(Sql::insert(&table, new.into_iter().chain(identity).chain(state)));
+        } else {
+            let mut update = Sql::raw(format!("UPDATE {table} SET VERSION = VERSION + 1"));
+            for (column, value) in state {
+                update.push(", ").push(column).push(" = ").bind(value);
+            }
+            self.writes.push(update.and(&format!(" WHERE {key} = ?"), [id.into()]));
+        }
+        // A missing context row reads as empty, so one that never gets content is never written.
+        if run.context != run.stored_context {
+            if run.stored.is_some() {
+                self.writes.push(sql!(format!("DELETE FROM {table}_CONTEXT WHERE {key} = ?"), id));
+            }
+            let (short, long) = context_columns(run);
+            self.writes.push(sql!(format!("INSERT INTO {table}_CONTEXT VALUES (?, ?, ?)"), id, short, long));
+        }
+    }
+}
+
+fn context_columns(run: &Run) -> (String, Option<String>) {
+    let json = serde_json::Value::from_iter(run.context.iter().map(|(name, value)| (name, typed(value))))
+        .to_string();
+    match cut(&json, SHORT_TEXT).len() == json.len() {
+        true => (json, None),
+        false => (format!("{} ...", cut(&json, SHORT_TEXT - 8)), Some(json)),
+    }
+}
+
+/// Spring Batch's JSON contexts name the class of whatever is not a string, int, double or boolean.
+fn typed(value: &serde_json::Value) -> serde_json::Value {
+    use serde_json::{Value as Json, json};
+    match value {
+        Json::Number(_) if value.as_i64().is_some_and(|number| i32::try_from(number).is_err()) => {
+            json!(["java.lang.Long", value])
+        }
+        Json::Array(items) => json!(["java.util.ArrayList", Json::from_iter(items.iter().map(typed))]),
+        Json::Object(entries) => {
+            let entries = entries.iter().map(|(name, value)| (name, typed(value)));
+            json!(["java.util.LinkedHashMap", Json::from_iter(entries)])
+        }
+        plain => plain.clone(),
+    }
+}
+
+/// On SQLite, Spring Batch's driver keeps times as milliseconds since 1970.
+pub(super) fn time_value(dialect: Dialect, time: Option<NaiveDateTime>) -> Value<'static> {
+    match (dialect, time) {
+        (_, None) => Value::Null,
+        (Dialect::Sqlite, Some(time)) => {
+            time.and_local_timezone(Local).earliest().map(|time| time.timestamp_millis()).into()
+        }
+        (_, Some(time)) => Value::WallClock(time.and_utc().timestamp_micros()),
+    }
+}
