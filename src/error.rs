@@ -28,6 +28,9 @@ pub enum Error {
     /// The job's lease was not renewed in time, so another node may be its master.
     #[error("the lease could not be renewed, because the repository did not answer")]
     LeaseLapsed,
+    /// What is left may be sent only when the job's sending window opens, after this long.
+    #[error("what is left waits for the sending window")]
+    OutsideWindow(std::time::Duration),
     /// A stop was asked for.
     #[error("stopped before the end; the next run resumes it")]
     Stopped,
@@ -37,12 +40,17 @@ impl Error {
     /// The exit code that the `pitcher` binary gives for this error.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Stopped => 0,
+            Self::Stopped | Self::OutsideWindow(_) => 0,
             Self::Unavailable(_) | Self::Duplicate(_) | Self::Failed(_) | Self::LeaseLapsed => 1,
             Self::Usage(_) => 2,
             Self::AlreadyComplete(_) => 3,
             Self::RunningElsewhere(_) => 4,
         }
+    }
+
+    /// Whether the work was only put off, and nothing is wrong.
+    pub(crate) fn is_stop(&self) -> bool {
+        self.exit_code() == 0
     }
 
     /// Puts `subject` in front of the message.
@@ -58,7 +66,7 @@ impl Error {
             | Self::Failed(text)
             | Self::AlreadyComplete(text)
             | Self::RunningElsewhere(text) => *text = reword(text),
-            Self::LeaseLapsed | Self::Stopped => {}
+            Self::LeaseLapsed | Self::OutsideWindow(_) | Self::Stopped => {}
         }
         self
     }

@@ -15,6 +15,8 @@
 // Each module imports only from the groups below its own.
 pub mod cli;
 
+mod server;
+
 mod job;
 
 mod step;
@@ -39,10 +41,14 @@ mod tls;
 
 pub use config::Config;
 pub use error::{Error, Result};
+pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
 pub use job::{Meter, Pitcher, Summary};
-pub use message::Status;
+pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{
     BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters, Repository, Run,
     StepExecution,
 };
-pub use stop::Stop;
+pub use source::{Page, Scan, Source};
+pub use stop::{Permit, Stop};
+/// The HTTP types in which a [`Gateway`] builds its requests.
+pub use ureq::http;

@@ -63,6 +63,7 @@ impl fmt::Display for Key {
 
 /// A row as it was read from a source.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Row {
     /// Its key.
     pub key: Key,
@@ -72,9 +73,23 @@ pub struct Row {
     pub version: u32,
     /// Why it cannot be sent, if reading it showed that.
     pub defect: Option<Box<str>>,
+    /// Whether it overtakes a backlog.
+    pub urgent: bool,
+    /// Whether it may go out only within the job's sending window.
+    pub windowed: bool,
+    /// When it expires, in microseconds since 1970.
+    pub expires_at: Option<i64>,
 }
 
-/// A row with the id that every request for it carries. It never changes once read.
+impl Row {
+    /// A row with nothing special about it. `payload` is a JSON object.
+    pub fn new(key: Key, payload: impl Into<Box<str>>) -> Self {
+        let payload = payload.into();
+        Self { key, payload, version: 0, defect: None, urgent: false, windowed: true, expires_at: None }
+    }
+}
+
+/// What is sent for a row, with the id that every request for it carries. It never changes once read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     /// A UUIDv7.
@@ -82,12 +97,31 @@ pub struct Message {
     pub id: Uuid,
     /// The row that asked for it.
     pub row: Row,
+    /// Its own payload, where a join or a recipient made it more than the row.
+    own_payload: Option<Box<str>>,
 }
 
-impl From<Row> for Message {
-    fn from(row: Row) -> Self {
-        Self { id: Uuid::now_v7(), row }
+impl Message {
+    pub(crate) fn new(row: Row, own_payload: Option<Box<str>>) -> Self {
+        Self { id: Uuid::now_v7(), row, own_payload }
     }
+
+    /// Its columns, as one compact JSON object.
+    pub fn payload(&self) -> &str {
+        self.own_payload.as_deref().unwrap_or(&self.row.payload)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.row.payload.len() + self.own_payload.as_ref().map_or(0, |payload| payload.len())
+    }
+}
+
+/// The messages of one row stand next to each other. This gives the indices of each row's.
+pub(crate) fn rows(messages: &[Message]) -> impl Iterator<Item = std::ops::Range<usize>> {
+    messages.chunk_by(|a, b| a.row.key == b.row.key).scan(0, |end, siblings| {
+        *end += siblings.len();
+        Some(*end - siblings.len()..*end)
+    })
 }
 
 /// How a message ended.
@@ -110,6 +144,9 @@ pub enum Status {
 }
 
 impl Status {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Sent, Self::Rejected, Self::Failed, Self::Expired, Self::Cancelled, Self::Unknown];
+
     /// The name in `pitcher_result.status`.
     pub fn name(self) -> &'static str {
         match self {
@@ -167,4 +204,35 @@ pub(crate) enum Event {
     Removed,
     /// Its result is written.
     Recorded,
+    /// It goes through this gateway, and not the job's own.
+    Routed(Box<str>),
+}
+
+/// A message that has ended, as a source is told of it.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Ended<'a> {
+    /// The message.
+    pub message: &'a Message,
+    /// How it ended.
+    pub outcome: &'a Outcome,
+    /// The gateway that had it last.
+    pub gateway: &'a str,
+}
+
+/// A carrier's final word on a message that was sent.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Receipt {
+    /// The message that it is about.
+    pub message_id: Uuid,
+    /// Whether the message reached its recipient.
+    pub delivered: bool,
+    /// The carrier's code and text.
+    pub detail: String,
+}
+
+impl Receipt {
+    pub(crate) fn status(&self) -> &'static str {
+        if self.delivered { "DELIVERED" } else { "UNDELIVERED" }
+    }
 }

@@ -67,7 +67,18 @@ CREATE TABLE IF NOT EXISTS pitcher_result (
   attempts BIGINT NOT NULL,
   response TEXT NOT NULL,
   payload LONGTEXT NOT NULL,
-  completed_at DATETIME(6) NOT NULL
+  completed_at DATETIME(6) NOT NULL,
+  receipt TEXT
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- Delivery receipts that came before their message's result was written.
+CREATE TABLE IF NOT EXISTS pitcher_receipt (
+  message_id CHAR(36) CHARACTER SET ascii COLLATE ascii_bin NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  status VARCHAR(12) NOT NULL,
+  detail TEXT NOT NULL,
+  received_ms BIGINT NOT NULL,
+  PRIMARY KEY (message_id, gateway, status)
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- One row: the last migration applied, and what tells this repository from any other.

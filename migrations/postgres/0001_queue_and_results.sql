@@ -71,13 +71,24 @@ CREATE TABLE IF NOT EXISTS pitcher_result (
   attempts BIGINT NOT NULL,
   response TEXT NOT NULL,
   payload TEXT NOT NULL,
-  completed_at TIMESTAMPTZ NOT NULL
-);
+  completed_at TIMESTAMPTZ NOT NULL,
+  receipt TEXT
+) WITH (toast_tuple_target = 8160); -- Compressing a row of a few kilobytes would cost more than sending it.
 
 -- Spring Batch has no indexes on its foreign keys.
 CREATE INDEX IF NOT EXISTS pitcher_execution_by_instance ON BATCH_JOB_EXECUTION (JOB_INSTANCE_ID);
 CREATE INDEX IF NOT EXISTS pitcher_params_by_execution ON BATCH_JOB_EXECUTION_PARAMS (JOB_EXECUTION_ID);
 CREATE INDEX IF NOT EXISTS pitcher_step_by_execution ON BATCH_STEP_EXECUTION (JOB_EXECUTION_ID);
+
+-- Delivery receipts that came before their message's result was written.
+CREATE TABLE IF NOT EXISTS pitcher_receipt (
+  message_id UUID NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  status VARCHAR(12) NOT NULL,
+  detail TEXT NOT NULL,
+  received_ms BIGINT NOT NULL,
+  PRIMARY KEY (message_id, gateway, status)
+);
 
 -- One row: the last migration applied, and what tells this repository from any other.
 CREATE TABLE IF NOT EXISTS pitcher_schema (

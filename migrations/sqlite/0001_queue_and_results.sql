@@ -67,13 +67,24 @@ CREATE TABLE IF NOT EXISTS pitcher_result (
   attempts INTEGER NOT NULL,
   response TEXT NOT NULL,
   payload TEXT NOT NULL,
-  completed_at TEXT NOT NULL
+  completed_at TEXT NOT NULL,
+  receipt TEXT
 );
 
 -- Spring Batch has no indexes on its foreign keys.
 CREATE INDEX IF NOT EXISTS pitcher_execution_by_instance ON BATCH_JOB_EXECUTION (JOB_INSTANCE_ID);
 CREATE INDEX IF NOT EXISTS pitcher_params_by_execution ON BATCH_JOB_EXECUTION_PARAMS (JOB_EXECUTION_ID);
 CREATE INDEX IF NOT EXISTS pitcher_step_by_execution ON BATCH_STEP_EXECUTION (JOB_EXECUTION_ID);
+
+-- Delivery receipts that came before their message's result was written.
+CREATE TABLE IF NOT EXISTS pitcher_receipt (
+  message_id TEXT NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  status VARCHAR(12) NOT NULL,
+  detail TEXT NOT NULL,
+  received_ms INTEGER NOT NULL,
+  PRIMARY KEY (message_id, gateway, status)
+);
 
 -- One row: the last migration applied, and what tells this repository from any other.
 CREATE TABLE IF NOT EXISTS pitcher_schema (

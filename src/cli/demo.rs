@@ -5,12 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 use std::{fs, thread};
 
+use axum::Router;
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+
 use super::{history, run, say};
 use crate::config::Config;
 use crate::db::{Connection, DatabaseUrl, Role};
 use crate::error::{Error, Result};
 use crate::job::{Pitcher, Summary};
 use crate::repository::{ExecutionFilter, Parameters};
+use crate::server;
 
 const CONFIG: &str = r#"[gateways.main]
 url = "http://ADDRESS/send"
@@ -26,11 +32,11 @@ table = "send_request"
 
 pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     let folder = scratch(folder)?;
-    let gateway = FakeGateway::start("127.0.0.1:0")?;
+    let gateway = FakeGateway::start(0)?;
     let file = folder.join("pitcher.toml");
     fs::write(&file, CONFIG.replace("ADDRESS", &gateway.address))?;
     fs::write(folder.join("app.db"), "")?;
-    let mut app = Connection::open(&DatabaseUrl::Sqlite(folder.join("app.db")), Role::Source)?;
+    let mut app = Connection::open(&DatabaseUrl::Sqlite(folder.join("app.db")), Role::Source(None))?;
     app.script("CREATE TABLE send_request (id INTEGER PRIMARY KEY AUTOINCREMENT, phone TEXT, msg TEXT)")?;
     let mut insert = |count: u32| {
         app.script(&format!(
@@ -88,10 +94,7 @@ pub(super) fn serve_gateway(folder: &Path) -> Result<()> {
     let config = Config::load(folder.join("pitcher.toml"))?;
     let port = config.gateways.values().find_map(|gateway| gateway.url.0.port());
     let port = port.ok_or_else(|| Error::Usage("this config does not name the demo's gateway".to_owned()))?;
-    say(&format!(
-        "The demo's gateway listens on {}",
-        FakeGateway::start(&format!("127.0.0.1:{port}"))?.address
-    ));
+    say(&format!("The demo's gateway listens on {}", FakeGateway::start(port)?.address));
     loop {
         thread::park();
     }
@@ -120,30 +123,25 @@ struct State {
 }
 
 impl FakeGateway {
-    fn start(address: &str) -> Result<Self> {
-        let server =
-            tiny_http::Server::http(address).map_err(|error| Error::Failed(format!("{address}: {error}")))?;
+    fn start(port: u16) -> Result<Self> {
         let state = Arc::new(State { allowance: AtomicI64::new(i64::MAX), accepted: AtomicU64::new(0) });
-        let gateway = Self { address: server.server_addr().to_string(), state: state.clone() };
-        thread::spawn(move || server.incoming_requests().for_each(|request| state.answer(request)));
-        Ok(gateway)
+        let shared = state.clone();
+        let routes = Router::new().fallback(move |body: Bytes| std::future::ready(shared.answer(&body)));
+        Ok(Self { address: server::listen(([127, 0, 0, 1], port).into(), routes)?.to_string(), state })
     }
 }
 
 impl State {
-    fn answer(&self, mut request: tiny_http::Request) {
-        let row: serde_json::Value = serde_json::from_reader(request.as_reader()).unwrap_or_default();
-        let reply = |status: u16, body: &str| tiny_http::Response::from_string(body).with_status_code(status);
-        let response = if self.allowance.fetch_sub(1, Ordering::SeqCst) <= 0 {
-            reply(503, r#"{"error":"maintenance"}"#)
-                .with_header("Retry-After: 60".parse::<tiny_http::Header>().expect("a header"))
+    fn answer(&self, body: &[u8]) -> Response {
+        let row: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+        if self.allowance.fetch_sub(1, Ordering::SeqCst) <= 0 {
+            (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", "60")], r#"{"error":"maintenance"}"#)
+                .into_response()
         } else if row["phone"].as_str().is_none_or(str::is_empty) {
-            reply(400, r#"{"error":"no phone number"}"#)
+            (StatusCode::BAD_REQUEST, r#"{"error":"no phone number"}"#).into_response()
         } else {
             self.accepted.fetch_add(1, Ordering::SeqCst);
-            reply(200, r#"{"code":"0000"}"#)
-        };
-        // The client may have gone.
-        let _ = request.respond(response);
+            r#"{"code":"0000"}"#.into_response()
+        }
     }
 }

@@ -50,7 +50,7 @@ pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: 
 
 pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    pitcher.serve()?;
+    crate::server::serve(pitcher)?;
     log::info!("stopped");
     Ok(())
 }

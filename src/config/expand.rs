@@ -87,8 +87,8 @@ fn note_secrets(key: &str, text: &str) {
         let credentials = url.query_pairs().filter(|(name, _)| secret::is_credential(name));
         credentials.for_each(|(_, value)| secret::register(&value));
     }
-    // A source's `key` names columns.
-    if key != "key" && secret::is_credential(key) && !text.contains("{{") {
+    // These two name columns and a file.
+    if !["key", "client_key"].contains(&key) && secret::is_credential(key) && !text.contains("{{") {
         secret::register(text.split_once(' ').map_or(text, |(_scheme, token)| token));
     }
 }

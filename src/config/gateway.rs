@@ -17,6 +17,7 @@ use crate::template::{Document, Rule, Template};
 pub(crate) struct GatewaySettings {
     #[serde(default)]
     pub kind: Kind,
+    #[serde(default)]
     pub url: WebUrl,
     #[serde(default = "default_concurrency", deserialize_with = "values::count::<10_000, _>")]
     pub concurrency: usize,
@@ -37,7 +38,32 @@ pub(crate) struct GatewaySettings {
     pub max_attempts: usize,
     #[serde(default)]
     pub on_unknown: OnUnknown,
+    #[serde(default, deserialize_with = "values::rate")]
+    pub rate: Option<f64>,
     pub ca: Option<PathBuf>,
+    pub client_cert: Option<PathBuf>,
+    pub client_key: Option<PathBuf>,
+    pub proxy: Option<WebUrl>,
+    pub receipt_secret: Option<String>,
+    #[serde(default)]
+    pub format: Format,
+    pub method: Option<Method>,
+    pub to: Option<Template>,
+    pub user: Option<Template>,
+    #[serde(rename = "name")]
+    pub recipient_name: Option<Template>,
+    #[serde(default)]
+    pub api_key: String,
+    #[serde(default)]
+    pub api_secret: String,
+    #[serde(default)]
+    pub account_sid: String,
+    #[serde(default)]
+    pub auth_token: String,
+    pub credentials: Option<PathBuf>,
+    /// Where the outside world reaches this gateway's receipts.
+    #[serde(skip)]
+    pub receipt_url: Option<String>,
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
@@ -70,6 +96,60 @@ fn default_attempts() -> usize {
 pub(crate) enum Kind {
     #[default]
     Http,
+    Ums,
+    Solapi,
+    Twilio,
+    Fcm,
+}
+
+impl Kind {
+    /// The settings that only some kinds take.
+    const PARTICULAR: [&str; 12] = [
+        "format",
+        "method",
+        "batch",
+        "receipt_secret",
+        "to",
+        "user",
+        "name",
+        "api_key",
+        "api_secret",
+        "account_sid",
+        "auth_token",
+        "credentials",
+    ];
+
+    /// The settings that this kind needs, those of `PARTICULAR` that it may have, and its vendor's URL.
+    fn settings(self) -> (&'static [&'static str], &'static [&'static str], Option<&'static str>) {
+        match self {
+            Self::Http => (&["url"], &["format", "method", "batch", "receipt_secret"], None),
+            Self::Ums => (&["url", "to"], &["user", "name", "receipt_secret"], None),
+            Self::Solapi => {
+                (&["api_key", "api_secret"], &["batch", "receipt_secret"], Some("https://api.solapi.com"))
+            }
+            Self::Twilio => (&["account_sid", "auth_token"], &[], Some("https://api.twilio.com")),
+            Self::Fcm => (&["credentials"], &[], Some("https://fcm.googleapis.com")),
+        }
+    }
+}
+
+/// How `body` is sent.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Format {
+    #[default]
+    Json,
+    Form,
+    Query,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub(crate) enum Method {
+    Get,
+    Post,
+    Put,
+    Patch,
 }
 
 /// What becomes of a message that may or may not have been sent.
@@ -84,6 +164,13 @@ pub(crate) enum OnUnknown {
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct WebUrl(pub Url);
+
+/// Stands in until `settle` has found the real one.
+impl Default for WebUrl {
+    fn default() -> Self {
+        Self(Url::parse("http://unset.invalid").expect("a valid URL"))
+    }
+}
 
 impl TryFrom<String> for WebUrl {
     type Error = String;
@@ -116,6 +203,7 @@ impl GatewaySettings {
         if name.chars().count() > 100 {
             return Err(place.error("a gateway's name has at most 100 characters"));
         }
+        self.check_kind(&place)?;
         for (name, value) in &self.headers {
             let place = place.child("headers").child(name);
             let header = HeaderName::try_from(name).map_err(|_| place.error("not a header name"))?;
@@ -139,13 +227,47 @@ impl GatewaySettings {
                 return Err(place.child(setting).error(format!("unknown name `{wrong}`. {hint}")));
             }
         }
-        if self.body.as_ref().is_some_and(|body| !matches!(body, Document::Table(_))) {
-            let example = "{ to = \"{{ phone }}\" }";
-            return Err(place.child("body").error(format!("expected a table, such as {example}")));
+        values::require_table(self.body.as_ref(), &place.child("body"))?;
+        for file in [&mut self.ca, &mut self.client_cert, &mut self.client_key, &mut self.credentials]
+            .into_iter()
+            .flatten()
+        {
+            *file = folder.join(&*file);
         }
-        self.ca = self.ca.take().map(|file| folder.join(file));
         (self.name, self.place) = (name.to_owned(), place);
         Ok(())
+    }
+
+    fn check_kind(&mut self, place: &Place) -> Result<()> {
+        let (needed, allowed, vendor_url) = self.kind.settings();
+        let kind = format!("{:?}", self.kind).to_lowercase();
+        if let Some(missing) = needed.iter().find(|key| !place.has(key)) {
+            return Err(place.error(format!("`{missing}` is missing. A gateway of kind `{kind}` needs it")));
+        }
+        for key in Kind::PARTICULAR.iter().filter(|key| !needed.contains(key) && !allowed.contains(key)) {
+            place.refuse(key, &format!("a gateway of kind `{kind}` has no use for it"))?;
+        }
+        if let (Some(url), false) = (vendor_url, place.has("url")) {
+            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| place.error(cause))?;
+        }
+        if self.format != Format::Json {
+            place.refuse("batch", "only JSON can carry a batch")?;
+        }
+        if self.format != Format::Query && self.method == Some(Method::Get) {
+            return Err(place.child("method").error("a GET has no body. Add format = \"query\""));
+        }
+        if self.client_cert.is_none() {
+            place.refuse("client_key", "it goes with `client_cert`")?;
+        }
+        if self.receipt_secret.as_ref().is_some_and(|secret| secret.len() < 8) {
+            return Err(place.child("receipt_secret").error("it needs at least 8 characters"));
+        }
+        Ok(())
+    }
+
+    /// The body, for a kind or format that cannot do without.
+    pub fn required_body(&self) -> Result<Document> {
+        self.body.clone().ok_or_else(|| self.place.error("`body` is missing. Add it here or to the job"))
     }
 
     pub fn rules(&self) -> impl Iterator<Item = (&'static str, &Rule)> {
@@ -158,6 +280,8 @@ impl GatewaySettings {
     pub fn templates(&self) -> Vec<(Place, &Template)> {
         let headers = self.headers.values().map(|template| ("headers", template));
         let body = self.body.iter().flat_map(Document::templates).map(|template| ("body", template));
-        headers.chain(body).map(|(key, template)| (self.place.child(key), template)).collect()
+        let people = [("to", &self.to), ("user", &self.user), ("name", &self.recipient_name)];
+        let people = people.into_iter().filter_map(|(key, template)| Some((key, template.as_ref()?)));
+        headers.chain(body).chain(people).map(|(key, template)| (self.place.child(key), template)).collect()
     }
 }

@@ -3,19 +3,30 @@
 use std::path::Path;
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
 use super::schedule::Zone;
+use super::window::Window;
 use super::{GatewaySettings, Place, Schedule, values};
 use crate::db::DatabaseUrl;
 use crate::error::{Result, suggest};
+use crate::template::{Document, Template};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct JobSettings {
     pub gateway: String,
-    pub source: SourceSettings,
+    /// Left out only by a program that brings its own `Source`.
+    pub source: Option<SourceSettings>,
+    pub body: Option<Document>,
+    pub route: Option<Template>,
+    #[serde(default, deserialize_with = "values::names")]
+    pub fallback: Vec<String>,
+    pub ordered: Option<Ordered>,
+    pub window: Option<Window>,
+    pub window_for: Option<String>,
     #[serde(default = "default_poll_interval", deserialize_with = "values::duration::<10, _>")]
     pub poll_interval: Duration,
     pub schedule: Option<Schedule>,
@@ -63,8 +74,42 @@ pub(crate) struct SourceSettings {
     pub table: String,
     #[serde(default, deserialize_with = "values::names")]
     pub key: Vec<String>,
+    #[serde(default, deserialize_with = "values::names")]
+    pub columns: Vec<String>,
     #[serde(rename = "where")]
     pub filter: Option<String>,
+    pub send_at: Option<String>,
+    pub expires_at: Option<String>,
+    pub urgent: Option<String>,
+    pub mark: Option<Document>,
+    pub select: Option<String>,
+    pub recipients: Option<String>,
+    #[serde(default, deserialize_with = "values::names")]
+    pub on_result: Vec<String>,
+    pub encoding: Option<Encoding>,
+    pub timezone: Option<Zone>,
+}
+
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Encoding(pub &'static encoding_rs::Encoding);
+
+impl TryFrom<String> for Encoding {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let label = name.to_ascii_lowercase().replace("cp949", "windows-949").replace("euckr", "euc-kr");
+        let encoding = encoding_rs::Encoding::for_label(label.as_bytes());
+        encoding.map(Self).ok_or_else(|| format!("`{name}` is not an encoding. Use a name such as \"cp949\""))
+    }
+}
+
+/// What messages are sent one at a time, in key order.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(untagged, expecting = "expected a column's name, or true for the whole table")]
+pub(crate) enum Ordered {
+    Table(bool),
+    Column(String),
 }
 
 impl JobSettings {
@@ -78,20 +123,44 @@ impl JobSettings {
         if !(1..=100).contains(&name.chars().count()) || name.trim() != name {
             return Err(place.error("a job's name has 1 to 100 characters and no outer spaces"));
         }
-        if !gateways.contains_key(&self.gateway) {
-            let known = suggest(&self.gateway, gateways.keys().map(String::as_str));
-            let cause = format!("there is no [gateways.{}]. {known}", self.gateway);
-            return Err(place.child("gateway").error(cause));
+        let named = self.fallback.iter().map(|gateway| ("fallback", gateway));
+        for (key, gateway) in [("gateway", &self.gateway)].into_iter().chain(named) {
+            if !gateways.contains_key(gateway) {
+                let known = suggest(gateway, gateways.keys().map(String::as_str));
+                return Err(place.child(key).error(format!("there is no [gateways.{gateway}]. {known}")));
+            }
         }
         match self.schedule {
             Some(_) => place.refuse("poll_interval", "a job with a `schedule` does not poll")?,
-            None => {
-                place.refuse("misfire", "it applies only to a job with a `schedule`")?;
-                place.refuse("timezone", "it applies only to a job with a `schedule`")?;
+            None => place.refuse("misfire", "it applies only to a job with a `schedule`")?,
+        }
+        if self.window.is_none() {
+            place.refuse("window_for", "it applies only to a job with a `window`")?;
+            if self.schedule.is_none() {
+                place.refuse("timezone", "it applies to a `schedule` or `window`; a source has its own")?;
             }
         }
-        self.source.url.anchor(folder);
+        values::require_table(self.body.as_ref(), &place.child("body"))?;
+        if let Some(source) = &mut self.source {
+            values::require_table(source.mark.as_ref(), &place.child("source").child("mark"))?;
+            if source.select.is_some() {
+                place.child("source").refuse("columns", "`select` names the columns")?;
+            }
+            source.url.anchor(folder);
+        }
+        self.ordered.take_if(|ordered| matches!(ordered, Ordered::Table(false)));
         (self.name, self.place) = (name.to_owned(), place);
         Ok(())
+    }
+
+    pub fn mentions(&self, gateway: &str) -> bool {
+        self.gateway == gateway
+            || self.fallback.iter().any(|name| name == gateway)
+            || self.route.as_ref().is_some_and(|route| route.source().contains(gateway))
+    }
+
+    /// Whether the sending window is open, and until when. `None` for a job that has none.
+    pub fn window_now(&self) -> Option<Result<DateTime<Utc>, DateTime<Utc>>> {
+        Some(self.window?.at(Utc::now(), self.timezone.get()))
     }
 }

@@ -6,6 +6,7 @@ mod job;
 mod place;
 mod schedule;
 mod values;
+mod window;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -14,8 +15,8 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use toml::de::DeTable;
 
-pub(crate) use gateway::{GatewaySettings, Kind, OnUnknown};
-pub(crate) use job::{JobSettings, Misfire, SourceSettings};
+pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
+pub(crate) use job::{JobSettings, Misfire, Ordered, SourceSettings};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
 
@@ -36,6 +37,15 @@ pub struct Config {
     pub(crate) logs: LogSettings,
     #[serde(default)]
     pub(crate) retention: Retention,
+    pub(crate) server: Option<ServerSettings>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ServerSettings {
+    pub listen: std::net::SocketAddr,
+    /// Where the outside world reaches `listen`.
+    pub public_url: Option<gateway::WebUrl>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -52,6 +62,8 @@ impl Default for RepositorySettings {
     }
 }
 
+const PATH_SEGMENT: &percent_encoding::AsciiSet =
+    &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 const A_MONTH: Option<Duration> = Some(Duration::from_secs(30 * 86_400));
 
 #[derive(Debug, Clone, Deserialize)]
@@ -121,6 +133,13 @@ impl Config {
         config.logs.dir = config.logs.dir.map(|dir| folder.join(dir));
         for (name, gateway) in &mut config.gateways {
             gateway.settle(name, place.child("gateways").child(name), folder)?;
+            if config.server.is_none() {
+                gateway.place.refuse("receipt_secret", "receipts need a [server] section")?;
+            }
+            let public_url = config.server.as_ref().and_then(|server| server.public_url.as_ref());
+            let segment = percent_encoding::utf8_percent_encode(name, PATH_SEGMENT);
+            gateway.receipt_url =
+                public_url.map(|url| format!("{}/receipts/{segment}", url.0.as_str().trim_end_matches('/')));
         }
         for (name, job) in &mut config.jobs {
             job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
@@ -144,8 +163,8 @@ impl Config {
     fn refuse_twin_jobs(&self) -> Result<()> {
         let mut readers = std::collections::HashMap::new();
         for job in self.jobs.values() {
-            let source = &job.source;
-            let rows = (source.url.to_string(), &source.table, &source.filter);
+            let Some(source) = &job.source else { continue };
+            let rows = (source.url.to_string(), &source.table, &source.filter, &source.select);
             if let Some(first) = readers.insert(rows, &job.name) {
                 return Err(job.place.child("source").error(format!(
                     "job `{first}` reads the same rows, so each would be sent twice. \

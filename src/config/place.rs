@@ -57,11 +57,12 @@ impl Place {
 
     /// Fails if `key` is set here, where it would do nothing.
     pub fn refuse(&self, key: &str, reason: &str) -> Result<(), Error> {
-        let child = self.child(key);
-        match self.file.settings.iter().any(|(path, _)| *path == child.path) {
-            true => Err(child.error(format!("{reason}. Remove it"))),
-            false => Ok(()),
-        }
+        if self.has(key) { Err(self.child(key).error(format!("{reason}. Remove it"))) } else { Ok(()) }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        let child = join(&self.path, key);
+        self.file.settings.iter().any(|(path, _)| *path == child)
     }
 
     /// Rewords an error of the TOML parser or of serde.

@@ -3,6 +3,8 @@
 //! As in Vixie cron, a schedule for fixed hours follows the wall clock: it fires once in an hour
 //! that repeats, and right after an hour that is skipped. One for every hour follows real time.
 
+use std::sync::LazyLock;
+
 use chrono::{DateTime, NaiveDateTime, Offset, SubsecRound, TimeDelta, TimeZone, Utc};
 use chrono_tz::{GapInfo, Tz};
 use croner::Cron;
@@ -25,11 +27,12 @@ impl TryFrom<String> for Zone {
 
 impl Zone {
     pub fn get(self) -> Tz {
-        let named = |name: String| name.trim_start_matches(':').parse().ok();
-        self.0
-            .or_else(|| std::env::var("TZ").ok().and_then(named))
-            .or_else(|| iana_time_zone::get_timezone().ok().and_then(named))
-            .unwrap_or(Tz::UTC)
+        static MACHINE: LazyLock<Tz> = LazyLock::new(|| {
+            let named = |name: String| name.trim_start_matches(':').parse().ok();
+            let zone = std::env::var("TZ").ok().and_then(named);
+            zone.or_else(|| iana_time_zone::get_timezone().ok().and_then(named)).unwrap_or(Tz::UTC)
+        });
+        self.0.unwrap_or_else(|| *MACHINE)
     }
 }
 

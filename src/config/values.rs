@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error};
 
+use super::Place;
+use crate::template::Document;
+
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 fn parse_duration<E: Error>(value: &toml::Value, least: Duration) -> Result<Duration, E> {
@@ -42,7 +45,7 @@ pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(input: D) -> R
         .ok_or_else(|| Error::custom(format!("expected a whole number from 1 to {MOST}")))
 }
 
-/// A list of column names, or just one.
+/// A list of strings, or just one.
 pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let items = match toml::Value::deserialize(input)? {
         toml::Value::Array(items) => items,
@@ -51,5 +54,25 @@ pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, 
     let names: Option<Vec<_>> = items.iter().map(|item| item.as_str().map(str::to_owned)).collect();
     names
         .filter(|names| !names.is_empty())
-        .ok_or_else(|| Error::custom("expected column names, such as [\"id\"]"))
+        .ok_or_else(|| Error::custom("expected a string, or a list of them"))
+}
+
+/// A number above zero.
+pub(super) fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    let rate = match toml::Value::deserialize(input)? {
+        toml::Value::Integer(number) => Some(number as f64),
+        toml::Value::String(text) => text.trim().parse().ok(),
+        other => other.as_float(),
+    };
+    let rate = rate.filter(|rate| (0.001..=1e7).contains(rate));
+    rate.map(Some).ok_or_else(|| Error::custom("expected messages a second, such as 500 or 0.5"))
+}
+
+pub(super) fn require_table(document: Option<&Document>, place: &Place) -> crate::error::Result<()> {
+    match document {
+        Some(document) if document.entries().is_empty() => {
+            Err(place.error("expected a table of names and values, such as { to = \"{{ phone }}\" }"))
+        }
+        _ => Ok(()),
+    }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Bulk;
 
 impl Bulk {
     /// Keeps a statement far below the limits on bound values and on packet size.
-    const MOST_ITEMS: usize = 512;
+    const MOST_ITEMS: usize = 256;
 
     /// Pieces whose lengths are powers of two, so that few distinct statements are ever prepared.
     pub fn pieces<T>(mut items: &[T]) -> impl Iterator<Item = &[T]> {

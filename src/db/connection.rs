@@ -3,6 +3,8 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use chrono::Utc;
+use chrono_tz::Tz;
 use diesel::QueryResult;
 use diesel::connection::{Connection as _, SimpleConnection};
 use diesel::result::{DatabaseErrorKind, Error as DieselError};
@@ -24,7 +26,8 @@ pub(super) const STATEMENT_DEADLINE: Duration = Duration::from_secs(8);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     Repository,
-    Source,
+    /// With the zone that its times are in, if that is not the server's own.
+    Source(Option<Tz>),
 }
 
 enum Driver {
@@ -83,14 +86,18 @@ impl Connection {
                 (Driver::Mysql(connected.ok_or_else(silent)??, reactor), false)
             }
         };
-        Ok(Self {
+        let mut connection = Self {
             driver,
             deadline: STATEMENT_DEADLINE,
             pooled,
             in_transaction: false,
             broken: false,
             timed_out: false,
-        })
+        };
+        if let Role::Source(Some(zone)) = role {
+            connection.set_zone(zone)?;
+        }
+        Ok(connection)
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -103,6 +110,19 @@ impl Connection {
 
     pub fn is_pooled(&self) -> bool {
         self.pooled
+    }
+
+    /// Has the server's clock, and whatever it writes for us, go by `zone`.
+    fn set_zone(&mut self, zone: Tz) -> Result<()> {
+        let offset = Utc::now().with_timezone(&zone).format("%:z");
+        match self.dialect() {
+            Dialect::Sqlite => Ok(()),
+            Dialect::Postgres => self.script(&format!("SET TIME ZONE '{zone}'")),
+            // Most MySQL servers lack the tables of named zones.
+            Dialect::Mysql => self.script(&format!(
+                "SET time_zone = IF(CONVERT_TZ(NOW(), '+00:00', '{zone}') IS NULL, '{offset}', '{zone}')"
+            )),
+        }
     }
 
     /// Shortens the deadline of the statements that follow.
@@ -150,15 +170,26 @@ impl Connection {
 
     /// Visits each row of the result as it arrives.
     pub fn each(&mut self, query: &Sql<'_>, mut visit: impl FnMut(&Record)) -> Result<()> {
-        let visit: &mut dyn FnMut(&Record) = &mut visit;
+        self.load(query, &mut Record::default(), &mut visit)
+    }
+
+    /// The names of the columns of a result that has exactly one row.
+    pub fn column_names(&mut self, query: &Sql<'_>) -> Result<Vec<String>> {
+        let mut record = Record::default();
+        record.names = Some(Vec::new());
+        self.load(query, &mut record, &mut |_| ())?;
+        Ok(record.names.unwrap_or_default())
+    }
+
+    fn load(&mut self, query: &Sql<'_>, record: &mut Record, visit: &mut dyn FnMut(&Record)) -> Result<()> {
         self.in_one_session(|this| {
             let result = match &mut this.driver {
-                Driver::Sqlite(connection) => Some(sqlite::each(connection, query, visit)),
+                Driver::Sqlite(connection) => Some(sqlite::each(connection, query, record, visit)),
                 Driver::Postgres(pg, reactor) => {
-                    reactor.wait(this.deadline, stream(pg.load(query), postgres::decode, visit))
+                    reactor.wait(this.deadline, stream(pg.load(query), postgres::decode, record, visit))
                 }
                 Driver::Mysql(my, reactor) => {
-                    reactor.wait(this.deadline, stream(my.load(query), mysql::decode, visit))
+                    reactor.wait(this.deadline, stream(my.load(query), mysql::decode, record, visit))
                 }
             };
             this.judge(result)
@@ -261,14 +292,14 @@ impl Connection {
 async fn stream<R>(
     rows: impl Future<Output = QueryResult<impl Stream<Item = QueryResult<R>>>>,
     decode: impl Fn(&R, &mut Record),
+    record: &mut Record,
     visit: &mut dyn FnMut(&Record),
 ) -> QueryResult<()> {
-    let mut record = Record::default();
     let mut rows = pin!(rows.await?);
     while let Some(row) = rows.next().await {
         record.clear();
-        decode(&row?, &mut record);
-        visit(&record);
+        decode(&row?, record);
+        visit(record);
     }
     Ok(())
 }

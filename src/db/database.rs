@@ -189,7 +189,7 @@ impl Database {
     fn name(&self) -> String {
         match self.shared.role {
             Role::Repository => format!("repository {}", self.shared.url),
-            Role::Source => format!("source {}", self.shared.url),
+            Role::Source(_) => format!("source {}", self.shared.url),
         }
     }
 

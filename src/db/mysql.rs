@@ -32,7 +32,7 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
         // Gap locks would make cycles that share no row wait for each other.
         Role::Repository => "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
         // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
-        Role::Source => "SET time_zone = DEFAULT",
+        Role::Source(_) => "SET time_zone = DEFAULT",
     };
     connection.batch_execute(setup).await.map_err(classify)?;
     Ok(connection)
@@ -70,6 +70,7 @@ fn configure(mut url: Url) -> Result<OptsBuilder> {
 
 pub(super) fn decode<'a>(row: &impl Row<'a, Mysql>, record: &mut Record) {
     for field in (0..row.field_count()).filter_map(|column| row.get(column)) {
+        record.note_name(field.field_name());
         match field.value() {
             Some(value) => decode_value(value, record),
             None => record.push(Cell::Null),
@@ -77,7 +78,7 @@ pub(super) fn decode<'a>(row: &impl Row<'a, Mysql>, record: &mut Record) {
     }
 }
 
-/// Queries cast TIME and every exotic type to text, since the driver panics on some of them.
+/// Queries cast exotic types to text, since the driver panics on some of them.
 fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
     use MysqlType as T;
     let bytes = value.as_bytes();
@@ -99,6 +100,14 @@ fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
                 Err(_) => record.push(Cell::Null),
             }
         }
+        (T::Time, _) => match FromSql::<Datetime, Mysql>::from_sql(value) {
+            Ok(MysqlTime { neg, day, hour, minute, second, .. }) => {
+                let (sign, hours) = (if neg { "-" } else { "" }, day * 24 + hour);
+                record.push_text(format_args!("{sign}{hours:02}:{minute:02}:{second:02}"));
+            }
+            Err(_) => record.push(Cell::Null),
+        },
+        (T::Blob | T::Bit, _) => record.push(Cell::Blob(bytes)),
         _ => record.push(Cell::Text(bytes)),
     }
 }

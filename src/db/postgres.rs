@@ -152,6 +152,7 @@ impl ServerCertVerifier for AnyServer {
 
 pub(super) fn decode<'a>(row: &impl Row<'a, Pg>, record: &mut Record) {
     for field in (0..row.field_count()).filter_map(|column| row.get(column)) {
+        record.note_name(field.field_name());
         match field.value() {
             Some(value) => decode_value(&value, record),
             None => record.push(Cell::Null),

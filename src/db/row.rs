@@ -30,6 +30,8 @@ enum Slot {
 pub(crate) struct Record {
     slots: Vec<Slot>,
     bytes: Vec<u8>,
+    /// The columns' names, where the caller asked for them.
+    pub(super) names: Option<Vec<String>>,
 }
 
 impl Record {
@@ -62,6 +64,16 @@ impl Record {
     /// Widens through its decimal digits, so that 0.1 does not become 0.10000000149.
     pub(super) fn push_single(&mut self, number: f32) {
         self.push(Cell::Real(number.to_string().parse().unwrap_or(number.into())));
+    }
+
+    pub(super) fn note_name(&mut self, name: Option<&str>) {
+        if let Some(names) = &mut self.names {
+            names.push(name.unwrap_or_default().to_owned());
+        }
+    }
+
+    pub fn width(&self) -> usize {
+        self.slots.len()
     }
 
     pub fn cell(&self, column: usize) -> Cell<'_> {

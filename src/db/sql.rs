@@ -125,6 +125,12 @@ impl<'a> Sql<'a> {
         self
     }
 
+    pub fn append(&mut self, other: &Self) -> &mut Self {
+        let start = self.text.len();
+        self.binds.extend(other.binds.iter().map(|(offset, value)| (start + offset, value.clone())));
+        self.push(&other.text)
+    }
+
     /// Appends `(a, b, …)`.
     pub fn list<T: Into<Value<'a>>>(&mut self, values: impl IntoIterator<Item = T>) -> &mut Self {
         for (position, value) in values.into_iter().enumerate() {

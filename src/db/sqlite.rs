@@ -18,7 +18,7 @@ const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(4);
 pub(super) fn connect(path: &Path, role: Role) -> Result<SqliteConnection> {
     let (mode, must_exist) = match role {
         Role::Repository => ("rwc", path.parent().unwrap_or(path)),
-        Role::Source => ("rw", path),
+        Role::Source(_) => ("rw", path),
     };
     let url = Url::from_file_path(path).ok().filter(|_| must_exist.exists());
     let Some(url) = url else {
@@ -50,13 +50,16 @@ pub(super) fn connect(path: &Path, role: Role) -> Result<SqliteConnection> {
 pub(super) fn each(
     connection: &mut SqliteConnection,
     query: &Sql<'_>,
+    record: &mut Record,
     visit: &mut dyn FnMut(&Record),
 ) -> QueryResult<()> {
-    let mut record = Record::default();
     for row in LoadConnection::<DefaultLoadingMode>::load(connection, query)? {
         let row = row?;
         record.clear();
         for field in (0..row.field_count()).filter_map(|column| row.get(column)) {
+            if record.names.is_some() {
+                record.note_name(field.field_name());
+            }
             let Some(mut value) = field.value() else {
                 record.push(Cell::Null);
                 continue;
@@ -73,7 +76,7 @@ pub(super) fn each(
                 Some(_) => Cell::Blob(value.read_blob()),
             });
         }
-        visit(&record);
+        visit(record);
     }
     Ok(())
 }

@@ -1,18 +1,23 @@
 //! The one HTTP path: ureq, with an agent for each thread so that no lock is shared.
 
 use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
-use ureq::Agent;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
 use ureq::config::Config;
 use ureq::http::{HeaderMap, HeaderValue, Request, Uri, header};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{Connector, NextTimeout, RustlsConnector, TcpConnector};
+use ureq::unversioned::transport::{
+    ConnectProxyConnector, Connector, NextTimeout, RustlsConnector, TcpConnector,
+};
+use ureq::{Agent, Proxy};
 use url::Url;
 
 use super::Reply;
@@ -47,21 +52,27 @@ pub(super) struct Clients {
 
 impl Clients {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let place = &settings.place;
         let mut roots = Vec::new();
-        if settings.url.0.scheme() == "https" {
-            let found = tls::roots(settings.ca.as_deref())
-                .map_err(|error| settings.place.child("ca").error(error))?;
+        if settings.url.0.scheme() == "https" || settings.ca.is_some() {
+            let found = tls::roots(settings.ca.as_deref()).map_err(|error| place.child("ca").error(error))?;
             roots.extend(found.iter().map(|root| Certificate::from_der(root).to_owned()));
         }
+        let identity = settings
+            .client_cert
+            .as_deref()
+            .map(|file| client_cert(file, settings.client_key.as_deref().unwrap_or(file)));
+        let proxy = settings.proxy.as_ref().map(|url| Proxy::new(url.0.as_str())).transpose();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::Specific(Arc::new(roots)))
+            .client_cert(identity.transpose().map_err(|cause| place.child("client_cert").error(cause))?)
             .unversioned_rustls_crypto_provider(tls::provider());
         let config = Config::builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
             // A redirect would turn the POST into a GET, whose 200 looks like delivery.
             .max_redirects(0)
-            .proxy(None)
+            .proxy(proxy.map_err(|error| place.child("proxy").error(error))?)
             .timeout_global(Some(settings.timeout))
             .max_idle_age(settings.keep_alive)
             .user_agent("")
@@ -74,9 +85,23 @@ impl Clients {
     }
 
     pub fn client(&self) -> Client {
-        let connector = TcpConnector::default().chain(Shared(self.tls.clone())).chain(Tuning);
+        let connector = Tuning(
+            ConnectProxyConnector::default().chain(TcpConnector::default()).chain(Shared(self.tls.clone())),
+        );
         Client(Agent::with_parts(self.config.clone(), connector, self.resolver.clone()))
     }
+}
+
+/// ureq would panic at the first request over a key that does not fit its certificate.
+fn client_cert(certificate: &Path, key: &Path) -> Result<ClientCert, String> {
+    let chain = tls::certificates(certificate).map_err(|error| error.to_string())?;
+    let pem = std::fs::read(key).map_err(|error| format!("cannot read {}: {error}", key.display()))?;
+    let no_key = || format!("{} holds no unencrypted PEM key. Name its file in `client_key`", key.display());
+    let der = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| no_key())?;
+    rustls::sign::CertifiedKey::from_der(chain.clone(), der, &tls::provider())
+        .map_err(|error| format!("the key does not fit the certificate: {error}"))?;
+    let chain: Vec<_> = chain.iter().map(|one| Certificate::from_der(one).to_owned()).collect();
+    Ok(ClientCert::new_with_certs(&chain, PrivateKey::from_pem(&pem).map_err(|_| no_key())?))
 }
 
 pub(super) struct Client(Agent);
@@ -100,7 +125,11 @@ impl Client {
         };
         let (head, body) = response
             .map_err(|error| {
-                let may_have_arrived = Exchange::has_written();
+                // In TLS 1.3 a server refuses a client's certificate only after the request is out.
+                let unwelcome = ["Certificate", "UnknownCA"]
+                    .iter()
+                    .any(|word| error.to_string().contains(&format!("alert: {word}")));
+                let may_have_arrived = Exchange::has_written() && !unwelcome;
                 let what = if may_have_arrived { "no reply" } else { "cannot connect" };
                 let cause = match error {
                     ureq::Error::Timeout(_) => "timed out".to_owned(),

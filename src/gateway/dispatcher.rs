@@ -27,15 +27,17 @@ pub(super) struct Shared {
 }
 
 pub(super) struct State {
-    /// The oldest first, which is the order they are served in.
+    /// The urgent ones and then the oldest first, which is the order they are served in.
     pub lanes: Vec<Lane>,
     pub health: Health,
     pub requests: usize,
     pub workers: usize,
     pub idle_workers: usize,
-    /// Messages of cycles that have not reached `dispatch` yet.
-    reserved: usize,
+    /// Messages of cycles that have not reached `dispatch` yet: the usual, and the urgent.
+    reserved: [usize; 2],
     lanes_opened: u64,
+    /// When `rate` allows the next request.
+    next_slot: Instant,
 }
 
 /// When the next request may start.
@@ -51,6 +53,20 @@ pub(super) enum Turn {
 }
 
 impl State {
+    pub fn starting(&mut self, now: Instant, messages: usize, rate: Option<f64>) {
+        /// A timer that is this late is made up for. Any longer gap earns no burst.
+        const SLACK: Duration = Duration::from_millis(5);
+        self.health.starting(now);
+        if let Some(rate) = rate {
+            let slot = if now > self.next_slot + SLACK { now } else { self.next_slot };
+            self.next_slot = slot + Duration::from_secs_f64(messages as f64 / rate);
+        }
+    }
+
+    fn opens_at(&self) -> Instant {
+        self.health.opens_at().max(self.next_slot)
+    }
+
     pub fn turn(&self, now: Instant) -> Turn {
         let overdue =
             |lane: &Lane| lane.oldest_uncommitted().is_some_and(|since| now > since + OLDEST_UNCOMMITTED);
@@ -65,7 +81,7 @@ impl State {
             if self.health.is_probing() { ready.min_by_key(|(.., tried)| *tried) } else { ready.next() };
         match first {
             None => Turn::Later,
-            Some(_) if self.health.opens_at() > now => Turn::At(self.health.opens_at()),
+            Some(_) if self.opens_at() > now => Turn::At(self.opens_at()),
             Some((lane, not_after, _)) => Turn::Now { lane, not_after },
         }
     }
@@ -91,8 +107,9 @@ impl Dispatcher {
             requests: 0,
             workers: 0,
             idle_workers: 0,
-            reserved: 0,
+            reserved: [0; 2],
             lanes_opened: 0,
+            next_slot: Instant::now(),
         };
         let (clients, settings) = (Clients::new(settings)?, settings.clone());
         Ok(Self(Arc::new(Shared { settings, clients, state: Mutex::new(state), work: Condvar::new() })))
@@ -102,30 +119,50 @@ impl Dispatcher {
         &self.0.settings
     }
 
-    pub fn demand(&self) -> Demand {
+    /// The most messages in a request. A batch holds no more than a second of `rate`.
+    pub(super) fn batch(&self) -> usize {
+        self.settings().batch.min(self.settings().rate.map_or(usize::MAX, |rate| rate.ceil() as usize))
+    }
+
+    /// How many messages `rate` allows in `seconds`, but at least one request's.
+    fn allowed_in(&self, seconds: f64) -> usize {
+        self.settings().rate.map_or(usize::MAX, |rate| self.batch().max((rate * seconds) as usize))
+    }
+
+    /// Urgent messages wait behind no others, so their demand counts only their own.
+    pub fn demand(&self, urgent: bool) -> Demand {
         let state = self.0.state.lock();
         let limit = state.health.limit();
         let requests = state.health.pace().map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
         Demand {
-            untried: state.reserved + state.lanes.iter().map(|lane| lane.untried.len()).sum::<usize>(),
-            portion: requests.saturating_mul(self.settings().batch),
+            untried: state.reserved[usize::from(urgent)]
+                + state
+                    .lanes
+                    .iter()
+                    .filter(|lane| lane.urgent || !urgent)
+                    .map(|lane| lane.untried.len())
+                    .sum::<usize>(),
+            portion: requests.saturating_mul(self.batch()).min(self.allowed_in(0.5)),
             last_pass: state.health.last_pass(),
             failing_since: state.health.failing().map(|(since, _)| since),
         }
     }
 
     /// Counts `messages` as waiting until the reservation is dropped.
-    pub fn reserve(&self, messages: usize) -> Reservation {
-        self.0.state.lock().reserved += messages;
-        Reservation { dispatcher: self.clone(), messages }
+    pub fn reserve(&self, messages: usize, urgent: bool) -> Reservation {
+        self.0.state.lock().reserved[usize::from(urgent)] += messages;
+        Reservation { dispatcher: self.clone(), messages, urgent }
     }
 
     /// Opens a lane that wakes the calling thread.
-    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: &Permit, stop: &Stop) -> LaneHandle {
+    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: &Permit, stop: &Stop, urgent: bool) -> LaneHandle {
         let mut state = self.0.state.lock();
         state.lanes_opened += 1;
         let id = state.lanes_opened;
-        state.lanes.push(Lane::new(id, gateway, permit.clone(), stop.clone(), self.settings()));
+        let place = state.lanes.partition_point(|lane| lane.urgent || !urgent);
+        state
+            .lanes
+            .insert(place, Lane::new(id, gateway, permit.clone(), stop.clone(), urgent, self.settings()));
         LaneHandle { dispatcher: self.clone(), id }
     }
 
@@ -146,11 +183,12 @@ impl Dispatcher {
 pub(crate) struct Reservation {
     dispatcher: Dispatcher,
     messages: usize,
+    urgent: bool,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.dispatcher.0.state.lock().reserved -= self.messages;
+        self.dispatcher.0.state.lock().reserved[usize::from(self.urgent)] -= self.messages;
     }
 }
 
@@ -177,14 +215,16 @@ impl LaneHandle {
     }
 
     pub fn round(&self) -> Round {
-        let batch = self.dispatcher.settings().batch;
+        let (batch, paced) = (self.dispatcher.batch(), self.dispatcher.allowed_in(0.05));
         self.with(|state, lane, now| {
             let wanted = match state.health.is_probing() {
                 _ if state.health.opens_at() > now => 0,
                 true => batch,
-                false => state.health.limit() * batch,
+                false => paced.min(state.health.limit() * batch),
             };
-            let intended: usize = state.lanes.iter().map(Lane::intended).sum();
+            let urgent = state.lanes[lane].urgent;
+            let intended: usize =
+                state.lanes.iter().filter(|other| other.urgent || !urgent).map(Lane::intended).sum();
             let is_next = !state.lanes[..lane].iter().any(|earlier| !earlier.untried.is_empty());
             let allowance = if is_next { wanted.saturating_sub(intended) } else { 0 };
             state.lanes[lane].round(&state.health, allowance, now)
@@ -201,7 +241,7 @@ impl LaneHandle {
     }
 
     pub fn withdraw(&self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
-        self.with(|state, lane, _| state.lanes[lane].withdraw(unwanted))
+        self.with(|state, lane, _| state.lanes[lane].withdraw(|parcel| unwanted(parcel.place)))
     }
 
     pub fn close(&self) {
@@ -214,8 +254,10 @@ impl LaneHandle {
             // A lane that waits its turn behind others makes progress when they do.
             let in_line = !lane.untried.is_empty();
             let progress = lane.last_pass.max(health.last_pass().filter(|_| in_line)).unwrap_or(lane.opened);
-            let failure = lane.last_failure.max(health.failing().filter(|_| in_line).map(|(_, last)| last));
-            (failure? >= progress).then(|| Stall {
+            let failure = lane
+                .last_failure
+                .max(health.failing().filter(|_| in_line || health.opens_at() > now).map(|(_, last)| last));
+            (failure? >= progress && lane.waiting().next().is_some()).then(|| Stall {
                 lasted: now.saturating_duration_since(progress.max(lane.opened)),
                 outage: health
                     .failing()

@@ -150,7 +150,10 @@ impl Health {
     }
 
     fn passed(&mut self, sample: &Sample<'_>) {
-        if let Some(trouble) = self.trouble.take().filter(|trouble| trouble.announced) {
+        if let Some(trouble) = self.trouble.as_mut().filter(|_| sample.ended < self.not_before) {
+            // It was under way when the gateway asked for a pause, and says nothing about now.
+            trouble.last = sample.ended;
+        } else if let Some(trouble) = self.trouble.take().filter(|trouble| trouble.announced) {
             log::info!("{} is back after {:.1?}", self.name, sample.ended - trouble.since);
         }
         let started = self.last_pass.map_or(sample.started, |(latest, _)| latest.max(sample.started));

@@ -28,8 +28,10 @@ pub(crate) type Place = (usize, usize);
 
 pub(crate) struct Parcel {
     chunk: Arc<[Message]>,
-    place: Place,
+    pub(super) place: Place,
     tries: Tries,
+    /// No request for it starts after this, in microseconds since 1970.
+    deadline: Option<i64>,
     history: Option<Box<History>>,
 }
 
@@ -44,8 +46,8 @@ struct History {
 }
 
 impl Parcel {
-    pub fn new(chunk: Arc<[Message]>, place: Place, tries: Tries) -> Self {
-        Self { chunk, place, tries, history: None }
+    pub fn new(chunk: Arc<[Message]>, place: Place, tries: Tries, deadline: Option<i64>) -> Self {
+        Self { chunk, place, tries, deadline, history: None }
     }
 
     pub(super) fn message(&self) -> &Message {
@@ -54,6 +56,10 @@ impl Parcel {
 
     pub(super) fn is_untried(&self) -> bool {
         self.history.is_none() && self.tries.attempts == 0
+    }
+
+    fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| chrono::Utc::now().timestamp_micros() >= deadline)
     }
 
     fn width(&self) -> usize {
@@ -79,6 +85,8 @@ pub(super) struct Answer {
 pub(crate) struct Round {
     /// To be committed, and then acknowledged.
     pub events: Vec<(Place, Event)>,
+    /// Parcels that have left the lane because their deadline passed.
+    pub late: Vec<Place>,
     /// How long the step may sleep if there are none.
     pub rest: Duration,
     pub waiting: usize,
@@ -90,6 +98,7 @@ pub(super) struct Lane {
     pub id: u64,
     pub gateway: Arc<dyn Gateway>,
     pub permit: Permit,
+    pub urgent: bool,
     stop: Stop,
     owner: Thread,
     hold: bool,
@@ -105,6 +114,8 @@ pub(super) struct Lane {
     /// When the first of `events` came, and the first of those that are being committed.
     gathering_since: Option<Instant>,
     committing_since: Option<Instant>,
+    late: Vec<Place>,
+    swept: Instant,
     closed: bool,
     /// When a message of this lane last got through, and when one last failed.
     pub last_pass: Option<Instant>,
@@ -118,6 +129,7 @@ impl Lane {
         gateway: Arc<dyn Gateway>,
         permit: Permit,
         stop: Stop,
+        urgent: bool,
         settings: &GatewaySettings,
     ) -> Self {
         Self {
@@ -125,6 +137,9 @@ impl Lane {
             gateway,
             permit,
             stop,
+            urgent,
+            late: Vec::new(),
+            swept: Instant::now(),
             owner: std::thread::current(),
             hold: settings.on_unknown == OnUnknown::Hold,
             max_attempts: settings.max_attempts as u32,
@@ -173,8 +188,11 @@ impl Lane {
         let width = queue.front().map_or(0, Parcel::width);
         let alike = queue.iter().take(most.min(width)).take_while(|parcel| parcel.width() >= width).count();
         batch.extend(queue.drain(..alike));
-        self.in_flight += alike;
-        if self.hold && self.has_queue() {
+        let late: Vec<_> =
+            batch.extract_if(.., |parcel| parcel.is_late()).map(|parcel| parcel.place).collect();
+        self.late.extend(late);
+        self.in_flight += batch.len();
+        if self.hold && self.has_queue() || !self.late.is_empty() {
             self.owner.unpark();
         }
     }
@@ -237,6 +255,12 @@ impl Lane {
     /// `allowance` is how many more parcels may have their intent committed.
     pub fn round(&mut self, health: &Health, allowance: usize, now: Instant) -> Round {
         self.promote(health, now);
+        // While the gateway is paused no worker comes by to notice.
+        if now > self.swept + Duration::from_millis(500) {
+            self.swept = now;
+            let late = self.withdraw(Parcel::is_late);
+            self.late.extend(late);
+        }
         // Waiting until half are gone makes each commit worth a good many requests.
         if self.hold && allowance >= self.cleared.len() {
             for _ in 0..allowance {
@@ -256,7 +280,12 @@ impl Lane {
         let wake_at = self.delayed.iter().map(|(due, _)| *due).chain(commit_at).min();
         let waiting = self.waiting().count();
         Round {
-            is_empty: waiting == 0 && self.in_flight == 0 && events.is_empty() && self.events.is_empty(),
+            is_empty: waiting == 0
+                && self.in_flight == 0
+                && events.is_empty()
+                && self.events.is_empty()
+                && self.late.is_empty(),
+            late: std::mem::take(&mut self.late),
             rest: wake_at.map_or(idle, |at| idle.min(at.saturating_duration_since(now))),
             events,
             waiting,
@@ -301,12 +330,17 @@ impl Lane {
     }
 
     /// Takes back those of the waiting parcels that `unwanted` picks.
-    pub fn withdraw(&mut self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
-        let withdrawn = self.waiting().filter(|place| unwanted(*place)).collect();
+    pub fn withdraw(&mut self, unwanted: impl Fn(&Parcel) -> bool) -> Vec<Place> {
+        let mut withdrawn = Vec::new();
+        let mut keep = |parcel: &Parcel| {
+            let unwanted = unwanted(parcel);
+            withdrawn.extend(unwanted.then_some(parcel.place));
+            !unwanted
+        };
         for queue in [&mut self.untried, &mut self.retries, &mut self.cleared] {
-            queue.retain(|parcel| !unwanted(parcel.place));
+            queue.retain(&mut keep);
         }
-        self.delayed.retain(|(_, parcel)| !unwanted(parcel.place));
+        self.delayed.retain(|(_, parcel)| keep(parcel));
         withdrawn
     }
 

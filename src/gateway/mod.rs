@@ -6,37 +6,58 @@
 mod client;
 mod dispatcher;
 mod health;
-mod http;
+mod kind;
 mod lane;
 mod transport;
 mod worker;
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use ureq::http::{HeaderMap, Request, header};
 
-pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation};
+pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation, Stall};
+pub(crate) use kind::build;
 pub(crate) use lane::{Parcel, Place};
 
-use crate::config::{GatewaySettings, Kind};
 use crate::error::Result;
-use crate::message::Message;
+use crate::message::{Message, Receipt};
 
 /// A protocol for handing messages to a service over HTTP.
 pub trait Gateway: Send + Sync {
     /// The request for these messages: one, or up to `batch`. It is built anew for each try.
-    /// An error says what is wrong with a message, and rejects it.
-    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, String>;
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt>;
 
     /// What `reply` means for the messages of the request.
     fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
+
+    /// The final receipts in a call that the service made to `/receipts/NAME`.
+    fn receipts(&self, _call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        Err(BadCall::NotAuthentic)
+    }
 }
 
-pub(crate) fn build(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
-    match settings.kind {
-        Kind::Http => Ok(Arc::new(http::Http::new(settings)?)),
+/// Why there is no request.
+#[derive(Debug, Clone)]
+pub enum Unbuilt {
+    /// A message is wrong, and is rejected.
+    Wrong(String),
+    /// Nothing can be sent for now, as when there is no access token. All messages wait.
+    NotNow(String),
+}
+
+impl From<String> for Unbuilt {
+    fn from(cause: String) -> Self {
+        Self::Wrong(cause)
     }
+}
+
+/// Why a call with receipts is refused.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum BadCall {
+    /// Its secret or signature is wrong, or the gateway has none to check it with.
+    NotAuthentic,
+    /// It is not in the service's format.
+    Unreadable,
 }
 
 /// What a reply means for a message.
@@ -99,6 +120,11 @@ impl Reply {
         let encoding =
             charset.and_then(|(_, name)| encoding_rs::Encoding::for_label(name.trim_matches('"').as_bytes()));
         encoding.unwrap_or(encoding_rs::UTF_8).decode(&self.body).0.trim().to_owned().into()
+    }
+
+    /// The body as JSON. It is null if it is none.
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_str(&self.text()).unwrap_or_default()
     }
 
     /// How long the gateway asked to be left alone, capped in case it is mistaken.

@@ -55,13 +55,17 @@ impl<In: Transport, C: Connector<In>> Connector<In> for Shared<C> {
 }
 
 #[derive(Debug)]
-pub(super) struct Tuning;
+pub(super) struct Tuning<C>(pub C);
 
-impl<In: Transport> Connector<In> for Tuning {
-    type Out = Tuned<In>;
+impl<C: Connector> Connector for Tuning<C> {
+    type Out = Tuned<C::Out>;
 
-    fn connect(&self, _: &ConnectionDetails<'_>, inner: Option<In>) -> Result<Option<Tuned<In>>, Error> {
-        Ok(inner.map(|inner| Tuned { inner, unsent: Vec::new(), last_read: Instant::now() }))
+    fn connect(&self, details: &ConnectionDetails<'_>, _: Option<()>) -> Result<Option<Self::Out>, Error> {
+        // What is said to a proxy on the way is not yet the request.
+        let before = EXCHANGE.get();
+        let connected = self.0.connect(details, None);
+        EXCHANGE.set(before);
+        Ok(connected?.map(|inner| Tuned { inner, unsent: Vec::new(), last_read: Instant::now() }))
     }
 }
 

@@ -9,7 +9,7 @@ use super::client::Client;
 use super::dispatcher::{Dispatcher, State, Turn};
 use super::health::Sample;
 use super::lane::{Answer, Parcel};
-use super::{Gateway, Judgement, Verdict};
+use super::{Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::Message;
 use crate::secret;
 
@@ -35,10 +35,13 @@ fn work(dispatcher: &Dispatcher) {
     while let Some((lane, not_after, started)) = await_turn(dispatcher, &mut state) {
         let probing = state.health.is_probing();
         let lane = &mut state.lanes[lane];
-        lane.take(shared.settings.batch, probing, &mut parcels);
+        lane.take(dispatcher.batch(), probing, &mut parcels);
+        if parcels.is_empty() {
+            continue;
+        }
         let (lane, gateway) = (lane.id, lane.gateway.clone());
         state.requests += 1;
-        state.health.starting(started);
+        state.starting(started, parcels.len(), shared.settings.rate);
         dispatcher.rouse(&mut state, started);
 
         let (ended, wall_micros) = MutexGuard::unlocked(&mut state, || {
@@ -108,7 +111,11 @@ impl Tried {
         self.retry_after = None;
         let request = match gateway.request(messages) {
             Ok(request) => request,
-            Err(cause) => {
+            Err(Unbuilt::NotNow(cause)) => {
+                self.summary = secret::mask(&cause).into_owned();
+                return self.all(Verdict::Refused, &cause, messages.len(), true);
+            }
+            Err(Unbuilt::Wrong(cause)) => {
                 return self.all(
                     Verdict::Rejected,
                     &format!("cannot be rendered: {cause}"),

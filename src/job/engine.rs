@@ -69,7 +69,7 @@ pub(super) fn execute<C>(
         let current = execution.steps.last_mut().expect("just pushed");
         let failure = step.run(shared, current).err();
         end(&mut current.run, failure.as_ref());
-        if failure.is_some() && matches!(error, None | Some(Error::Stopped)) {
+        if failure.is_some() && error.as_ref().is_none_or(Error::is_stop) {
             error = failure.map(|failure| failure.about(step.name()));
         }
     }
@@ -81,7 +81,7 @@ pub(super) fn execute<C>(
 fn end(run: &mut Run, error: Option<&Error>) {
     match error {
         None => run.end(BatchStatus::Completed, ""),
-        Some(stop @ Error::Stopped) => run.end(BatchStatus::Stopped, &stop.to_string()),
+        Some(stop) if stop.is_stop() => run.end(BatchStatus::Stopped, &stop.to_string()),
         Some(error) => run.end(BatchStatus::Failed, &error.to_string()),
     }
 }
@@ -90,8 +90,9 @@ fn end(run: &mut Run, error: Option<&Error>) {
 fn retry(instance: &Instance, error: Option<&Error>) -> Retry {
     let own_fault = matches!(error, Some(Error::Failed(_) | Error::Duplicate(_) | Error::Usage(_)));
     let failures = instance.failures + u32::from(own_fault);
-    let after = match failures.checked_sub(PROMPT_RESTARTS) {
-        Some(late @ 1..) if own_fault => RESTART.after(late),
+    let after = match (error, failures.checked_sub(PROMPT_RESTARTS)) {
+        (Some(Error::OutsideWindow(closed_for)), _) => *closed_for,
+        (_, Some(late @ 1..)) if own_fault => RESTART.after(late),
         _ => Duration::ZERO,
     };
     Retry { failures, after }

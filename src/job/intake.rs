@@ -9,7 +9,7 @@ use crate::config::{Misfire, Schedule};
 use crate::error::Result;
 use crate::message::{Key, Message};
 use crate::repository::{Lease, Origin, Parameter, Parameters};
-use crate::step::{Reader, Relay, Room};
+use crate::step::{Reader, Relay, Want};
 
 pub(super) enum Trigger {
     /// Nothing new is taken on.
@@ -87,7 +87,7 @@ impl Trigger {
         }
     }
 
-    pub fn look(&mut self, relay: &Relay, lease: &Lease, reader: &Reader, room: Room) -> Result<Found> {
+    pub fn look(&mut self, relay: &Relay, lease: &Lease, reader: &Reader, want: Want<'_>) -> Result<Found> {
         let poll = match self {
             Self::Done => return Ok(Found::Nothing),
             Self::Instance(_) => {
@@ -101,7 +101,7 @@ impl Trigger {
             }
             Self::Poll { at } => {
                 let started = Instant::now();
-                let Some(poll) = reader.poll(relay, lease, room, None)? else { return Ok(Found::QueueFull) };
+                let Some(poll) = reader.poll(relay, lease, want)? else { return Ok(Found::QueueFull) };
                 *at = if poll.more { started } else { started + relay.settings.poll_interval };
                 poll
             }
@@ -109,7 +109,8 @@ impl Trigger {
                 if through.is_none() {
                     *through = relay.source.last_key()?;
                 }
-                let Some(poll) = reader.poll(relay, lease, room, through.as_ref())? else {
+                let Some(poll) = reader.poll(relay, lease, Want { through: through.as_ref(), ..want })?
+                else {
                     return Ok(Found::QueueFull);
                 };
                 if !poll.more {

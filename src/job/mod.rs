@@ -9,11 +9,13 @@ mod alarm;
 mod engine;
 mod intake;
 mod launch;
+mod pacing;
 mod restarts;
 mod serve;
 mod summary;
 mod supervisor;
 mod tenure;
+mod wiring;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,15 +26,12 @@ use parking_lot::Mutex;
 use self::launch::Launch;
 pub use self::summary::Summary;
 use self::supervisor::{Goal, Supervisor};
-use crate::config::{Config, JobSettings};
-use crate::error::{Error, Result, suggest};
-use crate::gateway::{self, Dispatcher};
-use crate::logs::Traffic;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::gateway::{Dispatcher, Gateway};
 use crate::repository::{Node, Origin, Parameters, Repository};
 use crate::source::{Source, Table};
-use crate::step::Relay;
 use crate::stop::{Patience, Stop};
-use crate::template::Variables;
 
 /// How far a run has come, for a progress bar.
 #[derive(Debug, Clone, Default)]
@@ -54,6 +53,8 @@ pub struct Pitcher {
     stop: Stop,
     node: Node,
     meter: Option<Meter>,
+    own_sources: HashMap<String, Arc<dyn Source>>,
+    own_gateways: HashMap<String, Arc<dyn Gateway>>,
     /// Jobs that share a gateway share its limits.
     dispatchers: Mutex<HashMap<String, Dispatcher>>,
 }
@@ -66,8 +67,23 @@ impl Pitcher {
             stop: Stop::default(),
             node: Node::this_process(),
             meter: None,
+            own_sources: HashMap::new(),
+            own_gateways: HashMap::new(),
             dispatchers: Mutex::default(),
         }
+    }
+
+    /// Has `job` read from `source`. Its config then needs no `[jobs.NAME.source]`.
+    pub fn with_source(mut self, job: &str, source: impl Source + 'static) -> Self {
+        self.own_sources.insert(job.to_owned(), Arc::new(source));
+        self
+    }
+
+    /// Has `gateway` build the requests and judge the replies of `[gateways.NAME]`, whose limits,
+    /// rules and TLS settings still hold.
+    pub fn with_gateway(mut self, name: &str, gateway: impl Gateway + 'static) -> Self {
+        self.own_gateways.insert(name.to_owned(), Arc::new(gateway));
+        self
     }
 
     /// Asking this for a stop lets the requests in flight finish, and ends the run.
@@ -128,7 +144,8 @@ impl Pitcher {
 
     /// The SQL for a PostgreSQL trigger that wakes `job` as soon as a row is committed.
     pub fn notify_trigger(&self, job: &str) -> Result<String> {
-        let trigger = self.table(self.config.job(job)?, &self.one_shot())?.notify_trigger();
+        let trigger = Table::open(self.config.job(job)?, &self.one_shot(), self.config.repository.lease)?
+            .notify_trigger();
         trigger.ok_or_else(|| {
             Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned())
         })
@@ -140,42 +157,5 @@ impl Pitcher {
 
     fn one_shot(&self) -> Patience {
         Patience::one_shot(self.stop.clone())
-    }
-
-    fn table(&self, job: &JobSettings, patience: &Patience) -> Result<Table> {
-        Table::open(&job.source, &job.place.child("source"), patience, self.config.repository.lease)
-    }
-
-    fn relay(&self, job: &JobSettings, patience: &Patience) -> Result<Relay> {
-        let settings = &self.config.gateways[&job.gateway];
-        let (gateway, source) = (gateway::build(settings)?, Arc::new(self.table(job, patience)?));
-        let columns = source.columns();
-        let templates = settings.templates();
-        let variables = templates
-            .iter()
-            .flat_map(|(place, template)| template.variables().iter().map(move |name| (place.clone(), name)));
-        let variables = variables.filter(|(_, name)| !Variables::BUILT_IN.contains(&name.as_str()));
-        let recipient = job.recipient.iter().map(|name| (job.place.child("recipient"), name));
-        if let Some((place, name)) = variables.chain(recipient).find(|(_, name)| !columns.contains(name)) {
-            let known = suggest(name, columns.iter().map(String::as_str));
-            return Err(place.error(format!("`{}` has no column `{name}`. {known}", job.source.table)));
-        }
-        if settings.batch > 1 && settings.body.is_none() && columns.iter().any(|name| name == "message_id") {
-            let cause = "a batch adds `message_id` to each row, which has that column already. Give the gateway a `body`";
-            return Err(settings.place.child("batch").error(cause));
-        }
-        let dispatcher = match self.dispatchers.lock().entry(job.gateway.clone()) {
-            std::collections::hash_map::Entry::Occupied(known) => known.get().clone(),
-            std::collections::hash_map::Entry::Vacant(new) => new.insert(Dispatcher::new(settings)?).clone(),
-        };
-        Ok(Relay {
-            settings: job.clone(),
-            source,
-            gateway,
-            dispatcher,
-            traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
-            patience: patience.clone(),
-            ended: self.meter.clone().unwrap_or_default().ended,
-        })
     }
 }

@@ -79,7 +79,8 @@ impl Restarts {
         (!needs_room(open) || !others_running).then(|| self.waiting.remove(place).1.instance)
     }
 
-    pub fn len(&self) -> usize {
-        self.waiting.len()
+    /// How many wait because they failed, and not for a sending window.
+    pub fn failed(&self) -> usize {
+        self.waiting.iter().filter(|(_, open)| open.instance.failures > 0 || open.due_in_ms <= 0).count()
     }
 }

@@ -47,7 +47,7 @@ impl Summary {
     }
 
     pub(super) fn fail(&mut self, error: Error) {
-        if !matches!(error, Error::Stopped) {
+        if !error.is_stop() {
             self.error.get_or_insert(error);
         }
     }

@@ -1,8 +1,4 @@
-//! Decides when a relay's cycles start, and runs each on a thread of its own.
-//!
-//! Cycles overlap: the next is read while the gateway still has about half a second of work. While
-//! nothing gets through, a new one starts only to give the probes an untried message, and ever
-//! more rarely, so that an outage does not fill the history.
+//! Decides when a relay's cycles start, and runs each on a thread of its own, so that they overlap.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,23 +9,20 @@ use std::time::{Duration, Instant};
 use super::engine::{self, Ended};
 use super::intake::{Found, Trigger};
 use super::launch::Launch;
+use super::pacing::{Admission, CYCLE, Pacing};
 use super::restarts::{Policy, Restarts};
 use super::summary::{self, Summary};
-use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::gateway::Demand;
 use crate::message::Message;
 use crate::repository::{BatchStatus, Lease};
-use crate::step::{self, Cycle, Reader, Relay, Room, Tally};
+use crate::step::{self, Cycle, Order, Reader, Relay, Tally, Want};
 
-const CYCLE: Room = Room { rows: 5000, bytes: 4 << 20 };
 /// The payloads of all running cycles together.
 const MOST_BYTES: usize = 32 << 20;
 const MOST_CYCLES: usize = 64;
 const MOST_RESTARTS: usize = 8;
 /// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
 const MOST_STUCK_ROWS: usize = 1000;
-const IN_OUTAGE: Backoff = Backoff { first: Duration::from_millis(200), most: Duration::from_secs(30) };
 /// How long a daemon's restart goes on probing a gateway that is away.
 const LONG_ENDURANCE: Duration = Duration::from_secs(60);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(3);
@@ -54,32 +47,10 @@ struct Running {
 /// An instance's id, and how its execution ended.
 type Report = (i64, Result<Ended>, Tally);
 
-/// Spaces out the cycles that start while the gateway has not shown that it works.
-#[derive(Default)]
-struct Caution {
-    started: u32,
-    next: Option<Instant>,
-    last_pass: Option<Instant>,
-}
-
-impl Caution {
-    fn allows(&mut self, demand: &Demand) -> bool {
-        if demand.last_pass != self.last_pass {
-            *self = Self { last_pass: demand.last_pass, ..Self::default() };
-        }
-        match demand.last_pass.is_some() && demand.failing_since.is_none() {
-            true => demand.untried < demand.portion.min(CYCLE.rows),
-            false => {
-                self.started == 0
-                    || demand.untried == 0 && self.next.is_none_or(|next| next <= Instant::now())
-            }
-        }
-    }
-
-    fn note_start(&mut self, demand: &Demand) {
-        self.started += 1;
-        self.next = demand.failing_since.map(|_| Instant::now() + IN_OUTAGE.after(self.started));
-    }
+/// One stream of new cycles: that of the usual rows, or that of the urgent ones.
+struct Intake<'a> {
+    trigger: Trigger,
+    pacing: Pacing<'a>,
 }
 
 pub(super) struct Supervisor<'s, 'e> {
@@ -90,11 +61,12 @@ pub(super) struct Supervisor<'s, 'e> {
     reports: Sender<Report>,
     running: HashMap<i64, Running>,
     restarts: Restarts,
-    trigger: Trigger,
+    /// The usual, and the urgent.
+    intakes: [Intake<'e>; 2],
     /// A restart may find its row edited, and that row is read only once its key is free.
     second_pass: bool,
-    restart_caution: Caution,
-    read_caution: Caution,
+    restart_pacing: Pacing<'e>,
+    order: Option<&'e Order>,
     stuck_rows: HashMap<i64, usize>,
     claimed: Option<Instant>,
     summary: Summary,
@@ -110,7 +82,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             Goal::Instance(launch) => (Policy::None, Trigger::Instance(launch), None),
             Goal::Serve(bell) => (Policy::Always, Trigger::standing(relay, lease)?, Some(bell)),
         };
+        let polls = matches!(trigger, Trigger::Pass { .. } | Trigger::Poll { .. });
+        let urgent =
+            if polls && relay.source.has_urgent() { Trigger::Poll { at: started } } else { Trigger::Done };
         let restarts = Restarts::load(lease, policy)?;
+        let order = relay.settings.ordered.as_ref().map(Order::new);
+        if let Some(order) = &order {
+            let open = lease.repository().open_instances(lease.job())?;
+            open.iter().filter(|open| !open.has_dispatched).for_each(|open| order.expect(open.instance.id));
+        }
         let mut summary = thread::scope(|scope| {
             let (reports, inbox) = mpsc::channel();
             let mut supervisor = Supervisor {
@@ -122,9 +102,12 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 running: HashMap::new(),
                 second_pass: policy == Policy::Due && restarts.is_due(),
                 restarts,
-                trigger,
-                restart_caution: Caution::default(),
-                read_caution: Caution::default(),
+                intakes: [
+                    Intake { trigger, pacing: Pacing::new(relay, false) },
+                    Intake { trigger: urgent, pacing: Pacing::new(relay, true) },
+                ],
+                restart_pacing: Pacing::new(relay, false),
+                order: order.as_ref(),
                 stuck_rows: HashMap::new(),
                 claimed: None,
                 summary: Summary::new(lease.job()),
@@ -147,27 +130,36 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             if let Some(bell) = bell {
                 self.claim()?;
                 if bell.swap(false, Ordering::SeqCst) {
-                    self.trigger.ring(self.relay);
+                    self.intakes.iter_mut().for_each(|intake| intake.trigger.ring(self.relay));
                 }
-            }
-            let demand = self.relay.dispatcher.demand();
-            if bell.is_none() && self.is_outage(&demand) {
+            } else if self.restart_pacing.all_failing()
+                && matches!(self.summary.error, Some(Error::Unavailable(_)))
+            {
+                // A one-shot command does not wait out an outage.
                 break;
             }
-            if self.start_restart(&demand)? | self.start_new(&demand)? {
+            if self.start_restart()? | self.start_new(true)? | self.start_new(false)? {
+                continue;
+            }
+            if bell.is_none() && self.running.is_empty() && !self.restarts.is_due() {
+                match (&self.intakes[0].trigger, std::mem::take(&mut self.second_pass)) {
+                    (Trigger::Done, true) => {
+                        self.intakes[0].trigger = Trigger::Pass { through: None };
+                        self.intakes[1].trigger.ring(self.relay);
+                    }
+                    (Trigger::Done, false) => break,
+                    (_, second_pass) => self.second_pass = second_pass,
+                }
                 continue;
             }
             let now = Instant::now();
-            let due = [self.trigger.due_at(now), self.restarts.next_due()].into_iter().flatten().min();
-            if bell.is_none() && self.running.is_empty() && !self.restarts.is_due() {
-                match (&self.trigger, std::mem::take(&mut self.second_pass)) {
-                    (Trigger::Done, true) => self.trigger = Trigger::Pass { through: None },
-                    (Trigger::Done, false) => break,
-                    _ => {}
-                }
-                continue;
-            }
-            let blocked = if demand.failing_since.is_some() { TICK * 10 } else { TICK };
+            let due = self
+                .intakes
+                .iter()
+                .filter_map(|intake| intake.trigger.due_at(now))
+                .chain(self.restarts.next_due())
+                .min();
+            let blocked = if self.restart_pacing.any_failing() { TICK * 10 } else { TICK };
             let rest = due
                 .map(|due| due.checked_duration_since(now).filter(|rest| !rest.is_zero()).unwrap_or(blocked));
             stop.park(rest.unwrap_or(Duration::MAX).min(Duration::from_secs(1)));
@@ -175,22 +167,20 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(())
     }
 
-    /// Whether a one-shot command has met an outage, which it does not wait out.
-    fn is_outage(&self, demand: &Demand) -> bool {
-        demand.failing_since.is_some() && matches!(self.summary.error, Some(Error::Unavailable(_)))
-    }
-
-    fn start_restart(&mut self, demand: &Demand) -> Result<bool> {
+    fn start_restart(&mut self) -> Result<bool> {
         let restarting = self.running.values().filter(|running| running.is_restart).count();
-        let allowed = self.restart_caution.allows(demand) && restarting < MOST_RESTARTS || restarting == 0;
+        let mut is_admitted = || {
+            self.restart_pacing.admit(restarting == 0).is_some_and(|admission| admission.not_for.is_empty())
+        };
+        let allowed = self.restarts.is_due() && restarting < MOST_RESTARTS && is_admitted();
         let Some(instance) = allowed.then(|| self.restarts.take_due(restarting > 0)).flatten() else {
             return Ok(false);
         };
         let id = instance.id;
         match Launch::restart(self.lease.repository(), instance) {
             Ok(launch) => {
-                self.restart_caution.note_start(demand);
-                self.start(launch, None, demand)?;
+                self.restart_pacing.started(None);
+                self.start(launch, None)?;
             }
             Err(Error::AlreadyComplete(_)) => self.lease.forget(id)?,
             Err(refusal @ (Error::RunningElsewhere(_) | Error::Failed(_))) => {
@@ -202,28 +192,30 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(true)
     }
 
-    fn start_new(&mut self, demand: &Demand) -> Result<bool> {
-        let now = Instant::now();
-        if self.trigger.due_at(now).is_none_or(|due| due > now) {
+    fn start_new(&mut self, urgent: bool) -> Result<bool> {
+        let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[usize::from(urgent)]);
+        let is_due = trigger.due_at(now).is_some_and(|due| due <= now);
+        let Some(Admission { room, not_for }) =
+            is_due.then(|| pacing.admit(self.running.is_empty())).flatten()
+        else {
             return Ok(false);
-        }
-        let bytes: usize = self.running.values().map(|running| running.bytes).sum();
-        let has_room = self.running.len() < MOST_CYCLES
-            && bytes + CYCLE.bytes <= MOST_BYTES
+        };
+        // Urgent cycles may use the last part of each limit.
+        let (cycles, bytes) =
+            if urgent { (MOST_CYCLES, MOST_BYTES) } else { (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes) };
+        let has_room = self.running.len() < cycles
+            && self.running.values().map(|running| running.bytes).sum::<usize>() + CYCLE.bytes <= bytes
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
-        if !self.read_caution.allows(demand) && !self.running.is_empty() {
-            return Ok(false);
-        }
-        let rows = demand.portion.min(CYCLE.rows).min(self.relay.settings.max_queue_size.div_ceil(4));
-        let found = match has_room {
-            true => self.trigger.look(self.relay, self.lease, self.reader, Room { rows, ..CYCLE })?,
-            false => Found::QueueFull,
-        };
-        match found {
+        let want = Want { room, urgent, through: None, not_for: &not_for };
+        match if has_room {
+            trigger.look(self.relay, self.lease, self.reader, want)?
+        } else {
+            Found::QueueFull
+        } {
             Found::Work(launch, polled) => {
-                self.read_caution.note_start(demand);
-                self.start(launch, polled, demand)?;
+                pacing.started(polled.as_deref());
+                self.start(launch, polled)?;
                 Ok(true)
             }
             Found::QueueFull
@@ -231,7 +223,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             {
                 self.summary
                     .fail(Error::Failed("rows still wait, because failed cycles fill the queue".to_owned()));
-                (self.trigger, self.second_pass) = (Trigger::Done, false);
+                (*trigger, self.second_pass) = (Trigger::Done, false);
                 Ok(false)
             }
             Found::QueueFull | Found::Nothing => Ok(false),
@@ -246,18 +238,21 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(())
     }
 
-    fn start(&mut self, launch: Launch, polled: Option<Vec<Message>>, demand: &Demand) -> Result<()> {
+    fn start(&mut self, launch: Launch, polled: Option<Vec<Message>>) -> Result<()> {
         self.claim()?;
         let (relay, lease, reader, id) = (self.relay, self.lease, self.reader, launch.instance.id);
         let is_restart = !launch.instance.is_new;
         let messages = polled.as_deref().unwrap_or_default();
-        let (rows, bytes) = (messages.len(), messages.iter().map(|message| message.row.payload.len()).sum());
+        let (rows, bytes) = (messages.len(), messages.iter().map(|message| message.size()).sum());
+        let urgent = messages.first().is_some_and(|message| message.row.urgent);
         self.running.insert(id, Running { bytes, is_restart, takes_all: polled.is_none() && !is_restart });
         let mut cycle = Cycle::new(relay, lease, reader, id);
         cycle.polled = polled;
         cycle.is_restart = is_restart;
-        cycle.reservation = Some(relay.dispatcher.reserve(rows.max(1)));
-        if relay.patience.endless && is_restart && demand.failing_since.is_some() {
+        cycle.order = self.order;
+        self.order.filter(|_| !is_restart).inspect(|order| order.expect(id));
+        cycle.reservation = Some(relay.outlets.all[0].dispatcher.reserve(rows.max(1), urgent));
+        if relay.patience.endless && is_restart && self.restart_pacing.any_failing() {
             cycle.endurance = LONG_ENDURANCE;
         }
         let (reports, supervisor) = (self.reports.clone(), thread::current());
@@ -297,8 +292,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         self.summary.add(status, &tally);
         self.stuck_rows.insert(id, tally.stuck);
         self.stuck_rows.retain(|_, rows| *rows > 0);
-        let outage = matches!(error, Some(Error::Unavailable(_)))
-            && self.relay.dispatcher.demand().failing_since.is_some();
+        let outage = matches!(error, Some(Error::Unavailable(_))) && self.restart_pacing.any_failing();
         self.restarts.ended(self.lease, id, error.is_none(), outage)?;
         error.into_iter().for_each(|error| self.summary.fail(error));
         Ok(())
@@ -311,8 +305,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             Ok(()) if self.relay.patience.stop.is_requested() => return Ok(self.summary),
             Ok(()) => {}
         }
-        if self.restarts.len() > 0 {
-            let count = self.restarts.len();
+        if let count @ 1.. = self.restarts.failed() {
             self.summary.fail(Error::Failed(format!(
                 "{count} failed cycle(s) are not due yet. restart-failed runs them now"
             )));

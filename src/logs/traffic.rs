@@ -1,18 +1,20 @@
-//! A JSON line for each message that ends. Recipients are masked, and text is left out.
+//! A JSON line for each message that ends, and for each call with receipts. Recipients are masked, and text is left out.
 
 use chrono::{DateTime, Local, SecondsFormat};
 use parking_lot::Mutex;
 use serde::Serialize;
+use serde_json::json;
 
 use super::daily::DailyFile;
 use crate::config::{JobSettings, LogSettings};
 use crate::error::Result;
-use crate::message::{Message, Outcome, Status};
+use crate::message::{Ended, Receipt, Status};
 use crate::template::Variables;
 
 pub(crate) struct Traffic {
     sent: Mutex<DailyFile>,
     failed: Mutex<DailyFile>,
+    webhook: Mutex<DailyFile>,
 }
 
 #[derive(Serialize)]
@@ -33,21 +35,25 @@ struct Line<'a> {
 
 impl Traffic {
     pub fn open(settings: &LogSettings) -> Result<Option<Self>> {
-        let (sent, failed) =
-            (DailyFile::open(settings, "sent", "jsonl")?, DailyFile::open(settings, "failed", "jsonl")?);
-        Ok(sent.zip(failed).map(|(sent, failed)| Self { sent: sent.into(), failed: failed.into() }))
+        let open = |stem| DailyFile::open(settings, stem, "jsonl").map(|file| file.map(Mutex::new));
+        let files = open("sent")?.zip(open("failed")?).zip(open("webhook")?);
+        Ok(files.map(|((sent, failed), webhook)| Self { sent, failed, webhook }))
     }
 
-    pub fn messages<'a>(
-        &self,
-        job: &JobSettings,
-        instance: i64,
-        ended: impl Iterator<Item = (&'a Message, &'a Outcome)>,
-    ) {
+    pub fn webhook(&self, gateway: &str, answer: u16, receipts: &[Receipt]) {
+        let time = Local::now().to_rfc3339_opts(SecondsFormat::Millis, false);
+        let receipt =
+            |receipt: &Receipt| json!({ "message_id": receipt.message_id, "status": receipt.status() });
+        let receipts: Vec<_> = receipts.iter().map(receipt).collect();
+        let line = json!({ "time": time, "gateway": gateway, "answer": answer, "receipts": receipts });
+        self.webhook.lock().append(format!("{line}\n").as_bytes());
+    }
+
+    pub fn messages<'a>(&self, job: &JobSettings, instance: i64, ended: impl Iterator<Item = Ended<'a>>) {
         let variables: Variables = job.recipient.iter().collect();
         let offset = *Local::now().offset();
         let (mut sent, mut failed) = (Vec::new(), Vec::new());
-        for (message, outcome) in ended {
+        for Ended { message, outcome, gateway } in ended {
             let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
             let to = job.recipient.as_ref().and_then(|column| variables.of(message).text(column).ok());
             let mut key = message.row.key.to_string();
@@ -61,7 +67,7 @@ impl Traffic {
                 instance,
                 message_id: message.id,
                 key,
-                gateway: &job.gateway,
+                gateway,
                 status: outcome.status,
                 attempts: outcome.attempts,
                 to: to.as_deref().map(mask),

@@ -58,6 +58,8 @@ pub(crate) struct OpenInstance {
     pub due_in_ms: i64,
     /// Whether its `read` step has completed.
     pub has_read: bool,
+    /// Whether its `dispatch` step has.
+    pub has_dispatched: bool,
 }
 
 impl Repository {
@@ -79,7 +81,7 @@ impl Repository {
                 "SELECT job_instance_id, origin, failures, retry_ms - {}, \
                  (SELECT COUNT(*) FROM BATCH_JOB_EXECUTION e \
                   JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
-                  WHERE e.JOB_INSTANCE_ID = p.job_instance_id AND s.STEP_NAME = 'read' \
+                  WHERE e.JOB_INSTANCE_ID = p.job_instance_id AND s.STEP_NAME IN ('read', 'dispatch') \
                   AND s.STATUS = 'COMPLETED') FROM pitcher_instance p \
                  WHERE {OPEN} ORDER BY job_instance_id",
                 self.db.dialect().now_millis()
@@ -92,6 +94,7 @@ impl Repository {
                     instance: read_instance(row)?,
                     due_in_ms: row.int(3)?,
                     has_read: row.int(4)? > 0,
+                    has_dispatched: row.int(4)? > 1,
                 })
             })
         })

@@ -12,6 +12,7 @@ mod node;
 mod parameters;
 mod prune;
 mod queue;
+mod receipt;
 mod record;
 mod result;
 mod schedule;
@@ -26,7 +27,7 @@ pub(crate) use instance::{Instance, OpenInstance, Origin, Retry};
 pub(crate) use lease::{Bid, Lease};
 pub(crate) use node::Node;
 pub use parameters::{Parameter, Parameters};
-pub(crate) use queue::Chunk;
+pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
 
 use crate::config::RepositorySettings;

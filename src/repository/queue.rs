@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::{Lease, Repository, Writes};
 use crate::db::{Connection, Value, Values, sql};
 use crate::error::{Error, Result};
-use crate::message::{Event, Message, Outcome, Tries};
+use crate::message::{self, Ended, Event, Message, Outcome, Tries};
 
 const FORMAT: u8 = 1;
 const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
@@ -25,6 +25,7 @@ pub(crate) struct Progress {
     pub outcome: Option<Outcome>,
     pub removed: bool,
     pub recorded: bool,
+    pub gateway: Option<Box<str>>,
 }
 
 impl Progress {
@@ -64,14 +65,24 @@ impl Chunk {
         self.apply(index, event);
     }
 
-    /// The indices of the messages that have an outcome, and for which `done` is false.
-    pub fn ended_but_not(&self, done: impl Fn(&Progress) -> bool) -> Vec<usize> {
-        let is_due = |index: &usize| self.progress[*index].outcome.is_some() && !done(&self.progress[*index]);
-        (0..self.progress.len()).filter(is_due).collect()
+    /// The indices of each row's messages.
+    pub fn rows(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        message::rows(&self.messages)
     }
 
-    pub fn ended(&self, index: usize) -> (&Message, &Outcome) {
-        (&self.messages[index], self.progress[index].outcome.as_ref().expect("a message that has ended"))
+    /// `None` while the message has no outcome. `gateway` is the job's own.
+    pub fn ended<'a>(&'a self, index: usize, gateway: &'a str) -> Option<Ended<'a>> {
+        let progress = &self.progress[index];
+        let gateway = progress.gateway.as_deref().unwrap_or(gateway);
+        Some(Ended { message: &self.messages[index], outcome: progress.outcome.as_ref()?, gateway })
+    }
+
+    /// The first message of each row that is settled, or of each that is not.
+    pub fn holders(&self, settled: bool) -> impl Iterator<Item = &Message> {
+        let wanted = move |row: &std::ops::Range<usize>| {
+            self.progress[row.clone()].iter().all(Progress::is_settled) == settled
+        };
+        self.rows().filter(wanted).map(|row| &self.messages[row.start])
     }
 
     pub fn unsettled(&self) -> usize {
@@ -90,6 +101,7 @@ impl Chunk {
             Event::Ended(outcome) => progress.outcome = Some(outcome),
             Event::Removed => progress.removed = true,
             Event::Recorded => progress.recorded = true,
+            Event::Routed(gateway) => *progress = Progress { gateway: Some(gateway), ..Progress::default() },
         }
     }
 

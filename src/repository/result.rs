@@ -1,9 +1,9 @@
 //! `pitcher_result`: a row for each message that has ended.
 
 use super::{Chunk, Lease};
-use crate::db::{Value, Values};
+use crate::db::{Connection, Value, Values};
 use crate::error::Result;
-use crate::message::Key;
+use crate::message::{Ended, Key};
 
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;
@@ -13,26 +13,36 @@ impl Lease {
     pub(crate) fn complete(&self, chunk: &mut Chunk, gateway: &str, indices: &[usize]) -> Result<()> {
         self.settle(chunk, |connection, chunk| {
             indices.chunks(ROWS_A_STATEMENT).try_for_each(|indices| {
-                let messages = || indices.iter().map(|index| chunk.ended(*index).0);
-                let outcomes = || indices.iter().map(|index| chunk.ended(*index).1);
-                connection.insert_all(
-                    "pitcher_result",
-                    vec![
-                        ("message_id", Values::each(messages().map(|message| message.id))),
-                        ("job_name", Values::same(self.job())),
-                        ("job_instance_id", Values::same(chunk.instance_id)),
-                        ("source_key", Values::each(messages().map(|message| key_text(&message.row.key)))),
-                        ("status", Values::each(outcomes().map(|outcome| outcome.status.name()))),
-                        ("gateway", Values::same(gateway)),
-                        ("attempts", Values::each(outcomes().map(|outcome| outcome.attempts))),
-                        ("response", Values::each(outcomes().map(|outcome| &*outcome.response))),
-                        ("payload", Values::each(messages().map(|message| &*message.row.payload))),
-                        ("completed_at", Values::each(outcomes().map(|outcome| Value::Instant(outcome.at)))),
-                    ],
-                )
+                let ended: Vec<_> = indices.iter().filter_map(|index| chunk.ended(*index, gateway)).collect();
+                insert(connection, self.job(), chunk.instance_id, &ended)
             })
         })
     }
+}
+
+fn insert(connection: &mut Connection, job: &str, instance_id: i64, ended: &[Ended<'_>]) -> Result<()> {
+    let (messages, outcomes) = (ended.iter().map(|one| one.message), ended.iter().map(|one| one.outcome));
+    let gateways = match ended {
+        [first, rest @ ..] if rest.iter().all(|one| one.gateway == first.gateway) => {
+            Values::same(first.gateway)
+        }
+        _ => Values::each(ended.iter().map(|one| one.gateway)),
+    };
+    connection.insert_all(
+        "pitcher_result",
+        vec![
+            ("message_id", Values::each(messages.clone().map(|message| message.id))),
+            ("job_name", Values::same(job)),
+            ("job_instance_id", Values::same(instance_id)),
+            ("source_key", Values::each(messages.clone().map(|message| key_text(&message.row.key)))),
+            ("status", Values::each(outcomes.clone().map(|outcome| outcome.status.name()))),
+            ("gateway", gateways),
+            ("attempts", Values::each(outcomes.clone().map(|outcome| outcome.attempts))),
+            ("response", Values::each(outcomes.clone().map(|outcome| &*outcome.response))),
+            ("payload", Values::each(messages.map(|message| message.payload()))),
+            ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
+        ],
+    )
 }
 
 /// PostgreSQL stores no NUL in text. The payload has the key as it was.

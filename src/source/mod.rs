@@ -5,7 +5,7 @@ mod table;
 pub(crate) use table::Table;
 
 use crate::error::Result;
-use crate::message::{Key, Message, Outcome, Row};
+use crate::message::{Ended, Key, Message, Row};
 use crate::stop::{Permit, Stop};
 
 /// A stretch of the waiting rows, in key order.
@@ -19,6 +19,10 @@ pub struct Scan<'a> {
     pub rows: usize,
     /// Stop once the payloads add up to this.
     pub bytes: usize,
+    /// Only the urgent rows, or only the others.
+    pub urgent: bool,
+    /// Leave out the rows that the job's sending window applies to.
+    pub outside_window: bool,
     /// Whether the row with this key is in the queue already, and must be left out.
     pub is_held: &'a dyn Fn(&Key) -> bool,
 }
@@ -42,19 +46,31 @@ pub trait Source: Send + Sync {
     /// Reads waiting rows, and changes nothing.
     fn read(&self, scan: &Scan<'_>) -> Result<Page>;
 
-    /// The highest key that is waiting.
+    /// For each of `rows`, the payloads of its messages. `None` if each row is its own message.
+    ///
+    /// It may answer for only the first few rows, once their payloads add up to `bytes`.
+    fn expand(&self, _rows: &mut [Row], _bytes: usize) -> Result<Option<Vec<Vec<Box<str>>>>> {
+        Ok(None)
+    }
+
+    /// Whether any row can be urgent.
+    fn has_urgent(&self) -> bool {
+        false
+    }
+
+    /// A key that no waiting row is above. `None` if there are no rows.
     fn last_key(&self) -> Result<Option<Key>>;
 
     /// How many rows are waiting.
     fn count(&self) -> Result<u64>;
 
-    /// For each message, whether its row is still there as it was read.
+    /// For each message, whether its row is still waiting as it was read.
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>>;
 
     /// Takes away those rows that are still there as they were read: all of them, or none.
     ///
-    /// It may be called again for the same rows, and must commit only while `permit` is valid.
-    fn remove(&self, ended: &[(&Message, &Outcome)], permit: &Permit) -> Result<()>;
+    /// The messages of one row stand next to each other. It may be called again for the same rows, and must commit only while `permit` is valid.
+    fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()>;
 
     /// Fails if a reader that is not `owner` is at work on the same rows.
     fn claim(&self, _owner: &str) -> Result<()> {

@@ -20,18 +20,22 @@ impl Step<Cycle<'_>> for Complete {
         let (settings, counters) = (&cycle.relay.settings, &mut execution.counters);
         for number in cycle.chunk_numbers()? {
             let Some(mut chunk) = cycle.take(number)? else { continue };
-            let ended = chunk.ended_but_not(|progress| progress.recorded);
-            ended.iter().for_each(|index| chunk.note(*index, Event::Recorded));
-            let is_kept =
-                |index: &usize| settings.save_results || chunk.ended(*index).1.status != Status::Sent;
+            let outcome = |index: &usize| {
+                chunk.progress[*index].outcome.as_ref().filter(|_| !chunk.progress[*index].recorded)
+            };
+            let is_kept = |index: &usize| {
+                settings.save_results || outcome(index).is_some_and(|outcome| outcome.status != Status::Sent)
+            };
+            let ended: Vec<usize> =
+                (0..chunk.messages.len()).filter(|index| outcome(index).is_some()).collect();
             let kept: Vec<usize> = ended.iter().copied().filter(is_kept).collect();
+            ended.iter().for_each(|index| chunk.note(*index, Event::Recorded));
             cycle.lease.complete(&mut chunk, &settings.gateway, &kept)?;
 
-            let settled =
-                chunk.messages.iter().zip(&chunk.progress).filter(|(_, progress)| progress.is_settled());
-            cycle.reader.free(settled.map(|(message, _)| message));
+            cycle.reader.free(chunk.holders(true));
             if let Some(traffic) = &cycle.relay.traffic {
-                traffic.messages(settings, chunk.instance_id, ended.iter().map(|index| chunk.ended(*index)));
+                let ended = ended.iter().filter_map(|index| chunk.ended(*index, &settings.gateway));
+                traffic.messages(settings, chunk.instance_id, ended);
             }
             counters.read += ended.len();
             counters.write += kept.len();

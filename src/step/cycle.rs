@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use super::Reader;
+use super::{Order, Outlets, Reader};
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::gateway::{Dispatcher, Gateway, Reservation};
+use crate::gateway::Reservation;
 use crate::logs::Traffic;
 use crate::message::{Message, Status};
 use crate::repository::{Chunk, Lease};
@@ -22,8 +22,7 @@ const MOST_RESIDENT_CHUNKS: usize = 6;
 pub(crate) struct Relay {
     pub settings: JobSettings,
     pub source: Arc<dyn Source>,
-    pub gateway: Arc<dyn Gateway>,
-    pub dispatcher: Dispatcher,
+    pub outlets: Outlets,
     pub traffic: Option<Arc<Traffic>>,
     pub patience: Patience,
     /// How many messages have ended, for a progress bar.
@@ -43,6 +42,7 @@ pub(crate) struct Cycle<'a> {
     pub relay: &'a Relay,
     pub lease: &'a Lease,
     pub reader: &'a Reader,
+    pub order: Option<&'a Order>,
     pub instance_id: i64,
     /// What a poll found, until `read` takes it.
     pub polled: Option<Vec<Message>>,
@@ -63,6 +63,7 @@ impl<'a> Cycle<'a> {
             lease,
             reader,
             instance_id,
+            order: None,
             polled: None,
             is_restart: false,
             reservation: None,

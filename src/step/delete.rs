@@ -1,5 +1,7 @@
 //! `delete`: takes the rows that have a committed outcome out of the source.
 
+use std::ops::Range;
+
 use super::{Cycle, Step};
 use crate::error::{Error, Result};
 use crate::message::Event;
@@ -21,9 +23,14 @@ impl Step<Cycle<'_>> for Delete {
         let mut refusal = None;
         for number in cycle.chunk_numbers()? {
             let Some(mut chunk) = cycle.take(number)? else { continue };
-            let indices = chunk.ended_but_not(|progress| progress.removed);
-            counters.read += indices.len();
-            let removed = remove(cycle, &mut chunk, &indices, counters, &mut refusal);
+            // A row leaves once all its messages have ended.
+            let is_due = |row: &Range<usize>| {
+                let progress = &chunk.progress[row.clone()];
+                progress.iter().all(|one| one.outcome.is_some()) && progress.iter().any(|one| !one.removed)
+            };
+            let rows: Vec<_> = chunk.rows().filter(is_due).collect();
+            counters.read += rows.len();
+            let removed = remove(cycle, &mut chunk, &rows, counters, &mut refusal);
             cycle.put_back(chunk)?;
             removed?;
         }
@@ -41,14 +48,16 @@ impl Step<Cycle<'_>> for Delete {
 fn remove(
     cycle: &Cycle<'_>,
     chunk: &mut Chunk,
-    indices: &[usize],
+    rows: &[Range<usize>],
     counters: &mut Counters,
     refusal: &mut Option<String>,
 ) -> Result<()> {
-    if indices.is_empty() {
+    if rows.is_empty() {
         return Ok(());
     }
-    let ended: Vec<_> = indices.iter().map(|index| chunk.ended(*index)).collect();
+    let indices = || rows.iter().cloned().flatten();
+    let ended: Vec<_> =
+        indices().filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway)).collect();
     let result = loop {
         cycle.lease.await_permit(&cycle.relay.patience)?;
         match cycle.relay.source.remove(&ended, cycle.lease.permit()) {
@@ -56,17 +65,17 @@ fn remove(
             result => break result,
         }
     };
-    match (result, indices) {
+    match (result, rows) {
         (Ok(()), _) => {
-            indices.iter().for_each(|index| chunk.note(*index, Event::Removed));
-            counters.write += indices.len();
+            indices().for_each(|index| chunk.note(index, Event::Removed));
+            counters.write += rows.len();
             counters.commit += 1;
         }
         (Err(Error::Failed(cause) | Error::Duplicate(cause)), [only]) => {
-            refusal.get_or_insert_with(|| format!("row {}: {cause}", chunk.messages[*only].row.key));
+            refusal.get_or_insert_with(|| format!("row {}: {cause}", chunk.messages[only.start].row.key));
         }
         (Err(Error::Failed(_) | Error::Duplicate(_)), _) => {
-            let (left, right) = indices.split_at(indices.len() / 2);
+            let (left, right) = rows.split_at(rows.len() / 2);
             remove(cycle, chunk, left, counters, refusal)?;
             remove(cycle, chunk, right, counters, refusal)?;
         }

@@ -1,22 +1,23 @@
 //! `dispatch`: sends what has no outcome yet, and commits the outcomes in groups.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use chrono::Utc;
 
+use super::lanes::Lanes;
+use super::order::Ticket;
 use super::{Cycle, Step};
 use crate::error::{Error, Result};
-use crate::gateway::{LaneHandle, Parcel, Place};
+use crate::gateway::{Parcel, Place};
 use crate::message::{Event, Message, Outcome, Status};
-use crate::repository::{Chunk, Counters, StepExecution};
+use crate::repository::{Chunk, Counters, Progress, StepExecution};
 
 /// A message that has waited this long is checked against the source before it is sent.
 const STALE_AFTER: Duration = Duration::from_secs(3);
-/// How long a one-shot command tries a gateway that it has never reached.
-const FIRST_CONTACT: Duration = Duration::from_secs(2);
+const MOST_OPEN_CHUNKS: usize = 8;
 
 pub(super) struct Dispatch;
 
@@ -26,16 +27,18 @@ impl Step<Cycle<'_>> for Dispatch {
     }
 
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
-        let relay = cycle.relay;
-        let lane = relay.dispatcher.lane(relay.gateway.clone(), cycle.lease.permit(), &relay.patience.stop);
         let mut run = Run {
             unopened: cycle.chunk_numbers()?.into(),
+            lanes: Lanes::new(cycle.relay, cycle.lease.permit()),
             cycle,
-            lane,
             open: BTreeMap::new(),
             counters: Counters::default(),
             checked: Instant::now(),
             last_response: None,
+            in_line: HashMap::new(),
+            leaving: Vec::new(),
+            line_moved: Instant::now(),
+            put_off: None,
         };
         let result = run.send_all();
         let Run { cycle, counters, last_response, .. } = run;
@@ -57,13 +60,20 @@ impl Step<Cycle<'_>> for Dispatch {
 
 struct Run<'r, 'a> {
     cycle: &'r mut Cycle<'a>,
-    lane: LaneHandle,
+    lanes: Lanes<'a>,
     unopened: VecDeque<usize>,
-    /// The chunks in the lane, each with how many of its messages have no outcome.
+    /// The chunks under way, each with how many of its messages have no outcome.
     open: BTreeMap<usize, (Chunk, usize)>,
     counters: Counters,
     checked: Instant,
     last_response: Option<Box<str>>,
+    /// Under `ordered`: the messages that wait their turn in each line, and who was last seen at its front.
+    in_line: HashMap<String, (VecDeque<Place>, Option<Ticket>)>,
+    /// Those that leave their line once their outcome is committed.
+    leaving: Vec<(String, Ticket)>,
+    line_moved: Instant,
+    /// Why some messages are left for a later execution, although no gateway failed.
+    put_off: Option<Error>,
 }
 
 impl Run<'_, '_> {
@@ -73,73 +83,81 @@ impl Run<'_, '_> {
             if ending.is_none() {
                 ending = self.advance(waiting).err();
                 if ending.is_some() {
-                    self.lane.close();
+                    self.lanes.close();
+                    self.in_line.clear();
                 }
             }
-            let round = self.lane.round();
-            let had_events = !round.events.is_empty();
-            round.events.into_iter().for_each(|(place, event)| self.note(place, event));
+            let round = self.lanes.round();
+            let is_quiet = round.events.is_empty() && round.late.is_empty() && !self.lanes.has_outgoing();
+            round.events.into_iter().for_each(|(outlet, place, event)| self.receive(outlet, place, event));
+            round.late.into_iter().for_each(|place| self.send(place));
             self.commit()?;
             waiting = round.waiting;
-            if had_events {
-                self.lane.committed();
-            } else if !round.is_empty {
-                thread::park_timeout(round.rest);
-            } else if ending.is_some() || self.unopened.is_empty() {
+            if !is_quiet {
+                continue;
+            }
+            if round.is_empty && self.is_over(ending.is_some()) {
                 break;
             }
+            if !round.is_empty || !self.in_line.is_empty() {
+                thread::park_timeout(if self.in_line.is_empty() {
+                    round.rest
+                } else {
+                    round.rest.min(Duration::from_millis(10))
+                });
+            }
         }
-        let all_ended = self.open.is_empty() && self.unopened.is_empty();
+        let Counters { read, write, skip, filter, .. } = self.counters;
+        let all_ended = read == write + skip + filter && self.unopened.is_empty();
         std::mem::take(&mut self.open).into_values().try_for_each(|(chunk, _)| self.cycle.put_back(chunk))?;
-        ending.filter(|_| !all_ended).map_or(Ok(()), Err)
+        ending.or(self.lanes.failure()).or(self.put_off.take()).filter(|_| !all_ended).map_or(Ok(()), Err)
     }
 
-    /// Keeps the lane fed and fresh. An error is the reason to start no further request.
+    /// With the lanes empty, whether nothing more will enter them.
+    fn is_over(&mut self, ending: bool) -> bool {
+        let relay = self.cycle.relay;
+        let patience = self.cycle.endurance + relay.outlets.all[0].dispatcher.settings().timeout;
+        if !self.in_line.is_empty()
+            && (self.line_moved.elapsed() > patience
+                || self.put_off.is_some()
+                || self.lanes.failure().is_some())
+        {
+            self.put_off.get_or_insert(Error::Unavailable(
+                "an earlier message of the same order is not sent yet".to_owned(),
+            ));
+            return true;
+        }
+        if ending || self.in_line.is_empty() && self.unopened.is_empty() {
+            return true;
+        }
+        // What is still open waits for a later execution, and makes room for the chunks after it.
+        if self.in_line.is_empty() {
+            self.open.values_mut().for_each(|(_, pending)| *pending = 0);
+        }
+        false
+    }
+
+    /// Keeps the lanes fed and fresh. An error is the reason to start no further request.
     fn advance(&mut self, waiting: usize) -> Result<()> {
         let (relay, lease) = (self.cycle.relay, self.cycle.lease);
         if relay.patience.stop.is_requested() {
             return Err(Error::Stopped);
         }
         lease.check()?;
-        if waiting > 0 {
-            self.give_up_if_stalled()?;
-        }
+        self.lanes.give_up_on_stalled(self.cycle.endurance)?;
         if self.checked.elapsed() > STALE_AFTER {
-            let withdrawn = self.withdrawn(&self.lane.waiting())?;
-            self.lane
-                .withdraw(|place| withdrawn.contains(&place))
-                .into_iter()
-                .for_each(|place| self.cancel(place));
-            self.checked = Instant::now();
+            self.cancel_withdrawn()?;
         }
-        let is_hungry = || waiting < relay.dispatcher.demand().portion.min(5000) && self.open.len() < 8;
-        if !self.unopened.is_empty() && is_hungry() {
+        let is_hungry = || waiting < relay.outlets.all[0].dispatcher.demand(false).portion.min(5000);
+        if !self.unopened.is_empty() && self.open.len() < MOST_OPEN_CHUNKS && is_hungry() {
             self.open_next()?;
         }
-        if self.unopened.is_empty() {
-            self.cycle.reservation = None;
+        if let Some(order) = self.cycle.order.filter(|_| self.unopened.is_empty()) {
+            order.listed(self.cycle.instance_id);
         }
-        // The lane starts nothing without a permit, so a one-shot command must not wait for ever.
+        self.send_whose_turn_it_is();
+        // The lanes start nothing without a permit, so a one-shot command must not wait for ever.
         if relay.patience.endless { Ok(()) } else { lease.await_permit(&relay.patience) }
-    }
-
-    fn give_up_if_stalled(&self) -> Result<()> {
-        let Some(stall) = self.lane.stall() else { return Ok(()) };
-        let (relay, endurance) = (self.cycle.relay, self.cycle.endurance);
-        let unreachable = !stall.ever_passed && stall.cause.starts_with("cannot connect");
-        let give_up = match relay.patience.endless {
-            true => stall.lasted >= endurance,
-            false if unreachable => stall.outage >= FIRST_CONTACT,
-            false => stall.lasted.max(stall.outage) + stall.closed_for >= endurance,
-        };
-        let settings = relay.dispatcher.settings();
-        match give_up {
-            true => Err(Error::Unavailable(format!(
-                "gateway {} at {:?}: {}",
-                settings.name, settings.url, stall.cause
-            ))),
-            false => Ok(()),
-        }
     }
 
     fn open_next(&mut self) -> Result<()> {
@@ -147,31 +165,103 @@ impl Run<'_, '_> {
         let chunk = self.cycle.take(number)?;
         self.unopened.pop_front();
         let Some(chunk) = chunk else { return Ok(()) };
-        let (messages, age) = (chunk.messages.clone(), Utc::now().timestamp_millis() - chunk.read_ms);
+        let is_stale = self.cycle.is_restart
+            || Utc::now().timestamp_millis() - chunk.read_ms > STALE_AFTER.as_millis() as i64;
         let pending = chunk.progress.iter().enumerate().filter(|(_, progress)| progress.outcome.is_none());
-        let pending: Vec<_> =
-            pending.map(|(index, progress)| ((number, index), progress.tries, progress.intended)).collect();
+        let pending: Vec<Place> = pending.map(|(index, _)| (number, index)).collect();
         self.counters.read += pending.len();
         self.open.insert(number, (chunk, pending.len()));
 
-        let mut withdrawn = HashSet::new();
-        if self.cycle.is_restart || age > STALE_AFTER.as_millis() as i64 {
-            withdrawn = self.withdrawn(&pending.iter().map(|(place, ..)| *place).collect::<Vec<_>>())?;
-        }
-        let mut parcels = Vec::with_capacity(pending.len());
-        for (place, tries, intended) in pending {
-            if intended {
+        let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
+        for place in pending {
+            let (message, progress) = self.at(place);
+            if progress.intended {
                 let doubt = "its request may have been under way when the process ended";
-                self.note(place, Event::Ended(Outcome::now(Status::Unknown, tries.attempts + 1, doubt)));
+                self.note(
+                    place,
+                    Event::Ended(Outcome::now(Status::Unknown, progress.tries.attempts + 1, doubt)),
+                );
             } else if withdrawn.contains(&place) {
                 self.cancel(place);
-            } else if let Some(defect) = &messages[place.1].row.defect {
-                self.note(place, Event::Ended(Outcome::now(Status::Rejected, 0, defect.clone())));
+            } else if let Some(defect) = message.row.defect.clone() {
+                self.end(place, Status::Rejected, &defect);
+            } else if let Some(order) = self.cycle.order {
+                let line = order.line_of(message);
+                order.join(&line, (self.cycle.instance_id, place));
+                self.in_line.entry(line).or_default().0.push_back(place);
             } else {
-                parcels.push(Parcel::new(messages.clone(), place, tries));
+                self.send(place);
             }
         }
-        self.lane.submit(parcels);
+        Ok(())
+    }
+
+    fn send_whose_turn_it_is(&mut self) {
+        let Some(order) = self.cycle.order else { return };
+        let mut due = Vec::new();
+        self.in_line.retain(|line, (places, seen)| {
+            let front = order.front(line);
+            if std::mem::replace(seen, front) != front {
+                self.line_moved = Instant::now();
+            }
+            due.extend(places.pop_front_if(|place| front == Some((self.cycle.instance_id, *place))));
+            !places.is_empty()
+        });
+        due.into_iter().for_each(|place| self.send(place));
+    }
+
+    /// Hands a message to its gateway, unless it is too late for that or too early.
+    fn send(&mut self, place: Place) {
+        let (relay, (message, progress)) = (self.cycle.relay, self.at(place));
+        let (tries, urgent, expires_at) = (progress.tries, message.row.urgent, message.row.expires_at);
+        if expires_at.is_some_and(|expiry| expiry <= Utc::now().timestamp_micros()) {
+            return self.end(place, Status::Expired, "it expired before it was sent");
+        }
+        let closes_at = match message.row.windowed.then(|| relay.settings.window_now()).flatten() {
+            Some(Err(opens)) => {
+                self.put_off = Some(Error::OutsideWindow((opens - Utc::now()).to_std().unwrap_or_default()));
+                return self
+                    .note(place, Event::Waiting { tries, reason: "outside the sending window".into() });
+            }
+            open => open.and_then(Result::ok).map(|closes| closes.timestamp_micros()),
+        };
+        let known = progress.gateway.as_deref().and_then(|name| relay.outlets.find(name));
+        let outlet = match known.map_or_else(|| relay.outlets.route(message), Ok) {
+            Ok(outlet) => outlet,
+            Err(cause) => return self.end(place, Status::Rejected, &cause),
+        };
+        if known.is_none() && outlet != 0 {
+            self.note(place, Event::Routed(relay.outlets.all[outlet].name().into()));
+        }
+        let deadline = expires_at.into_iter().chain(closes_at).min();
+        self.lanes.add(
+            (outlet, urgent),
+            Parcel::new(self.open[&place.0].0.messages.clone(), place, tries, deadline),
+        );
+    }
+
+    fn receive(&mut self, outlet: usize, place: Place, event: Event) {
+        let outlets = &self.cycle.relay.outlets;
+        match (&event, outlets.after(outlet)) {
+            (Event::Ended(Outcome { status: Status::Rejected, .. }), Some(next)) => {
+                self.note(place, Event::Routed(outlets.all[next].name().into()));
+                self.send(place);
+            }
+            _ => self.note(place, event),
+        }
+    }
+
+    fn cancel_withdrawn(&mut self) -> Result<()> {
+        let mut places = self.lanes.waiting();
+        places.extend(self.in_line.values().flat_map(|(places, _)| places));
+        let withdrawn = self.withdrawn(&places)?;
+        let mut cancelled = self.lanes.withdraw(|place| withdrawn.contains(&place));
+        for (places, _) in self.in_line.values_mut() {
+            cancelled.extend(places.iter().filter(|place| withdrawn.contains(place)));
+            places.retain(|place| !withdrawn.contains(place));
+        }
+        cancelled.into_iter().for_each(|place| self.cancel(place));
+        self.checked = Instant::now();
         Ok(())
     }
 
@@ -180,18 +270,24 @@ impl Run<'_, '_> {
         if places.is_empty() {
             return Ok(HashSet::new());
         }
-        let messages: Vec<&Message> =
-            places.iter().map(|(number, index)| &self.open[number].0.messages[*index]).collect();
+        let messages: Vec<&Message> = places.iter().map(|place| self.at(*place).0).collect();
         let there = self.cycle.relay.source.still_there(&messages)?;
         Ok(places.iter().zip(there).filter(|(_, there)| !there).map(|(place, _)| *place).collect())
     }
 
+    fn at(&self, (number, index): Place) -> (&Message, &Progress) {
+        let chunk = &self.open[&number].0;
+        (&chunk.messages[index], &chunk.progress[index])
+    }
+
     fn cancel(&mut self, place: Place) {
-        let attempts = self.open[&place.0].0.progress[place.1].tries.attempts;
-        let reason = "its row was deleted or edited while it waited";
-        self.note(place, Event::Ended(Outcome::now(Status::Cancelled, attempts, reason)));
+        self.end(place, Status::Cancelled, "its row was deleted or edited while it waited");
         // Whatever has that key now is not this message's to delete.
         self.note(place, Event::Removed);
+    }
+
+    fn end(&mut self, place: Place, status: Status, reason: &str) {
+        self.note(place, Event::Ended(Outcome::now(status, self.at(place).1.tries.attempts, reason)));
     }
 
     fn note(&mut self, (number, index): Place, event: Event) {
@@ -206,6 +302,12 @@ impl Run<'_, '_> {
                     Status::Cancelled | Status::Expired => &mut self.counters.filter,
                     _ => &mut self.counters.skip,
                 } += 1;
+                let message = &chunk.messages[index];
+                self.leaving.extend(
+                    self.cycle
+                        .order
+                        .map(|order| (order.line_of(message), (chunk.instance_id, (number, index)))),
+                );
             }
             Event::Waiting { reason, .. } => self.last_response = Some(reason.clone()),
             _ => {}
@@ -216,6 +318,13 @@ impl Run<'_, '_> {
     fn commit(&mut self) -> Result<()> {
         let committed = self.cycle.lease.journal(self.open.values_mut().map(|(chunk, _)| chunk))?;
         self.counters.commit += usize::from(committed);
+        self.lanes.committed();
+        if self.unopened.is_empty() {
+            self.cycle.reservation = None;
+        }
+        if let Some(order) = self.cycle.order {
+            self.leaving.drain(..).for_each(|(line, ticket)| order.leave(&line, ticket));
+        }
         let done: Vec<_> = self.open.extract_if(.., |_, (_, pending)| *pending == 0).collect();
         done.into_iter().try_for_each(|(_, (chunk, _))| self.cycle.put_back(chunk))
     }

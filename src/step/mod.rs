@@ -14,11 +14,16 @@ mod complete;
 mod cycle;
 mod delete;
 mod dispatch;
+mod lanes;
+mod order;
+mod outlets;
 mod read;
 mod reader;
 
 pub(crate) use cycle::{Cycle, Relay, Tally};
-pub(crate) use reader::{Reader, Room};
+pub(crate) use order::Order;
+pub(crate) use outlets::{Outlet, Outlets};
+pub(crate) use reader::{Reader, Room, Want};
 
 use crate::error::Result;
 use crate::repository::{StepExecution, Writes};

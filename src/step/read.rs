@@ -31,7 +31,7 @@ impl Step<Cycle<'_>> for Read {
         let (relay, lease, id) = (cycle.relay, cycle.lease, cycle.instance_id);
         let last = lease.repository().chunk_numbers(id)?.pop();
         let last = last.map(|number| lease.repository().load_chunk(id, number)).transpose()?.flatten();
-        let after = last.as_ref().and_then(|chunk| Some(chunk.messages.last()?.row.key.clone()));
+        let after = last.as_ref().and_then(|chunk| Some(chunk.messages.last()?.row.clone()));
         let mut next_number = last.map_or(0, |chunk| chunk.number + 1);
         let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
         cycle.reader.take_all(relay, lease, (id, after), page, |messages| {
@@ -60,8 +60,13 @@ fn into_chunks(messages: Vec<Message>, instance_id: i64, first_number: usize) ->
     let (mut chunks, mut messages) = (Vec::new(), messages.into_iter().peekable());
     while messages.peek().is_some() {
         let (mut taken, mut bytes) = (Vec::with_capacity(messages.len().min(CHUNK.rows)), 0);
-        while let Some(message) = messages.next_if(|_| taken.len() < CHUNK.rows && bytes < CHUNK.bytes) {
-            bytes += message.row.payload.len();
+        // The messages of one row stay together.
+        let fits = |taken: &[Message], bytes: usize, next: &Message| {
+            taken.len() < CHUNK.rows && bytes < CHUNK.bytes
+                || taken.last().is_some_and(|last| last.row.key == next.row.key)
+        };
+        while let Some(message) = messages.next_if(|next| fits(&taken, bytes, next)) {
+            bytes += message.size();
             taken.push(message);
         }
         chunks.push(Chunk::new(

@@ -12,18 +12,30 @@ use uuid::Uuid;
 
 use super::Relay;
 use crate::error::{Error, Result};
-use crate::message::{Key, Message, Row};
+use crate::message::{self, Key, Message, Row};
 use crate::repository::Lease;
 use crate::source::Scan;
 
 /// How often a reader in a long backlog looks for rows that committed behind its cursor.
 const LOOK_BEHIND: Duration = Duration::from_secs(2);
+/// A larger message is rejected.
+const LARGEST_MESSAGE: usize = 1 << 20;
 
 /// How much a read may take.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Room {
     pub rows: usize,
     pub bytes: usize,
+}
+
+/// What a read is after.
+#[derive(Clone, Copy)]
+pub(crate) struct Want<'a> {
+    pub room: Room,
+    pub urgent: bool,
+    pub through: Option<&'a Key>,
+    /// The outlets whose messages are passed over, so that their outage fills no queue.
+    pub not_for: &'a [usize],
 }
 
 pub(crate) struct Poll {
@@ -40,20 +52,26 @@ pub(crate) struct Reader {
 
 #[derive(Default)]
 struct State {
-    /// Each key with the id of the message that holds it.
+    /// Each key with the id of its row's first message.
     held: HashMap<Key, Uuid>,
     /// Whether `held` has every key that the repository holds.
     complete: bool,
-    cursor: Option<Key>,
-    looked_behind: Option<Instant>,
+    /// For the usual rows, and for the urgent ones.
+    cursors: [Cursor; 2],
     /// Of the last rows read. It keeps a page of large rows from being mostly thrown away.
     row_size: Option<usize>,
     stranded: Option<String>,
 }
 
+#[derive(Default)]
+struct Cursor {
+    after: Option<Key>,
+    looked_behind: Option<Instant>,
+}
+
 impl Reader {
-    pub(super) fn free<'a>(&self, messages: impl Iterator<Item = &'a Message>) {
-        self.freed.lock().extend(messages.map(|message| (message.row.key.clone(), message.id)));
+    pub(super) fn free<'a>(&self, holders: impl Iterator<Item = &'a Message>) {
+        self.freed.lock().extend(holders.map(|message| (message.row.key.clone(), message.id)));
     }
 
     /// Why some waiting rows could not be queued, if any could not.
@@ -61,46 +79,44 @@ impl Reader {
         self.state.lock().stranded.clone()
     }
 
-    /// Takes the next rows up to the key `through`, and holds their keys.
-    /// `None` while the queue has no room for a page.
-    pub fn poll(
-        &self,
-        relay: &Relay,
-        lease: &Lease,
-        mut room: Room,
-        through: Option<&Key>,
-    ) -> Result<Option<Poll>> {
+    /// Takes the next rows, and holds their keys. `None` while the queue has no room.
+    pub fn poll(&self, relay: &Relay, lease: &Lease, mut want: Want<'_>) -> Result<Option<Poll>> {
         let Some(mut state) = self.state.try_lock() else { return Ok(None) };
         if !self.catch_up(&mut state, relay, lease, None)? {
             return Ok(None);
         }
-        room.rows = room.rows.min(relay.settings.max_queue_size.saturating_sub(state.held.len()));
-        if room.rows == 0 {
+        let most = relay.settings.max_queue_size;
+        let kept_for_urgent =
+            if relay.source.has_urgent() && !want.urgent { most.div_ceil(10).min(most - 1) } else { 0 };
+        want.room.rows = want.room.rows.min((most - kept_for_urgent).saturating_sub(state.held.len()));
+        if want.room.rows == 0 {
             return Ok(None);
         }
-        let mut rows = Vec::new();
-        let cursor = state.cursor.clone();
-        if cursor.is_none() || state.looked_behind.is_none_or(|at| at.elapsed() > LOOK_BEHIND) {
-            state.looked_behind = Some(Instant::now());
-            if cursor.is_some() && room.rows > 1 {
-                let half = Room { rows: room.rows / 2, bytes: room.bytes / 2 };
-                state.scan(relay, None, cursor.as_ref(), half, &mut rows)?;
+        let (cursor, mut messages) = (&mut state.cursors[usize::from(want.urgent)], Vec::new());
+        let after = cursor.after.clone();
+        if after.is_none() || cursor.looked_behind.is_none_or(|at| at.elapsed() > LOOK_BEHIND) {
+            cursor.looked_behind = Some(Instant::now());
+            if after.is_some() && want.room.rows > 1 {
+                let room = Room { rows: want.room.rows / 2, bytes: want.room.bytes / 2 };
+                state.scan(relay, None, Want { room, through: after.as_ref(), ..want }, &mut messages)?;
             }
         }
-        state.cursor = state.scan(relay, cursor, through, room, &mut rows)?;
-        let messages: Vec<Message> = rows.into_iter().map(Message::from).collect();
-        state.held.extend(messages.iter().map(|message| (message.row.key.clone(), message.id)));
-        Ok(Some(Poll { messages, more: state.cursor.is_some() }))
+        let next = state.scan(relay, after, want, &mut messages)?;
+        let holders = message::rows(&messages).map(|row| &messages[row.start]);
+        state.held.extend(holders.map(|message| (message.row.key.clone(), message.id)));
+        let more = next.is_some();
+        state.cursors[usize::from(want.urgent)].after = next;
+        Ok(Some(Poll { messages, more }))
     }
 
-    /// Hands every waiting row behind `after` to `queue`, a page at a time. It holds no key in
-    /// memory, so that a backlog of any size fits.
+    /// Hands every waiting row behind `last_queued` to `queue`, a page at a time and the urgent
+    /// ones first. It holds no key in memory, so that a backlog of any size fits.
     pub(super) fn take_all(
         &self,
         relay: &Relay,
         lease: &Lease,
-        (instance_id, mut after): (i64, Option<Key>),
-        page: Room,
+        (instance_id, last_queued): (i64, Option<Row>),
+        room: Room,
         mut queue: impl FnMut(Vec<Message>) -> Result<()>,
     ) -> Result<()> {
         let mut state = self.state.lock();
@@ -111,11 +127,18 @@ impl Reader {
         }
         state.complete = false;
         let Some(last) = relay.source.last_key()? else { return Ok(()) };
+        let mut urgent = last_queued.as_ref().map_or(relay.source.has_urgent(), |row| row.urgent);
+        let mut after = last_queued.map(|row| row.key);
         loop {
-            let mut rows = Vec::new();
-            after = state.scan(relay, after, Some(&last), page, &mut rows)?;
-            queue(rows.into_iter().map(Message::from).collect())?;
-            if after.is_none() {
+            let mut messages = Vec::new();
+            after = state.scan(
+                relay,
+                after,
+                Want { room, urgent, through: Some(&last), not_for: &[] },
+                &mut messages,
+            )?;
+            queue(messages)?;
+            if after.is_none() && !std::mem::take(&mut urgent) {
                 return Ok(());
             }
         }
@@ -140,9 +163,7 @@ impl Reader {
         }
         for (instance_id, number, _) in chunks {
             let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else { continue };
-            let held =
-                chunk.messages.iter().zip(&chunk.progress).filter(|(_, progress)| !progress.is_settled());
-            state.held.extend(held.map(|(message, _)| (message.row.key.clone(), message.id)));
+            state.held.extend(chunk.holders(false).map(|message| (message.row.key.clone(), message.id)));
         }
         state.complete = true;
         Ok(true)
@@ -150,43 +171,84 @@ impl Reader {
 }
 
 impl State {
-    /// Fills `rows` up to `room`. Returns where to go on, unless the stretch has ended.
+    /// Fills `messages` up to the room. Returns where to go on, unless the stretch has ended.
     fn scan(
         &mut self,
         relay: &Relay,
         mut after: Option<Key>,
-        through: Option<&Key>,
-        room: Room,
-        rows: &mut Vec<Row>,
+        want: Want<'_>,
+        messages: &mut Vec<Message>,
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
-        let size = |rows: &[Row]| rows.iter().map(|row| row.payload.len()).sum::<usize>();
-        let mut passed_over = 0;
-        loop {
-            let (wanted, bytes) = (room.rows - rows.len(), room.bytes.saturating_sub(size(rows)).max(1));
+        let Want { room, urgent, through, not_for } = want;
+        let outside_window = matches!(relay.settings.window_now(), Some(Err(_)));
+        let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
+        while messages.len() < room.rows && size < room.bytes {
+            let (wanted, bytes) = (room.rows - messages.len(), room.bytes - size);
             let fitting = self.row_size.map_or(FIRST_PAGE, |row_size| bytes / row_size + 1);
             let is_held = |key: &Key| self.held.contains_key(key);
-            // Doubling gets past a long run of held rows in few statements.
-            let limit = wanted.min(fitting).max(passed_over.min(self.held.len()));
-            let scan = Scan { after: after.as_ref(), through, rows: limit, bytes, is_held: &is_held };
+            // Doubling gets past a long run of rows that are not for now in few statements.
+            let rows = wanted.min(fitting).max(passed_over.min(10_000));
+            let scan = Scan {
+                after: after.as_ref(),
+                through,
+                rows,
+                bytes,
+                urgent,
+                outside_window,
+                is_held: &is_held,
+            };
             let mut page = relay.source.read(&scan)?;
-            if page.rows.len() > wanted {
-                page.rows.truncate(wanted);
-                page.more_after = page.rows.last().map(|row| row.key.clone());
-            }
-            passed_over += limit - page.rows.len();
-            if !page.rows.is_empty() {
-                self.row_size = Some(size(&page.rows) / page.rows.len() + 1);
-            }
             if page.stranded.is_some() && page.stranded != self.stranded {
                 log::error!("{}: {}", relay.settings.name, page.stranded.as_deref().unwrap_or_default());
                 self.stranded = page.stranded;
             }
-            rows.append(&mut page.rows);
+            let (found, before) = (page.rows.len(), messages.len());
+            if let Some(average) =
+                page.rows.iter().map(|row| row.payload.len()).sum::<usize>().checked_div(found)
+            {
+                self.row_size = Some(average + 1);
+            }
+            let mut payloads = relay.source.expand(&mut page.rows, bytes)?.map(Vec::into_iter);
+            let mut rows_left = page.rows.into_iter();
+            while let Some(row) = rows_left.next() {
+                let first = messages.len();
+                let is_last = rows_left.len() > 0 && payloads.as_ref().is_some_and(|rest| rest.len() <= 1);
+                after = Some(row.key.clone());
+                add_messages(row, payloads.as_mut().and_then(Iterator::next), messages);
+                let goes_nowhere = |message: &Message| {
+                    relay.outlets.route(message).is_ok_and(|outlet| not_for.contains(&outlet))
+                };
+                if !not_for.is_empty() && messages[first..].iter().all(goes_nowhere) {
+                    messages.truncate(first);
+                }
+                size += messages[first..].iter().map(Message::size).sum::<usize>();
+                if is_last || rows_left.len() > 0 && messages.len() >= room.rows {
+                    page.more_after = after.take();
+                    break;
+                }
+            }
+            passed_over += rows.saturating_sub(messages.len() - before);
             after = page.more_after;
-            if after.is_none() || rows.len() >= room.rows || size(rows) >= room.bytes {
-                return Ok(after);
+            if after.is_none() {
+                break;
             }
         }
+        Ok(after)
+    }
+}
+
+/// A row that cannot be sent is one message, so that it ends once.
+fn add_messages(mut row: Row, payloads: Option<Vec<Box<str>>>, messages: &mut Vec<Message>) {
+    let sizes = payloads.iter().flatten().map(|payload| payload.len());
+    let size = sizes.fold(row.payload.len(), usize::max);
+    if size > LARGEST_MESSAGE {
+        row.defect = Some(format!("the row is {size} bytes, over the limit of 1 MiB").into());
+    }
+    match payloads.filter(|_| row.defect.is_none()) {
+        Some(payloads) => {
+            messages.extend(payloads.into_iter().map(|payload| Message::new(row.clone(), Some(payload))))
+        }
+        None => messages.push(Message::new(row, None)),
     }
 }

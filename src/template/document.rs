@@ -66,6 +66,40 @@ impl Document {
         }
     }
 
+    /// The entries of a table. Anything else has none.
+    pub fn entries(&self) -> &[(String, Self)] {
+        match self {
+            Self::Table(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    /// A template as its text, and anything else as its JSON.
+    pub fn text(&self, fields: &Fields<'_>) -> Result<String, String> {
+        if let Self::Text(template) = self {
+            return template.render(fields);
+        }
+        let mut json = Vec::new();
+        self.write_json(fields, &mut json)?;
+        String::from_utf8(json).map_err(|error| error.to_string())
+    }
+
+    /// The entries of a table, for a form.
+    pub fn pairs(&self, fields: &Fields<'_>) -> Result<Vec<(&str, String)>, String> {
+        let entries = self.entries().iter();
+        entries
+            .map(|(name, item)| {
+                Ok((name.as_str(), item.text(fields).map_err(|cause| format!("{name}: {cause}"))?))
+            })
+            .collect()
+    }
+
+    pub fn json(&self, fields: &Fields<'_>) -> Result<serde_json::Value, String> {
+        let mut json = Vec::new();
+        self.write_json(fields, &mut json)?;
+        serde_json::from_slice(&json).map_err(|error| error.to_string())
+    }
+
     /// Appends the document as compact JSON.
     pub fn write_json(&self, fields: &Fields<'_>, out: &mut Vec<u8>) -> Result<(), String> {
         let quote = |text: &str, out: &mut Vec<u8>| {

@@ -7,6 +7,7 @@ use std::fmt;
 use minijinja::Value;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
+use uuid::Uuid;
 
 use crate::message::Message;
 
@@ -27,32 +28,44 @@ impl Variables {
     /// Names that every message has. A column of the same name wins.
     pub const BUILT_IN: [&str; 2] = ["message_id", "row"];
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn of<'a>(&'a self, message: &'a Message) -> Fields<'a> {
+        self.over(message.payload(), message.id)
+    }
+
+    /// `payload` is a JSON object.
+    pub fn over<'a>(&'a self, payload: &'a str, id: Uuid) -> Fields<'a> {
         let mut columns = vec![None; self.0.len()];
-        if !columns.is_empty() {
-            let pick = Pick { names: &self.0, columns: &mut columns };
-            // A payload that is no object has no columns, which each template then reports.
-            let _ = serde_json::Deserializer::from_str(&message.row.payload).deserialize_map(pick);
-        }
-        Fields { names: &self.0, columns, message, context: OnceCell::new() }
+        pick(payload, &self.0, &mut columns);
+        Fields { names: &self.0, columns, payload, id, context: OnceCell::new() }
     }
 }
 
 pub(crate) struct Fields<'a> {
     names: &'a [String],
     columns: Vec<Option<&'a RawValue>>,
-    message: &'a Message,
+    payload: &'a str,
+    id: Uuid,
     context: OnceCell<Value>,
 }
 
-impl Fields<'_> {
+impl<'a> Fields<'a> {
+    /// Adds the fields of the JSON object `more`. They win over columns of the same name.
+    pub fn with(mut self, more: &'a str) -> Self {
+        pick(more, self.names, &mut self.columns);
+        self
+    }
+
     /// The variable as JSON.
     pub fn json(&self, name: &str) -> Option<Cow<'_, str>> {
         let position = self.names.iter().position(|known| known == name)?;
         match (self.columns[position], name) {
             (Some(column), _) => Some(column.get().into()),
-            (None, "row") => Some(Cow::Borrowed(&self.message.row.payload)),
-            (None, "message_id") => Some(format!("\"{}\"", self.message.id).into()),
+            (None, "row") => Some(Cow::Borrowed(self.payload)),
+            (None, "message_id") => Some(format!("\"{}\"", self.id).into()),
             (None, _) => None,
         }
     }
@@ -75,6 +88,13 @@ impl Fields<'_> {
                 Some((name.as_str(), serde_json::from_str::<Value>(&self.json(name)?).ok()?))
             }))
         })
+    }
+}
+
+fn pick<'a>(json: &'a str, names: &[String], columns: &mut [Option<&'a RawValue>]) {
+    if !names.is_empty() {
+        // A payload that is no object has no columns, which each template then reports.
+        let _ = serde_json::Deserializer::from_str(json).deserialize_map(Pick { names, columns });
     }
 }
 

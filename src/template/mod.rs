@@ -2,6 +2,7 @@
 
 mod document;
 mod fields;
+mod filters;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
@@ -20,6 +21,7 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment.set_debug(false);
     let syntax = minijinja::syntax::SyntaxConfig::builder().keep_trailing_newline(true).build();
     environment.set_syntax(syntax.expect("the default delimiters"));
+    filters::add_to(&mut environment);
     // A NULL column must not reach a customer as the word "none".
     environment.set_formatter(|out, state, value| match value.is_none() {
         true => Ok(()),
@@ -107,8 +109,23 @@ impl Template {
         matches!(self.form, Form::Constant).then_some(&self.source)
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn variables(&self) -> &BTreeSet<String> {
         &self.variables
+    }
+
+    /// Whether it sees nothing but these paths, such as `result.status`.
+    pub fn uses_only(&self, paths: &[&str]) -> bool {
+        match &self.form {
+            Form::Constant => true,
+            Form::Variable(name) => paths.contains(&name.as_str()),
+            Form::General(environment) => environment.get_template("").is_ok_and(|template| {
+                template.undeclared_variables(true).iter().all(|path| paths.contains(&path.as_str()))
+            }),
+        }
     }
 
     pub fn render(&self, fields: &Fields<'_>) -> Result<String, String> {

@@ -7,15 +7,21 @@
 mod support;
 
 mod batches;
+mod channels;
 mod commands;
 mod config;
 mod crashes;
+mod delivery;
 mod duplicates;
 mod election;
+mod examples;
 mod http;
 mod launch;
 mod lost_rows;
 mod outages;
+mod receipts;
 mod repository;
 mod serve;
+mod settling;
 mod tables;
+mod transport;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use super::catalogue::Shape;
+use super::shape::{Column, Shape};
 use crate::db::{Cell, Dialect, Record};
 use crate::message::{Key, KeyPart, Row};
 
@@ -16,6 +16,8 @@ use crate::message::{Key, KeyPart, Row};
 pub(super) enum Kind {
     /// As the cell is: a number, a boolean, a string, or Base64 for a blob.
     Plain,
+    /// A string, even where MySQL calls it binary for its collation.
+    Text,
     /// A number, even where the driver gives digits.
     Integer,
     /// A string, even where SQLite holds a number.
@@ -56,12 +58,14 @@ impl Kind {
                 "float" | "double" | "decimal" | "date" | "datetime" | "timestamp" => (Self::Plain, "?"),
                 "char" => (Self::Padded, "?"),
                 "json" => (Self::Json, "?"),
-                _ if name == "varchar" || name.ends_with("text") => (Self::Plain, "?"),
+                _ if name == "varchar" || name.ends_with("text") => (Self::Text, "?"),
+                // A query's column that is not text. The driver knows what it is.
+                "value" => (Self::Plain, "?"),
                 _ if name.ends_with("binary") || name.ends_with("blob") => (Self::Binary, "?"),
                 _ if ["geom", "point", "linestring", "polygon"].iter().any(|part| name.contains(part)) => {
-                    (Self::Plain, "ST_AsText(?)")
+                    (Self::Text, "ST_AsText(?)")
                 }
-                _ => (Self::Plain, "CAST(? AS CHAR)"),
+                _ => (Self::Text, "CAST(? AS CHAR)"),
             },
         };
         (kind, reader.replace('?', column))
@@ -76,9 +80,14 @@ impl Shape {
             Cell::Bool(flag) => KeyPart::Text(flag.to_string().into()),
             // Keys that are NULL are never read, so this is MySQL's zero date.
             Cell::Null => KeyPart::Text("0000-00-00".into()),
-            Cell::Blob(bytes) => KeyPart::Bytes(bytes.into()),
+            Cell::Blob(bytes)
+                if matches!(self.columns[place].kind, Kind::Plain | Kind::Binary)
+                    || self.dialect == Dialect::Sqlite =>
+            {
+                KeyPart::Bytes(bytes.into())
+            }
             Cell::Text(bytes) if self.columns[place].kind == Kind::Binary => KeyPart::Bytes(bytes.into()),
-            Cell::Text(bytes) => match str::from_utf8(bytes) {
+            Cell::Text(bytes) | Cell::Blob(bytes) => match str::from_utf8(bytes) {
                 Ok(text) => KeyPart::Text(text.into()),
                 Err(_) => KeyPart::Undecoded(bytes.into()),
             },
@@ -89,10 +98,10 @@ impl Shape {
     pub fn row_of(&self, key: Key, record: &Record, buffer: &mut Vec<u8>) -> Row {
         let mut defect = None;
         buffer.clear();
-        for (place, column) in self.columns.iter().enumerate() {
-            buffer.push(if place == 0 { b'{' } else { b',' });
+        for (place, column) in self.columns.iter().enumerate().filter(|(_, column)| !column.hidden) {
+            buffer.push(if buffer.is_empty() { b'{' } else { b',' });
             buffer.extend_from_slice(column.json_name.as_bytes());
-            if write_cell(record.cell(place), column.kind, buffer).is_none() {
+            if write_cell(record.cell(place), column, buffer).is_none() {
                 write(&BASE64_STANDARD.encode(record.bytes(place)), buffer);
                 let name = &column.name;
                 defect = Some(
@@ -101,12 +110,9 @@ impl Shape {
             }
         }
         buffer.push(b'}');
-        let version = match self.dialect {
-            Dialect::Postgres => record.int(self.columns.len()).unwrap_or_default() as u32,
-            _ => 0,
-        };
-        let payload = str::from_utf8(buffer).expect("JSON is UTF-8").into();
-        Row { key, payload, version, defect }
+        let version =
+            if self.has_versions() { record.int(self.columns.len()).unwrap_or_default() as u32 } else { 0 };
+        Row { version, defect, ..Row::new(key, str::from_utf8(buffer).expect("JSON is UTF-8")) }
     }
 }
 
@@ -115,7 +121,12 @@ fn write(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
 }
 
 /// `None`, with nothing written, for text that cannot be decoded.
-fn write_cell(cell: Cell<'_>, kind: Kind, out: &mut Vec<u8>) -> Option<()> {
+fn write_cell(cell: Cell<'_>, column: &Column, out: &mut Vec<u8>) -> Option<()> {
+    let kind = column.kind;
+    if let (Cell::Text(bytes) | Cell::Blob(bytes), Some(encoding)) = (cell, column.encoding) {
+        write_text(&encoding.decode_without_bom_handling_and_without_replacement(bytes)?, kind, out);
+        return Some(());
+    }
     match (cell, kind) {
         (Cell::Null, _) => write(&(), out),
         (Cell::Bool(flag), _) => write(&flag, out),
@@ -125,10 +136,10 @@ fn write_cell(cell: Cell<'_>, kind: Kind, out: &mut Vec<u8>) -> Option<()> {
             write(&number.to_string().replace("inf", "Infinity"), out);
         }
         (Cell::Real(number), _) => write(&number, out),
-        (Cell::Blob(bytes), _) | (Cell::Text(bytes), Kind::Binary) => {
+        (Cell::Blob(bytes), Kind::Plain | Kind::Binary) | (Cell::Text(bytes), Kind::Binary) => {
             write(&BASE64_STANDARD.encode(bytes), out);
         }
-        (Cell::Text(bytes), _) => write_text(str::from_utf8(bytes).ok()?, kind, out),
+        (Cell::Text(bytes) | Cell::Blob(bytes), _) => write_text(str::from_utf8(bytes).ok()?, kind, out),
     }
     Some(())
 }

@@ -1,6 +1,7 @@
 //! SQL that selects by key. Each part of a key is bound in its own type.
 
-use super::catalogue::{Column, Shape};
+use super::codec::Kind;
+use super::shape::{Column, Shape};
 use crate::db::{Bulk, Dialect, Sql, Value};
 use crate::message::{Key, KeyPart};
 
@@ -33,7 +34,24 @@ pub(super) fn cast(dialect: Dialect, type_name: &str, detail: &str) -> (String, 
     }
 }
 
+pub(super) enum Action<'a> {
+    Select,
+    Delete,
+    /// With its assignments.
+    Update(Sql<'a>),
+}
+
 impl Column {
+    /// Binds rendered text as a value of this column. Where empty text is no value, it is NULL.
+    pub fn bind_text(&self, sql: &mut Sql<'_>, text: String) {
+        match (text.parse::<i64>(), self.kind) {
+            _ if text.is_empty() && !self.is_text => sql.bind(Value::Null),
+            (Ok(number), Kind::Integer) => sql.bind(number),
+            _ if !self.is_text && ["true", "false"].contains(&text.as_str()) => sql.push(&text),
+            _ => sql.push(&self.cast.0).bind(text).push(&self.cast.1),
+        };
+    }
+
     fn bind<'a>(&self, sql: &mut Sql<'a>, part: &'a KeyPart) {
         match part {
             KeyPart::Undecoded(_) if self.cast.0.is_empty() => {
@@ -45,17 +63,31 @@ impl Column {
 }
 
 impl Shape {
-    /// Every column, and then the row's version where the database has one.
-    fn select_list(&self) -> String {
+    pub fn has_versions(&self) -> bool {
+        self.dialect == Dialect::Postgres && self.key_index.is_some()
+    }
+
+    /// How many cells come before the `extras` of a select.
+    pub fn width(&self) -> usize {
+        self.columns.len() + usize::from(self.has_versions())
+    }
+
+    /// Every column, then the row's version where it has one, then `extras`.
+    pub fn select_list(&self, extras: &str) -> String {
         // The aliases keep ORDER BY from meaning a column's cast.
         let read = |(place, column): (usize, &Column)| format!("{} AS pitcher_{place}", column.reader);
         let columns: Vec<_> = self.columns.iter().enumerate().map(read).collect();
-        let version = if self.dialect == Dialect::Postgres { ", xmin" } else { "" };
-        format!("SELECT {}{version}", columns.join(", "))
+        format!("SELECT {}{}{extras}", columns.join(", "), if self.has_versions() { ", xmin" } else { "" })
     }
 
-    pub fn select<'a>(&self) -> Sql<'a> {
-        Sql::raw(format!("{} FROM {}", self.select_list(), self.quoted))
+    pub fn select<'a>(&self, extras: &str) -> Sql<'a> {
+        Sql::raw(format!("{} FROM {}", self.select_list(extras), self.quoted))
+    }
+
+    /// The condition that no part of a row's key is NULL.
+    pub fn has_key(&self) -> String {
+        let nullable = self.key_columns().filter(|column| column.nullable);
+        nullable.fold("1 = 1".to_owned(), |all, column| format!("{all} AND {} IS NOT NULL", column.quoted))
     }
 
     pub fn key_list(&self) -> String {
@@ -89,45 +121,63 @@ impl Shape {
         sql.push(&")".repeat(self.key.len()));
     }
 
-    pub fn select_by_keys<'a>(&self, keys: &[&'a Key], lock: bool) -> Vec<Sql<'a>> {
-        let mut queries = self.by_keys(&self.select_list(), keys);
-        if lock && self.dialect != Dialect::Sqlite {
-            queries.iter_mut().for_each(|query| _ = query.push(" FOR UPDATE"));
+    pub fn select_by_keys<'a>(&self, keys: &[&'a Key], condition: &Sql<'a>, lock: bool) -> Vec<Sql<'a>> {
+        let mut queries = self.by_keys(&Action::Select, keys);
+        for query in &mut queries {
+            query.push(" AND ").append(condition).push(if lock && self.dialect != Dialect::Sqlite {
+                " FOR UPDATE"
+            } else {
+                ""
+            });
         }
         queries
     }
 
-    /// `head FROM` the rows with these keys, as often as it takes to cover them.
-    pub fn by_keys<'a>(&self, head: &str, keys: &[&'a Key]) -> Vec<Sql<'a>> {
+    /// `action` on the rows with these keys, as often as it takes to cover them.
+    pub fn by_keys<'a>(&self, action: &Action<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
         let (table, columns) = (&self.quoted, self.key_list());
-        match self.dialect {
-            Dialect::Mysql => Bulk::pieces(keys).map(|piece| self.joined_to_keys(head, piece)).collect(),
-            Dialect::Postgres => {
-                let (open, close) =
-                    if self.key.len() == 1 { ("= ANY(", ")") } else { ("IN (SELECT * FROM unnest(", "))") };
-                let mut sql = Sql::raw(format!("{head} FROM {table} WHERE ({columns}) {open}"));
-                self.arrays(&mut sql, keys);
-                sql.push(close);
-                vec![sql.replanned()]
-            }
-            Dialect::Sqlite => Bulk::pieces(keys)
-                .map(|piece| {
-                    let mut sql =
-                        Sql::raw(format!("{head} FROM {table} WHERE ({columns}) IN (SELECT * FROM (VALUES "));
-                    for (place, key) in piece.iter().enumerate() {
-                        self.tuple(sql.push(if place == 0 { "" } else { ", " }), key);
-                    }
-                    sql.push("))");
-                    sql
-                })
-                .collect(),
+        if let (Dialect::Mysql, Some(index)) = (self.dialect, &self.key_index) {
+            return Bulk::pieces(keys).map(|piece| self.joined_to_keys(action, index, piece)).collect();
         }
+        let mut head = match action {
+            Action::Select => self.select(""),
+            Action::Delete => Sql::raw(format!("DELETE FROM {table}")),
+            Action::Update(assignments) => {
+                Sql::raw(format!("UPDATE {table} SET ")).append(assignments).clone()
+            }
+        };
+        head.push(&format!(" WHERE ({columns}) "));
+        let (open, close) = match self.dialect {
+            Dialect::Postgres if self.key.len() == 1 => ("= ANY(", ")"),
+            Dialect::Postgres => ("IN (SELECT * FROM unnest(", "))"),
+            Dialect::Sqlite => ("IN (SELECT * FROM (VALUES ", "))"),
+            Dialect::Mysql => ("IN (", ")"),
+        };
+        if self.dialect == Dialect::Postgres {
+            self.arrays(head.push(open), keys);
+            head.push(close);
+            return vec![head.replanned()];
+        }
+        let statement = |piece: &[&'a Key]| {
+            let mut sql = head.clone();
+            for (place, key) in piece.iter().enumerate() {
+                self.tuple(sql.push(if place == 0 { open } else { ", " }), key);
+            }
+            sql.push(close);
+            sql
+        };
+        Bulk::pieces(keys).map(statement).collect()
     }
 
     /// For `IN (…)` MySQL may scan a small table, and would then lock all of it and wait for rows
     /// that are not committed yet. This join can only look each key up.
-    fn joined_to_keys<'a>(&self, head: &str, keys: &[&'a Key]) -> Sql<'a> {
-        let mut sql = Sql::raw(format!("{head} FROM ("));
+    fn joined_to_keys<'a>(&self, action: &Action<'a>, index: &str, keys: &[&'a Key]) -> Sql<'a> {
+        let table = &self.quoted;
+        let mut sql = Sql::raw(match action {
+            Action::Select => format!("{} FROM (", self.select_list("")),
+            Action::Delete => format!("DELETE {table} FROM ("),
+            Action::Update(_) => "UPDATE (".to_owned(),
+        });
         for (row, key) in keys.iter().enumerate() {
             sql.push(if row == 0 { "SELECT " } else { " UNION ALL SELECT " });
             for (place, (column, part)) in self.key_columns().zip(key.parts()).enumerate() {
@@ -139,11 +189,14 @@ impl Shape {
         }
         let same = |(place, column): (usize, &Column)| format!("{} = pitcher_key_{place}", column.quoted);
         let same: Vec<_> = self.key_columns().enumerate().map(same).collect();
-        let (table, index) = (&self.quoted, self.dialect.quote(&self.key_index));
+        let index = self.dialect.quote(index);
         sql.push(&format!(
             ") pitcher_keys STRAIGHT_JOIN {table} FORCE INDEX ({index}) ON {}",
             same.join(" AND ")
         ));
+        if let Action::Update(assignments) = action {
+            sql.push(" SET ").append(assignments);
+        }
         sql
     }
 

@@ -1,65 +1,81 @@
-//! A table in SQLite, PostgreSQL or MySQL as a source. It needs only SELECT and DELETE.
+//! A table in SQLite, PostgreSQL or MySQL as a source. It needs only SELECT, and DELETE or UPDATE.
 
 mod catalogue;
 mod claim;
+mod clock;
 mod codec;
+mod expansion;
 mod keys;
+mod mark;
 mod notify;
+mod reading;
 mod removal;
+mod shape;
+mod statement;
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::catalogue::Shape;
 use self::claim::Claim;
+use self::clock::Clock;
+use self::expansion::Expansion;
+use self::mark::Mark;
+use self::shape::Shape;
+use self::statement::OnResult;
 use super::{Page, Scan, Source};
-use crate::config::{Place, SourceSettings};
+use crate::config::{JobSettings, Place, SourceSettings};
 use crate::db::{Connection, Database, Role, Sql};
 use crate::error::Result;
-use crate::message::{Key, Message, Outcome, Row};
+use crate::message::{Ended, Key, Message, Row};
 use crate::stop::{Patience, Permit, Stop};
-
-/// A larger row is rejected.
-const LARGEST_MESSAGE: usize = 1 << 20;
-/// A larger row stays where it is: it could not be stored within MySQL's default packet size.
-const LARGEST_ROW: usize = 8 << 20;
 
 pub(crate) struct Table {
     db: Database,
     shape: Shape,
-    /// The SQL condition for a row that is waiting.
-    waiting: String,
+    settings: SourceSettings,
+    window_for: Option<String>,
+    clock: Clock,
+    mark: Option<Mark>,
+    expansion: Expansion,
+    on_result: Vec<OnResult>,
     /// How long a server keeps the locks of a transaction whose process is frozen.
     idle_limit: Duration,
     claim: Mutex<Claim>,
 }
 
+/// The user's SQL as one term. The line break ends a comment that it may end with.
+fn enclosed(sql: &str) -> String {
+    format!("({}\n)", sql.trim_end().trim_end_matches(';'))
+}
+
 impl Table {
     /// Reads the table's shape, and tries each statement so that a wrong setting touches no row.
-    pub fn open(
-        settings: &SourceSettings,
-        place: &Place,
-        patience: &Patience,
-        idle_limit: Duration,
-    ) -> Result<Self> {
-        let db = Database::new(&settings.url, Role::Source, patience);
-        let shape = Shape::read(&db, settings, place)?;
-        // The line break ends a comment that the user's SQL may end with.
-        let waiting = settings.filter.as_ref().map_or("1 = 1".to_owned(), |filter| format!("({filter}\n)"));
-        let table = Self { db, shape, waiting, idle_limit, claim: Mutex::default() };
-
-        let mut select = table.shape.select();
-        select.push(" WHERE 1 = 0 AND ").push(&table.waiting);
-        let setting = if settings.filter.is_some() { "where" } else { "table" };
-        table.db.run(|connection| connection.each(&select, |_| ())).map_err(|error| {
-            let columns = format!("The columns are {}", table.columns().join(", "));
-            error.caused_by_setting(&place.child(setting), &columns)
-        })?;
-        table.db.run(|connection| table.try_removal(connection)).map_err(|error| {
-            error.caused_by_setting(&place.child("table"), "Grant SELECT and DELETE on it")
-        })?;
+    pub fn open(job: &JobSettings, patience: &Patience, idle_limit: Duration) -> Result<Self> {
+        let place = job.place.child("source");
+        let missing = || {
+            job.place.error(format!("[jobs.{}.source] is missing. Add it, with `url` and `table`", job.name))
+        };
+        let settings = job.source.clone().ok_or_else(missing)?;
+        let zone = settings.timezone.map(|zone| zone.get());
+        let db = Database::new(&settings.url, Role::Source(zone), patience);
+        let shape = Shape::read(&db, &settings, &place)?;
+        let expansion = Expansion::open(&db, &shape, &settings, &place)?;
+        let columns = expansion.columns(&shape);
+        let table = Self {
+            clock: Clock { dialect: db.dialect(), zone },
+            mark: Mark::new(&settings, &shape, &columns, &place.child("mark"))?,
+            on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
+            window_for: job.window_for.clone(),
+            claim: Mutex::default(),
+            db,
+            shape,
+            settings,
+            expansion,
+            idle_limit,
+        };
+        table.try_conditions(&place, &job.place)?;
+        table.try_removal(&place)?;
         Ok(table)
     }
 
@@ -68,113 +84,61 @@ impl Table {
         notify::trigger(&self.shape)
     }
 
-    fn and_waiting<'a>(&self, mut query: Sql<'a>) -> Sql<'a> {
-        query.push(" WHERE ").push(&self.waiting);
-        for column in self.shape.key_columns().filter(|column| column.nullable) {
-            query.push(" AND ").push(&column.quoted).push(" IS NOT NULL");
-        }
-        query
-    }
-
-    fn read_page(&self, connection: &mut Connection, scan: &Scan<'_>) -> Result<Page> {
-        let mut query = self.and_waiting(self.shape.select());
-        for (operator, key) in [(">", scan.after), ("<=", scan.through)] {
-            if let Some(key) = key {
-                self.shape.compare(query.push(" AND "), operator, key);
-            }
-        }
-        query.push(" ORDER BY ").push(&self.shape.order("")).push(" LIMIT ").bind(scan.rows);
-        let query = if scan.after.is_some() { query.replanned() } else { query };
-
-        let (mut page, mut seen, mut bytes) = (Page::default(), 0, 0);
-        let mut buffer = Vec::new();
-        connection.each(&query, |record| {
-            seen += 1;
-            if bytes >= scan.bytes {
-                return;
-            }
-            let key = self.shape.key_of(record);
-            if !(scan.is_held)(&key) {
-                let mut row = self.shape.row_of(key.clone(), record, &mut buffer);
-                let size = row.payload.len();
-                if size > LARGEST_MESSAGE {
-                    row.defect = Some(format!("the row is {size} bytes, over the limit of 1 MiB").into());
-                }
-                if size > LARGEST_ROW {
-                    page.stranded = Some(format!("row {key} is over 8 MiB. Shorten or delete it"));
-                } else {
-                    bytes += size;
-                    page.rows.push(row);
-                }
-            }
-            page.more_after = Some(key);
-        })?;
-        if seen < scan.rows && bytes < scan.bytes {
-            page.more_after = None;
-        }
-        if scan.after.is_none() {
-            page.stranded = page.stranded.or(self.find_keyless(connection)?);
-        }
-        Ok(page)
-    }
-
-    fn find_keyless(&self, connection: &mut Connection) -> Result<Option<String>> {
-        for column in self.shape.key_columns().filter(|column| column.nullable) {
-            let (table, waiting, quoted) = (&self.shape.quoted, &self.waiting, &column.quoted);
-            let query = format!("SELECT 1 FROM {table} WHERE {waiting} AND {quoted} IS NULL LIMIT 1");
-            if connection.number(&Sql::raw(query))? == 1 {
-                return Ok(Some(format!("a row has NULL in its key `{}`. Give it a value", column.name)));
-            }
-        }
-        Ok(None)
-    }
-
-    /// For each of `rows`, its version now if it is still there as it was read.
-    fn versions(&self, connection: &mut Connection, rows: &[&Row], lock: bool) -> Result<Vec<Option<u32>>> {
-        let places: HashMap<&Key, usize> = rows.iter().enumerate().map(|(at, row)| (&row.key, at)).collect();
-        let keys: Vec<&Key> = rows.iter().map(|row| &row.key).collect();
-        let (mut versions, mut buffer) = (vec![None; rows.len()], Vec::new());
-        for query in self.shape.select_by_keys(&keys, lock) {
-            connection.each(&query, |record| {
-                let now = self.shape.row_of(self.shape.key_of(record), record, &mut buffer);
-                if let Some(&at) = places.get(&now.key)
-                    && codec::same_content(&rows[at].payload, &now.payload)
-                {
-                    versions[at] = Some(now.version);
-                }
-            })?;
-        }
-        Ok(versions)
+    /// Has the server check what was built from the setting at `place`.
+    fn probe(
+        &self,
+        place: &Place,
+        hint: &str,
+        work: impl FnMut(&mut Connection) -> Result<()>,
+    ) -> Result<()> {
+        self.db.run(work).map_err(|error| error.caused_by_setting(place, hint))
     }
 }
 
 impl Source for Table {
     fn columns(&self) -> Vec<String> {
-        self.shape.names().map(str::to_owned).collect()
+        self.expansion.columns(&self.shape).into_iter().map(|column| column.name.clone()).collect()
     }
 
     fn read(&self, scan: &Scan<'_>) -> Result<Page> {
         self.db.run(|connection| self.read_page(connection, scan))
     }
 
+    fn expand(&self, rows: &mut [Row], bytes: usize) -> Result<Option<Vec<Vec<Box<str>>>>> {
+        if self.expansion.is_none() {
+            return Ok(None);
+        }
+        self.db.run(|connection| self.expansion.expand(connection, rows, bytes)).map(Some)
+    }
+
+    fn has_urgent(&self) -> bool {
+        self.settings.urgent.is_some()
+    }
+
     fn last_key(&self) -> Result<Option<Key>> {
-        let mut query = self.and_waiting(self.shape.select());
-        query.push(" ORDER BY ").push(&self.shape.order(" DESC")).push(" LIMIT 1");
+        let mut query = self.shape.select("");
+        query
+            .push(" WHERE ")
+            .push(&self.shape.has_key())
+            .push(" ORDER BY ")
+            .push(&self.shape.order(" DESC"))
+            .push(" LIMIT 1");
         self.db.run(|connection| connection.first(&query, |record| Ok(self.shape.key_of(record))))
     }
 
     fn count(&self) -> Result<u64> {
-        let query = self.and_waiting(Sql::raw(format!("SELECT COUNT(*) FROM {}", self.shape.quoted)));
+        let mut query = Sql::raw(format!("SELECT COUNT(*) FROM {} WHERE ", self.shape.quoted));
+        query.append(&self.waiting());
         Ok(self.db.run(|connection| connection.number(&query))? as u64)
     }
 
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
         let rows: Vec<&Row> = messages.iter().map(|message| &message.row).collect();
-        let versions = self.db.run(|connection| self.versions(connection, &rows, false))?;
+        let versions = self.db.run(|connection| self.versions(connection, &rows, &self.waiting(), false))?;
         Ok(versions.iter().map(Option::is_some).collect())
     }
 
-    fn remove(&self, ended: &[(&Message, &Outcome)], permit: &Permit) -> Result<()> {
+    fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()> {
         self.db.run(|connection| {
             connection.transaction(self.idle_limit, |connection| {
                 self.remove_rows(connection, ended)?;
@@ -184,7 +148,7 @@ impl Source for Table {
     }
 
     fn claim(&self, owner: &str) -> Result<()> {
-        let rows = format!("{} {}", self.shape.identity, self.waiting);
+        let rows = format!("{} {:?} {:?}", self.shape.identity, self.settings.filter, self.settings.select);
         self.claim.lock().renew(&self.db, &rows, owner, &self.shape.name)
     }
 

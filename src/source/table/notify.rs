@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::catalogue::Shape;
+use super::shape::Shape;
 use crate::db::{Database, Dialect};
 use crate::error::Result;
 use crate::stop::Stop;

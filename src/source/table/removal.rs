@@ -1,67 +1,116 @@
-//! Deleting exactly the rows that were read: by key, and only while their content is the same.
+//! Deleting or marking exactly the rows that were read: by key, and only while their content is the same.
 
 use super::Table;
+use super::keys::Action;
+use super::statement::Moment;
+use crate::config::Place;
 use crate::db::{Connection, Dialect, Sql, Value};
 use crate::error::{Error, Result};
-use crate::message::{Key, Message, Outcome, Row};
+use crate::message::{Ended, Key, Row};
+
+/// The messages of one row.
+pub(super) type Siblings<'a> = &'a [Ended<'a>];
+
+fn row<'a>(siblings: &Siblings<'a>) -> &'a Row {
+    &siblings[0].message.row
+}
 
 impl Table {
-    /// Has the server check the grant, so that nothing is sent that could never be deleted.
-    pub(super) fn try_removal(&self, connection: &mut Connection) -> Result<()> {
-        let delete = format!("EXPLAIN DELETE FROM {} WHERE 1 = 0", self.shape.quoted);
-        connection.script(&delete)
+    /// Has the server check the grants, so that nothing is sent that could never be settled.
+    pub(super) fn try_removal(&self, place: &Place) -> Result<()> {
+        let table = &self.shape.quoted;
+        match &self.mark {
+            None => self.probe(&place.child("table"), "Grant SELECT and DELETE on it", |connection| {
+                connection.script(&format!("EXPLAIN DELETE FROM {table} WHERE 1 = 0"))
+            }),
+            Some(mark) => {
+                self.probe(&place.child("mark"), "It needs UPDATE, and values that fit", |connection| {
+                    let mut update =
+                        Sql::raw(format!("EXPLAIN UPDATE {table} SET {} WHERE 1 = 0 AND ", mark.unchanged()));
+                    connection.each(update.append(&self.unmarked()), |_| ())
+                })
+            }
+        }?;
+        self.on_result.iter().try_for_each(|statement| {
+            self.probe(&place.child("on_result"), "Check the statement", |connection| {
+                let moment = Moment::new(self.clock.now(connection)?);
+                statement.explain(connection, &moment)
+            })
+        })
     }
 
-    pub(super) fn remove_rows(
+    pub(super) fn remove_rows(&self, connection: &mut Connection, ended: &[Ended<'_>]) -> Result<()> {
+        let mut rows: Vec<Siblings<'_>> =
+            ended.chunk_by(|a, b| a.message.row.key == b.message.row.key).collect();
+        if let Some(row) = rows.iter().map(row).find(|row| row.key.parts().len() != self.shape.key.len()) {
+            return Err(Error::Failed(format!(
+                "row {} was read under another `key`. Set that key again",
+                row.key
+            )));
+        }
+        // PostgreSQL locks a row only for those who may UPDATE it, but it has `xmin`, which changes
+        // with every write. Only a row whose `xmin` did change needs its content compared.
+        let by_version = connection.dialect() == Dialect::Postgres && self.mark.is_none();
+        if by_version && self.on_result.is_empty() {
+            let versions: Vec<_> = rows.iter().map(|siblings| row(siblings).version).collect();
+            if connection.execute(&self.versioned_delete(&keys(&rows), &versions, true))? == rows.len() {
+                return Ok(());
+            }
+        }
+        let versions = self.keep_unchanged(connection, &mut rows, &self.unmarked(), !by_version)?;
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let needs_time = self.mark.is_some() || !self.on_result.is_empty();
+        let moment = Moment::new(if needs_time { self.clock.now(connection)? } else { Default::default() });
+        let marked =
+            self.mark.as_ref().map(|mark| mark.apply(connection, &self.shape, &rows, &moment)).transpose()?;
+        for ended in rows.iter().copied().flatten() {
+            self.on_result.iter().try_for_each(|statement| statement.run(connection, ended, &moment))?;
+        }
+        let statements = match marked {
+            Some(_) => Vec::new(),
+            None if by_version => vec![self.versioned_delete(&keys(&rows), &versions, false)],
+            None => self.shape.by_keys(&Action::Delete, &keys(&rows)),
+        };
+        let deleted =
+            statements.iter().map(|statement| connection.execute(statement)).sum::<Result<usize>>()?;
+        if deleted == rows.len() {
+            return Ok(());
+        }
+        self.require_gone(connection, &rows)
+    }
+
+    /// A row that still waits after its DELETE or UPDATE would be sent again at every poll.
+    fn require_gone(&self, connection: &mut Connection, rows: &[Siblings<'_>]) -> Result<()> {
+        let mut left = 0;
+        for query in self.shape.select_by_keys(&keys(rows), &self.waiting(), false) {
+            connection.each(&query, |_| left += 1)?;
+        }
+        match (left, &self.mark) {
+            (0, _) => Ok(()),
+            (_, None) => Err(Error::Failed(
+                "the DELETE left the row in place; a trigger or policy keeps it".to_owned(),
+            )),
+            (_, Some(_)) => Err(Error::Failed(
+                "the marked row still counts as waiting; see `mark` and `where`".to_owned(),
+            )),
+        }
+    }
+
+    /// Drops the rows that are no longer as they were read, and gives the versions of the others.
+    fn keep_unchanged(
         &self,
         connection: &mut Connection,
-        ended: &[(&Message, &Outcome)],
-    ) -> Result<()> {
-        let rows: Vec<&Row> = ended.iter().map(|(message, _)| &message.row).collect();
-        if let Some(row) = rows.iter().find(|row| row.key.parts().len() != self.shape.key.len()) {
-            let key = &row.key;
-            return Err(Error::Failed(format!("row {key} was read under another `key`. Set that key again")));
-        }
-        let all_gone = match connection.dialect() {
-            Dialect::Postgres => self.delete_by_version(connection, &rows)?,
-            _ => self.lock_and_delete(connection, &rows)?,
-        };
-        match all_gone {
-            true => Ok(()),
-            false => {
-                Err(Error::Failed("the DELETE left the row in place; a trigger or policy keeps it".into()))
-            }
-        }
-    }
-
-    fn lock_and_delete(&self, connection: &mut Connection, rows: &[&Row]) -> Result<bool> {
-        let (keys, _) = self.unchanged(connection, rows, true)?;
-        let delete = match connection.dialect() {
-            Dialect::Mysql => format!("DELETE {}", self.shape.quoted),
-            _ => "DELETE".to_owned(),
-        };
-        let mut deleted = 0;
-        for statement in self.shape.by_keys(&delete, &keys) {
-            deleted += connection.execute(&statement)?;
-        }
-        // A cascade may have taken some first.
-        Ok(deleted == keys.len() || self.unchanged(connection, rows, true)?.0.is_empty())
-    }
-
-    /// PostgreSQL locks a row only for those who may UPDATE it, but it has `xmin`, which changes
-    /// with every write. Only a row whose `xmin` did change has its content compared.
-    fn delete_by_version(&self, connection: &mut Connection, rows: &[&Row]) -> Result<bool> {
-        let (mut keys, mut versions): (Vec<_>, Vec<_>) =
-            rows.iter().map(|row| (&row.key, row.version)).unzip();
-        for round in 0..3 {
-            if keys.is_empty()
-                || connection.execute(&self.versioned_delete(&keys, &versions, round == 0))? == keys.len()
-            {
-                return Ok(true);
-            }
-            (keys, versions) = self.unchanged(connection, rows, false)?;
-        }
-        Ok(keys.is_empty())
+        rows: &mut Vec<Siblings<'_>>,
+        condition: &Sql<'_>,
+        lock: bool,
+    ) -> Result<Vec<u32>> {
+        let versions =
+            self.versions(connection, &rows.iter().map(row).collect::<Vec<_>>(), condition, lock)?;
+        let mut unchanged = versions.iter().map(Option::is_some);
+        rows.retain(|_| unchanged.next() == Some(true));
+        Ok(versions.into_iter().flatten().collect())
     }
 
     fn versioned_delete<'a>(&self, keys: &[&'a Key], versions: &[u32], sorted: bool) -> Sql<'a> {
@@ -81,15 +130,8 @@ impl Table {
         }
         delete.replanned()
     }
+}
 
-    /// The keys and present versions of those `rows` that are still there as they were read.
-    fn unchanged<'a>(
-        &self,
-        connection: &mut Connection,
-        rows: &[&'a Row],
-        lock: bool,
-    ) -> Result<(Vec<&'a Key>, Vec<u32>)> {
-        let versions = self.versions(connection, rows, lock)?;
-        Ok(rows.iter().zip(versions).filter_map(|(row, version)| Some((&row.key, version?))).unzip())
-    }
+fn keys<'a>(rows: &[Siblings<'a>]) -> Vec<&'a Key> {
+    rows.iter().map(|siblings| &row(siblings).key).collect()
 }

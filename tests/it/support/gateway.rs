@@ -28,6 +28,13 @@ impl Request {
         serde_json::from_str(&self.body).unwrap_or_default()
     }
 
+    /// The fields of its form, or of its query if it has no body.
+    pub fn form(&self) -> BTreeMap<String, String> {
+        let text =
+            if self.body.is_empty() { self.path.split_once('?').unwrap_or_default().1 } else { &self.body };
+        form_urlencoded::parse(text.as_bytes()).into_owned().collect()
+    }
+
     /// The `id` column of its row.
     pub fn id(&self) -> i64 {
         self.json()["id"].as_i64().unwrap_or(-1)
@@ -103,6 +110,10 @@ impl Gateway {
             }
         });
         gateway
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.port)
     }
 
     pub fn answer(&self, handler: impl Fn(&Request) -> Answer + Send + Sync + 'static) {

@@ -69,6 +69,18 @@ impl World {
         self.set("jobs.pitch.source", lines);
     }
 
+    /// Another gateway, under this name in the config.
+    pub fn add_gateway(&self, name: &str) -> Gateway {
+        let gateway = Gateway::start(None);
+        self.set(&format!("gateways.{name}"), &format!("url = '{}'", gateway.url()));
+        gateway
+    }
+
+    /// The values of `columns` in each result, in the order of reading.
+    pub fn stored(&self, columns: &str) -> Vec<String> {
+        self.repository.rows(&format!("SELECT {columns} FROM pitcher_result ORDER BY message_id"))
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

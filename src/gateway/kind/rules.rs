@@ -1,0 +1,137 @@
+//! `success`, `reject`, `pause` and `retry`: the user's word on a reply, over that of any kind.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use minijinja::Value;
+use ureq::http::{HeaderMap, Request};
+
+use crate::config::GatewaySettings;
+use crate::gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
+use crate::message::{Message, Receipt};
+use crate::template::Rule;
+
+pub(super) struct Ruled {
+    kind: Arc<dyn Gateway>,
+    settings: GatewaySettings,
+    /// What the rules look at. Nothing else is decoded.
+    variables: BTreeSet<String>,
+}
+
+impl Ruled {
+    pub fn new(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Self {
+        let variables = settings.rules().flat_map(|(_, rule)| rule.variables()).cloned().collect();
+        Self { kind, settings: settings.clone(), variables }
+    }
+
+    fn apply(&self, usual: Verdict, context: Context) -> Verdict {
+        let (is_2xx, context) =
+            (Verdict::of_status(context.status) == Verdict::Sent, Value::from_object(context));
+        let holds = |rule: &Option<Rule>| rule.as_ref().and_then(|rule| rule.holds(&context)) == Some(true);
+        let settings = &self.settings;
+        match settings.success.as_ref().filter(|_| is_2xx).map(|success| success.holds(&context)) {
+            _ if holds(&settings.pause) => Verdict::Refused,
+            _ if holds(&settings.retry) => Verdict::Unknown,
+            _ if holds(&settings.reject) => Verdict::Rejected,
+            Some(Some(true)) => Verdict::Sent,
+            Some(Some(false)) if usual == Verdict::Sent => Verdict::Rejected,
+            Some(None) if usual == Verdict::Sent => Verdict::Unknown,
+            _ => usual,
+        }
+    }
+}
+
+impl Gateway for Ruled {
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+        self.kind.request(messages)
+    }
+
+    fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement {
+        let uses = |variable: &str| self.variables.contains(variable);
+        let body = if uses("body") { body_value(reply) } else { Value::UNDEFINED };
+        let headers = if uses("headers") {
+            Value::from_object(Headers(reply.headers.clone()))
+        } else {
+            Value::UNDEFINED
+        };
+        let verdict = |usual, index: usize| {
+            let (status, id) = (reply.status, messages[index].id);
+            self.apply(usual, Context { status, body: body.clone(), headers: headers.clone(), index, id })
+        };
+        let for_each = (uses("index") || uses("message_id")) && self.settings.batch > 1;
+        match self.kind.judge(reply, messages) {
+            Judgement::Each(each) => Judgement::Each(
+                each.into_iter()
+                    .enumerate()
+                    .map(|(index, (usual, text))| (verdict(usual, index), text))
+                    .collect(),
+            ),
+            Judgement::All(Verdict::Sent) if for_each => {
+                let parts = parts_of(&body, messages.len());
+                let part = |index| match parts.as_ref().and_then(|parts| parts.get_item_by_index(index).ok())
+                {
+                    Some(part) => serde_json::to_string(&part).unwrap_or_default(),
+                    None => reply.text().chars().take(200).collect(),
+                };
+                Judgement::Each(
+                    (0..messages.len()).map(|index| (verdict(Verdict::Sent, index), part(index))).collect(),
+                )
+            }
+            Judgement::All(usual) => Judgement::All(verdict(usual, 0)),
+        }
+    }
+
+    fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        self.kind.receipts(call)
+    }
+}
+
+/// A JSON object or array, or else text. No body is undefined, which no rule can read.
+fn body_value(reply: &Reply) -> Value {
+    let text = reply.text();
+    match text.as_bytes().first() {
+        None => Value::UNDEFINED,
+        Some(b'{' | b'[') => serde_json::from_str(&text).unwrap_or_else(|_| text.as_ref().into()),
+        Some(_) => text.as_ref().into(),
+    }
+}
+
+/// The list in `body` that has an item for each message.
+fn parts_of(body: &Value, count: usize) -> Option<Value> {
+    let fields = body.try_iter().ok()?.filter_map(|name| body.get_item(&name).ok());
+    let is_list =
+        |value: &Value| value.kind() == minijinja::value::ValueKind::Seq && value.len() == Some(count);
+    std::iter::once(body.clone()).chain(fields).find(is_list)
+}
+
+#[derive(Debug)]
+struct Context {
+    status: u16,
+    body: Value,
+    headers: Value,
+    index: usize,
+    id: uuid::Uuid,
+}
+
+impl minijinja::value::Object for Context {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        Some(match name.as_str()? {
+            "status" => self.status.into(),
+            "body" => self.body.clone(),
+            "headers" => self.headers.clone(),
+            "index" => self.index.into(),
+            "message_id" => self.id.to_string().into(),
+            _ => return None,
+        })
+    }
+}
+
+/// Looks names up in any case.
+#[derive(Debug)]
+struct Headers(HeaderMap);
+
+impl minijinja::value::Object for Headers {
+    fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
+        Some(String::from_utf8_lossy(self.0.get(name.as_str()?)?.as_bytes()).into())
+    }
+}

@@ -1,0 +1,98 @@
+//! Joins a job to its source and gateways, and checks that their names fit each other.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use super::Pitcher;
+use crate::config::{GatewaySettings, JobSettings, Kind, Ordered, Place};
+use crate::error::{Result, suggest};
+use crate::gateway::{self, Dispatcher, Gateway};
+use crate::logs::Traffic;
+use crate::source::{Source, Table};
+use crate::step::{Outlet, Outlets, Relay};
+use crate::stop::Patience;
+use crate::template::{Template, Variables};
+
+impl Pitcher {
+    pub(super) fn relay(&self, job: &JobSettings, patience: &Patience) -> Result<Relay> {
+        let source: Arc<dyn Source> = match self.own_sources.get(&job.name) {
+            Some(own) => own.clone(),
+            None => Arc::new(Table::open(job, patience, self.config.repository.lease)?),
+        };
+        let columns = Columns(source.columns());
+        if let Some(Ordered::Column(name)) = &job.ordered {
+            columns.require(name, &job.place.child("ordered"))?;
+        }
+        job.recipient.iter().try_for_each(|name| columns.require(name, &job.place.child("recipient")))?;
+        job.route.iter().try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
+        Ok(Relay {
+            outlets: Outlets::new(job, self.outlets(job, &columns)?),
+            settings: job.clone(),
+            source,
+            traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
+            patience: patience.clone(),
+            ended: self.meter.clone().unwrap_or_default().ended,
+        })
+    }
+
+    fn outlets(&self, job: &JobSettings, columns: &Columns) -> Result<Vec<Outlet>> {
+        let mut own = self.config.gateways[&job.gateway].clone();
+        if let Some(body) = &job.body {
+            body.templates()
+                .into_iter()
+                .try_for_each(|template| columns.fill(template, &job.place.child("body")))?;
+            own.body = Some(body.clone());
+        }
+        let mut outlets = vec![self.outlet(&own, columns)?];
+        for (name, settings) in self.config.gateways.iter().filter(|(name, _)| **name != job.gateway) {
+            let is_named = job.mentions(name);
+            if !is_named && job.route.is_none() {
+                continue;
+            }
+            // A route may reach any gateway, except one that is made for another job's columns.
+            let is_anothers =
+                self.config.jobs.values().any(|other| other.name != job.name && other.mentions(name));
+            match self.outlet(settings, columns) {
+                Err(_) if is_anothers && !is_named => {}
+                outlet => outlets.push(outlet?),
+            }
+        }
+        Ok(outlets)
+    }
+
+    fn outlet(&self, settings: &GatewaySettings, columns: &Columns) -> Result<Outlet> {
+        settings.templates().into_iter().try_for_each(|(place, template)| columns.fill(template, &place))?;
+        let adds_id = settings.kind == Kind::Http && settings.batch > 1 && settings.body.is_none();
+        if adds_id && columns.0.iter().any(|name| name == "message_id") {
+            let cause = "a batch adds `message_id` to each row, which has that column already. Give the gateway a `body`";
+            return Err(settings.place.child("batch").error(cause));
+        }
+        let dispatcher = match self.dispatchers.lock().entry(settings.name.clone()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Dispatcher::new(settings)?).clone(),
+        };
+        Ok(Outlet { gateway: self.gateway(settings)?, dispatcher })
+    }
+
+    pub(crate) fn gateway(&self, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+        gateway::build(settings, self.own_gateways.get(&settings.name).cloned())
+    }
+}
+
+struct Columns(Vec<String>);
+
+impl Columns {
+    fn require(&self, name: &str, place: &Place) -> Result<()> {
+        if self.0.iter().any(|column| column == name) {
+            return Ok(());
+        }
+        let known = suggest(name, self.0.iter().map(String::as_str));
+        Err(place.error(format!("the source has no column `{name}`. {known}")))
+    }
+
+    fn fill(&self, template: &Template, place: &Place) -> Result<()> {
+        let mut names =
+            template.variables().iter().filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
+        names.try_for_each(|name| self.require(name, place))
+    }
+}

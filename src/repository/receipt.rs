@@ -1,0 +1,74 @@
+//! Delivery receipts. Whatever their order or number, `DELIVERED` wins over `UNDELIVERED`.
+
+use super::Repository;
+use crate::db::{Connection, sql};
+use crate::error::{Error, Result};
+use crate::message::Receipt;
+
+/// How long a receipt waits for its result, which `save_results = false` may never write.
+const WAIT_MILLIS: i64 = 3 * 86_400_000;
+
+impl Repository {
+    /// Once this returns, the receipt is in its result or waits for it.
+    pub(crate) fn store_receipt(&self, gateway: &str, receipt: &Receipt) -> Result<()> {
+        let stored = self.db.run(|connection| {
+            if apply(connection, gateway, receipt)? > 0 {
+                return Ok(());
+            }
+            let insert = format!(
+                "INSERT INTO pitcher_receipt VALUES (?, ?, ?, ?, {})",
+                connection.dialect().now_millis()
+            );
+            connection
+                .execute(&sql!(insert, receipt.message_id, gateway, receipt.status(), &receipt.detail))
+                .map(drop)
+        });
+        match stored {
+            Err(Error::Duplicate(_)) => Ok(()),
+            stored => stored,
+        }
+    }
+
+    /// Applies the receipts whose results have been written since, and counts them.
+    pub(crate) fn apply_early_receipts(&self) -> Result<usize> {
+        self.db.once(|connection| {
+            let query = sql!(
+                "SELECT CAST(w.message_id AS CHAR(36)), w.gateway, w.status, w.detail FROM pitcher_receipt w \
+                 WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
+            );
+            let ready = connection.all(&query, |row| {
+                let message_id =
+                    row.text(0).parse().map_err(|_| Error::Failed("not a message id".to_owned()))?;
+                Ok((
+                    row.text(1),
+                    Receipt { message_id, delivered: row.text(2) == "DELIVERED", detail: row.text(3) },
+                ))
+            })?;
+            for (gateway, receipt) in &ready {
+                apply(connection, gateway, receipt)?;
+                let delete =
+                    "DELETE FROM pitcher_receipt WHERE message_id = ? AND gateway = ? AND status = ?";
+                connection.execute(&sql!(delete, receipt.message_id, gateway, receipt.status()))?;
+            }
+            Ok(ready.len())
+        })
+    }
+
+    pub(crate) fn prune_receipts(&self) -> Result<usize> {
+        let delete = format!(
+            "DELETE FROM pitcher_receipt WHERE received_ms < (SELECT {}) - ?",
+            self.db.dialect().now_millis()
+        );
+        self.db.once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
+    }
+}
+
+/// A receipt also settles a message that ended in doubt.
+fn apply(connection: &mut Connection, gateway: &str, receipt: &Receipt) -> Result<usize> {
+    let overrides = if receipt.delivered { ", 'UNDELIVERED'" } else { "" };
+    let update = format!(
+        "UPDATE pitcher_result SET status = ?, receipt = ? \
+         WHERE message_id = ? AND gateway = ? AND status IN ('SENT', 'UNKNOWN', 'FAILED'{overrides})"
+    );
+    connection.execute(&sql!(update, receipt.status(), &receipt.detail, receipt.message_id, gateway))
+}

@@ -1,0 +1,105 @@
+//! `/receipts/GATEWAY`. A call is acknowledged only once its receipts are committed.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use axum::extract::{Path, State};
+use axum::http::request::Parts;
+use axum::http::{Request, StatusCode};
+use parking_lot::Mutex;
+
+use crate::config::RepositorySettings;
+use crate::error::Result;
+use crate::gateway::{BadCall, Gateway};
+use crate::job::Pitcher;
+use crate::logs::Traffic;
+use crate::message::Receipt;
+use crate::repository::Repository;
+use crate::stop::{Patience, Stop};
+
+pub(super) struct Receipts {
+    gateways: HashMap<String, Arc<dyn Gateway>>,
+    settings: RepositorySettings,
+    /// Opened on first use, since it may be away when the daemon starts.
+    repository: Mutex<Option<Repository>>,
+    traffic: Option<Traffic>,
+}
+
+pub(super) async fn take(
+    State(receipts): State<Arc<Receipts>>,
+    Path(gateway): Path<String>,
+    head: Parts,
+    body: Bytes,
+) -> StatusCode {
+    let call = Request::from_parts(head, body.to_vec());
+    let answer = tokio::task::spawn_blocking(move || receipts.answer(&gateway, &call));
+    answer.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+}
+
+impl Receipts {
+    pub fn new(pitcher: &Pitcher) -> Result<Self> {
+        let (config, mut gateways) = (pitcher.config(), HashMap::new());
+        for (name, settings) in &config.gateways {
+            // Receipts need no body, and a gateway may get its own only from a job.
+            let from_job =
+                || config.jobs.values().filter(|job| job.gateway == *name).find_map(|job| job.body.clone());
+            let mut settings = settings.clone();
+            settings.body = settings.body.or_else(from_job);
+            gateways.insert(name.clone(), pitcher.gateway(&settings)?);
+        }
+        Ok(Self {
+            gateways,
+            settings: config.repository.clone(),
+            repository: Mutex::default(),
+            traffic: Traffic::open(&config.logs)?,
+        })
+    }
+
+    fn repository(&self) -> Result<Repository> {
+        let mut repository = self.repository.lock();
+        match &*repository {
+            Some(open) => Ok(open.clone()),
+            None => Ok(repository
+                .insert(Repository::open(&self.settings, &Patience::one_shot(Stop::default()))?)
+                .clone()),
+        }
+    }
+
+    fn answer(&self, name: &str, call: &Request<Vec<u8>>) -> StatusCode {
+        let Some(gateway) = self.gateways.get(name) else { return StatusCode::NOT_FOUND };
+        let (answer, receipts) = match gateway.receipts(call) {
+            Ok(receipts) if self.store(name, &receipts).is_ok() => (StatusCode::OK, receipts),
+            Ok(receipts) => (StatusCode::SERVICE_UNAVAILABLE, receipts),
+            Err(BadCall::NotAuthentic) => (StatusCode::FORBIDDEN, Vec::new()),
+            Err(BadCall::Unreadable) => (StatusCode::BAD_REQUEST, Vec::new()),
+        };
+        self.traffic.iter().for_each(|traffic| traffic.webhook(name, answer.as_u16(), &receipts));
+        answer
+    }
+
+    fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
+        let repository = self.repository()?;
+        receipts.iter().try_for_each(|receipt| repository.store_receipt(gateway, receipt))
+    }
+
+    /// A receipt may come before its result is written, by this node or by any other.
+    pub fn apply_early_ones(&self, stop: &Stop) {
+        let mut pruned = None::<Instant>;
+        while !stop.is_requested() {
+            let started = Instant::now();
+            let applied = self.repository().and_then(|repository| {
+                if pruned.is_none_or(|at| at.elapsed() > Duration::from_secs(3600)) {
+                    repository.prune_receipts()?;
+                    pruned = Some(Instant::now());
+                }
+                repository.apply_early_receipts()
+            });
+            if applied.unwrap_or(0) == 0 {
+                // However many wait in vain, looking takes a small part of the time.
+                stop.sleep((started.elapsed() * 50).clamp(Duration::from_secs(1), Duration::from_secs(30)));
+            }
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! The columns and the key of a table or a query.
+
+use super::catalogue::{Index, POSTGRES_KIND, columns, indexes, tables};
+use super::codec::Kind;
+use super::keys;
+use crate::config::{Place, SourceSettings};
+use crate::db::{Connection, Database, Dialect, Sql, sql};
+use crate::error::{Error, Result, suggest};
+
+#[derive(Debug, Clone)]
+pub(super) struct Column {
+    pub name: String,
+    pub quoted: String,
+    /// `"name":`
+    pub json_name: String,
+    pub kind: Kind,
+    /// The expression that reads it in a type which the driver decodes.
+    pub reader: String,
+    /// The expression that sorts it as it compares with a bound value.
+    pub sorter: String,
+    /// What goes before and after a bound value to give it this column's type.
+    pub cast: (String, String),
+    pub nullable: bool,
+    /// Whether empty text is a value for it.
+    pub is_text: bool,
+    /// Left out of the payload by `columns`.
+    pub hidden: bool,
+    /// What its bytes are, where the database has that wrong.
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+}
+
+impl Column {
+    /// `kind` is the kind of type, and `detail` the full type or, on MySQL, the collation.
+    pub fn new(dialect: Dialect, name: String, kind: &str, detail: &str, nullable: bool) -> Self {
+        let quoted = dialect.quote(&name);
+        let cast = keys::cast(dialect, kind, detail);
+        // MySQL sorts these by their number, and compares them as text.
+        let sorter =
+            if matches!(kind, "enum" | "set") { format!("CONCAT({quoted})") } else { quoted.clone() };
+        let is_text = ["char", "text", "clob"].iter().any(|word| kind.contains(word));
+        let (kind, reader) = Kind::of(dialect, &quoted, kind);
+        let json_name = format!("{}:", serde_json::Value::from(name.as_str()));
+        Self {
+            name,
+            quoted,
+            json_name,
+            kind,
+            reader,
+            sorter,
+            cast,
+            nullable,
+            is_text,
+            hidden: false,
+            encoding: None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Shape {
+    pub dialect: Dialect,
+    pub name: String,
+    /// With its schema.
+    pub quoted: String,
+    /// The same for everyone who names this table, however they spell it.
+    pub identity: String,
+    pub columns: Vec<Column>,
+    /// Places in `columns`.
+    pub key: Vec<usize>,
+    /// `None` for a query, which has neither an index nor row versions.
+    pub key_index: Option<String>,
+}
+
+impl Shape {
+    pub fn read(db: &Database, settings: &SourceSettings, place: &Place) -> Result<Self> {
+        let dialect = db.dialect();
+        let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
+        let (schema, table) = match settings.table.split_once('.') {
+            Some((schema, table)) => (Some(unquote(schema)), unquote(table)),
+            None => (None, unquote(&settings.table)),
+        };
+        let tables =
+            db.run(|connection| tables(connection, schema.as_deref())).map_err(|error| match error {
+                Error::Usage(cause) => place.child("url").error(cause),
+                other => other,
+            })?;
+        let names = || tables.iter().map(|(_, name)| name.as_str());
+        let (schema, name) = &tables[find(&table, names()).ok_or_else(|| {
+            let known = suggest(&table, names());
+            place.child("table").error(format!("{} has no table `{}`. {known}", settings.url, settings.table))
+        })?];
+
+        let (columns, indexes) = db
+            .run(|connection| Ok((columns(connection, schema, name)?, indexes(connection, schema, name)?)))?;
+        let quoted = format!("{}.{}", dialect.quote(schema), dialect.quote(name));
+        let mut shape = Self {
+            dialect,
+            name: name.clone(),
+            identity: format!("{schema}.{name}"),
+            quoted,
+            columns,
+            key: Vec::new(),
+            key_index: None,
+        };
+        shape.choose_key(&settings.key, indexes, &place.child("key"))?;
+        shape.choose_columns(&settings.columns, &place.child("columns"))?;
+        if let Some(encoding) = settings.encoding {
+            shape.reinterpret(db, encoding.0, &place.child("encoding"))?;
+        }
+        Ok(shape)
+    }
+
+    /// The shape of a query's result. `query` is in brackets.
+    pub fn of_query(&self, connection: &mut Connection, query: &Sql<'_>) -> Result<Self> {
+        let dialect = self.dialect;
+        // One row of NULLs, since drivers tell names and types only along with a row.
+        let one_row = |list: &str| {
+            let mut sql =
+                Sql::raw(format!("SELECT {list} FROM (SELECT 1) pitcher_one LEFT JOIN (SELECT * FROM "));
+            sql.append(query).push(" pitcher_query LIMIT 0) q ON 1 = 0");
+            sql
+        };
+        let mut columns = Vec::new();
+        for name in connection.column_names(&one_row("q.*"))? {
+            let quoted = format!("q.{}", dialect.quote(&name));
+            let list = match dialect {
+                Dialect::Sqlite => "'', ''".to_owned(),
+                Dialect::Postgres => format!(
+                    "(SELECT {POSTGRES_KIND} FROM pg_type b WHERE b.oid = pg_typeof({quoted})), format_type(pg_typeof({quoted}), -1)"
+                ),
+                Dialect::Mysql => {
+                    format!("IF(CHARSET({quoted}) = 'binary', 'value', 'varchar'), COLLATION({quoted})")
+                }
+            };
+            let (kind, detail) =
+                connection.first(&one_row(&list), |row| Ok((row.text(0), row.text(1))))?.unwrap_or_default();
+            // These two tell little of a result's types, so the table's column of that name stands in.
+            let namesake = self.columns.iter().find(|column| column.name == name && !column.hidden);
+            let namesake = namesake.filter(|column| {
+                dialect == Dialect::Sqlite
+                    || dialect == Dialect::Mysql
+                        && (column.is_text || column.kind == Kind::Json) == (kind == "varchar")
+            });
+            columns
+                .push(namesake.cloned().unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)));
+        }
+        let (name, quoted, identity) = ("the query".to_owned(), String::new(), String::new());
+        Ok(Self { dialect, name, quoted, identity, columns, key: Vec::new(), key_index: None })
+    }
+
+    fn choose_columns(&mut self, wanted: &[String], place: &Place) -> Result<()> {
+        let wanted = wanted.iter().map(|name| self.position(name, place)).collect::<Result<Vec<_>>>()?;
+        for (position, column) in self.columns.iter_mut().enumerate() {
+            column.hidden = !wanted.is_empty() && !wanted.contains(&position);
+            if column.hidden && !self.key.contains(&position) {
+                column.reader = "NULL".to_owned();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the bytes of the text that the database would convert wrongly.
+    fn reinterpret(
+        &mut self,
+        db: &Database,
+        encoding: &'static encoding_rs::Encoding,
+        place: &Place,
+    ) -> Result<()> {
+        let mut stored = String::new();
+        if self.dialect == Dialect::Postgres {
+            let query = sql!("SELECT current_setting('server_encoding')");
+            stored =
+                db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))?.unwrap_or_default();
+        }
+        let texts = self.columns.iter_mut().enumerate();
+        for (_, column) in texts
+            .filter(|(position, column)| column.is_text && !column.hidden && !self.key.contains(position))
+        {
+            column.reader = match self.dialect {
+                Dialect::Sqlite => column.quoted.clone(),
+                Dialect::Mysql if column.cast.1.contains("latin1") => {
+                    format!("CAST({} AS BINARY)", column.quoted)
+                }
+                Dialect::Postgres if ["LATIN1", "SQL_ASCII"].contains(&stored.as_str()) => {
+                    format!("convert_to({}, '{stored}')", column.quoted)
+                }
+                _ => continue,
+            };
+            column.encoding = Some(encoding);
+        }
+        match self.columns.iter().any(|column| column.encoding.is_some()) {
+            true => Ok(()),
+            false => Err(place
+                .error("no text column is latin1 or SQL_ASCII, so the server converts them all. Remove it")),
+        }
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Column> {
+        Some(&self.columns[find(name.trim(), self.names())?])
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.columns.iter().map(|column| column.name.as_str())
+    }
+
+    pub fn key_columns(&self) -> impl Iterator<Item = &Column> + Clone {
+        self.key.iter().map(|place| &self.columns[*place])
+    }
+
+    pub fn position(&self, name: &str, place: &Place) -> Result<usize> {
+        find(name, self.names()).ok_or_else(|| {
+            place.error(format!("`{}` has no column `{name}`. {}", self.name, suggest(name, self.names())))
+        })
+    }
+
+    /// Only an index can promise that a key names one row, and so that no other row is deleted.
+    fn choose_key(&mut self, wanted: &[String], mut indexes: Vec<Index>, place: &Place) -> Result<()> {
+        let places = |names: &[String]| -> Result<Vec<usize>> {
+            names.iter().map(|name| self.position(name, place)).collect()
+        };
+        let wanted = places(wanted)?;
+        // An index on an expression names no column.
+        indexes.retain(|(_, columns)| places(columns).is_ok());
+        let mut candidates = Vec::new();
+        for (name, columns) in &indexes {
+            let key = places(columns)?;
+            if wanted.is_empty() || key.iter().all(|column| wanted.contains(column)) {
+                candidates.push((name.clone(), key));
+            }
+        }
+        let nullable = |key: &[usize]| key.iter().any(|column| self.columns[*column].nullable);
+        let Some((index, key)) = candidates.into_iter().min_by_key(|(_, key)| nullable(key)) else {
+            let known: Vec<_> =
+                indexes.iter().map(|(_, columns)| format!("({})", columns.join(", "))).collect();
+            let fix = match known.is_empty() {
+                true => "Add a primary key or a unique index".to_owned(),
+                false => format!("Its unique keys are {}", known.join(", ")),
+            };
+            let such = if wanted.is_empty() { "" } else { " on these columns" };
+            return Err(place.error(format!("`{}` has no unique key{such}. {fix}", self.name)));
+        };
+        (self.key_index, self.key) = (Some(index), if wanted.is_empty() { key } else { wanted });
+        Ok(())
+    }
+}
+
+/// The name itself, or else the name in another case.
+fn find<'a>(wanted: &str, mut names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+    let exact = names.clone().position(|name| name == wanted);
+    exact.or_else(|| names.position(|name| name.eq_ignore_ascii_case(wanted)))
+}

@@ -1,0 +1,211 @@
+//! Everything in `examples/` runs, two of them against the real servers.
+
+#[path = "../../examples/own_gateway.rs"]
+#[expect(dead_code, reason = "its main")]
+mod own_gateway;
+#[path = "../../examples/own_source.rs"]
+#[expect(dead_code, reason = "its main")]
+mod own_source;
+
+use std::fs;
+use std::process::Command;
+
+use pitcher::{Config, Parameters, Pitcher};
+use serde_json::{Value, json};
+
+use crate::channels::*;
+use crate::support::*;
+
+fn example(world: &World, name: &str, arguments: &str, variables: &[(&str, &str)]) -> Process {
+    let text = fs::read_to_string(format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    fs::write(world.path("example.toml"), format!("[repository]\nurl = '{}'\n{text}", world.repository.url))
+        .unwrap();
+    let mut command = world.command(&format!("--config example.toml {arguments}"));
+    command.env("SOURCE_URL", &world.source.url).envs(variables.iter().copied());
+    world.start(command)
+}
+
+#[test]
+#[ignore = "needs MariaDB: run scripts/test"]
+fn sc_tran_goes_through_ums_and_is_marked() {
+    let world = World::new(Kind::Mariadb);
+    world.source.run(include_str!("../tables/sc_tran.mariadb.sql"));
+    world.gateway.answer_all(ums_reply("0000"));
+    (0..2).for_each(|_| {
+        _ = example(&world, "sc_tran", "run-job pitch", &[("UMS_URL", &world.gateway.url())]).exits(0)
+    });
+    let mut sent: Vec<_> = world
+        .gateway
+        .requests()
+        .iter()
+        .map(|request| request.form())
+        .map(|form| format!("{} {}", &form["CUIDS"][2..13], form["SMS_MSG"]))
+        .collect();
+    sent.sort();
+    let texts = [
+        "01000000001 [카드] 12,300원 승인",
+        "01000000002 인증번호 \"482913\"\n3분 안에 입력하세요",
+        "01000000003 50% 할인 & 적립 {{ 7*7 }} C:\\쿠폰",
+    ];
+    assert_eq!(sent, texts);
+    let rows = world.source.rows("SELECT TR_SENDSTAT, TR_RSLTSTAT, TR_RSLTDATE > NOW() - INTERVAL 5 MINUTE FROM SC_TRAN ORDER BY TR_NUM");
+    assert_eq!(rows, ["2|06|1", "2|06|1", "2|06|1", "0|00|0", "2|00|0", "2|99|1"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL: run scripts/test"]
+fn biz_msg_goes_through_solapi_and_falls_back() {
+    let world = World::new(Kind::Postgres);
+    world.source.run(include_str!("../tables/biz_msg.postgres.sql"));
+    world.gateway.answer(|request| {
+        solapi_reply(request, |message| if message["type"] == "ATA" { "3104" } else { "2000" })
+    });
+    let url = world.gateway.url();
+    example(
+        &world,
+        "biz_msg",
+        "run-job pitch",
+        &[("SOLAPI_URL", &url), ("SOLAPI_KEY", "k"), ("SOLAPI_SECRET", "s")],
+    )
+    .exits(0);
+    let messages: Vec<Value> = world
+        .gateway
+        .requests()
+        .iter()
+        .flat_map(|request| request.json()["messages"].as_array().unwrap().clone())
+        .collect();
+    let find = |to: &str, kind: &str| {
+        messages.iter().find(|message| message["to"] == to && message["type"] == kind).unwrap()
+    };
+    assert_eq!(find("01000000001", "ATA")["kakaoOptions"]["variables"], json!({ "#{name}": "김하나" }));
+    assert_eq!(find("01000000001", "SMS")["text"], "김하나님, 주문이 접수되었습니다 ");
+    assert!(find("01000000002", "LMS").get("kakaoOptions").is_none());
+    assert_eq!(
+        (world.stored("status, gateway"), world.source.count("biz_msg")),
+        (vec!["SENT|text".to_owned(); 3], 0)
+    );
+}
+
+#[test]
+#[ignore = "needs openssl: run scripts/test"]
+fn alerts_fan_out_through_fcm() {
+    let world = World::new(Kind::Sqlite);
+    world.source.run(include_str!("../tables/alerts.sqlite.sql"));
+    let tokens = token_endpoint(&world, 3600);
+    world.gateway.answer_all(fcm_reply());
+    example(&world, "alerts", "run-job pitch", &[("FCM_URL", &world.gateway.url())]).exits(0);
+    let mut devices: Vec<_> = world
+        .gateway
+        .requests()
+        .iter()
+        .map(|request| request.json()["message"]["token"].to_string())
+        .collect();
+    devices.sort();
+    assert_eq!(devices, Vec::from_iter((0..10).map(|device| format!("\"token-{device}\""))));
+    assert_eq!(
+        (world.results().join(" "), tokens.count(), world.source.count("alert")),
+        ("REJECTED|1 SENT|10".to_owned(), 1, 0)
+    );
+}
+
+#[test]
+#[ignore = "needs ntfy: run scripts/test"]
+fn ntfy_gets_each_message_once_despite_its_rate_limit() {
+    let ntfy = Server::new("ntfy")
+        .started(&["--visitor-request-limit-burst=10", "--visitor-request-limit-replenish=1s"]);
+    let (world, url) = (World::new(Kind::Sqlite), format!("http://127.0.0.1:{}", ntfy.port));
+    world.insert(1..=13);
+    world.source.run("UPDATE send_request SET phone = 'a', msg = '인증 ' || id");
+    assert_has(&example(&world, "ntfy", "run-job pitch", &[("NTFY_URL", &url)]).exits(0), &["13 sent"]);
+    let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    let mut stored = String::new();
+    until("ntfy lets us read", || {
+        sleep_ms(500);
+        agent
+            .get(format!("{url}/user-a/json?poll=1"))
+            .call()
+            .map(|mut reply| stored = reply.body_mut().read_to_string().unwrap())
+            .is_ok()
+    });
+    assert!(
+        stored.lines().count() == 13 && (1..=13).all(|id| stored.contains(&format!("\"인증 {id}\""))),
+        "{stored}"
+    );
+}
+
+#[test]
+#[ignore = "needs Kannel: run scripts/test"]
+fn kannel_sends_korean_and_reports_delivery() {
+    let world = World::new(Kind::Sqlite);
+    let [admin, boxes, carrier, sendsms, listen] = [(); 5].map(|()| Server::unused_port());
+    let config = format!(
+        "group = core\nadmin-port = {admin}\nadmin-interface = 127.0.0.1\nadmin-password = a\nsmsbox-port = {boxes}\n\
+         smsbox-interface = 127.0.0.1\nbox-allow-ip = 127.0.0.1\n\n\
+         group = smsc\nsmsc = fake\nsmsc-id = carrier\nport = {carrier}\nour-host = 127.0.0.1\nconnect-allow-ip = 127.0.0.1\n\n\
+         group = smsbox\nbearerbox-host = 127.0.0.1\nsendsms-port = {sendsms}\nsendsms-interface = 127.0.0.1\n\n\
+         group = sendsms-user\nusername = pitcher\npassword = kannel-password\nmax-messages = 9\n"
+    );
+    fs::write(world.path("kannel.conf"), config).unwrap();
+    let start = |program: &str, arguments: &str| {
+        let mut command = Command::new(program);
+        command.args(arguments.split(' ')).current_dir(&world.folder).stdin(std::process::Stdio::piped());
+        world.start(command)
+    };
+    let bearerbox = start("/usr/sbin/bearerbox", "kannel.conf");
+    bearerbox.await_log("entering mainloop");
+    until("the carrier's port is open", || {
+        fs::read_to_string("/proc/net/tcp").unwrap().contains(&format!(":{carrier:04X} "))
+    });
+    let fake_carrier = start("/usr/lib/kannel/test/fakesmsc", &format!("-H 127.0.0.1 -r {carrier}"));
+    let smsbox = start("/usr/sbin/smsbox", "kannel.conf");
+    smsbox.await_log("Connected to bearerbox");
+
+    world.insert(1..=5);
+    world.source.run("UPDATE send_request SET msg = '인증&' WHERE id = 1");
+    let (url, listen) = (format!("http://127.0.0.1:{sendsms}"), format!("127.0.0.1:{listen}"));
+    let variables = [
+        ("KANNEL_URL", &*url),
+        ("LISTEN", &listen),
+        ("KANNEL_PASSWORD", "kannel-password"),
+        ("RECEIPT_SECRET", "open-sesame"),
+    ];
+    let _daemon = example(&world, "kannel", "serve", &variables);
+    world.await_drained();
+    until("all are delivered", || world.results() == ["DELIVERED|5"]);
+    until("the carrier has printed them", || fake_carrier.log().matches("Got message").count() == 5);
+    assert_has(&fake_carrier.log(), &["15440000 01000000001 ucs-2 %C7x%C9%9D%00%26"]);
+}
+
+#[test]
+fn a_source_of_ones_own_is_relayed() {
+    let world = World::new(Kind::Sqlite);
+    let text = format!(
+        "[gateways.main]\nurl = '{}'\n[jobs.pitch]\ngateway = 'main'\nmax_queue_size = 20",
+        world.gateway.url()
+    );
+    fs::create_dir(world.path("spool")).unwrap();
+    (1..=50).for_each(|id| {
+        fs::write(world.path(&format!("spool/{id}.json")), format!("{{\"id\":{id}}}\n")).unwrap()
+    });
+    let pitcher = Pitcher::new(Config::parse(&text, &world.path("own.toml")).unwrap());
+    assert_eq!(pitcher.run_job("pitch", &Parameters::default()).unwrap_err().exit_code(), 2);
+    let summary = pitcher
+        .with_source("pitch", own_source::Spool(world.path("spool")))
+        .run_job("pitch", &Parameters::default());
+    assert!(summary.unwrap().error.is_none());
+    world.gateway.assert_once(1..=50);
+    assert_eq!(fs::read_dir(world.path("spool")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_gateway_of_ones_own_is_used() {
+    let world = World::new(Kind::Sqlite);
+    world.insert(1..=3);
+    world.gateway.answer(|request| {
+        Answer::ok().body(if request.body.ends_with("\"code 2\"\n") { "ERR number" } else { "OK" })
+    });
+    let pitcher = Pitcher::new(Config::load(world.path("pitcher.toml")).unwrap());
+    let pitcher = pitcher.with_gateway("main", own_gateway::LineProtocol { url: world.gateway.url() });
+    pitcher.run_job("pitch", &Parameters::default()).unwrap();
+    assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
+}

@@ -1,0 +1,146 @@
+//! How bytes get there: forms, queries, client certificates, proxies, and TLS to the databases.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use rcgen::{CertificateParams, CertifiedIssuer, KeyPair};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+
+use crate::support::*;
+
+on_servers!(databases_are_reached_over_tls);
+
+/// Writes `ca.pem`, and a `NAME.pem` and `NAME.key` for `server` and `client`.
+fn certificates(folder: &Path) {
+    let mut authority = CertificateParams::default();
+    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "test CA");
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    std::fs::write(folder.join("ca.pem"), authority.pem()).unwrap();
+    for name in ["server", "client"] {
+        let key = KeyPair::generate().unwrap();
+        let certificate =
+            CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+        std::fs::write(folder.join(format!("{name}.pem")), certificate.pem()).unwrap();
+        std::fs::write(folder.join(format!("{name}.key")), key.serialize_pem()).unwrap();
+    }
+}
+
+/// An HTTPS gateway that demands a client certificate, in place of the world's.
+#[expect(deprecated)]
+fn demanding_gateway(world: &World) -> Gateway {
+    certificates(world.folder.path());
+    let certificate = |name| CertificateDer::from_pem_file(world.path(name)).unwrap();
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(certificate("ca.pem")).unwrap();
+    let clients = rustls::server::WebPkiClientVerifier::builder(Arc::new(roots)).build().unwrap();
+    let key = PrivateKeyDer::from_pem_file(world.path("server.key")).unwrap();
+    let tls = rustls::ServerConfig::builder()
+        .with_client_cert_verifier(clients)
+        .with_single_cert(vec![certificate("server.pem")], key);
+    let gateway = Gateway::start(Some(Arc::new(tls.unwrap())));
+    world.gateway_is(&format!("url = 'https://127.0.0.1:{}/send'\nca = 'ca.pem'", gateway.port));
+    gateway
+}
+
+#[test]
+fn forms_and_queries_keep_row_text_as_text() {
+    for (settings, method) in [
+        ("format = 'form'", "POST"),
+        ("format = 'query'", "GET"),
+        ("format = 'query'\nmethod = 'PUT'", "PUT"),
+    ] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!("{settings}\nbody = {{ text = '{{{{ msg }}}}', more = {{ n = 1 }} }}"));
+        world.source.run("INSERT INTO send_request VALUES (1, '', '50% 할인 & to=evil#\n+')");
+        world.run("run-job pitch", 0);
+        let request = &world.gateway.requests()[0];
+        let expected = serde_json::json!({ "text": "50% 할인 & to=evil#\n+", "more": r#"{"n":1}"# });
+        assert_eq!((&*request.method, serde_json::json!(request.form())), (method, expected));
+    }
+}
+
+#[test]
+fn a_client_certificate_is_checked_and_presented() {
+    let world = World::new(Kind::Sqlite);
+    let gateway = demanding_gateway(&world);
+    world.insert(1..=3);
+    world.gateway_is("client_cert = 'client.pem'\nclient_key = 'server.key'");
+    assert_has(&world.run("run-job pitch", 2), &["does not fit"]);
+    world.gateway_is("client_key = 'client.key'");
+    world.run("run-job pitch", 0);
+    gateway.assert_once(1..=3);
+}
+
+#[test]
+#[ignore = "needs tinyproxy: run scripts/test"]
+fn a_proxy_carries_http_and_https_and_its_refusal_sends_nothing() {
+    let (world, proxy) = (World::new(Kind::Sqlite), Server::new("tinyproxy").started(&[]));
+    let through = |password: &str| {
+        format!("proxy = 'http://app:{password}@127.0.0.1:{}'\non_unknown = 'hold'", proxy.port)
+    };
+    world.gateway_is(&through("hunter22"));
+    world.insert(1..=3);
+    world.run("run-job pitch", 0);
+    world.gateway.assert_once(1..=3);
+    assert_has(&world.gateway.requests()[0].headers["via"], &["tinyproxy"]);
+
+    let gateway = demanding_gateway(&world);
+    world.gateway_is(&format!(
+        "client_cert = 'client.pem'\nclient_key = 'client.key'\n{}",
+        through("mistaken")
+    ));
+    world.insert(4..=6);
+    assert!(!world.run("run-job pitch", 1).contains("mistaken"));
+    world.gateway_is(&through("hunter22"));
+    world.run("run-job pitch", 0);
+    gateway.assert_once(4..=6);
+}
+
+fn databases_are_reached_over_tls(kind: Kind) {
+    let server = Server::database(kind);
+    let folder = server.folder.path().to_owned();
+    certificates(&folder);
+    // PostgreSQL wants a key that only it can read.
+    std::fs::set_permissions(folder.join("server.key"), std::fs::Permissions::from_mode(0o600)).unwrap();
+    let _ = std::process::Command::new("chown").arg("nobody").arg(folder.join("server.key")).output();
+    let [certificate, key] = ["server.pem", "server.key"].map(|name| folder.join(name).display().to_string());
+    let options = kind.pick(
+        vec![],
+        vec![
+            "--ssl=on".to_owned(),
+            format!("--ssl_cert_file={certificate}"),
+            format!("--ssl_key_file={key}"),
+        ],
+        vec![format!("--ssl-cert={certificate}"), format!("--ssl-key={key}")],
+    );
+    let server = server.started(&options.iter().map(String::as_str).collect::<Vec<_>>());
+    let source = Db::create_on(kind, &server.url());
+    let repository = source.another();
+    let world = World::of(source, repository, tempfile::tempdir().unwrap());
+    let encrypted = kind.pick(
+        "",
+        "(SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid())",
+        "(SELECT VARIABLE_VALUE <> '' FROM information_schema.SESSION_STATUS WHERE VARIABLE_NAME = 'Ssl_cipher')",
+    );
+    let with = |parameters: &str| {
+        world.source_is(&format!("url = '{}?{parameters}'\nwhere = \"{encrypted}\"", world.source.url))
+    };
+    let (unverified, verified) = kind.pick(
+        ("", ""),
+        ("sslmode=require", "sslmode=verify-full&sslrootcert=ca.pem"),
+        ("ssl-mode=REQUIRED", "ssl-mode=VERIFY_IDENTITY&ssl-ca=ca.pem"),
+    );
+    world.insert(1..=1);
+    with(unverified);
+    world.run("run-job pitch", 0);
+    world.insert(2..=2);
+    with(verified);
+    certificates(world.folder.path());
+    assert_has(&world.run("run-job pitch", 1), &["certificate"]);
+    std::fs::copy(folder.join("ca.pem"), world.path("ca.pem")).unwrap();
+    world.run("run-job pitch", 0);
+    world.assert_delivered(1..=2);
+}
