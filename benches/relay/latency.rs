@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crate::contender::{Peer, Pitcher, cpu_seconds, median, percentile};
 use crate::rig::{Rig, Rows};
-use crate::support::{Db, Gateway, Kind, sleep_ms};
+use crate::support::{Db, Gateway, Kind, sleep_ms, until};
 
 const SAMPLES: usize = 300;
 
@@ -71,4 +71,52 @@ pub fn start(rig: &Rig) {
         }));
         println!("| {source:?} source, {repository:?} repository | {millis:.0} |");
     }
+}
+
+/// An urgent row behind a campaign, and one row with ten recipients.
+pub fn delivery(rig: &Rig) {
+    println!("| | median ms | worst ms |\n|---|--:|--:|");
+    let report = |name: &str, millis: Vec<f64>| {
+        println!("| {name} | {:.0} | {:.0} |", median(millis.clone()), percentile(millis, 1.0));
+    };
+    let campaign = Pitcher::on_postgres(rig, Rows::usual(2_000_000));
+    let world = &campaign.world;
+    campaign.rows.fill(&world.source);
+    world.gateway_is(&format!("url = '{}'\nrate = 500", world.gateway.url()));
+    world.job_is("poll_interval = '100ms'\nmax_queue_size = 200");
+    world.source_is("urgent = \"template = 'NOW'\"");
+    let mut ids = 3_000_000..;
+    for index in ["no index", "a partial index"] {
+        let mut daemon = world.serve();
+        let wait = |id: i64| {
+            sleep_ms(1000 + id as u64 % 7 * 30);
+            let (seen, started) = (world.gateway.count(), Instant::now());
+            world.source.run(&format!("INSERT INTO send_request (id, template) VALUES ({id}, 'NOW')"));
+            let arrival = || {
+                world.gateway.requests()[seen..]
+                    .iter()
+                    .find(|request| request.id() == id)
+                    .map(|request| request.arrived)
+            };
+            until("it arrives", || arrival().is_some());
+            (arrival().unwrap() - started).as_secs_f64() * 1e3
+        };
+        report(&format!("urgent row, 100 ms poll, {index}"), ids.by_ref().take(10).map(wait).collect());
+        daemon.stop();
+        world.source.run("CREATE INDEX ON send_request (id) WHERE template = 'NOW'");
+    }
+
+    let world = Pitcher::on_postgres(rig, Rows::usual(0)).world;
+    world.gateway_is(&format!("url = '{}'", world.gateway.url()));
+    world.gateway.delay(100);
+    world.source_is("recipients = 'SELECT generate_series(1, 10) AS device'");
+    let _daemon = world.serve();
+    let spread = |id: usize| {
+        world.source.run(&format!("INSERT INTO send_request (id) VALUES ({id})"));
+        world.await_drained();
+        let requests = &world.gateway.requests()[id * 10..];
+        let last = requests.iter().filter_map(|request| request.answered).max().unwrap();
+        (last - requests[0].arrived).as_secs_f64() * 1e3
+    };
+    report("ten recipients on a 100 ms gateway, first request to last reply", (0..10).map(spread).collect());
 }

@@ -14,13 +14,14 @@ use rig::Rig;
 
 type Section = fn(&Rig);
 
-const SECTIONS: [(&str, Section); 9] = [
+const SECTIONS: [(&str, Section); 10] = [
     ("peers", |rig| sections::peers(rig, false)),
     ("https", |rig| sections::peers(rig, true)),
     ("variants", sections::variants),
     ("batch", sections::batch),
     ("slow", sections::slow),
     ("latency", latency::latency),
+    ("delivery", latency::delivery),
     ("start", latency::start),
     ("shapes", sections::shapes),
     ("scale", sections::scale),

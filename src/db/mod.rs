@@ -6,6 +6,7 @@
 mod bulk;
 mod connection;
 mod database;
+mod errors;
 mod mysql;
 mod postgres;
 mod row;
@@ -16,6 +17,7 @@ mod url;
 pub(crate) use bulk::{Bulk, Values};
 pub(crate) use connection::{Connection, Role};
 pub(crate) use database::Database;
+pub(crate) use errors::BAD_VALUE;
 pub(crate) use row::{Cell, Record};
 pub(crate) use sql::{Sql, Value, sql};
 pub(crate) use url::{DatabaseUrl, Dialect};

@@ -11,7 +11,8 @@ use diesel_async::{AsyncMysqlConnection, SimpleAsyncConnection};
 use mysql_async::{Conn, Opts, OptsBuilder, SslOpts};
 use url::Url;
 
-use super::connection::{Role, classify, refused_login};
+use super::connection::Role;
+use super::errors::{classify, refused_login};
 use super::url::take_parameter;
 use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};

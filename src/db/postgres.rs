@@ -19,7 +19,7 @@ use tokio_postgres::{Client, Config, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use url::Url;
 
-use super::connection::{classify, refused_login};
+use super::errors::{classify, refused_login};
 use super::sql::POSTGRES_EPOCH_MICROS;
 use super::url::take_parameter;
 use super::{Cell, Record};

@@ -9,7 +9,8 @@ use diesel::row::{Field, Row};
 use diesel::sqlite::{SqliteConnection, SqliteType};
 use url::Url;
 
-use super::connection::{Role, classify};
+use super::connection::Role;
+use super::errors::classify;
 use super::{Cell, Record, Sql};
 use crate::error::{Error, Result};
 

@@ -30,6 +30,13 @@ pub(super) struct Sample<'a> {
     pub summary: &'a str,
 }
 
+#[derive(Debug, Clone, Copy)]
+pub(super) struct FirstFailure {
+    started: Instant,
+    ended: Instant,
+    passes: u64,
+}
+
 /// The failures since the last message got through.
 struct Trouble {
     since: Instant,
@@ -56,6 +63,7 @@ pub(super) struct Health {
     /// A bit for each of the latest first tries, set for one that failed.
     first_failures: u16,
     first_tries: u32,
+    passes: u64,
     pub last_failure: String,
 }
 
@@ -74,6 +82,7 @@ impl Health {
             last_pass: None,
             first_failures: 0,
             first_tries: 0,
+            passes: 0,
             last_failure: String::new(),
         }
     }
@@ -140,13 +149,19 @@ impl Health {
             || verdict == Verdict::Rejected && self.rejections_in_a_row < REJECTIONS_FOR_ALARM
     }
 
-    /// Whether a message that first failed at `first_failed` is itself at fault. It is if most
-    /// others get through, and either one that started later did, or it alone of its cycle fails.
-    pub fn blames(&self, first_failed: Instant, sibling_passed: bool) -> bool {
+    /// What to remember of a message's first failure, to judge it by later.
+    pub fn mark(&self, started: Instant, ended: Instant) -> FirstFailure {
+        FirstFailure { started, ended, passes: self.passes }
+    }
+
+    /// Whether a message is itself at fault. It is if most others get through, and either enough
+    /// of them have since it first failed, or it alone fails while one beside it got through.
+    pub fn blames(&self, first: &FirstFailure) -> bool {
+        let Some((started, ended)) = self.last_pass else { return false };
         let failures = self.first_failures.count_ones();
         let most_pass = self.first_tries - failures > failures.saturating_sub(1);
-        let outlived = self.last_pass.is_some_and(|(started, _)| started > first_failed);
-        most_pass && (outlived || sibling_passed && failures <= 1)
+        let outlived = started > first.ended && self.passes - first.passes >= 2 * u64::from(failures);
+        most_pass && (outlived || ended > first.started && failures <= 1)
     }
 
     fn passed(&mut self, sample: &Sample<'_>) {
@@ -158,6 +173,7 @@ impl Health {
         }
         let started = self.last_pass.map_or(sample.started, |(latest, _)| latest.max(sample.started));
         self.last_pass = Some((started, sample.ended));
+        self.passes += 1;
         let took = sample.ended - sample.started;
         self.latency = Some(self.latency.map_or(took, |usual| (usual * 63 + took) / 64));
         if self.limit < self.concurrency && sample.ended > self.limit_changed + GROWTH_INTERVAL {
@@ -244,7 +260,6 @@ mod tests {
             probes += 1;
         }
         assert!((900..1850).contains(&probes), "{probes}");
-        assert!(!bench.health.blames(bench.now, true));
         bench.reply(Verdict::Sent, 0);
         let back = bench.now;
         while bench.health.limit() < 64 {
@@ -256,20 +271,25 @@ mod tests {
     #[test]
     fn a_lone_bad_message_does_not_slow_the_probes() {
         let mut bench = Bench::new();
+        let first = bench.health.mark(bench.now, bench.now);
         (0..50).for_each(|_| bench.reply(Verdict::Unknown, 7));
         assert!(bench.health.opens_at() <= bench.now + Duration::from_millis(100));
-        assert!(!bench.health.blames(bench.now, false));
+        assert!(!bench.health.blames(&first));
     }
 
     #[test]
-    fn messages_at_the_start_of_an_outage_are_not_blamed() {
-        let mut bench = Bench::new();
-        (0..100).for_each(|id| bench.reply(Verdict::Sent, id));
-        (100..102).for_each(|id| bench.reply(Verdict::Unknown, id));
-        let failed = bench.now;
-        assert!(!bench.health.blames(failed, true));
-        bench.now += Duration::from_secs(1);
-        bench.reply(Verdict::Sent, 102);
-        assert!(bench.health.blames(failed, true));
+    fn messages_at_the_start_of_an_outage_are_not_blamed_for_one_stray_pass() {
+        for failing in [1, 4] {
+            let mut bench = Bench::new();
+            (0..100).for_each(|id| bench.reply(Verdict::Sent, id));
+            let started = bench.now;
+            (100..100 + failing).for_each(|id| bench.reply(Verdict::Unknown, id));
+            let first = bench.health.mark(started, bench.now);
+            assert!(!bench.health.blames(&first));
+            bench.reply(Verdict::Sent, 200);
+            assert_eq!(bench.health.blames(&first), failing == 1);
+            (201..210).for_each(|id| bench.reply(Verdict::Sent, id));
+            assert!(bench.health.blames(&first));
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use super::health::Health;
+use super::health::{FirstFailure, Health};
 use super::{Gateway, Verdict};
 use crate::backoff::Backoff;
 use crate::config::{GatewaySettings, OnUnknown};
@@ -37,7 +37,7 @@ pub(crate) struct Parcel {
 
 /// What went wrong for a parcel in this lane.
 struct History {
-    first_failed: Instant,
+    first_failure: FirstFailure,
     failures: u32,
     /// The largest batch it may travel in. Halving this finds a batch's culprit.
     width: usize,
@@ -205,7 +205,14 @@ impl Lane {
         }
     }
 
-    pub fn answered(&mut self, mut parcel: Parcel, answer: Answer, now: Instant, wall_micros: i64) {
+    pub fn answered(
+        &mut self,
+        mut parcel: Parcel,
+        answer: Answer,
+        mark: FirstFailure,
+        now: Instant,
+        wall_micros: i64,
+    ) {
         let Answer { verdict, response, shared_by, requested } = answer;
         self.in_flight -= 1;
         let status = match verdict {
@@ -221,7 +228,7 @@ impl Lane {
         }
         self.report(parcel.waiting(&response), now);
         let attempts = parcel.tries.attempts;
-        let first = || Box::new(History { first_failed: now, failures: 0, width: usize::MAX, alone: None });
+        let first = || Box::new(History { first_failure: mark, failures: 0, width: usize::MAX, alone: None });
         let history = parcel.history.get_or_insert_with(first);
         if verdict != Verdict::Refused {
             history.width = shared_by.div_ceil(2);
@@ -302,9 +309,7 @@ impl Lane {
     fn promote(&mut self, health: &Health, now: Instant) {
         let due: Vec<_> = self.delayed.extract_if(.., |(due, _)| *due <= now).collect();
         for (_, mut parcel) in due {
-            let sibling_passed = self.last_pass.is_some();
-            let blamed =
-                parcel.history.as_mut().filter(|history| health.blames(history.first_failed, sibling_passed));
+            let blamed = parcel.history.as_mut().filter(|history| health.blames(&history.first_failure));
             let (status, most, response) = match blamed.and_then(|history| history.alone.take()) {
                 Some((Verdict::Unknown, response)) => (Status::Failed, self.max_attempts, response),
                 Some((Verdict::RefusedOrWrong, response)) => (Status::Rejected, STRIKES, response),

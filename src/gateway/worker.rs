@@ -67,7 +67,7 @@ fn work(dispatcher: &Dispatcher) {
         }
         for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
             if let Some(lane) = &mut lane {
-                lane.answered(parcel, answer, ended, wall_micros);
+                lane.answered(parcel, answer, health.mark(started, ended), ended, wall_micros);
             }
         }
     }

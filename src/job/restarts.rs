@@ -23,14 +23,16 @@ pub(super) enum Policy {
 
 pub(super) struct Restarts {
     policy: Policy,
+    /// Later instances may wait for earlier ones, which must then get their turn first.
+    ordered: bool,
     waiting: Vec<(Instant, OpenInstance)>,
     /// How often each open instance has failed here in a row, and when it may run again.
     rests: HashMap<i64, (u32, Instant)>,
 }
 
 impl Restarts {
-    pub fn load(lease: &Lease, policy: Policy) -> Result<Self> {
-        let mut restarts = Self { policy, waiting: Vec::new(), rests: HashMap::new() };
+    pub fn load(lease: &Lease, policy: Policy, ordered: bool) -> Result<Self> {
+        let mut restarts = Self { policy, ordered, waiting: Vec::new(), rests: HashMap::new() };
         if policy != Policy::None {
             restarts.reload(lease, |_| true)?;
         }
@@ -75,6 +77,10 @@ impl Restarts {
     pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
         let needs_room = |open: &OpenInstance| !open.has_read;
         let due = self.waiting.iter().enumerate().filter(|(_, (due, _))| *due <= Instant::now());
+        if self.ordered {
+            let (place, _) = due.min_by_key(|(_, (_, open))| open.instance.id)?;
+            return Some(self.waiting.remove(place).1.instance);
+        }
         let (place, (_, open)) = due.min_by_key(|(_, (_, open))| needs_room(open))?;
         (!needs_room(open) || !others_running).then(|| self.waiting.remove(place).1.instance)
     }

@@ -85,11 +85,13 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let polls = matches!(trigger, Trigger::Pass { .. } | Trigger::Poll { .. });
         let urgent =
             if polls && relay.source.has_urgent() { Trigger::Poll { at: started } } else { Trigger::Done };
-        let restarts = Restarts::load(lease, policy)?;
+        let restarts = Restarts::load(lease, policy, relay.settings.ordered.is_some())?;
         let order = relay.settings.ordered.as_ref().map(Order::new);
         if let Some(order) = &order {
             let open = lease.repository().open_instances(lease.job())?;
-            open.iter().filter(|open| !open.has_dispatched).for_each(|open| order.expect(open.instance.id));
+            open.iter()
+                .filter(|open| !open.has_dispatched)
+                .for_each(|open| order.expect(open.instance.id, open.has_read));
         }
         let mut summary = thread::scope(|scope| {
             let (reports, inbox) = mpsc::channel();
@@ -182,7 +184,14 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 self.restart_pacing.started(None);
                 self.start(launch, None)?;
             }
-            Err(Error::AlreadyComplete(_)) => self.lease.forget(id)?,
+            Err(Error::AlreadyComplete(_)) => {
+                log::error!(
+                    "{}: another program ended instance {id}; the rows that it had read stay held",
+                    self.lease.job()
+                );
+                self.order.inspect(|order| order.forget(id));
+                self.lease.forget(id)?;
+            }
             Err(refusal @ (Error::RunningElsewhere(_) | Error::Failed(_))) => {
                 log::error!("{refusal}");
                 self.summary.fail(refusal);
@@ -203,11 +212,13 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         // Urgent cycles may use the last part of each limit.
         let (cycles, bytes) =
             if urgent { (MOST_CYCLES, MOST_BYTES) } else { (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes) };
+        let reader_id = if let Trigger::Instance(launch) = trigger { launch.instance.id } else { i64::MAX };
         let has_room = self.running.len() < cycles
+            && self.order.is_none_or(|order| order.may_read(reader_id))
             && self.running.values().map(|running| running.bytes).sum::<usize>() + CYCLE.bytes <= bytes
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
-        let want = Want { room, urgent, through: None, not_for: &not_for };
+        let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for };
         match if has_room {
             trigger.look(self.relay, self.lease, self.reader, want)?
         } else {
@@ -221,8 +232,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             Found::QueueFull
                 if self.running.is_empty() && !self.restarts.is_due() && !self.relay.patience.endless =>
             {
-                self.summary
-                    .fail(Error::Failed("rows still wait, because failed cycles fill the queue".to_owned()));
+                self.summary.fail(Error::Failed(
+                    "rows still wait behind failed cycles. Run restart-failed".to_owned(),
+                ));
                 (*trigger, self.second_pass) = (Trigger::Done, false);
                 Ok(false)
             }
@@ -250,7 +262,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         cycle.polled = polled;
         cycle.is_restart = is_restart;
         cycle.order = self.order;
-        self.order.filter(|_| !is_restart).inspect(|order| order.expect(id));
+        self.order.filter(|_| !is_restart).inspect(|order| order.expect(id, rows > 0));
         cycle.reservation = Some(relay.outlets.all[0].dispatcher.reserve(rows.max(1), urgent));
         if relay.patience.endless && is_restart && self.restart_pacing.any_failing() {
             cycle.endurance = LONG_ENDURANCE;

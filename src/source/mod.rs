@@ -19,8 +19,8 @@ pub struct Scan<'a> {
     pub rows: usize,
     /// Stop once the payloads add up to this.
     pub bytes: usize,
-    /// Only the urgent rows, or only the others.
-    pub urgent: bool,
+    /// Only the urgent rows, only the others, or any.
+    pub urgent: Option<bool>,
     /// Leave out the rows that the job's sending window applies to.
     pub outside_window: bool,
     /// Whether the row with this key is in the queue already, and must be left out.

@@ -1,6 +1,6 @@
 //! `dispatch`: sends what has no outcome yet, and commits the outcomes in groups.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use chrono::Utc;
 
 use super::lanes::Lanes;
-use super::order::Ticket;
+use super::order::Turns;
 use super::{Cycle, Step};
 use crate::error::{Error, Result};
 use crate::gateway::{Parcel, Place};
@@ -30,14 +30,12 @@ impl Step<Cycle<'_>> for Dispatch {
         let mut run = Run {
             unopened: cycle.chunk_numbers()?.into(),
             lanes: Lanes::new(cycle.relay, cycle.lease.permit()),
+            turns: Turns::new(cycle.order, cycle.instance_id),
             cycle,
             open: BTreeMap::new(),
             counters: Counters::default(),
             checked: Instant::now(),
             last_response: None,
-            in_line: HashMap::new(),
-            leaving: Vec::new(),
-            line_moved: Instant::now(),
             put_off: None,
         };
         let result = run.send_all();
@@ -67,11 +65,7 @@ struct Run<'r, 'a> {
     counters: Counters,
     checked: Instant,
     last_response: Option<Box<str>>,
-    /// Under `ordered`: the messages that wait their turn in each line, and who was last seen at its front.
-    in_line: HashMap<String, (VecDeque<Place>, Option<Ticket>)>,
-    /// Those that leave their line once their outcome is committed.
-    leaving: Vec<(String, Ticket)>,
-    line_moved: Instant,
+    turns: Turns<'a>,
     /// Why some messages are left for a later execution, although no gateway failed.
     put_off: Option<Error>,
 }
@@ -84,7 +78,7 @@ impl Run<'_, '_> {
                 ending = self.advance(waiting).err();
                 if ending.is_some() {
                     self.lanes.close();
-                    self.in_line.clear();
+                    self.turns.withdraw(|_| true);
                 }
             }
             let round = self.lanes.round();
@@ -99,8 +93,8 @@ impl Run<'_, '_> {
             if round.is_empty && self.is_over(ending.is_some()) {
                 break;
             }
-            if !round.is_empty || !self.in_line.is_empty() {
-                thread::park_timeout(if self.in_line.is_empty() {
+            if !round.is_empty || !self.turns.is_empty() {
+                thread::park_timeout(if self.turns.is_empty() {
                     round.rest
                 } else {
                     round.rest.min(Duration::from_millis(10))
@@ -117,21 +111,19 @@ impl Run<'_, '_> {
     fn is_over(&mut self, ending: bool) -> bool {
         let relay = self.cycle.relay;
         let patience = self.cycle.endurance + relay.outlets.all[0].dispatcher.settings().timeout;
-        if !self.in_line.is_empty()
-            && (self.line_moved.elapsed() > patience
-                || self.put_off.is_some()
-                || self.lanes.failure().is_some())
+        if !self.turns.is_empty()
+            && (self.turns.still_for() > patience || self.put_off.is_some() || self.lanes.failure().is_some())
         {
             self.put_off.get_or_insert(Error::Unavailable(
                 "an earlier message of the same order is not sent yet".to_owned(),
             ));
             return true;
         }
-        if ending || self.in_line.is_empty() && self.unopened.is_empty() {
+        if ending || self.turns.is_empty() && self.unopened.is_empty() {
             return true;
         }
         // What is still open waits for a later execution, and makes room for the chunks after it.
-        if self.in_line.is_empty() {
+        if self.turns.is_empty() {
             self.open.values_mut().for_each(|(_, pending)| *pending = 0);
         }
         false
@@ -155,7 +147,7 @@ impl Run<'_, '_> {
         if let Some(order) = self.cycle.order.filter(|_| self.unopened.is_empty()) {
             order.listed(self.cycle.instance_id);
         }
-        self.send_whose_turn_it_is();
+        self.turns.take_due().into_iter().for_each(|place| self.send(place));
         // The lanes start nothing without a permit, so a one-shot command must not wait for ever.
         if relay.patience.endless { Ok(()) } else { lease.await_permit(&relay.patience) }
     }
@@ -170,6 +162,7 @@ impl Run<'_, '_> {
         let pending = chunk.progress.iter().enumerate().filter(|(_, progress)| progress.outcome.is_none());
         let pending: Vec<Place> = pending.map(|(index, _)| (number, index)).collect();
         self.counters.read += pending.len();
+        let messages = chunk.messages.clone();
         self.open.insert(number, (chunk, pending.len()));
 
         let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
@@ -185,29 +178,11 @@ impl Run<'_, '_> {
                 self.cancel(place);
             } else if let Some(defect) = message.row.defect.clone() {
                 self.end(place, Status::Rejected, &defect);
-            } else if let Some(order) = self.cycle.order {
-                let line = order.line_of(message);
-                order.join(&line, (self.cycle.instance_id, place));
-                self.in_line.entry(line).or_default().0.push_back(place);
-            } else {
+            } else if !self.turns.join(&messages[place.1], place) {
                 self.send(place);
             }
         }
         Ok(())
-    }
-
-    fn send_whose_turn_it_is(&mut self) {
-        let Some(order) = self.cycle.order else { return };
-        let mut due = Vec::new();
-        self.in_line.retain(|line, (places, seen)| {
-            let front = order.front(line);
-            if std::mem::replace(seen, front) != front {
-                self.line_moved = Instant::now();
-            }
-            due.extend(places.pop_front_if(|place| front == Some((self.cycle.instance_id, *place))));
-            !places.is_empty()
-        });
-        due.into_iter().for_each(|place| self.send(place));
     }
 
     /// Hands a message to its gateway, unless it is too late for that or too early.
@@ -253,13 +228,17 @@ impl Run<'_, '_> {
 
     fn cancel_withdrawn(&mut self) -> Result<()> {
         let mut places = self.lanes.waiting();
-        places.extend(self.in_line.values().flat_map(|(places, _)| places));
-        let withdrawn = self.withdrawn(&places)?;
+        places.extend(self.turns.waiting());
+        let withdrawn = match self.withdrawn(&places) {
+            // Messages that are queued need no source, and a one-time password will not wait for it.
+            Err(Error::Unavailable(_)) => {
+                self.checked = Instant::now() + STALE_AFTER * 10;
+                return Ok(());
+            }
+            withdrawn => withdrawn?,
+        };
         let mut cancelled = self.lanes.withdraw(|place| withdrawn.contains(&place));
-        for (places, _) in self.in_line.values_mut() {
-            cancelled.extend(places.iter().filter(|place| withdrawn.contains(place)));
-            places.retain(|place| !withdrawn.contains(place));
-        }
+        cancelled.extend(self.turns.withdraw(|place| withdrawn.contains(&place)));
         cancelled.into_iter().for_each(|place| self.cancel(place));
         self.checked = Instant::now();
         Ok(())
@@ -302,14 +281,15 @@ impl Run<'_, '_> {
                     Status::Cancelled | Status::Expired => &mut self.counters.filter,
                     _ => &mut self.counters.skip,
                 } += 1;
-                let message = &chunk.messages[index];
-                self.leaving.extend(
-                    self.cycle
-                        .order
-                        .map(|order| (order.line_of(message), (chunk.instance_id, (number, index)))),
-                );
+                self.turns.ended(&chunk.messages[index], (number, index));
             }
-            Event::Waiting { reason, .. } => self.last_response = Some(reason.clone()),
+            Event::Waiting { reason, tries } => {
+                self.last_response = Some(reason.clone());
+                // A long outage must not grow the journal.
+                if *tries == chunk.progress[index].tries && !chunk.progress[index].intended {
+                    return;
+                }
+            }
             _ => {}
         }
         chunk.note(index, event);
@@ -322,9 +302,7 @@ impl Run<'_, '_> {
         if self.unopened.is_empty() {
             self.cycle.reservation = None;
         }
-        if let Some(order) = self.cycle.order {
-            self.leaving.drain(..).for_each(|(line, ticket)| order.leave(&line, ticket));
-        }
+        self.turns.committed();
         let done: Vec<_> = self.open.extract_if(.., |_, (_, pending)| *pending == 0).collect();
         done.into_iter().try_for_each(|(_, (chunk, _))| self.cycle.put_back(chunk))
     }

@@ -4,7 +4,8 @@
 //! A message is sent only from the front, and leaves only once its outcome is committed. An
 //! instance whose messages are not all in their lines yet holds back every later one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -14,7 +15,7 @@ use crate::message::Message;
 use crate::template::Variables;
 
 /// A message's instance, and its place there.
-pub(super) type Ticket = (i64, Place);
+type Ticket = (i64, Place);
 
 pub(crate) struct Order {
     column: Option<(String, Variables)>,
@@ -25,6 +26,7 @@ pub(crate) struct Order {
 struct State {
     lines: HashMap<String, BTreeSet<Ticket>>,
     unlisted: BTreeSet<i64>,
+    unread: BTreeSet<i64>,
 }
 
 impl Order {
@@ -37,8 +39,27 @@ impl Order {
     }
 
     /// Holds back all later instances until [`Self::listed`].
-    pub fn expect(&self, instance_id: i64) {
-        self.state.lock().unlisted.insert(instance_id);
+    pub fn expect(&self, instance_id: i64, has_read: bool) {
+        let mut state = self.state.lock();
+        state.unlisted.insert(instance_id);
+        state.unread.extend((!has_read).then_some(instance_id));
+    }
+
+    pub(super) fn has_read(&self, instance_id: i64) {
+        self.state.lock().unread.remove(&instance_id);
+    }
+
+    /// An instance that went on reading after a later one had read would get the later rows.
+    pub fn may_read(&self, instance_id: i64) -> bool {
+        self.state.lock().unread.first().is_none_or(|unread| *unread >= instance_id)
+    }
+
+    /// Stops waiting for an instance that will never run again.
+    pub fn forget(&self, instance_id: i64) {
+        let mut state = self.state.lock();
+        state.unlisted.remove(&instance_id);
+        state.unread.remove(&instance_id);
+        state.lines.values_mut().for_each(|tickets| tickets.retain(|(id, _)| *id != instance_id));
     }
 
     pub(super) fn listed(&self, instance_id: i64) {
@@ -46,16 +67,16 @@ impl Order {
     }
 
     /// Urgent rows overtake by definition, so they have lines of their own.
-    pub(super) fn line_of(&self, message: &Message) -> String {
+    fn line_of(&self, message: &Message) -> String {
         let value = self.column.as_ref().and_then(|(name, variables)| variables.of(message).text(name).ok());
         format!("{}{}", u8::from(message.row.urgent), value.unwrap_or_default())
     }
 
-    pub(super) fn join(&self, line: &str, ticket: Ticket) {
+    fn join(&self, line: &str, ticket: Ticket) {
         self.state.lock().lines.entry(line.to_owned()).or_default().insert(ticket);
     }
 
-    pub(super) fn leave(&self, line: &str, ticket: Ticket) {
+    fn leave(&self, line: &str, ticket: Ticket) {
         let mut state = self.state.lock();
         if state.lines.get_mut(line).is_some_and(|tickets| tickets.remove(&ticket) && tickets.is_empty()) {
             state.lines.remove(line);
@@ -63,10 +84,81 @@ impl Order {
     }
 
     /// Whose turn it is, or the instance that everyone waits for.
-    pub(super) fn front(&self, line: &str) -> Option<Ticket> {
+    fn front(&self, line: &str) -> Option<Ticket> {
         let state = self.state.lock();
         let front = *state.lines.get(line)?.first()?;
         let earlier = state.unlisted.first().filter(|unlisted| **unlisted < front.0);
         Some(earlier.map_or(front, |instance_id| (*instance_id, (0, 0))))
+    }
+}
+
+/// The messages of one `dispatch` step that wait their turn. With no order, none ever does.
+pub(super) struct Turns<'a> {
+    order: Option<&'a Order>,
+    instance_id: i64,
+    /// For each line: this step's messages in it, and who was last seen at its front.
+    lines: HashMap<String, (VecDeque<Place>, Option<Ticket>)>,
+    /// Those that leave their line once their outcome is committed.
+    leaving: Vec<(String, Place)>,
+    moved: Instant,
+}
+
+impl<'a> Turns<'a> {
+    pub fn new(order: Option<&'a Order>, instance_id: i64) -> Self {
+        Self { order, instance_id, lines: HashMap::new(), leaving: Vec::new(), moved: Instant::now() }
+    }
+
+    /// Says whether the message has to wait its turn.
+    pub fn join(&mut self, message: &Message, place: Place) -> bool {
+        let Some(order) = self.order else { return false };
+        let line = order.line_of(message);
+        order.join(&line, (self.instance_id, place));
+        self.lines.entry(line).or_default().0.push_back(place);
+        true
+    }
+
+    pub fn take_due(&mut self) -> Vec<Place> {
+        let mut due = Vec::new();
+        self.lines.retain(|line, (places, seen)| {
+            let front = self.order.and_then(|order| order.front(line));
+            if std::mem::replace(seen, front) != front {
+                self.moved = Instant::now();
+            }
+            due.extend(places.pop_front_if(|place| front == Some((self.instance_id, *place))));
+            !places.is_empty()
+        });
+        due
+    }
+
+    pub fn ended(&mut self, message: &Message, place: Place) {
+        self.leaving.extend(self.order.map(|order| (order.line_of(message), place)));
+    }
+
+    pub fn committed(&mut self) {
+        for (line, place) in self.leaving.drain(..) {
+            self.order.inspect(|order| order.leave(&line, (self.instance_id, place)));
+        }
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = Place> {
+        self.lines.values().flat_map(|(places, _)| places).copied()
+    }
+
+    pub fn withdraw(&mut self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
+        let withdrawn = self.waiting().filter(|place| unwanted(*place)).collect();
+        self.lines.retain(|_, (places, _)| {
+            places.retain(|place| !unwanted(*place));
+            !places.is_empty()
+        });
+        withdrawn
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    /// How long none of its lines has moved.
+    pub fn still_for(&self) -> Duration {
+        self.moved.elapsed()
     }
 }

@@ -29,12 +29,9 @@ impl Step<Cycle<'_>> for Read {
     /// Any other instance takes every waiting row, going on behind the last that it queued.
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let (relay, lease, id) = (cycle.relay, cycle.lease, cycle.instance_id);
-        let last = lease.repository().chunk_numbers(id)?.pop();
-        let last = last.map(|number| lease.repository().load_chunk(id, number)).transpose()?.flatten();
-        let after = last.as_ref().and_then(|chunk| Some(chunk.messages.last()?.row.clone()));
-        let mut next_number = last.map_or(0, |chunk| chunk.number + 1);
+        let mut next_number = lease.repository().chunk_numbers(id)?.pop().map_or(0, |last| last + 1);
         let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
-        cycle.reader.take_all(relay, lease, (id, after), page, |messages| {
+        cycle.reader.take_all(relay, lease, id, page, |messages| {
             if relay.patience.stop.is_requested() {
                 return Err(Error::Stopped);
             }
@@ -42,7 +39,9 @@ impl Step<Cycle<'_>> for Read {
             let chunks = into_chunks(messages, id, next_number);
             next_number += chunks.len();
             lease.commit(&lease.enqueue(&chunks))
-        })
+        })?;
+        cycle.order.inspect(|order| order.has_read(id));
+        Ok(())
     }
 }
 

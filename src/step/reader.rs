@@ -32,7 +32,8 @@ pub(crate) struct Room {
 #[derive(Clone, Copy)]
 pub(crate) struct Want<'a> {
     pub room: Room,
-    pub urgent: bool,
+    /// Only the urgent rows, only the others, or any.
+    pub urgent: Option<bool>,
     pub through: Option<&'a Key>,
     /// The outlets whose messages are passed over, so that their outage fills no queue.
     pub not_for: &'a [usize],
@@ -85,15 +86,17 @@ impl Reader {
         if !self.catch_up(&mut state, relay, lease, None)? {
             return Ok(None);
         }
+        let urgent = want.urgent == Some(true);
         let most = relay.settings.max_queue_size;
         let kept_for_urgent =
-            if relay.source.has_urgent() && !want.urgent { most.div_ceil(10).min(most - 1) } else { 0 };
+            if relay.source.has_urgent() && !urgent { most.div_ceil(10).min(most - 1) } else { 0 };
         want.room.rows = want.room.rows.min((most - kept_for_urgent).saturating_sub(state.held.len()));
         if want.room.rows == 0 {
             return Ok(None);
         }
-        let (cursor, mut messages) = (&mut state.cursors[usize::from(want.urgent)], Vec::new());
-        let after = cursor.after.clone();
+        let (cursor, mut messages) = (&mut state.cursors[usize::from(urgent)], Vec::new());
+        // In key order, a row that committed behind the cursor must come before any ahead of it.
+        let after = cursor.after.clone().filter(|_| relay.settings.ordered.is_none());
         if after.is_none() || cursor.looked_behind.is_none_or(|at| at.elapsed() > LOOK_BEHIND) {
             cursor.looked_behind = Some(Instant::now());
             if after.is_some() && want.room.rows > 1 {
@@ -102,20 +105,20 @@ impl Reader {
             }
         }
         let next = state.scan(relay, after, want, &mut messages)?;
-        let holders = message::rows(&messages).map(|row| &messages[row.start]);
-        state.held.extend(holders.map(|message| (message.row.key.clone(), message.id)));
+        state.hold(&messages);
         let more = next.is_some();
-        state.cursors[usize::from(want.urgent)].after = next;
+        state.cursors[usize::from(urgent)].after = next;
         Ok(Some(Poll { messages, more }))
     }
 
-    /// Hands every waiting row behind `last_queued` to `queue`, a page at a time and the urgent
-    /// ones first. It holds no key in memory, so that a backlog of any size fits.
+    /// Hands to `queue` every waiting row that `instance_id` has not queued yet, a page at a time.
+    /// Up to a queueful of urgent rows come first. Only their keys are held in memory, so that a
+    /// backlog of any size fits.
     pub(super) fn take_all(
         &self,
         relay: &Relay,
         lease: &Lease,
-        (instance_id, last_queued): (i64, Option<Row>),
+        instance_id: i64,
         room: Room,
         mut queue: impl FnMut(Vec<Message>) -> Result<()>,
     ) -> Result<()> {
@@ -126,19 +129,23 @@ impl Reader {
             ));
         }
         state.complete = false;
+        let (mut urgent, mut after) = (relay.source.has_urgent(), None);
+        for number in lease.repository().chunk_numbers(instance_id)? {
+            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else { continue };
+            let Some(last) = chunk.messages.last() else { continue };
+            (urgent, after) = (last.row.urgent, Some(last.row.key.clone()));
+            state.hold(if urgent { &chunk.messages } else { &[] });
+        }
         let Some(last) = relay.source.last_key()? else { return Ok(()) };
-        let mut urgent = last_queued.as_ref().map_or(relay.source.has_urgent(), |row| row.urgent);
-        let mut after = last_queued.map(|row| row.key);
         loop {
             let mut messages = Vec::new();
-            after = state.scan(
-                relay,
-                after,
-                Want { room, urgent, through: Some(&last), not_for: &[] },
-                &mut messages,
-            )?;
+            let want = Want { room, urgent: urgent.then_some(true), through: Some(&last), not_for: &[] };
+            after = state.scan(relay, after, want, &mut messages)?;
+            state.hold(if urgent { &messages } else { &[] });
             queue(messages)?;
-            if after.is_none() && !std::mem::take(&mut urgent) {
+            if urgent && (after.is_none() || state.held.len() >= relay.settings.max_queue_size) {
+                (urgent, after) = (false, None);
+            } else if after.is_none() {
                 return Ok(());
             }
         }
@@ -171,6 +178,11 @@ impl Reader {
 }
 
 impl State {
+    fn hold(&mut self, messages: &[Message]) {
+        let holders = message::rows(messages).map(|row| &messages[row.start]);
+        self.held.extend(holders.map(|message| (message.row.key.clone(), message.id)));
+    }
+
     /// Fills `messages` up to the room. Returns where to go on, unless the stretch has ended.
     fn scan(
         &mut self,

@@ -233,3 +233,37 @@ fn nothing_that_a_window_applies_to_goes_out_while_it_is_closed() {
     assert!(at_night.get() == 0 && Utc::now().timestamp() >= opens.timestamp());
     assert!(world.executions().iter().all(|status| status != "FAILED"));
 }
+
+#[test]
+fn an_outage_does_not_give_up_the_message_at_the_front() {
+    let world = World::new(Kind::Sqlite);
+    world.job_is("ordered = true");
+    world.gateway_is("max_attempts = 2");
+    world.insert(1..=20);
+    world.gateway.answer(|request| if request.id() <= 10 { Answer::ok() } else { Answer::status(502) });
+    world.run("run-job pitch", 1);
+    assert_eq!((world.results(), world.waiting()), (vec!["SENT|10".to_owned()], 10));
+}
+
+#[test]
+fn a_row_whose_urgency_changes_while_it_is_read_is_queued_once() {
+    let world = World::new(Kind::Sqlite);
+    world.source_is("urgent = 'random() > 0'");
+    world.insert(1..=100);
+    world.run("run-job pitch n=1", 0);
+    world.assert_delivered(1..=100);
+}
+
+#[test]
+fn order_includes_a_row_that_commits_behind_the_cursor() {
+    let world = World::new(Kind::Sqlite);
+    world.job_is("ordered = true\nmax_queue_size = 8");
+    world.insert(2..=40);
+    let gate = world.gateway.stall();
+    let _daemon = world.serve();
+    world.gateway.await_count(1);
+    world.insert(1..=1);
+    gate.set(1);
+    world.await_drained();
+    assert!(world.gateway.requests().iter().position(|request| request.id() == 1).unwrap() <= 8);
+}

@@ -165,9 +165,10 @@ fn h6_an_outage_uses_up_no_attempts_and_few_requests() {
 fn a_message_that_fails_while_others_pass_is_given_up_alone() {
     for (status, result) in [(500, "FAILED|4"), (404, "REJECTED|3")] {
         let world = world_with(20, "max_attempts = 4");
-        world
-            .gateway
-            .answer(move |request| if request.id() == 5 { Answer::status(status) } else { Answer::ok() });
+        world.gateway.answer(move |request| {
+            sleep_ms(20);
+            if request.id() == 5 { Answer::status(status) } else { Answer::ok() }
+        });
         world.run("run-job pitch", 0);
         assert_eq!(
             world.repository.rows("SELECT status, attempts FROM pitcher_result WHERE status <> 'SENT'"),

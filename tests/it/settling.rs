@@ -196,3 +196,17 @@ fn t6_korean_bytes_in_latin1_columns_are_decoded(kind: Kind) {
     );
     assert_eq!(legacy.count("old"), 0);
 }
+
+#[test]
+#[ignore = "needs PostgreSQL: run scripts/test"]
+fn a_value_that_breaks_the_users_sql_hurts_only_its_row_and_is_not_logged() {
+    let world = World::new(Kind::Postgres);
+    world.source.run("CREATE TABLE log (n int)");
+    world.source_is("select = 'SELECT id, msg, phone::bigint AS n FROM send_request'");
+    world.source_is("on_result = 'INSERT INTO log SELECT :msg::int WHERE :id = 3'");
+    world.insert(1..=3);
+    world.source.run("UPDATE send_request SET phone = 'unknown' WHERE id = 2");
+    let output = world.run("run-job pitch", 1);
+    assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
+    assert!(output.contains("invalid input syntax") && !output.contains("code "), "{output}");
+}

@@ -13,13 +13,17 @@ use super::enclosed;
 use super::shape::{Column, Shape};
 use super::statement::Statement;
 use crate::config::{Place, SourceSettings};
-use crate::db::{Connection, Database, Sql};
+use crate::db::{BAD_VALUE, Connection, Database, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Key, Row};
 
 /// A row with more messages, or more bytes of them, is rejected.
 const MOST_MESSAGES: usize = 10_000;
 const MOST_BYTES: usize = 8 << 20;
+const TOO_MANY: &str = "it makes more than 10,000 messages, or more than 8 MiB of them";
+
+/// Why a row cannot be sent.
+type Defect = Box<str>;
 
 #[derive(Default)]
 pub(super) struct Expansion {
@@ -94,19 +98,23 @@ impl Expansion {
     ) -> Result<Vec<Vec<Box<str>>>> {
         let (mut all, mut size) = (Vec::new(), 0);
         for rows in rows.chunks_mut(256) {
-            let mut selected = self.selected(connection, rows)?;
+            // Where one query for all of them will not do, one for each finds the culprit.
+            let mut together = self.selected(connection, rows)?.ok();
             for row in rows {
-                let bases = selected.as_mut().map(|selected| selected.remove(&row.key).unwrap_or_default());
-                let mut payloads = Payloads::default();
-                for base in bases.unwrap_or_else(|| vec![Row::new(row.key.clone(), row.payload.clone())]) {
-                    row.defect = row.defect.take().or(base.defect);
-                    match self.add_recipients(connection, base.payload, &mut payloads) {
-                        // A value that the query cannot take is this row's fault.
-                        Err(Error::Failed(cause)) if is_about_a_value(&cause) => {
-                            payloads.defect = Some(cause.into())
-                        }
-                        other => other?,
-                    }
+                let selected = match &mut together {
+                    Some(together) => Ok(together.remove(&row.key)),
+                    None => self
+                        .selected(connection, std::slice::from_ref(row))?
+                        .map(|mut alone| alone.remove(&row.key)),
+                };
+                let mut payloads = Payloads {
+                    row_size: row.payload.len(),
+                    defect: selected.as_ref().err().cloned(),
+                    ..Payloads::default()
+                };
+                for base in selected.ok().flatten().unwrap_or_default() {
+                    let added = fault_of_row(self.add_recipients(connection, base.payload, &mut payloads))?;
+                    payloads.defect = payloads.defect.or(base.defect).or(added.err());
                 }
                 // A row that left the query since it was read is not waiting after all.
                 let has_left = self.recipients.is_none() && payloads.all.is_empty();
@@ -122,18 +130,28 @@ impl Expansion {
         Ok(all)
     }
 
-    fn selected(&self, connection: &mut Connection, rows: &[Row]) -> Result<Option<HashMap<Key, Vec<Row>>>> {
-        let Some(select) = &self.select else { return Ok(None) };
-        let (mut found, mut buffer) = (HashMap::<Key, Vec<Row>>::new(), Vec::new());
+    /// What `select` gives for each of `rows`, or the rows themselves if there is no such query.
+    fn selected(
+        &self,
+        connection: &mut Connection,
+        rows: &[Row],
+    ) -> Result<Result<HashMap<Key, Vec<Row>>, Defect>> {
+        let Some(select) = &self.select else {
+            return Ok(Ok(rows.iter().map(|row| (row.key.clone(), vec![row.clone()])).collect()));
+        };
+        let (mut found, mut buffer, mut bytes) = (HashMap::<Key, Vec<Row>>::new(), Vec::new(), 0);
         let keys: Vec<&Key> = rows.iter().map(|row| &row.key).collect();
-        for query in select.select_by_keys(&keys, &Sql::raw("1 = 1"), false) {
-            connection.each(&query, |record| {
-                let row = select.row_of(select.key_of(record), record, &mut buffer);
-                let same = found.entry(row.key.clone()).or_default();
-                same.extend((same.len() <= MOST_MESSAGES).then_some(row));
-            })?;
-        }
-        Ok(Some(found))
+        let read = select.select_by_keys(&keys, &Sql::raw("1 = 1"), false).iter().try_for_each(|query| {
+            connection.each(query, |record| {
+                if bytes <= MOST_BYTES {
+                    let row = select.row_of(select.key_of(record), record, &mut buffer);
+                    bytes += row.payload.len();
+                    found.entry(row.key.clone()).or_default().push(row);
+                }
+            })
+        });
+        Ok(fault_of_row(read)?
+            .and_then(|()| if bytes > MOST_BYTES { Err(TOO_MANY.into()) } else { Ok(found) }))
     }
 
     fn add_recipients(
@@ -159,26 +177,31 @@ impl Expansion {
     }
 }
 
-/// Any other failure, such as a missing table, is not a reason to reject rows.
-fn is_about_a_value(cause: &str) -> bool {
-    ["invalid input", "out of range", "division by zero", "Illegal mix of collations"]
-        .iter()
-        .any(|text| cause.contains(text))
+/// Sets a value that a query cannot take apart from other failures, which are no reason to reject a row.
+fn fault_of_row(result: Result<()>) -> Result<Result<(), Defect>> {
+    match result {
+        Err(Error::Failed(cause)) if cause.starts_with(BAD_VALUE) || cause.contains("malformed JSON") => {
+            Ok(Err(cause.into()))
+        }
+        other => other.map(Ok),
+    }
 }
 
 #[derive(Default)]
 struct Payloads {
     all: Vec<Box<str>>,
+    /// Each message carries its row.
+    row_size: usize,
     bytes: usize,
-    defect: Option<Box<str>>,
+    defect: Option<Defect>,
 }
 
 impl Payloads {
     fn push(&mut self, payload: Box<str>) {
         if self.all.len() >= MOST_MESSAGES || self.bytes > MOST_BYTES {
-            self.defect = Some("it makes more than 10,000 messages, or more than 8 MiB of them".into());
+            self.defect = Some(TOO_MANY.into());
         } else {
-            self.bytes += payload.len();
+            self.bytes += self.row_size + payload.len();
             self.all.push(payload);
         }
     }

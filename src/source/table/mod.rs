@@ -134,7 +134,9 @@ impl Source for Table {
 
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
         let rows: Vec<&Row> = messages.iter().map(|message| &message.row).collect();
-        let versions = self.db.run(|connection| self.versions(connection, &rows, &self.waiting(), false))?;
+        // Its caller has outcomes to commit, so it must not wait out an outage.
+        let ask = || self.db.once(|connection| self.versions(connection, &rows, &self.waiting(), false));
+        let versions = ask().or_else(|_| ask())?;
         Ok(versions.iter().map(Option::is_some).collect())
     }
 

@@ -100,9 +100,9 @@ impl Table {
         let mut query = self.shape.select(&self.extras());
         query.push(" WHERE ").append(&self.waiting()).push(" AND ").push(&self.shape.has_key());
         match (self.settings.urgent.as_deref(), scan.urgent) {
-            (Some(urgent), true) => query.push(" AND ").push(&enclosed(urgent)),
-            (Some(urgent), false) => query.push(&format!(" AND {} IS NOT TRUE", enclosed(urgent))),
-            (None, _) => &mut query,
+            (Some(urgent), Some(true)) => query.push(" AND ").push(&enclosed(urgent)),
+            (Some(urgent), Some(false)) => query.push(&format!(" AND {} IS NOT TRUE", enclosed(urgent))),
+            _ => &mut query,
         };
         if scan.outside_window {
             query.push(&format!(
@@ -127,7 +127,10 @@ impl Table {
             }
             let key = self.shape.key_of(record);
             if !(scan.is_held)(&key) {
-                let row = Row { urgent: scan.urgent, ..self.read_row(key.clone(), record, now, &mut buffer) };
+                let row = Row {
+                    urgent: scan.urgent == Some(true),
+                    ..self.read_row(key.clone(), record, now, &mut buffer)
+                };
                 if row.payload.len() > LARGEST_ROW {
                     page.stranded = Some(format!("row {key} is over 8 MiB. Shorten or delete it"));
                 } else {
@@ -140,7 +143,10 @@ impl Table {
         if seen < scan.rows && bytes < scan.bytes {
             page.more_after = None;
         }
-        if scan.after.is_none() && !scan.urgent && self.shape.key_columns().any(|column| column.nullable) {
+        if scan.after.is_none()
+            && scan.urgent != Some(true)
+            && self.shape.key_columns().any(|column| column.nullable)
+        {
             let mut keyless = Sql::raw(format!(
                 "SELECT 1 FROM {} WHERE NOT ({}) AND ",
                 self.shape.quoted,
