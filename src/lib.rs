@@ -21,6 +21,7 @@ mod job;
 
 mod step;
 
+mod broker;
 mod gateway;
 mod logs;
 mod repository;
@@ -39,16 +40,17 @@ mod stop;
 mod system;
 mod tls;
 
-pub use config::Config;
+pub use config::{Config, Mode};
 pub use error::{Error, Result};
 pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
-pub use job::{Meter, Pitcher, Summary};
+pub use job::{Finish, Flow, Meter, Pitcher, StepSpec, Summary};
 pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{
     BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters, Repository, Run,
     StepExecution,
 };
 pub use source::{Page, Scan, Source};
+pub use step::task::{Chunked, ItemReader, Step, StepRun};
 pub use stop::{Permit, Stop};
 /// The HTTP types in which a [`Gateway`] builds its requests.
 pub use ureq::http;

@@ -42,6 +42,13 @@ impl Stop {
         Guard(self.clone())
     }
 
+    /// Ends soon after the stop is asked for.
+    pub(crate) async fn requested(&self) {
+        while !self.is_requested() {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+    }
+
     /// Waits for `limit` at most: until the stop is asked for, or this thread is unparked.
     pub(crate) fn park(&self, limit: Duration) {
         let me = thread::current();

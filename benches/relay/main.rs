@@ -9,12 +9,13 @@ mod contender;
 mod latency;
 mod rig;
 mod sections;
+mod workers;
 
 use rig::Rig;
 
 type Section = fn(&Rig);
 
-const SECTIONS: [(&str, Section); 10] = [
+const SECTIONS: [(&str, Section); 11] = [
     ("peers", |rig| sections::peers(rig, false)),
     ("https", |rig| sections::peers(rig, true)),
     ("variants", sections::variants),
@@ -25,6 +26,7 @@ const SECTIONS: [(&str, Section); 10] = [
     ("start", latency::start),
     ("shapes", sections::shapes),
     ("scale", sections::scale),
+    ("workers", workers::workers),
 ];
 
 fn main() {

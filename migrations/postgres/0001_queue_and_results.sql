@@ -1,15 +1,15 @@
 -- pitcher's own tables. Times that end in _ms are milliseconds since 1970.
 
--- Who is master of each job. Every write checks the epoch.
+-- Who is master of each job. Every write checks the epoch. A name that starts with @ is a part of a job.
 CREATE TABLE IF NOT EXISTS pitcher_lease (
-  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  job_name VARCHAR(150) NOT NULL PRIMARY KEY,
   epoch BIGINT NOT NULL,
   node_id VARCHAR(36)
 );
 
 -- Each process and its role in each job. The database's clock sets these times.
 CREATE TABLE IF NOT EXISTS pitcher_node (
-  job_name VARCHAR(100) NOT NULL,
+  job_name VARCHAR(150) NOT NULL,
   node_id VARCHAR(36) NOT NULL,
   role VARCHAR(10) NOT NULL,
   host VARCHAR(255) NOT NULL,
@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS pitcher_instance (
   job_name VARCHAR(100) NOT NULL,
   origin VARCHAR(10) NOT NULL,
   job_execution_id BIGINT NOT NULL,
+  handed_over BIGINT NOT NULL,
   failures BIGINT NOT NULL,
   retry_ms BIGINT NOT NULL,
   finished_ms BIGINT
@@ -79,6 +80,14 @@ CREATE TABLE IF NOT EXISTS pitcher_result (
 CREATE INDEX IF NOT EXISTS pitcher_execution_by_instance ON BATCH_JOB_EXECUTION (JOB_INSTANCE_ID);
 CREATE INDEX IF NOT EXISTS pitcher_params_by_execution ON BATCH_JOB_EXECUTION_PARAMS (JOB_EXECUTION_ID);
 CREATE INDEX IF NOT EXISTS pitcher_step_by_execution ON BATCH_STEP_EXECUTION (JOB_EXECUTION_ID);
+
+-- Work that waits for a worker, or that one is doing. The broker only carries these names.
+CREATE TABLE IF NOT EXISTS pitcher_ticket (
+  name VARCHAR(150) NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  published_ms BIGINT NOT NULL,
+  ending TEXT
+);
 
 -- Delivery receipts that came before their message's result was written.
 CREATE TABLE IF NOT EXISTS pitcher_receipt (

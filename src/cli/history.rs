@@ -10,7 +10,10 @@ use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
 
 pub(super) fn list(pitcher: &Pitcher, filter: &ExecutionFilter, output: Output) -> Result<()> {
     let executions = pitcher.repository()?.executions(filter)?;
-    if let (Some(job), true) = (&filter.job, executions.is_empty()) {
+    if let Some(job) = &filter.job
+        && executions.is_empty()
+        && !pitcher.config().flows.contains_key(job)
+    {
         pitcher.config().job(job)?;
     }
     output.print(executions.as_slice(), overview);

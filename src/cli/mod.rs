@@ -46,7 +46,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Restart failed cycles that are due, then send the rows that are waiting
+    /// Run a job: restart its failed cycles and send its waiting rows, or run its steps
     #[command(
         after_help = "Examples:\n  pitcher run-job pitch\n  pitcher run-job pitch day=2025-01-15,date note=rerun,string,false"
     )]
@@ -56,6 +56,9 @@ enum Command {
         /// Run exactly the instance with these parameters
         #[arg(value_name = "NAME=VALUE[,TYPE[,IDENTIFYING]]")]
         parameters: Vec<Parameter>,
+        /// Follow a job of steps that is handed to the workers, until it ends
+        #[arg(long)]
+        wait: bool,
         #[command(flatten)]
         output: Output,
     },
@@ -68,6 +71,8 @@ enum Command {
     },
     /// Poll and fire schedules until stopped, or stand by while another node is master
     Serve,
+    /// Take steps and messages from the broker until stopped
+    Worker,
     /// List executions, the newest first
     Executions {
         /// Only this job
@@ -142,11 +147,12 @@ fn execute(arguments: Arguments) -> Result<()> {
         Ok::<_, Error>(Pitcher::new(config))
     };
     match arguments.command {
-        Command::RunJob { job, parameters, output } => {
-            run::run_job(load()?, &job, &Parameters::new(parameters)?, output)
+        Command::RunJob { job, parameters, wait, output } => {
+            run::run_job(load()?, &job, &Parameters::new(parameters)?, wait, output)
         }
         Command::RestartFailed { job, output } => run::restart_failed(load()?, job, output),
-        Command::Serve => run::serve(&load()?),
+        Command::Serve => run::until_stopped(&load()?, crate::server::serve),
+        Command::Worker => run::until_stopped(&load()?, Pitcher::work),
         Command::Executions { job, status, limit, output } => {
             let filter =
                 ExecutionFilter { job, status, limit: Some(limit as usize), ..ExecutionFilter::default() };

@@ -1,4 +1,4 @@
-//! `run-job`, `restart-failed` and `serve`.
+//! `run-job`, `restart-failed`, `serve` and `worker`.
 
 use std::io::IsTerminal;
 use std::thread;
@@ -18,10 +18,13 @@ pub(super) fn run_job(
     mut pitcher: Pitcher,
     job: &str,
     parameters: &Parameters,
+    wait: bool,
     output: Output,
 ) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    let summary = with_progress(&mut pitcher, |pitcher| pitcher.run_job(job, parameters))?;
+    let summary = with_progress(&mut pitcher, |pitcher| {
+        if wait { pitcher.run_job_to_its_end(job, parameters) } else { pitcher.run_job(job, parameters) }
+    })?;
     output.print(&summary, Summary::to_string);
     summary.error.map_or(Ok(()), Err)
 }
@@ -48,9 +51,9 @@ pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: 
     last.map_or(Ok(()), Err)
 }
 
-pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
+pub(super) fn until_stopped(pitcher: &Pitcher, daemon: fn(&Pitcher) -> Result<()>) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    crate::server::serve(pitcher)?;
+    daemon(pitcher)?;
     log::info!("stopped");
     Ok(())
 }

@@ -265,6 +265,12 @@ impl GatewaySettings {
         Ok(())
     }
 
+    /// The defaults, for a single call that is not a job's gateway.
+    pub fn for_call(url: &WebUrl, timeout: Duration, place: &Place) -> Self {
+        let defaults: Self = toml::from_str("").expect("every key has a default");
+        Self { url: url.clone(), timeout, place: place.clone(), ..defaults }
+    }
+
     /// The body, for a kind or format that cannot do without.
     pub fn required_body(&self) -> Result<Document> {
         self.body.clone().ok_or_else(|| self.place.error("`body` is missing. Add it here or to the job"))

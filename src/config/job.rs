@@ -27,6 +27,8 @@ pub(crate) struct JobSettings {
     pub ordered: Option<Ordered>,
     pub window: Option<Window>,
     pub window_for: Option<String>,
+    #[serde(default)]
+    pub queue: Queue,
     #[serde(default = "default_poll_interval", deserialize_with = "values::duration::<10, _>")]
     pub poll_interval: Duration,
     pub schedule: Option<Schedule>,
@@ -56,6 +58,15 @@ fn default_queue_size() -> usize {
 
 fn yes() -> bool {
     true
+}
+
+/// Who sends a job's messages: its master, or any worker.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Queue {
+    #[default]
+    Local,
+    Broker,
 }
 
 /// What becomes of a fire whose time passed while no node was up.
@@ -120,9 +131,7 @@ impl JobSettings {
         folder: &Path,
         gateways: &IndexMap<String, GatewaySettings>,
     ) -> Result<()> {
-        if !(1..=100).contains(&name.chars().count()) || name.trim() != name {
-            return Err(place.error("a job's name has 1 to 100 characters and no outer spaces"));
-        }
+        values::require_job_name(name, &place)?;
         let named = self.fallback.iter().map(|gateway| ("fallback", gateway));
         for (key, gateway) in [("gateway", &self.gateway)].into_iter().chain(named) {
             if !gateways.contains_key(gateway) {

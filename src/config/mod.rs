@@ -1,6 +1,7 @@
 //! The config file: reading it, and saying exactly what is wrong with it.
 
 mod expand;
+mod flow;
 mod gateway;
 mod job;
 mod place;
@@ -13,10 +14,12 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
-use toml::de::DeTable;
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
+pub use flow::Mode;
+pub(crate) use flow::{FlowSettings, Hook, HttpCall, Restart, StepSettings};
 pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
-pub(crate) use job::{JobSettings, Misfire, Ordered, SourceSettings};
+pub(crate) use job::{JobSettings, Misfire, Ordered, Queue, SourceSettings};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
 
@@ -38,6 +41,30 @@ pub struct Config {
     #[serde(default)]
     pub(crate) retention: Retention,
     pub(crate) server: Option<ServerSettings>,
+    pub(crate) broker: Option<BrokerSettings>,
+    /// The jobs that have `steps`.
+    #[serde(skip)]
+    pub(crate) flows: IndexMap<String, FlowSettings>,
+    #[serde(skip)]
+    pub(crate) folder: PathBuf,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct BrokerSettings {
+    pub url: String,
+}
+
+/// Prints no password.
+impl std::fmt::Debug for BrokerSettings {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let scheme = self.url.split(':').next().unwrap_or_default();
+        write!(
+            out,
+            "{scheme}://{}",
+            self.url.rsplit(['@']).next().unwrap_or_default().rsplit("://").next().unwrap_or_default()
+        )
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -126,6 +153,7 @@ impl Config {
         let mut document = DeTable::parse(text).map_err(|error| place.explain(&error))?;
         place.index(document.get_ref());
         expand::expand(document.get_mut(), folder, &place)?;
+        let flows = take_flows(document.get_mut()).map_err(|error| place.explain(&error))?;
         let mut config =
             Self::deserialize(toml::Deserializer::from(document)).map_err(|error| place.explain(&error))?;
 
@@ -145,12 +173,19 @@ impl Config {
             job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
         }
         config.refuse_twin_jobs()?;
+        config.check_broker(&place)?;
+        config.folder = folder.to_owned();
+        for (name, mut flow) in flows {
+            flow.settle(&name, place.child("jobs").child(&name), folder)?;
+            config.flows.insert(name, flow);
+        }
+        config.flows.keys().try_for_each(|name| config.check_sub_jobs(&mut vec![name.as_str()]))?;
         Ok(config)
     }
 
-    /// The names of the jobs, in the file's order.
+    /// The names of the jobs: the relays, and then the jobs of steps.
     pub fn job_names(&self) -> impl Iterator<Item = &str> {
-        self.jobs.keys().map(String::as_str)
+        self.jobs.keys().chain(self.flows.keys()).map(String::as_str)
     }
 
     pub(crate) fn job(&self, name: &str) -> Result<&JobSettings> {
@@ -158,6 +193,48 @@ impl Config {
             let known = suggest(name, self.job_names());
             Error::Usage(format!("the config has no job `{name}`. {known}"))
         })
+    }
+
+    fn check_broker(&self, place: &Place) -> Result<()> {
+        let is_known = |url: &str| {
+            url::Url::parse(url).is_ok_and(|url| ["amqp", "amqps", "redis", "rediss"].contains(&url.scheme()))
+        };
+        match (&self.broker, self.jobs.values().find(|job| job.queue == Queue::Broker)) {
+            (Some(broker), _) if !is_known(&broker.url) => Err(place
+                .child("broker")
+                .child("url")
+                .error("expected amqp://, amqps://, redis:// or rediss://")),
+            (None, Some(job)) => {
+                Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Follows the `job` steps of the last job on `path`.
+    pub(crate) fn check_sub_jobs<'a>(&'a self, path: &mut Vec<&'a str>) -> Result<()> {
+        let Some(flow) = path.last().and_then(|name| self.flows.get(*name)) else { return Ok(()) };
+        for (position, name) in flow
+            .steps
+            .iter()
+            .enumerate()
+            .filter_map(|(position, step)| Some((position, step.job.as_deref()?)))
+        {
+            let place = flow.place.child("steps").child(&position.to_string());
+            if path.contains(&name) {
+                return Err(place
+                    .error(format!("these jobs run each other in a loop: {} -> {name}", path.join(" -> "))));
+            }
+            if self.job_names().all(|known| known != name) {
+                return Err(
+                    place.error(format!("there is no job `{name}`. {}", suggest(name, self.job_names())))
+                );
+            }
+            path.push(name);
+            self.check_sub_jobs(path)?;
+            path.pop();
+        }
+        Ok(())
     }
 
     fn refuse_twin_jobs(&self) -> Result<()> {
@@ -174,4 +251,20 @@ impl Config {
         }
         Ok(())
     }
+}
+
+/// A job with `steps` has other keys than a relay, so each is read as its own type.
+fn take_flows(document: &mut DeTable<'_>) -> Result<Vec<(String, FlowSettings)>, toml::de::Error> {
+    let Some(DeValue::Table(jobs)) = document.get_mut("jobs").map(toml::Spanned::get_mut) else {
+        return Ok(Vec::new());
+    };
+    let (flows, relays): (Vec<_>, Vec<_>) =
+        std::mem::take(jobs).into_iter().partition(|(_, job)| job.get_ref().get("steps").is_some());
+    *jobs = relays.into_iter().collect();
+    flows
+        .into_iter()
+        .map(|(name, job)| {
+            Ok((name.get_ref().to_string(), FlowSettings::deserialize(ValueDeserializer::from(job))?))
+        })
+        .collect()
 }

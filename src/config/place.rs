@@ -34,17 +34,24 @@ impl Place {
     }
 
     pub(super) fn index(&mut self, document: &DeTable<'_>) {
-        fn visit(table: &DeTable<'_>, parent: &str, settings: &mut Vec<(String, Range<usize>)>) {
-            for (key, value) in table {
-                let path = join(parent, key.get_ref());
-                let start = key.span().start.min(value.span().start);
-                settings.push((path.clone(), start..key.span().end.max(value.span().end)));
-                if let DeValue::Table(inner) = value.get_ref() {
-                    visit(inner, &path, settings);
+        fn visit(value: &DeValue<'_>, path: &str, settings: &mut Vec<(String, Range<usize>)>) {
+            let children: Vec<_> = match value {
+                DeValue::Table(table) => {
+                    table.iter().map(|(key, value)| (key.get_ref().to_string(), key.span(), value)).collect()
                 }
+                DeValue::Array(items) => {
+                    items.iter().enumerate().map(|(at, item)| (at.to_string(), item.span(), item)).collect()
+                }
+                _ => return,
+            };
+            for (key, span, value) in children {
+                let path = join(path, &key);
+                settings
+                    .push((path.clone(), span.start.min(value.span().start)..span.end.max(value.span().end)));
+                visit(value.get_ref(), &path, settings);
             }
         }
-        visit(document, "", &mut Arc::make_mut(&mut self.file).settings);
+        visit(&DeValue::Table(document.clone()), "", &mut Arc::make_mut(&mut self.file).settings);
     }
 
     pub fn child(&self, key: &str) -> Self {
@@ -98,6 +105,9 @@ impl File {
 
 impl fmt::Display for Place {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.file.name.is_empty() {
+            return out.write_str(&self.path);
+        }
         // A setting that is left out stands where its section does.
         let encloses = |path: &str| {
             self.path.strip_prefix(path).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))

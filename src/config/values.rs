@@ -76,3 +76,10 @@ pub(super) fn require_table(document: Option<&Document>, place: &Place) -> crate
         _ => Ok(()),
     }
 }
+
+pub(super) fn require_job_name(name: &str, place: &Place) -> crate::error::Result<()> {
+    if !(1..=100).contains(&name.chars().count()) || name.trim() != name || name.starts_with('@') {
+        return Err(place.error("a job's name has 1 to 100 characters, no outer spaces and no leading @"));
+    }
+    Ok(())
+}

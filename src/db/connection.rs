@@ -1,5 +1,6 @@
 //! One connection to any of the three databases, with a deadline on every statement.
 
+use std::num::NonZeroU32;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use chrono::Utc;
 use chrono_tz::Tz;
 use diesel::QueryResult;
 use diesel::connection::{Connection as _, SimpleConnection};
-use diesel::sqlite::SqliteConnection;
+use diesel::sqlite::{ProgressDecision, SqliteConnection};
 use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, AsyncPgConnection, SimpleAsyncConnection};
 use futures_util::future::join_all;
 use futures_util::{Stream, StreamExt};
@@ -17,6 +18,7 @@ use tokio::time::timeout;
 use super::errors::classify;
 use super::{DatabaseUrl, Dialect, Record, Sql, mysql, postgres, sqlite};
 use crate::error::{Error, Result};
+use crate::stop::Stop;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(4);
 /// Short enough to be at work again within ten seconds of a network that swallowed a statement.
@@ -42,6 +44,16 @@ struct Reactor(Option<Runtime>);
 impl Reactor {
     fn new() -> Result<Self> {
         Ok(Self(Some(tokio::runtime::Builder::new_current_thread().enable_all().build()?)))
+    }
+
+    /// Runs `action` at `stop`, if a statement is being waited for then.
+    fn on(&self, stop: Stop, action: impl Future<Output = ()> + Send + 'static) {
+        self.0.as_ref().map(|runtime| {
+            runtime.spawn(async move {
+                stop.requested().await;
+                action.await;
+            })
+        });
     }
 
     /// `None` once `deadline` has passed.
@@ -123,6 +135,29 @@ impl Connection {
                 "SET time_zone = IF(CONVERT_TZ(NOW(), '+00:00', '{zone}') IS NULL, '{offset}', '{zone}')"
             )),
         }
+    }
+
+    /// Lets statements take any time, until `stop`. That also ends the one that the server is running.
+    pub fn run_until(&mut self, stop: &Stop) -> Result<()> {
+        self.deadline = Duration::from_secs(365 * 86_400);
+        let stop = stop.clone();
+        match &mut self.driver {
+            Driver::Sqlite(sqlite) => sqlite.on_progress(NonZeroU32::MIN.saturating_add(10_000), move || {
+                match stop.is_requested() {
+                    true => ProgressDecision::Interrupt,
+                    false => ProgressDecision::Continue,
+                }
+            }),
+            Driver::Postgres(pg, reactor) => {
+                let (token, tls) = (pg.cancel_token(), postgres::unverified_tls()?);
+                reactor.on(stop, async move { _ = token.cancel_query(tls).await });
+            }
+            Driver::Mysql(my, reactor) => {
+                let token = my.cancel_token();
+                reactor.on(stop, async move { _ = token.cancel_query().await });
+            }
+        }
+        Ok(())
     }
 
     /// Shortens the deadline of the statements that follow.

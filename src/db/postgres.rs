@@ -110,6 +110,11 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
     Ok((config, MakeRustlsConnect::new(builder.with_no_client_auth())))
 }
 
+/// Enough for a request to cancel, which carries no data.
+pub(super) fn unverified_tls() -> Result<MakeRustlsConnect> {
+    Ok(configure(Url::parse("postgres://localhost").expect("a valid URL"))?.1)
+}
+
 /// Encrypts without asking who the server is, as `sslmode=prefer` and `require` are defined.
 #[derive(Debug)]
 struct AnyServer(crypto::WebPkiSupportedAlgorithms);

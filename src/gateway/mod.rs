@@ -11,7 +11,7 @@ mod lane;
 mod transport;
 mod worker;
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use ureq::http::{HeaderMap, Request, header};
 
@@ -19,7 +19,8 @@ pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation, Stall};
 pub(crate) use kind::build;
 pub(crate) use lane::{Parcel, Place};
 
-use crate::error::Result;
+use crate::config::GatewaySettings;
+use crate::error::{Error, Result};
 use crate::message::{Message, Receipt};
 
 /// A protocol for handing messages to a service over HTTP.
@@ -58,6 +59,16 @@ pub enum BadCall {
     NotAuthentic,
     /// It is not in the service's format.
     Unreadable,
+}
+
+/// One request, outside any dispatcher.
+pub(crate) fn send_once(
+    settings: &GatewaySettings,
+    request: Request<Vec<u8>>,
+    not_after: Instant,
+) -> Result<Reply> {
+    let reply = client::Clients::new(settings)?.client().send(request, not_after);
+    reply.map_err(|failure| Error::Unavailable(format!("{:?}: {}", settings.url, failure.cause)))
 }
 
 /// What a reply means for a message.

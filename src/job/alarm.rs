@@ -21,14 +21,9 @@ const LEAD: Duration = Duration::from_secs(2);
 pub(super) fn ring_on(schedule: &Schedule, zone: Tz, ring: &dyn Fn(), stop: &Stop) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
     runtime.block_on(async {
-        let stopped = async {
-            while !stop.is_requested() {
-                tokio::time::sleep(Duration::from_millis(250)).await;
-            }
-        };
         tokio::select! {
             result = keep_ringing(schedule, zone, ring) => result.map_err(|error| Error::Failed(format!("scheduler: {error}"))),
-            () = stopped => Ok(()),
+            () = stop.requested() => Ok(()),
         }
     })
 }

@@ -5,10 +5,8 @@ use std::time::Duration;
 use super::launch::Launch;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::repository::{
-    BatchStatus, Counter, Counters, Instance, JobExecution, Lease, Retry, Run, StepExecution,
-};
-use crate::step::Step;
+use crate::repository::{BatchStatus, Counter, Counters, JobExecution, Lease, Retry, Run, StepExecution};
+use crate::step::Stage;
 
 /// The first failures are restarted at the next chance, and later ones after this.
 const RESTART: Backoff = Backoff { first: Duration::from_secs(5), most: Duration::from_secs(150) };
@@ -24,39 +22,22 @@ pub(super) struct Ended {
 pub(super) fn execute<C>(
     lease: &Lease,
     launch: &Launch,
-    steps: &[&dyn Step<C>],
+    steps: &[&dyn Stage<C>],
     shared: &mut C,
 ) -> Result<Ended> {
-    let Launch { instance, parameters, history, .. } = launch;
-    let mut context = history.first().map(|last| last.run.context.clone()).unwrap_or_default();
-    context.insert("node".to_owned(), format!("{} (pid {})", lease.node().host, lease.node().pid).into());
-    let earlier = |step: &dyn Step<C>| {
-        let mut earlier = history.iter().flat_map(|execution| &execution.steps);
-        earlier.find(|earlier| earlier.name == step.name()).map(|earlier| &earlier.run)
-    };
-    let is_finished = |run: &Run| matches!(run.status, BatchStatus::Completed | BatchStatus::Abandoned);
+    let instance = &launch.instance;
     let due: Vec<_> =
-        steps.iter().filter(|step| step.always() || !earlier(**step).is_some_and(is_finished)).collect();
+        steps.iter().filter(|step| step.always() || !has_finished(&launch.history, step.name())).collect();
     let counters: Vec<_> =
         [Counter::Execution].into_iter().chain(due.iter().map(|_| Counter::Step)).collect();
     let ids = lease.repository().next_ids(&counters)?;
-    let mut execution = JobExecution {
-        id: ids[0],
-        instance_id: instance.id,
-        job: lease.job().to_owned(),
-        parameters: parameters.clone(),
-        run: Run::start(context),
-        steps: Vec::new(),
-    };
+    let mut execution = new_execution(lease, launch, ids[0]);
     let (mut error, mut writes) = (None::<Error>, None);
     for (step, &id) in due.into_iter().zip(&ids[1..]) {
         if error.is_some() && !step.always() {
             continue;
         }
-        let context = earlier(*step).filter(|run| !is_finished(run)).map(|run| run.context.clone());
-        let run = Run::start(context.unwrap_or_default());
-        let mut current =
-            StepExecution { id, name: step.name().to_owned(), run, counters: Counters::default() };
+        let mut current = new_step(&launch.history, step.name(), id);
         if let Some(work) = writes.is_none().then(|| step.run_in_memory(shared, &mut current)).flatten() {
             end(&mut current.run, None);
             execution.steps.push(current);
@@ -74,11 +55,56 @@ pub(super) fn execute<C>(
         }
     }
     end(&mut execution.run, error.as_ref());
-    lease.record(instance, &mut execution, retry(instance, error.as_ref()), writes.unwrap_or_default())?;
+    lease.record(
+        instance,
+        &mut execution,
+        retry(instance.failures, error.as_ref()),
+        writes.unwrap_or_default(),
+    )?;
     Ok(Ended { execution, error })
 }
 
-fn end(run: &mut Run, error: Option<&Error>) {
+pub(super) fn new_execution(lease: &Lease, launch: &Launch, id: i64) -> JobExecution {
+    let mut context = launch.history.first().map(|last| last.run.context.clone()).unwrap_or_default();
+    context.insert("node".to_owned(), format!("{} (pid {})", lease.node().host, lease.node().pid).into());
+    let (job, parameters) = (lease.job().to_owned(), launch.parameters.clone());
+    JobExecution {
+        id,
+        instance_id: launch.instance.id,
+        job,
+        parameters,
+        run: Run::start(context),
+        steps: Vec::new(),
+    }
+}
+
+/// The tries at the step `name` in `executions`, which like them come newest first.
+pub(super) fn tries<'a>(executions: &'a [JobExecution], name: &'a str) -> impl Iterator<Item = &'a Run> {
+    let steps = executions.iter().flat_map(|execution| execution.steps.iter().rev());
+    steps.filter(move |step| step.name == name).map(|step| &step.run)
+}
+
+pub(super) fn has_finished(executions: &[JobExecution], name: &str) -> bool {
+    tries(executions, name)
+        .next()
+        .is_some_and(|run| matches!(run.status, BatchStatus::Completed | BatchStatus::Abandoned))
+}
+
+/// It goes on with the context of its last try, unless that finished.
+pub(super) fn new_step(executions: &[JobExecution], name: &str, id: i64) -> StepExecution {
+    let context = tries(executions, name)
+        .next()
+        .filter(|_| !has_finished(executions, name))
+        .map(|run| run.context.clone());
+    StepExecution {
+        id,
+        name: name.to_owned(),
+        run: Run::start(context.unwrap_or_default()),
+        counters: Counters::default(),
+    }
+}
+
+pub(super) fn end(run: &mut Run, error: Option<&Error>) {
     match error {
         None => run.end(BatchStatus::Completed, ""),
         Some(stop) if stop.is_stop() => run.end(BatchStatus::Stopped, &stop.to_string()),
@@ -87,9 +113,9 @@ fn end(run: &mut Run, error: Option<&Error>) {
 }
 
 /// An outage is not the instance's fault, and must not delay it once the outage is over.
-fn retry(instance: &Instance, error: Option<&Error>) -> Retry {
+pub(super) fn retry(earlier_failures: u32, error: Option<&Error>) -> Retry {
     let own_fault = matches!(error, Some(Error::Failed(_) | Error::Duplicate(_) | Error::Usage(_)));
-    let failures = instance.failures + u32::from(own_fault);
+    let failures = earlier_failures + u32::from(own_fault);
     let after = match (error, failures.checked_sub(PROMPT_RESTARTS)) {
         (Some(Error::OutsideWindow(closed_for)), _) => *closed_for,
         (_, Some(late @ 1..)) if own_fault => RESTART.after(late),

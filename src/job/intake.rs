@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
-use chrono::{DateTime, SecondsFormat, Utc};
+use chrono::{DateTime, Utc};
 
 use super::launch::Launch;
-use crate::config::{Misfire, Schedule};
+use super::timetable::{self, Timetable};
 use crate::error::Result;
 use crate::message::{Key, Message};
-use crate::repository::{Lease, Origin, Parameter, Parameters};
+use crate::repository::{Lease, Origin, Parameters};
 use crate::step::{Reader, Relay, Want};
 
 pub(super) enum Trigger {
@@ -21,11 +21,7 @@ pub(super) enum Trigger {
     Poll {
         at: Instant,
     },
-    Schedule {
-        schedule: Box<Schedule>,
-        served: DateTime<Utc>,
-        due: Option<DateTime<Utc>>,
-    },
+    Schedule(Box<Timetable>),
     Instance(Box<Launch>),
 }
 
@@ -37,43 +33,20 @@ pub(super) enum Found {
 }
 
 impl Trigger {
-    /// A daemon's trigger. It deals with a fire that was missed while no node was master.
+    /// A daemon's trigger.
     pub fn standing(relay: &Relay, lease: &Lease) -> Result<Self> {
         let settings = &relay.settings;
         let Some(schedule) = &settings.schedule else { return Ok(Self::Poll { at: Instant::now() }) };
-        let (now, zone, job) = (Utc::now(), settings.timezone.get(), lease.job());
-        let stored = lease.schedule_served()?;
-        let missed = stored.and_then(|served| schedule.last_between(served, now, zone));
-        let served = match (missed, settings.misfire) {
-            (Some(fire), Misfire::Once) => {
-                log::warn!("{job}: missed the fire at {}; running it now, once", fire.with_timezone(&zone));
-                stored
-            }
-            (Some(fire), Misfire::Skip) => {
-                log::warn!("{job}: missed the fire at {}; skipping it", fire.with_timezone(&zone));
-                None
-            }
-            (None, _) => stored,
-        };
-        if served.is_none() {
-            lease.set_schedule_served(now)?;
-        }
-        let next = std::iter::successors(Some(now), |time| schedule.next_after(*time, zone)).skip(1).take(3);
-        let next: Vec<_> = next.map(|fire| fire.with_timezone(&zone).to_string()).collect();
-        log::info!("{job}: fires next at {}", next.join(", "));
-        let mut trigger =
-            Self::Schedule { schedule: schedule.clone().into(), served: served.unwrap_or(now), due: None };
-        trigger.ring(relay);
-        Ok(trigger)
+        Ok(Self::Schedule(
+            Timetable::resume(lease, schedule, settings.timezone.get(), settings.misfire)?.into(),
+        ))
     }
 
-    /// Rows may have arrived, or a fire's time has come. Fires that pile up become one.
-    pub fn ring(&mut self, relay: &Relay) {
+    /// Rows may have arrived, or a fire's time has come.
+    pub fn ring(&mut self) {
         match self {
             Self::Poll { at } => *at = Instant::now(),
-            Self::Schedule { schedule, served, due } => {
-                *due = schedule.last_between(*served, Utc::now(), relay.settings.timezone.get());
-            }
+            Self::Schedule(timetable) => timetable.look_at_the_clock(),
             _ => {}
         }
     }
@@ -81,7 +54,8 @@ impl Trigger {
     /// When it next wants to look for work, if it knows.
     pub fn due_at(&self, now: Instant) -> Option<Instant> {
         match self {
-            Self::Done | Self::Schedule { due: None, .. } => None,
+            Self::Done => None,
+            Self::Schedule(timetable) => timetable.due.map(|_| now),
             Self::Poll { at } => Some(*at),
             _ => Some(now),
         }
@@ -94,10 +68,8 @@ impl Trigger {
                 let Self::Instance(launch) = std::mem::replace(self, Self::Done) else { unreachable!() };
                 return Ok(Found::Work(*launch, None));
             }
-            Self::Schedule { served, due, .. } => {
-                let Some(fire) = due.take() else { return Ok(Found::Nothing) };
-                *served = fire;
-                return launch_fire(lease, fire);
+            Self::Schedule(timetable) => {
+                return timetable.take_due().map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
             }
             Self::Poll { at } => {
                 let started = Instant::now();
@@ -126,10 +98,8 @@ impl Trigger {
     }
 }
 
-/// A fire is keyed by its time, so it has one instance however many nodes see it.
 fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {
-    let time = fire.to_rfc3339_opts(SecondsFormat::Secs, true);
-    let parameters = Parameters::new([Parameter::new("scheduled_at", &time, "string")?])?;
+    let parameters = Parameters::new([timetable::parameter(fire)?])?;
     if lease.repository().find_instance(lease.job(), &parameters)?.is_some() {
         lease.set_schedule_served(fire)?;
         return Ok(Found::Nothing);

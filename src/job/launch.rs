@@ -70,6 +70,7 @@ fn new_instance(lease: &Lease, origin: Origin) -> Result<Instance> {
         origin,
         is_new: true,
         failures: 0,
+        handed_over: false,
     })
 }
 

@@ -7,6 +7,7 @@
 
 mod alarm;
 mod engine;
+mod flow;
 mod intake;
 mod launch;
 mod pacing;
@@ -15,7 +16,9 @@ mod serve;
 mod summary;
 mod supervisor;
 mod tenure;
+mod timetable;
 mod wiring;
+mod worker;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,14 +26,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
+use self::flow::FlowRun;
+pub use self::flow::{Finish, Flow, StepSpec};
 use self::launch::Launch;
 pub use self::summary::Summary;
 use self::supervisor::{Goal, Supervisor};
+use crate::broker::Broker;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::gateway::{Dispatcher, Gateway};
-use crate::repository::{Node, Origin, Parameters, Repository};
-use crate::source::{Source, Table};
+use crate::message::Key;
+use crate::repository::{Origin, Parameters, Repository};
+use crate::source::{Scan, Source, Table};
+use crate::step::Relay;
 use crate::stop::{Patience, Stop};
 
 /// How far a run has come, for a progress bar.
@@ -48,28 +56,31 @@ impl Meter {
 }
 
 /// Runs the jobs of one config.
+#[derive(Clone)]
 pub struct Pitcher {
-    config: Config,
+    config: Arc<Config>,
     stop: Stop,
-    node: Node,
     meter: Option<Meter>,
     own_sources: HashMap<String, Arc<dyn Source>>,
     own_gateways: HashMap<String, Arc<dyn Gateway>>,
+    code: HashMap<String, flow::Code>,
     /// Jobs that share a gateway share its limits.
-    dispatchers: Mutex<HashMap<String, Dispatcher>>,
+    dispatchers: Arc<Mutex<HashMap<String, Dispatcher>>>,
+    broker: Arc<Mutex<Option<Arc<dyn Broker>>>>,
 }
 
 impl Pitcher {
     /// Connects to nothing until it is asked to run.
     pub fn new(config: Config) -> Self {
         Self {
-            config,
+            config: Arc::new(config),
             stop: Stop::default(),
-            node: Node::this_process(),
             meter: None,
             own_sources: HashMap::new(),
             own_gateways: HashMap::new(),
-            dispatchers: Mutex::default(),
+            code: HashMap::new(),
+            dispatchers: Arc::default(),
+            broker: Arc::default(),
         }
     }
 
@@ -101,18 +112,30 @@ impl Pitcher {
         Repository::open(&self.config.repository, &self.one_shot())
     }
 
-    /// With no parameters, restarts what failed and then sends the backlog in cycles.
-    /// With any, runs or restarts exactly the instance that they name.
+    /// Runs a job as `pitcher run-job` does. A job of steps may be handed to the workers.
     pub fn run_job(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
-        let relay = self.relay(self.config.job(job)?, &self.one_shot())?;
+        self.run(job, parameters, false)
+    }
+
+    /// As [`Self::run_job`], but waits for the workers.
+    pub fn run_job_to_its_end(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
+        self.run(job, parameters, true)
+    }
+
+    fn run(&self, job: &str, parameters: &Parameters, wait: bool) -> Result<Summary> {
+        if let Some(flow) = self.config.flows.get(job) {
+            return FlowRun::new(self, flow, &self.repository()?)?.run(parameters, None, wait);
+        }
+        let mut relay = self.relay(self.config.job(job)?, &self.one_shot())?;
         let repository = self.repository()?;
+        self.connect_workers(&mut relay, &repository)?;
         if !parameters.as_slice().is_empty() {
             launch::refuse_if_complete(&repository, job, parameters)?;
         }
         if let Some(meter) = &self.meter {
             meter.total.fetch_add(relay.source.count()?, Ordering::Relaxed);
         }
-        tenure::once(&repository, job, &self.node, &self.stop, |lease| {
+        tenure::once(&repository, job, &self.stop, |lease| {
             let goal = match parameters.as_slice() {
                 [] => Goal::Drain,
                 _ => Goal::Instance(Launch::named(lease, parameters.clone(), Origin::User)?.into()),
@@ -127,14 +150,51 @@ impl Pitcher {
 
     /// Restarts every failed, stopped or crashed instance of `job` now, the oldest first.
     pub fn restart_failed(&self, job: &str) -> Result<Summary> {
+        if let Some(flow) = self.config.flows.get(job) {
+            return FlowRun::new(self, flow, &self.repository()?)?.restart_failed(false);
+        }
         let (settings, repository) = (self.config.job(job)?, self.repository()?);
         if repository.open_instances(job)?.is_empty() {
             return Ok(Summary::new(job));
         }
-        let relay = self.relay(settings, &self.one_shot())?;
-        tenure::once(&repository, job, &self.node, &self.stop, |lease| {
-            Supervisor::run(&relay, lease, Goal::Restart)
-        })
+        let mut relay = self.relay(settings, &self.one_shot())?;
+        self.connect_workers(&mut relay, &repository)?;
+        tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Restart))
+    }
+
+    /// Takes steps and messages from the broker until a stop.
+    pub fn work(&self) -> Result<()> {
+        worker::Worker::run(self)
+    }
+
+    /// The same jobs, under a stop of their own.
+    fn until(&self, stop: Stop) -> Self {
+        Self { stop, ..self.clone() }
+    }
+
+    /// Whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
+    /// That is how a `job` step waits for a relay that a daemon holds.
+    fn has_relayed(&self, job: &str, backlog: &mut Option<(Relay, Option<Key>)>) -> Result<bool> {
+        let Some(settings) = self.config.jobs.get(job) else { return Ok(false) };
+        let (relay, last) = match backlog {
+            Some(known) => known,
+            None => {
+                let relay = self.relay(settings, &self.one_shot())?;
+                let last = relay.source.last_key()?;
+                backlog.insert((relay, last))
+            }
+        };
+        let outside_window = matches!(settings.window_now(), Some(Err(_)));
+        let scan = Scan {
+            after: None,
+            through: last.as_ref(),
+            rows: 1,
+            bytes: 1,
+            urgent: None,
+            outside_window,
+            is_held: &|_| false,
+        };
+        Ok(last.is_none() || relay.source.read(&scan)?.rows.is_empty())
     }
 
     /// Polls and fires every job until a stop, standing by where another node is master.

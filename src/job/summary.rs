@@ -22,6 +22,8 @@ pub struct Summary {
     pub messages: BTreeMap<Status, u64>,
     /// How many messages were taken on and are still to be sent.
     pub unsent: usize,
+    /// For a job of steps: each execution's id and status. One that is `STARTED` is with the workers.
+    pub executions: Vec<(i64, BatchStatus)>,
     /// How long it took.
     pub seconds: f64,
     /// The first reason why work is left, other than a stop.
@@ -70,6 +72,13 @@ impl fmt::Display for Summary {
                 self.job,
                 if self.error.is_some() { "was sent" } else { "to do" }
             );
+        }
+        if !self.executions.is_empty() {
+            let line = |(id, status): &(i64, BatchStatus)| match status.is_running() {
+                true => format!("{}: execution {id} is handed to the workers", self.job),
+                false => format!("{}: execution {id} {}", self.job, status.name()),
+            };
+            return out.write_str(&self.executions.iter().map(line).collect::<Vec<_>>().join("\n"));
         }
         let plural = |count: u64| if count == 1 { "cycle" } else { "cycles" };
         let cycles = self

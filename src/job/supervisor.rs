@@ -24,7 +24,7 @@ const MOST_RESTARTS: usize = 8;
 /// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
 const MOST_STUCK_ROWS: usize = 1000;
 /// How long a daemon's restart goes on probing a gateway that is away.
-const LONG_ENDURANCE: Duration = Duration::from_secs(60);
+pub(super) const LONG_ENDURANCE: Duration = Duration::from_secs(60);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(3);
 /// How often to look again while work is due and has to wait.
 const TICK: Duration = Duration::from_millis(5);
@@ -132,9 +132,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             if let Some(bell) = bell {
                 self.claim()?;
                 if bell.swap(false, Ordering::SeqCst) {
-                    self.intakes.iter_mut().for_each(|intake| intake.trigger.ring(self.relay));
+                    self.intakes.iter_mut().for_each(|intake| intake.trigger.ring());
                 }
-            } else if self.restart_pacing.all_failing()
+            } else if (self.restart_pacing.all_failing() || self.relay.broker.is_some())
                 && matches!(self.summary.error, Some(Error::Unavailable(_)))
             {
                 // A one-shot command does not wait out an outage.
@@ -147,7 +147,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 match (&self.intakes[0].trigger, std::mem::take(&mut self.second_pass)) {
                     (Trigger::Done, true) => {
                         self.intakes[0].trigger = Trigger::Pass { through: None };
-                        self.intakes[1].trigger.ring(self.relay);
+                        self.intakes[1].trigger.ring();
                     }
                     (Trigger::Done, false) => break,
                     (_, second_pass) => self.second_pass = second_pass,
@@ -270,7 +270,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let (reports, supervisor) = (self.reports.clone(), thread::current());
         self.scope.spawn(move || {
             let execute = std::panic::AssertUnwindSafe(|| {
-                engine::execute(lease, &launch, &step::relay_steps(), &mut cycle)
+                engine::execute(lease, &launch, &step::relay_steps(relay), &mut cycle)
             });
             let ended = std::panic::catch_unwind(execute)
                 .unwrap_or_else(|_| Err(Error::Failed("a step panicked".to_owned())));
@@ -304,7 +304,8 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         self.summary.add(status, &tally);
         self.stuck_rows.insert(id, tally.stuck);
         self.stuck_rows.retain(|_, rows| *rows > 0);
-        let outage = matches!(error, Some(Error::Unavailable(_))) && self.restart_pacing.any_failing();
+        let outage = matches!(error, Some(Error::Unavailable(_)))
+            && (self.restart_pacing.any_failing() || self.relay.broker.is_some());
         self.restarts.ended(self.lease, id, error.is_none(), outage)?;
         error.into_iter().for_each(|error| self.summary.fail(error));
         Ok(())

@@ -16,13 +16,12 @@ const GRACE: Duration = Duration::from_secs(5);
 pub(super) fn once<T>(
     repository: &Repository,
     job: &str,
-    node: &Node,
     stop: &Stop,
     work: impl FnOnce(&Lease) -> Result<T>,
 ) -> Result<T> {
-    let mut first_seen = None;
+    let (node, mut first_seen) = (&Node::this_process(), None);
     loop {
-        let holder = match repository.bid(job, node)? {
+        let holder = match repository.bid_for(job, job, node)? {
             Bid::Won(lease) => return hold(&lease, work),
             Bid::Held(holder) => holder,
         };
@@ -39,22 +38,23 @@ pub(super) fn once<T>(
 }
 
 /// For a daemon: stands by until the lease is free.
-pub(super) fn stand_by(repository: &Repository, job: &str, node: &Node, stop: &Stop) -> Result<Lease> {
+pub(super) fn stand_by(repository: &Repository, name: &str, job: &str, stop: &Stop) -> Result<Lease> {
+    let node = &Node::this_process();
     let (mut master, mut last_beat) = (None, None::<Instant>);
     let mut bid_from = Instant::now();
     loop {
-        match repository.holder(job, node) {
+        match repository.holder(name, node) {
             Ok(Some(holder)) => {
                 if master.replace(holder.name.clone()).as_ref() != Some(&holder.name) {
                     log::info!("{job}: standing by; the master is {}", holder.name);
                 }
                 if last_beat.is_none_or(|at| at.elapsed() >= repository.heartbeat()) {
-                    last_beat = repository.stand_by(job, node).ok().map(|()| Instant::now());
+                    last_beat = repository.stand_by(name, node).ok().map(|()| Instant::now());
                 }
             }
             Ok(None) if Instant::now() < bid_from => {}
             Ok(None) => {
-                if let Bid::Won(lease) = repository.bid(job, node)? {
+                if let Bid::Won(lease) = repository.bid_for(name, job, node)? {
                     return Ok(lease);
                 }
             }
@@ -64,7 +64,7 @@ pub(super) fn stand_by(repository: &Repository, job: &str, node: &Node, stop: &S
         }
         if !stop.sleep(LOOK) {
             // A row that stays behind expires by itself.
-            let _ = repository.leave(job, node);
+            let _ = repository.leave(name, node);
             return Err(Error::Stopped);
         }
     }

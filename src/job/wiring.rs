@@ -4,10 +4,12 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::Pitcher;
-use crate::config::{GatewaySettings, JobSettings, Kind, Ordered, Place};
+use crate::broker::{self, Broker};
+use crate::config::{GatewaySettings, JobSettings, Kind, Ordered, Place, Queue};
 use crate::error::{Result, suggest};
 use crate::gateway::{self, Dispatcher, Gateway};
 use crate::logs::Traffic;
+use crate::repository::Repository;
 use crate::source::{Source, Table};
 use crate::step::{Outlet, Outlets, Relay};
 use crate::stop::Patience;
@@ -27,6 +29,7 @@ impl Pitcher {
         job.route.iter().try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
         Ok(Relay {
             outlets: Outlets::new(job, self.outlets(job, &columns)?),
+            broker: None,
             settings: job.clone(),
             source,
             traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
@@ -72,6 +75,21 @@ impl Pitcher {
             Entry::Vacant(new) => new.insert(Dispatcher::new(settings)?).clone(),
         };
         Ok(Outlet { gateway: self.gateway(settings)?, dispatcher })
+    }
+
+    pub(super) fn connect_workers(&self, relay: &mut Relay, repository: &Repository) -> Result<()> {
+        if relay.settings.queue == Queue::Broker {
+            relay.broker = self.broker(repository)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn broker(&self, repository: &Repository) -> Result<Option<Arc<dyn Broker>>> {
+        let mut known = self.broker.lock();
+        if let (None, Some(settings)) = (&*known, &self.config.broker) {
+            *known = Some(broker::open(settings, repository.id())?);
+        }
+        Ok(known.clone())
     }
 
     pub(crate) fn gateway(&self, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {

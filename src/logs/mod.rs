@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::secret;
 
 /// These libraries log whole requests and statements, whatever `RUST_LOG` asks for.
-const CAPPED: [&str; 5] = ["ureq", "ureq_proto", "tokio_postgres", "mysql_async", "rustls"];
+const CAPPED: [&str; 7] = ["lapin", "redis", "ureq", "ureq_proto", "tokio_postgres", "mysql_async", "rustls"];
 
 /// Sets up env_logger. `console` gets each line, as does the main log file if there is one.
 pub(crate) fn init(settings: &LogSettings, console: impl Fn(&[u8]) + Send + 'static) -> Result<()> {
@@ -23,7 +23,7 @@ pub(crate) fn init(settings: &LogSettings, console: impl Fn(&[u8]) + Send + 'sta
         env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn,pitcher=info"));
     builder.target(env_logger::Target::Pipe(Box::new(Tee { console, file }))).format(|out, record| {
         let library = record.target().split("::").next().unwrap_or_default();
-        if CAPPED.contains(&library) && record.level() > LevelFilter::Warn {
+        if CAPPED.contains(&library) && (record.level() > LevelFilter::Warn || library == "lapin") {
             return Ok(());
         }
         let time = chrono::Local::now().format("%Y-%m-%dT%H:%M:%S%.3f%:z");

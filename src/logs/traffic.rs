@@ -1,4 +1,4 @@
-//! A JSON line for each message that ends, and for each call with receipts. Recipients are masked, and text is left out.
+//! A JSON line for each message that ends, and for each webhook call. Recipients are masked, and text is left out.
 
 use chrono::{DateTime, Local, SecondsFormat};
 use parking_lot::Mutex;
@@ -41,11 +41,18 @@ impl Traffic {
     }
 
     pub fn webhook(&self, gateway: &str, answer: u16, receipts: &[Receipt]) {
-        let time = Local::now().to_rfc3339_opts(SecondsFormat::Millis, false);
         let receipt =
             |receipt: &Receipt| json!({ "message_id": receipt.message_id, "status": receipt.status() });
         let receipts: Vec<_> = receipts.iter().map(receipt).collect();
-        let line = json!({ "time": time, "gateway": gateway, "answer": answer, "receipts": receipts });
+        self.call(json!({ "gateway": gateway, "answer": answer, "receipts": receipts }));
+    }
+
+    pub fn listener(&self, job: &str, event: &str, answer: Option<u16>) {
+        self.call(json!({ "job": job, "event": event, "answer": answer }));
+    }
+
+    fn call(&self, mut line: serde_json::Value) {
+        line["time"] = Local::now().to_rfc3339_opts(SecondsFormat::Millis, false).into();
         self.webhook.lock().append(format!("{line}\n").as_bytes());
     }
 

@@ -41,6 +41,8 @@ pub(crate) struct Instance {
     pub is_new: bool,
     /// How often it has failed for a reason other than an outage.
     pub failures: u32,
+    /// Whether workers run it, so that it outlives whoever launched it.
+    pub handed_over: bool,
 }
 
 /// When an instance that did not complete is worth another try.
@@ -72,6 +74,20 @@ impl Repository {
             parameters.job_key(self.schema.spring),
         );
         self.db.run(|connection| connection.first(&query, read_instance))
+    }
+
+    /// The `run.id` that `job` was last launched with, or zero.
+    pub(crate) fn last_run_id(&self, job: &str) -> Result<i64> {
+        let query = sql!(
+            "SELECT v.PARAMETER_VALUE FROM pitcher_instance p \
+             JOIN BATCH_JOB_EXECUTION_PARAMS v ON v.JOB_EXECUTION_ID = p.job_execution_id \
+             WHERE p.job_name = ? AND v.PARAMETER_NAME = 'run.id' ORDER BY p.job_instance_id DESC LIMIT 1",
+            job
+        );
+        Ok(self
+            .db
+            .run(|connection| connection.first(&query, |row| Ok(row.text(0).parse().unwrap_or(0))))?
+            .unwrap_or(0))
     }
 
     /// The oldest first.
@@ -106,7 +122,7 @@ const OPEN: &str = "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND 
 
 fn read_instance(row: &Record) -> Result<Instance> {
     let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);
-    Ok(Instance { id, origin, is_new: false, failures })
+    Ok(Instance { id, origin, is_new: false, failures, handed_over: false })
 }
 
 impl Lease {
@@ -122,12 +138,13 @@ impl Lease {
         });
         writes.push(sql!(
             "INSERT INTO pitcher_instance \
-             (job_instance_id, job_name, origin, job_execution_id, failures, retry_ms) \
-             VALUES (?, ?, ?, ?, ?, 0)",
+             (job_instance_id, job_name, origin, job_execution_id, handed_over, failures, retry_ms) \
+             VALUES (?, ?, ?, ?, ?, ?, 0)",
             id,
             job,
             instance.origin.name(),
             execution.id,
+            u32::from(instance.handed_over),
             instance.failures,
         ));
     }
@@ -157,7 +174,8 @@ pub(super) fn close(dialect: Dialect, id: i64, status: BatchStatus, retry: Retry
 /// Fails what an earlier master of `job` left running, and counts the executions.
 pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Result<usize> {
     const MESSAGE: &str = "its process died or lost its lease";
-    let query = sql!(format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN}"), job);
+    let query =
+        sql!(format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN} AND handed_over = 0"), job);
     let time = time_value(connection.dialect(), Some(now()));
     let mut failed = 0;
     for id in connection.all(&query, |row| row.int(0))? {

@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Node, Repository, instance, node};
-use crate::db::{Connection, Database, Dialect, sql};
+use super::{Node, Repository, Writes, instance, node};
+use crate::db::{Connection, Dialect, sql};
 use crate::error::{Error, Result};
 use crate::stop::{Patience, Permit};
 
@@ -34,13 +34,15 @@ pub(crate) struct Lease(Arc<Shared>);
 
 struct Shared {
     repository: Repository,
-    /// Renewals must not queue behind the job's own writes.
-    reserved: Database,
+    /// The job's own name, or one that starts with `@` for a part of its work.
+    name: String,
     job: String,
     node: Node,
     epoch: i64,
     permit: Permit,
     lost: AtomicBool,
+    /// Two share locks that both want to become exclusive would deadlock.
+    renewing: parking_lot::Mutex<()>,
 }
 
 impl Repository {
@@ -55,25 +57,26 @@ impl Repository {
     }
 
     /// Takes the lease if it is free, and fails whatever its last holder left running.
-    pub(crate) fn bid(&self, job: &str, node: &Node) -> Result<Bid> {
+    pub(crate) fn bid_for(&self, name: &str, job: &str, node: &Node) -> Result<Bid> {
         let mut asked = Instant::now();
         let epoch = self.db.run(|connection| {
             asked = Instant::now();
             // Looking first keeps a loser from holding up the master's writes.
-            match holder(connection, job, node)? {
+            match holder(connection, name, node)? {
                 Some(holder) => Ok(Err(holder)),
-                None => connection.transaction(self.lease, |connection| self.take(connection, job, node)),
+                None => connection.transaction(self.lease, |connection| self.take(connection, name, node)),
             }
         })?;
         Ok(epoch.map_or_else(Bid::Held, |epoch| {
             let lease = Lease(Arc::new(Shared {
                 repository: self.clone(),
-                reserved: self.db.reserved(),
+                name: name.to_owned(),
                 job: job.to_owned(),
                 node: node.clone(),
                 epoch,
                 permit: Permit::default(),
                 lost: AtomicBool::new(false),
+                renewing: Default::default(),
             }));
             lease.confirmed(asked);
             Bid::Won(lease)
@@ -92,7 +95,7 @@ impl Repository {
         let take = "UPDATE pitcher_lease SET epoch = epoch + 1, node_id = ? WHERE job_name = ?";
         connection.execute(&sql!(take, &node.id, job))?;
         node::remove_dead(connection, job)?;
-        node.beat(connection, job, "master", self.lease)?;
+        node.beat(connection, job, role(job), self.lease)?;
         match instance::fail_abandoned_runs(connection, job)? {
             0 => {}
             crashed => log::warn!("{job}: found {crashed} crashed execution(s) to restart"),
@@ -107,6 +110,10 @@ impl Repository {
     pub(crate) fn leave(&self, job: &str, node: &Node) -> Result<()> {
         self.db.once(|connection| node.leave(connection, job))
     }
+}
+
+fn role(lease: &str) -> &'static str {
+    if lease.starts_with('@') && !lease.starts_with("@schedule") { "worker" } else { "master" }
 }
 
 fn holder(connection: &mut Connection, job: &str, node: &Node) -> Result<Option<Holder>> {
@@ -132,7 +139,7 @@ impl Lease {
 
     /// The same for every node that competes for this lease, and for no other.
     pub fn owner(&self) -> String {
-        format!("{} {}", self.repository().schema.repository_id, self.job())
+        format!("{} {}", self.repository().id(), self.job())
     }
 
     pub fn node(&self) -> &Node {
@@ -167,10 +174,13 @@ impl Lease {
     }
 
     pub fn renew(&self) -> Result<()> {
+        let _renewing = self.0.renewing.lock();
         let (asked, duration) = (Instant::now(), self.repository().lease);
-        self.0.reserved.once(|connection| {
+        self.repository().reserved.once(|connection| {
             connection.hurry(duration / 3);
-            self.fenced(connection, |connection| self.node().beat(connection, self.job(), "master", duration))
+            self.fenced(connection, |connection| {
+                self.node().beat(connection, &self.0.name, role(&self.0.name), duration)
+            })
         })?;
         self.confirmed(asked);
         Ok(())
@@ -178,8 +188,27 @@ impl Lease {
 
     /// Lets a standby take over at once.
     pub fn release(&self) -> Result<()> {
+        if self.check().is_err() && self.0.name.starts_with('@') {
+            return Ok(());
+        }
         self.permit().revoke();
-        self.repository().leave(self.job(), self.node())
+        self.repository().leave(&self.0.name, self.node())
+    }
+
+    /// Commits `writes`, and removes this lease for good.
+    pub(super) fn dissolve(&self, mut writes: Writes) -> Result<()> {
+        writes.push(sql!("DELETE FROM pitcher_node WHERE job_name = ?", &self.0.name));
+        writes.push(sql!("DELETE FROM pitcher_lease WHERE job_name = ?", &self.0.name));
+        let _no_renewal = self.0.renewing.lock();
+        let result = self.commit(&writes);
+        self.lose();
+        // Where the answer to the commit was lost, its repeat finds the lease gone.
+        result.or_else(|error| if matches!(error, Error::RunningElsewhere(_)) { Ok(()) } else { Err(error) })
+    }
+
+    fn lose(&self) {
+        self.permit().revoke();
+        self.0.lost.store(true, Ordering::Relaxed);
     }
 
     /// Commits `work`, waiting out an outage. It must be safe to repeat, or insert a unique key:
@@ -210,11 +239,14 @@ impl Lease {
             Dialect::Postgres => "FOR SHARE",
             Dialect::Mysql => "LOCK IN SHARE MODE",
         };
-        let query = sql!(format!("SELECT epoch FROM pitcher_lease WHERE job_name = ? {lock}"), self.job());
+        let query = sql!(
+            format!("SELECT epoch FROM pitcher_lease WHERE job_name = ? AND node_id = ? {lock}"),
+            &self.0.name,
+            &self.0.node.id
+        );
         connection.transaction(self.repository().lease, |connection| {
             if connection.number(&query)? != self.0.epoch {
-                self.permit().revoke();
-                self.0.lost.store(true, Ordering::Relaxed);
+                self.lose();
                 return self.check();
             }
             work(connection)

@@ -17,6 +17,7 @@ mod record;
 mod result;
 mod schedule;
 mod schema;
+mod ticket;
 
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ pub(crate) use node::Node;
 pub use parameters::{Parameter, Parameters};
 pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
+pub(crate) use ticket::{Ticket, TicketState};
 
 use crate::config::RepositorySettings;
 use crate::db::{Database, Role};
@@ -39,15 +41,26 @@ use crate::stop::Patience;
 #[derive(Clone)]
 pub struct Repository {
     db: Database,
+    /// Renewals of leases must not queue behind other writes.
+    reserved: Database,
     schema: schema::Schema,
     lease: Duration,
 }
 
 impl Repository {
+    /// What tells this repository from any other.
+    pub(crate) fn id(&self) -> &str {
+        &self.schema.repository_id
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        self.lease
+    }
+
     /// Connects, and creates or upgrades the tables.
     pub(crate) fn open(settings: &RepositorySettings, patience: &Patience) -> Result<Self> {
         let db = Database::new(&settings.url, Role::Repository, patience);
         let schema = db.run(schema::prepare)?;
-        Ok(Self { db, schema, lease: settings.lease })
+        Ok(Self { reserved: db.reserved(), db, schema, lease: settings.lease })
     }
 }

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use crate::db::{Connection, sql};
 use crate::error::Result;
 
-/// This process. The id is new at every start; the host name is only a label.
+/// This process, as one bidder for a lease. Each has a new id; the host name is only a label.
 #[derive(Debug, Clone)]
 pub(crate) struct Node {
     pub id: String,

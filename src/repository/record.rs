@@ -3,7 +3,7 @@
 use chrono::{Local, NaiveDateTime};
 
 use super::execution::{SHORT_TEXT, cut, now};
-use super::{Instance, JobExecution, Lease, Retry, Run, StepExecution, instance};
+use super::{Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket, instance};
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
 
@@ -30,25 +30,64 @@ impl Lease {
         if execution.run.stored.is_none() {
             self.claim_instance(instance, execution, &mut recorder.writes);
         }
-        if !execution.run.is_stored() {
-            recorder.job(execution);
-        }
-        for step in execution.steps.iter().filter(|step| !step.run.is_stored()) {
-            recorder.step(execution.id, step);
-        }
-        if !execution.run.status.is_running() {
-            recorder.writes.push(instance::close(recorder.dialect, instance.id, execution.run.status, retry));
-        }
+        recorder.changes(execution, retry);
         self.commit(&recorder.writes)?;
-        let steps = execution.steps.iter_mut().map(|step| &mut step.run);
-        for run in steps.chain([&mut execution.run]).filter(|run| !run.is_stored()) {
-            (run.stored, run.stored_context) = (Some(run.status), run.context.clone());
-        }
+        stored(execution.steps.iter_mut().map(|step| &mut step.run).chain([&mut execution.run]));
+        Ok(())
+    }
+
+    /// Writes one step as it is now.
+    pub(crate) fn record_step(&self, execution_id: i64, step: &mut StepExecution) -> Result<()> {
+        let mut recorder = Recorder { dialect: self.repository().db.dialect(), writes: Writes::default() };
+        recorder.step(execution_id, step);
+        self.commit(&recorder.writes)?;
+        stored([&mut step.run]);
         Ok(())
     }
 
     pub(crate) fn commit(&self, writes: &Writes) -> Result<()> {
         self.write(|connection| connection.execute_all(&writes.0))
+    }
+}
+
+impl Repository {
+    pub(crate) fn issuing(&self, job: &str, tickets: impl IntoIterator<Item = Ticket>) -> Writes {
+        Writes(tickets.into_iter().map(|ticket| ticket.insert(self.db.dialect(), job)).collect())
+    }
+
+    pub(crate) fn version_of(&self, execution_id: i64) -> Result<i64> {
+        let query = sql!("SELECT VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?", execution_id);
+        self.db.run(|connection| connection.number(&query))
+    }
+
+    /// As [`Lease::record`], for an execution that no single process holds. Of all who read it at
+    /// `version`, only the first succeeds.
+    pub(crate) fn record_if(
+        &self,
+        version: i64,
+        execution: &JobExecution,
+        retry: Retry,
+        writes: Writes,
+    ) -> Result<bool> {
+        let mut recorder = Recorder { dialect: self.db.dialect(), writes };
+        recorder.changes(execution, retry);
+        let guard = sql!(
+            "UPDATE BATCH_JOB_EXECUTION SET VERSION = VERSION + 1 WHERE JOB_EXECUTION_ID = ? AND VERSION = ?",
+            execution.id,
+            version
+        );
+        self.db.run(|connection| {
+            connection.transaction(self.lease, |connection| match connection.execute(&guard)? {
+                0 => Ok(false),
+                _ => connection.execute_all(&recorder.writes.0).map(|()| true),
+            })
+        })
+    }
+}
+
+fn stored<'a>(runs: impl IntoIterator<Item = &'a mut Run>) {
+    for run in runs {
+        (run.stored, run.stored_context) = (Some(run.status), run.context.clone());
     }
 }
 
@@ -60,6 +99,23 @@ struct Recorder {
 type Columns<'a> = Vec<(&'static str, Value<'a>)>;
 
 impl Recorder {
+    fn changes(&mut self, execution: &JobExecution, retry: Retry) {
+        if !execution.run.is_stored() {
+            self.job(execution);
+        }
+        for step in execution.steps.iter().filter(|step| !step.run.is_stored()) {
+            self.step(execution.id, step);
+        }
+        if !execution.run.status.is_running() {
+            self.writes.push(instance::close(
+                self.dialect,
+                execution.instance_id,
+                execution.run.status,
+                retry,
+            ));
+        }
+    }
+
     fn job(&mut self, job: &JobExecution) {
         self.run("JOB", job.id, &job.run, vec![("JOB_INSTANCE_ID", job.instance_id.into())], Vec::new());
         for parameter in job.parameters.as_slice().iter().filter(|_| job.run.stored.is_none()) {
@@ -108,6 +164,7 @@ impl Recorder {
             ("STATUS", run.status.name().into()),
             ("EXIT_CODE", exit_code.into()),
             ("EXIT_MESSAGE", (&run.exit_message).into()),
+            ("START_TIME", time(run.start_time)),
             ("END_TIME", time(run.end_time)),
             ("LAST_UPDATED", time(Some(now()))),
         ]);
@@ -116,7 +173,6 @@ impl Recorder {
                 (key.as_str(), id.into()),
                 ("VERSION", Value::Int(0)),
                 ("CREATE_TIME", time(run.start_time)),
-                ("START_TIME", time(run.start_time)),
             ];
             self.writes.push(Sql::insert(&table, new.into_iter().chain(identity).chain(state)));
         } else {

@@ -1,13 +1,13 @@
 //! `complete`: writes the results, and frees the queue of what is settled.
 
-use super::{Cycle, Step};
+use super::{Cycle, Stage};
 use crate::error::Result;
 use crate::message::{Event, Status};
 use crate::repository::StepExecution;
 
 pub(super) struct Complete;
 
-impl Step<Cycle<'_>> for Complete {
+impl Stage<Cycle<'_>> for Complete {
     fn name(&self) -> &str {
         "complete"
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::{Order, Outlets, Reader};
+use crate::broker::Broker;
 use crate::config::JobSettings;
 use crate::error::Result;
 use crate::gateway::Reservation;
@@ -23,6 +24,8 @@ pub(crate) struct Relay {
     pub settings: JobSettings,
     pub source: Arc<dyn Source>,
     pub outlets: Outlets,
+    /// Where workers get its chunks, under `queue = "broker"`.
+    pub broker: Option<Arc<dyn Broker>>,
     pub traffic: Option<Arc<Traffic>>,
     pub patience: Patience,
     /// How many messages have ended, for a progress bar.
@@ -78,6 +81,11 @@ impl<'a> Cycle<'a> {
     pub(super) fn adopt(&mut self, chunks: Vec<Chunk>) {
         self.numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
         self.resident = chunks.into_iter().map(|chunk| (chunk.number, chunk)).collect();
+    }
+
+    /// Limits the cycle to one chunk, which is all that a worker has claimed.
+    pub fn only(&mut self, number: usize) {
+        self.numbers = Some(vec![number]);
     }
 
     pub(super) fn chunk_numbers(&mut self) -> Result<Vec<usize>> {

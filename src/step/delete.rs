@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::{Cycle, Step};
+use super::{Cycle, Stage};
 use crate::error::{Error, Result};
 use crate::message::Event;
 use crate::repository::{Chunk, Counters, StepExecution};
 
 pub(super) struct Delete;
 
-impl Step<Cycle<'_>> for Delete {
+impl Stage<Cycle<'_>> for Delete {
     fn name(&self) -> &str {
         "delete"
     }

@@ -9,7 +9,7 @@ use chrono::Utc;
 
 use super::lanes::Lanes;
 use super::order::Turns;
-use super::{Cycle, Step};
+use super::{Cycle, Stage};
 use crate::error::{Error, Result};
 use crate::gateway::{Parcel, Place};
 use crate::message::{Event, Message, Outcome, Status};
@@ -19,9 +19,9 @@ use crate::repository::{Chunk, Counters, Progress, StepExecution};
 const STALE_AFTER: Duration = Duration::from_secs(3);
 const MOST_OPEN_CHUNKS: usize = 8;
 
-pub(super) struct Dispatch;
+pub(crate) struct Dispatch;
 
-impl Step<Cycle<'_>> for Dispatch {
+impl Stage<Cycle<'_>> for Dispatch {
     fn name(&self) -> &str {
         "dispatch"
     }
@@ -40,19 +40,38 @@ impl Step<Cycle<'_>> for Dispatch {
         };
         let result = run.send_all();
         let Run { cycle, counters, last_response, .. } = run;
-        cycle.tally.unsent = counters.read - counters.write - counters.skip - counters.filter;
-        execution.counters = counters;
-        let context = &mut execution.run.context;
-        context.clear();
-        context.insert("gateway".to_owned(), cycle.relay.settings.gateway.as_str().into());
-        for (status, count) in &cycle.tally.outcomes {
-            context.insert(status.name().to_lowercase(), (*count).into());
-        }
-        if cycle.tally.unsent > 0 {
-            context.insert("unsent".to_owned(), cycle.tally.unsent.into());
-            context.extend(last_response.map(|response| ("last_response".to_owned(), (*response).into())));
-        }
+        report(cycle, counters, last_response, execution);
         result
+    }
+}
+
+pub(super) fn count(cycle: &mut Cycle<'_>, counters: &mut Counters, status: Status) {
+    *cycle.tally.outcomes.entry(status).or_default() += 1;
+    cycle.relay.ended.fetch_add(1, Ordering::Relaxed);
+    *match status {
+        Status::Sent => &mut counters.write,
+        Status::Cancelled | Status::Expired => &mut counters.filter,
+        _ => &mut counters.skip,
+    } += 1;
+}
+
+pub(super) fn report(
+    cycle: &mut Cycle<'_>,
+    counters: Counters,
+    last_response: Option<Box<str>>,
+    execution: &mut StepExecution,
+) {
+    cycle.tally.unsent = counters.read - counters.write - counters.skip - counters.filter;
+    execution.counters = counters;
+    let context = &mut execution.run.context;
+    context.clear();
+    context.insert("gateway".to_owned(), cycle.relay.settings.gateway.as_str().into());
+    for (status, count) in &cycle.tally.outcomes {
+        context.insert(status.name().to_lowercase(), (*count).into());
+    }
+    if cycle.tally.unsent > 0 {
+        context.insert("unsent".to_owned(), cycle.tally.unsent.into());
+        context.extend(last_response.map(|response| ("last_response".to_owned(), (*response).into())));
     }
 }
 
@@ -274,13 +293,7 @@ impl Run<'_, '_> {
         match &event {
             Event::Ended(outcome) => {
                 *pending -= 1;
-                *self.cycle.tally.outcomes.entry(outcome.status).or_default() += 1;
-                self.cycle.relay.ended.fetch_add(1, Ordering::Relaxed);
-                *match outcome.status {
-                    Status::Sent => &mut self.counters.write,
-                    Status::Cancelled | Status::Expired => &mut self.counters.filter,
-                    _ => &mut self.counters.skip,
-                } += 1;
+                count(self.cycle, &mut self.counters, outcome.status);
                 self.turns.ended(&chunk.messages[index], (number, index));
             }
             Event::Waiting { reason, tries } => {

@@ -19,8 +19,11 @@ mod order;
 mod outlets;
 mod read;
 mod reader;
+mod remote;
+pub(crate) mod task;
 
 pub(crate) use cycle::{Cycle, Relay, Tally};
+pub(crate) use dispatch::Dispatch;
 pub(crate) use order::Order;
 pub(crate) use outlets::{Outlet, Outlets};
 pub(crate) use reader::{Reader, Room, Want};
@@ -28,8 +31,8 @@ pub(crate) use reader::{Reader, Room, Want};
 use crate::error::Result;
 use crate::repository::{StepExecution, Writes};
 
-/// One step of a job. `C` is what the job's steps share.
-pub(crate) trait Step<C>: Send + Sync {
+/// One of a fixed run of steps that share a value `C` in memory, as a relay's do.
+pub(crate) trait Stage<C>: Send + Sync {
     fn name(&self) -> &str;
 
     /// Whether it runs after an earlier step failed or stopped, and again on every restart.
@@ -47,6 +50,7 @@ pub(crate) trait Step<C>: Send + Sync {
     fn run(&self, shared: &mut C, execution: &mut StepExecution) -> Result<()>;
 }
 
-pub(crate) fn relay_steps<'a>() -> [&'a dyn Step<Cycle<'a>>; 4] {
-    [&read::Read, &dispatch::Dispatch, &delete::Delete, &complete::Complete]
+pub(crate) fn relay_steps<'a>(relay: &Relay) -> [&'a dyn Stage<Cycle<'a>>; 4] {
+    let dispatch: &dyn Stage<_> = if relay.broker.is_some() { &remote::RemoteDispatch } else { &Dispatch };
+    [&read::Read, dispatch, &delete::Delete, &complete::Complete]
 }

@@ -66,6 +66,11 @@ impl Order {
         self.state.lock().unlisted.remove(&instance_id);
     }
 
+    /// Whether every earlier instance is listed.
+    pub(super) fn is_next(&self, instance_id: i64) -> bool {
+        self.state.lock().unlisted.first().is_none_or(|unlisted| *unlisted >= instance_id)
+    }
+
     /// Urgent rows overtake by definition, so they have lines of their own.
     fn line_of(&self, message: &Message) -> String {
         let value = self.column.as_ref().and_then(|(name, variables)| variables.of(message).text(name).ok());

@@ -2,7 +2,7 @@
 
 use chrono::Utc;
 
-use super::{Cycle, Room, Step};
+use super::{Cycle, Room, Stage};
 use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::repository::{Chunk, StepExecution, Writes};
@@ -11,7 +11,7 @@ const CHUNK: Room = Room { rows: 5000, bytes: 1 << 20 };
 
 pub(super) struct Read;
 
-impl Step<Cycle<'_>> for Read {
+impl Stage<Cycle<'_>> for Read {
     fn name(&self) -> &str {
         "read"
     }

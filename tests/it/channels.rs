@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+type Reply = Box<dyn Fn(&Request) -> Answer + Send + Sync>;
+
 pub const UMS: &str =
     "kind = 'ums'\nto = '{{ phone | national }}'\nbody = { SENDERID = 'app', SMS_MSG = '{{ msg }}' }";
 pub const SOLAPI: &str = "kind = 'solapi'\napi_key = 'KEY'\napi_secret = 'pitcher-made-up-secret'\nbatch = 10\n\
@@ -41,11 +43,7 @@ pub fn twilio_reply() -> Answer {
 
 /// Gives one new row each of `firsts` as its first answer, and checks how it ends.
 /// `SENT|1` means that the gateway was paused, and `SENT|2` that the outcome was unknown.
-fn assert_codes(
-    world: &World,
-    firsts: Vec<(Box<dyn Fn(&Request) -> Answer + Send + Sync>, &str)>,
-    ok: fn(&Request) -> Answer,
-) {
+fn assert_codes(world: &World, firsts: Vec<(Reply, &str)>, ok: fn(&Request) -> Answer) {
     for (id, (first, expected)) in (100..).zip(firsts) {
         let tries = Dial::default();
         world.gateway.answer(move |request| if tries.add(1) == 1 { first(request) } else { ok(request) });
@@ -58,7 +56,7 @@ fn assert_codes(
     }
 }
 
-fn fixed(answer: Answer, expected: &str) -> (Box<dyn Fn(&Request) -> Answer + Send + Sync>, &str) {
+fn fixed(answer: Answer, expected: &str) -> (Reply, &str) {
     (Box::new(move |_| answer.clone()), expected)
 }
 

@@ -1,5 +1,8 @@
 //! Everything in `examples/` runs, two of them against the real servers.
 
+#[path = "../../examples/import_payments.rs"]
+#[expect(dead_code, reason = "its main")]
+mod import_payments;
 #[path = "../../examples/own_gateway.rs"]
 #[expect(dead_code, reason = "its main")]
 mod own_gateway;
@@ -208,4 +211,70 @@ fn a_gateway_of_ones_own_is_used() {
     let pitcher = pitcher.with_gateway("main", own_gateway::LineProtocol { url: world.gateway.url() });
     pitcher.run_job("pitch", &Parameters::default()).unwrap();
     assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
+}
+
+#[test]
+fn the_nightly_job_resumes_and_then_is_refused() {
+    let world = World::new(Kind::Sqlite);
+    world
+        .source
+        .run("CREATE TABLE payment (day TEXT, amount INT); CREATE TABLE daily_total (day TEXT, total INT)");
+    let day = chrono::Local::now().date_naive().pred_opt().unwrap();
+    world.source.run(&format!("INSERT INTO payment VALUES ('{day}', 3), ('{day}', 4), ('2001-01-01', 9)"));
+    let run = |code| {
+        example(&world, "nightly", "run-job nightly", &[("LEDGER_URL", &world.gateway.url())]).exits(code)
+    };
+    world.gateway.answer_all(Answer::status(503));
+    run(1);
+    assert_has(&fs::read_to_string(world.path("failures.jsonl")).unwrap(), &["job.failed", "announce"]);
+    world.gateway.answer_all(Answer::ok());
+    run(0);
+    run(3);
+    assert_eq!(world.source.rows("SELECT * FROM daily_total"), [format!("{day}|7")]);
+    assert_eq!(world.gateway.count(), 5);
+    assert_eq!(world.gateway.requests()[4].json(), json!({ "closed": day }));
+}
+
+#[test]
+fn sub_routes_run_side_by_side() {
+    let (world, push) = (World::new(Kind::Sqlite), Gateway::start(None));
+    world.source.run(
+        "CREATE TABLE audience (id INT, phone TEXT, device TEXT); INSERT INTO audience VALUES (1, '010', NULL), (2, '011', 'd'); \
+         CREATE TABLE sms_request (id INTEGER PRIMARY KEY, phone TEXT); CREATE TABLE push_request (id INTEGER PRIMARY KEY, device TEXT)",
+    );
+    let gate = world.gateway.stall();
+    let mut run = example(
+        &world,
+        "sub_routes",
+        "run-job campaign",
+        &[("SMS_URL", &world.gateway.url()), ("PUSH_URL", &push.url())],
+    );
+    push.await_count(1);
+    gate.set(1);
+    run.exits(0);
+    world.gateway.assert_once([1]);
+    push.assert_once([2]);
+    assert_eq!(world.executions(), ["COMPLETED"; 3]);
+}
+
+#[test]
+fn a_chunk_step_restarts_from_its_last_commit() {
+    let world = World::new(Kind::Sqlite);
+    let lines: String =
+        (1..=35).map(|id| if id == 4 { "oops\n".to_owned() } else { format!("{id},{}\n", id - 1) }).collect();
+    fs::write(world.path("payments.csv"), lines).unwrap();
+    // A folder in the way of the 25th file.
+    fs::create_dir_all(world.path("spool/25")).unwrap();
+    let (ends, flow) =
+        (Dial::default(), import_payments::flow(world.path("payments.csv"), world.path("spool")));
+    let counted = ends.clone();
+    let flow = flow.listener(move |_| _ = counted.add(1));
+    let pitcher = Pitcher::new(Config::load(world.path("pitcher.toml")).unwrap()).with_flow(flow).unwrap();
+    assert!(pitcher.run_job("import", &Parameters::default()).unwrap().error.is_some());
+    fs::remove_dir(world.path("spool/25")).unwrap();
+    assert!(pitcher.run_job("import", &Parameters::default()).unwrap().error.is_none());
+    let steps =
+        "SELECT STATUS, WRITE_COUNT, FILTER_COUNT FROM BATCH_STEP_EXECUTION ORDER BY STEP_EXECUTION_ID";
+    assert_eq!(world.repository.rows(steps), ["FAILED|18|1", "COMPLETED|15|0"]);
+    assert_eq!((fs::read_dir(world.path("spool")).unwrap().count(), ends.get()), (33, 4));
 }

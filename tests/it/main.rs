@@ -7,6 +7,7 @@
 mod support;
 
 mod batches;
+mod brokers;
 mod channels;
 mod commands;
 mod config;
@@ -15,6 +16,7 @@ mod delivery;
 mod duplicates;
 mod election;
 mod examples;
+mod flows;
 mod http;
 mod launch;
 mod lost_rows;

@@ -55,6 +55,7 @@ impl Http {
         let mut request = self.endpoint.post(Vec::new(), Some(&fields))?;
         match (self.format, &self.body) {
             (Format::Form, Some(body)) => *request.body_mut() = form(body.pairs(&fields)?).into_bytes(),
+            (Format::Query, Some(body)) if body.entries().is_empty() => {}
             (Format::Query, Some(body)) => {
                 let joint = if request.uri().query().is_some() { '&' } else { '?' };
                 let uri = format!("{}{joint}{}", request.uri(), form(body.pairs(&fields)?));

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::codec::Kind;
 use super::shape::Column;
 use crate::config::Place;
-use crate::db::{Connection, Dialect, Sql, Value};
+use crate::db::{Connection, Dialect, Sql, Value, split_named};
 use crate::error::{Error, Result, suggest};
 use crate::message::Ended;
 use crate::template::{Fields, Template, Variables};
@@ -23,42 +23,19 @@ pub(super) struct Statement {
 impl Statement {
     /// `others` are the names that may be bound besides `columns`.
     pub fn parse(text: &str, columns: &[&Column], others: &[&str]) -> Result<Self, String> {
-        let is_name = |character: char| character.is_alphanumeric() || character == '_';
-        let (text, mut pieces) = (text.trim_end().trim_end_matches(';'), Vec::new());
-        let (mut start, mut at) = (0, 0);
-        while let Some(character) = text[at..].chars().next() {
-            let rest = &text[at..];
-            let through = |skip: usize, end: &str| {
-                rest[skip..].find(end).map_or(rest.len(), |found| skip + found + end.len())
-            };
-            at += match character {
-                '\'' | '"' | '`' => through(1, &rest[..1]),
-                '-' if rest.starts_with("--") => through(2, "\n"),
-                '/' if rest.starts_with("/*") => through(2, "*/"),
-                ':' if rest.starts_with("::") => 2,
-                ':' if rest[1..].starts_with(|first: char| is_name(first) && !first.is_ascii_digit()) => {
-                    let name = rest[1..].split(|character| !is_name(character)).next().unwrap_or_default();
-                    let column = columns
-                        .iter()
-                        .rfind(|column| column.name == name)
-                        .filter(|_| !others.contains(&name));
-                    if column.is_none() && !others.contains(&name) {
-                        let known =
-                            columns.iter().map(|column| column.name.as_str()).chain(others.iter().copied());
-                        return Err(format!(
-                            "there is nothing to bind to `:{name}`. {}",
-                            suggest(name, known)
-                        ));
-                    }
-                    pieces.push((text[start..at].to_owned(), name.to_owned(), column.copied().cloned()));
-                    start = at + 1 + name.len();
-                    1 + name.len()
-                }
-                _ => character.len_utf8(),
-            };
-        }
+        let (pieces, tail) = split_named(text);
+        let piece = |(text, name): (&str, &str)| {
+            let column =
+                columns.iter().rfind(|column| column.name == name).filter(|_| !others.contains(&name));
+            if column.is_none() && !others.contains(&name) {
+                let known = columns.iter().map(|column| column.name.as_str()).chain(others.iter().copied());
+                return Err(format!("there is nothing to bind to `:{name}`. {}", suggest(name, known)));
+            }
+            Ok((text.to_owned(), name.to_owned(), column.copied().cloned()))
+        };
+        let pieces = pieces.into_iter().map(piece).collect::<Result<Vec<_>, _>>()?;
         let variables = pieces.iter().map(|(_, name, _)| name).collect();
-        Ok(Self { pieces, tail: text[start..].to_owned(), variables })
+        Ok(Self { pieces, tail: tail.to_owned(), variables })
     }
 
     /// A name that `fields` lacks is NULL. `edit` may change the text, but sees no value.

@@ -30,6 +30,13 @@ impl Server {
         Self::new(kind.pick("", "postgres", "mariadb"))
     }
 
+    /// A running `rabbitmq` or `redis`.
+    pub fn broker(program: &'static str) -> Self {
+        let ports = [Self::unused_port().to_string(), Self::unused_port().to_string()];
+        Self::new(program)
+            .started(&[ports[0].as_str(), &ports[1]][..if program == "rabbitmq" { 2 } else { 0 }])
+    }
+
     /// Below the range that the kernel hands out, so that it stays free while its server is down.
     pub fn unused_port() -> u16 {
         static NEXT: AtomicU16 = AtomicU16::new(0);
@@ -49,6 +56,8 @@ impl Server {
     pub fn url(&self) -> String {
         match self.program {
             "mariadb" => format!("mysql://root@127.0.0.1:{}", self.port),
+            "rabbitmq" => format!("amqp://guest:guest@127.0.0.1:{}", self.port),
+            "redis" => format!("redis://127.0.0.1:{}", self.port),
             _ => format!("postgres://postgres@127.0.0.1:{}", self.port),
         }
     }

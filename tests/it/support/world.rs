@@ -159,6 +159,13 @@ impl World {
         daemon
     }
 
+    /// A worker, once it has subscribed.
+    pub fn worker(&self) -> Process {
+        let worker = self.spawn("worker");
+        ["taking steps", "taking chunks"].iter().for_each(|line| worker.await_log(line));
+        worker
+    }
+
     /// Runs a command to its end, checks its exit code, and returns all that it printed.
     #[track_caller]
     pub fn run(&self, arguments: &str, code: i32) -> String {

@@ -1,0 +1,94 @@
+//! Redis Streams, with a consumer group.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::streams::{StreamAutoClaimOptions, StreamAutoClaimReply, StreamReadOptions, StreamReadReply};
+use redis::{Client, Commands, Connection, RedisResult};
+use uuid::Uuid;
+
+use super::{Broker, DEADLINE, Subscription, unavailable};
+use crate::error::{Error, Result};
+
+const GROUP: &str = "workers";
+/// An entry that its reader has not acknowledged for this long goes to another.
+const ABANDONED_MILLIS: usize = 10_000;
+
+pub(super) struct Redis {
+    client: Client,
+    prefix: String,
+    publisher: Mutex<Option<Connection>>,
+}
+
+impl Redis {
+    pub fn new(url: &str, prefix: String) -> Result<Self> {
+        let client = Client::open(url).map_err(|error| Error::Usage(format!("broker.url: {error}")))?;
+        Ok(Self { client, prefix, publisher: Mutex::default() })
+    }
+
+    fn connect(&self) -> RedisResult<Connection> {
+        let connection = self.client.get_connection_with_timeout(DEADLINE)?;
+        connection.set_read_timeout(Some(DEADLINE))?;
+        connection.set_write_timeout(Some(DEADLINE))?;
+        Ok(connection)
+    }
+}
+
+impl Broker for Redis {
+    fn publish(&self, kind: &str, ticket: &str) -> Result<()> {
+        let mut publisher = self.publisher.lock();
+        let mut connection = publisher.take().map_or_else(|| self.connect(), Ok).map_err(unavailable)?;
+        let _: String = connection
+            .xadd(format!("{}.{kind}", self.prefix), "*", &[("ticket", ticket)])
+            .map_err(unavailable)?;
+        *publisher = Some(connection);
+        Ok(())
+    }
+
+    fn subscribe(&self, kind: &str) -> Result<Box<dyn Subscription>> {
+        let (mut connection, stream) =
+            (self.connect().map_err(unavailable)?, format!("{}.{kind}", self.prefix));
+        // From the start of the stream, which may have come back without its group.
+        match connection.xgroup_create_mkstream::<_, _, _, ()>(&stream, GROUP, "0") {
+            Err(error) if error.code() != Some("BUSYGROUP") => Err(unavailable(error)),
+            _ => Ok(Box::new(Reading { connection, stream, name: Uuid::new_v4().to_string(), last: None })),
+        }
+    }
+}
+
+struct Reading {
+    connection: Connection,
+    stream: String,
+    name: String,
+    last: Option<String>,
+}
+
+impl Reading {
+    fn read(&mut self, limit: Duration) -> RedisResult<Option<String>> {
+        let (connection, stream) = (&mut self.connection, &self.stream);
+        // An acknowledgement alone frees no memory.
+        if let Some(id) = self.last.take() {
+            redis::pipe().xack(stream, GROUP, &[&id]).xdel(stream, &[&id]).exec(connection)?;
+        }
+        let options =
+            StreamReadOptions::default().group(GROUP, &self.name).count(1).block(limit.as_millis() as usize);
+        let new: Option<StreamReadReply> = connection.xread_options(&[stream], &[">"], &options)?;
+        let entry = match new.into_iter().flat_map(|reply| reply.keys).flat_map(|key| key.ids).next() {
+            Some(entry) => Some(entry),
+            None => {
+                let one = StreamAutoClaimOptions::default().count(1);
+                let old: StreamAutoClaimReply =
+                    connection.xautoclaim_options(stream, GROUP, &self.name, ABANDONED_MILLIS, "0", one)?;
+                old.claimed.into_iter().next()
+            }
+        };
+        self.last = entry.as_ref().map(|entry| entry.id.clone());
+        Ok(entry.and_then(|entry| entry.get("ticket")))
+    }
+}
+
+impl Subscription for Reading {
+    fn next(&mut self, limit: Duration) -> Result<Option<String>> {
+        self.read(limit).map_err(unavailable)
+    }
+}

@@ -1,0 +1,191 @@
+//! `[jobs.NAME]` with `steps`.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use super::gateway::WebUrl;
+use super::schedule::Zone;
+use super::{Method, Misfire, Place, Schedule, values};
+use crate::db::DatabaseUrl;
+use crate::error::{Result, suggest};
+use crate::template::{Document, Rule, Template};
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct FlowSettings {
+    pub steps: Vec<StepSettings>,
+    pub params: IndexMap<String, Template>,
+    pub schedule: Option<Schedule>,
+    pub timezone: Zone,
+    pub misfire: Misfire,
+    pub restart: Restart,
+    pub on_finish: Option<Hook>,
+    pub on_failure: Option<Hook>,
+    #[serde(skip)]
+    pub name: String,
+    #[serde(skip)]
+    pub place: Place,
+    #[serde(skip)]
+    pub folder: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Restart {
+    #[default]
+    Manual,
+    Auto,
+}
+
+/// Who runs a step, and when the next one starts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Whoever ended the last step runs it, and the next starts when it ends.
+    #[default]
+    Sync,
+    /// Any worker runs it, and the next starts when it ends.
+    Async,
+    /// Any worker runs it, and the next starts at once.
+    Detached,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct StepSettings {
+    pub name: String,
+    pub command: Vec<Template>,
+    #[serde(deserialize_with = "values::names")]
+    pub sql: Vec<String>,
+    /// The database of `sql`. The default is the repository's.
+    pub url: Option<DatabaseUrl>,
+    pub http: Option<HttpCall>,
+    pub job: Option<String>,
+    /// Whether a program brings the step's code.
+    #[serde(skip)]
+    pub is_own: bool,
+    pub mode: Mode,
+    #[serde(deserialize_with = "values::age")]
+    pub timeout: Option<Duration>,
+    pub retries: u32,
+    pub start_limit: Option<std::num::NonZeroUsize>,
+    pub always: bool,
+    pub on_finish: Option<Hook>,
+    pub on_failure: Option<Hook>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, such as { url = \"https://…\" }")]
+pub(crate) struct HttpCall {
+    pub url: WebUrl,
+    pub method: Option<Method>,
+    #[serde(default)]
+    pub headers: IndexMap<String, Template>,
+    pub body: Option<Document>,
+    pub success: Option<Rule>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "{ command = […] } or { webhook = \"https://…\", secret = \"whsec_…\" }"
+)]
+pub(crate) struct Hook {
+    #[serde(default)]
+    pub command: Vec<String>,
+    pub webhook: Option<WebUrl>,
+    pub secret: Option<String>,
+}
+
+impl Hook {
+    pub fn signing_key(&self) -> Option<Vec<u8>> {
+        let secret = self.secret.as_deref()?;
+        BASE64_STANDARD
+            .decode(secret.strip_prefix("whsec_").unwrap_or(secret))
+            .ok()
+            .filter(|key| (24..=64).contains(&key.len()))
+    }
+
+    fn check(&self, place: &Place) -> Result<()> {
+        match (self.command.is_empty(), &self.webhook) {
+            (false, None) if self.secret.is_none() => Ok(()),
+            (true, Some(_)) if self.signing_key().is_some() => Ok(()),
+            (true, Some(_)) => {
+                Err(place.error("a webhook needs a `secret`: whsec_ and 24 to 64 bytes in Base64"))
+            }
+            _ => Err(place.error("give it either `command`, or `webhook` and `secret`")),
+        }
+    }
+}
+
+impl StepSettings {
+    pub fn templates(&self) -> Vec<&Template> {
+        let http = self
+            .http
+            .iter()
+            .flat_map(|call| call.headers.values().chain(call.body.iter().flat_map(Document::templates)));
+        self.command.iter().chain(http).collect()
+    }
+}
+
+impl FlowSettings {
+    const CLOCK_VARIABLES: [&str; 2] = ["today", "yesterday"];
+
+    pub fn settle(&mut self, name: &str, place: Place, folder: &Path) -> Result<()> {
+        values::require_job_name(name, &place)?;
+        if self.steps.is_empty() {
+            return Err(place.child("steps").error("a job needs at least one step"));
+        }
+        if self.schedule.is_none() {
+            place.refuse("misfire", "it applies only to a job with a `schedule`")?;
+        }
+        let known = Self::CLOCK_VARIABLES;
+        if let Some(wrong) =
+            self.params.values().flat_map(Template::variables).find(|name| !known.contains(&name.as_str()))
+        {
+            return Err(place
+                .child("params")
+                .error(format!("unknown name `{wrong}`. {}", suggest(wrong, known))));
+        }
+        let mut names = HashSet::new();
+        for (position, step) in self.steps.iter_mut().enumerate() {
+            let place = place.child("steps").child(&position.to_string());
+            let kinds = [
+                !step.command.is_empty(),
+                !step.sql.is_empty(),
+                step.http.is_some(),
+                step.job.is_some(),
+                step.is_own,
+            ];
+            if !(1..=100).contains(&step.name.chars().count()) || !names.insert(step.name.clone()) {
+                return Err(place.error("each step needs a `name` of its own, of up to 100 characters"));
+            }
+            if kinds.iter().filter(|has| **has).count() != 1 {
+                return Err(place.error("a step has exactly one of `command`, `sql`, `http` and `job`"));
+            }
+            if step.sql.is_empty() {
+                place.refuse("url", "it names the database of an `sql` step")?;
+            }
+            if step.sql.iter().any(|statement| statement.contains("{{")) {
+                return Err(place
+                    .child("sql")
+                    .error("SQL is not a template. Write :name to bind a parameter"));
+            }
+            step.url.iter_mut().for_each(|url| url.anchor(folder));
+            check_hooks([&step.on_finish, &step.on_failure], &place)?;
+        }
+        check_hooks([&self.on_finish, &self.on_failure], &place)?;
+        (self.name, self.place, self.folder) = (name.to_owned(), place, folder.to_owned());
+        Ok(())
+    }
+}
+
+fn check_hooks(hooks: [&Option<Hook>; 2], place: &Place) -> Result<()> {
+    let mut hooks = ["on_finish", "on_failure"].into_iter().zip(hooks);
+    hooks.try_for_each(|(key, hook)| hook.iter().try_for_each(|hook| hook.check(&place.child(key))))
+}

@@ -1,0 +1,156 @@
+//! Jobs of steps, written in Rust. Each method stands for the key of the same name in the config.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Code, Finish};
+use crate::config::{FlowSettings, Mode, Place, StepSettings};
+use crate::error::Result;
+use crate::job::Pitcher;
+use crate::step::task::Step;
+
+/// A job of steps.
+///
+/// ```no_run
+/// use pitcher::{Config, Flow, Mode, Parameters, Pitcher, StepSpec};
+///
+/// let nightly = Flow::new("nightly")
+///     .param("day", "{{ yesterday }}")
+///     .step(StepSpec::command("export", ["./export.sh", "{{ day }}"]).retries(2))
+///     .step(StepSpec::job("notify", "pitch").mode(Mode::Async))
+///     .listener(|finish| println!("{:?} is {:?}", finish.step, finish.status));
+/// let pitcher = Pitcher::new(Config::load("pitcher.toml")?).with_flow(nightly)?;
+/// pitcher.run_job("nightly", &Parameters::default())?;
+/// # Ok::<(), pitcher::Error>(())
+/// ```
+#[must_use]
+pub struct Flow {
+    name: String,
+    settings: Value,
+    steps: Vec<StepSpec>,
+    code: Code,
+}
+
+/// One step of a [`Flow`].
+#[must_use]
+pub struct StepSpec {
+    settings: Value,
+    mode: Mode,
+    own: Option<Arc<dyn Step>>,
+}
+
+impl Flow {
+    /// A job with no steps yet.
+    pub fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), settings: json!({}), steps: Vec::new(), code: Code::default() }
+    }
+
+    /// Adds a step.
+    pub fn step(mut self, step: StepSpec) -> Self {
+        self.steps.push(step);
+        self
+    }
+
+    /// Adds a parameter. Its template sees `today` and `yesterday`.
+    pub fn param(mut self, name: &str, template: &str) -> Self {
+        self.settings["params"][name] = template.into();
+        self
+    }
+
+    /// Has `serve` fire it.
+    pub fn schedule(self, cron: &str) -> Self {
+        self.set("schedule", cron)
+    }
+
+    /// Sets any other key of the config, such as `timezone`, `restart` or `on_failure`.
+    pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.settings[key] = value.into();
+        self
+    }
+
+    /// Calls `listener` in the process that ends a step, or the job.
+    pub fn listener(mut self, listener: impl Fn(&Finish<'_>) + Send + Sync + 'static) -> Self {
+        self.code.listeners.push(Arc::new(listener));
+        self
+    }
+}
+
+impl StepSpec {
+    fn named(name: &str) -> Self {
+        Self { settings: json!({ "name": name }), mode: Mode::Sync, own: None }
+    }
+
+    /// A step of your own.
+    pub fn new(name: &str, step: impl Step + 'static) -> Self {
+        Self { own: Some(Arc::new(step)), ..Self::named(name) }
+    }
+
+    /// A program and its arguments, which are templates.
+    pub fn command<'a>(name: &str, arguments: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::named(name).set("command", Value::from_iter(arguments))
+    }
+
+    /// Statements to run in one transaction on the database at `url`.
+    pub fn sql<'a>(name: &str, url: &str, statements: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::named(name).set("url", url).set("sql", Value::from_iter(statements))
+    }
+
+    /// One request. `call` has a `url`, and perhaps `method`, `headers`, `body` and `success`.
+    pub fn http(name: &str, call: Value) -> Self {
+        Self::named(name).set("http", call)
+    }
+
+    /// Another job.
+    pub fn job(name: &str, job: &str) -> Self {
+        Self::named(name).set("job", job)
+    }
+
+    /// Who runs it, and when the next starts.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
+    /// How long each try may take.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.set("timeout", humantime::format_duration(timeout).to_string())
+    }
+
+    /// How often it is tried again within one execution.
+    pub fn retries(self, retries: u32) -> Self {
+        self.set("retries", retries)
+    }
+
+    /// Sets any other key of the config, such as `always`, `start_limit` or `on_failure`.
+    pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.settings[key] = value.into();
+        self
+    }
+}
+
+impl Pitcher {
+    /// Adds a job of steps, after the jobs that it runs. Workers must add the same.
+    pub fn with_flow(mut self, flow: Flow) -> Result<Self> {
+        fn read<T: DeserializeOwned>(settings: Value, place: &Place) -> Result<T> {
+            serde_json::from_value(settings).map_err(|cause| place.error(cause))
+        }
+        let Flow { name, settings, steps, mut code } = flow;
+        let place = Place::default().child(&name);
+        if self.config.job_names().any(|known| known == name) {
+            return Err(place.error("there is a job of this name already"));
+        }
+        let mut settings: FlowSettings = read(settings, &place)?;
+        for StepSpec { settings: step, mode, own } in steps {
+            let step = StepSettings { mode, is_own: own.is_some(), ..read(step, &place)? };
+            code.steps.extend(own.map(|own| (step.name.clone(), own)));
+            settings.steps.push(step);
+        }
+        settings.settle(&name, place, &self.config.folder)?;
+        Arc::make_mut(&mut self.config).flows.insert(name.clone(), settings);
+        self.config.check_sub_jobs(&mut vec![&name])?;
+        self.code.insert(name, code);
+        Ok(self)
+    }
+}

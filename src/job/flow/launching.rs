@@ -1,0 +1,161 @@
+//! Which instance of a job of steps runs: for `run-job`, for `restart-failed` and at a fire.
+
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Days, Utc};
+use uuid::Uuid;
+
+use super::FlowRun;
+use crate::db::split_named;
+use crate::error::{Error, Result, suggest};
+use crate::job::launch::{self, Launch};
+use crate::job::{Summary, tenure, timetable};
+use crate::repository::{BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters};
+use crate::step::Tally;
+use crate::template::{Template, Variables};
+
+impl FlowRun<'_> {
+    /// With `wait`, follows an execution that was handed to the workers until it ends.
+    pub fn run(&self, given: &Parameters, fire: Option<DateTime<Utc>>, wait: bool) -> Result<Summary> {
+        let (job, parameters) = (&self.flow.name, self.parameters(given, fire)?);
+        self.check_names(&parameters)?;
+        let is_named = !parameters.as_slice().is_empty();
+        if is_named {
+            launch::refuse_if_complete(self.repository, job, &parameters)?;
+        }
+        let mut summary = Summary::new(job);
+        // A fire never runs an instance a second time: restarting is a decision of its own.
+        if fire.is_some() && self.repository.find_instance(job, &parameters)?.is_some() {
+            return Ok(summary);
+        }
+        self.launch(&mut summary, wait, |lease| match is_named {
+            true => {
+                Launch::named(lease, parameters, if fire.is_some() { Origin::Schedule } else { Origin::User })
+            }
+            false => self.last_or_next(lease),
+        })?;
+        Ok(summary)
+    }
+
+    pub fn restart_failed(&self, only_due: bool) -> Result<Summary> {
+        let mut summary = Summary::new(&self.flow.name);
+        for open in self
+            .repository
+            .open_instances(&self.flow.name)?
+            .into_iter()
+            .filter(|open| !only_due || open.due_in_ms <= 0)
+        {
+            let restart = |lease: &Lease| match Launch::restart(self.repository, open.instance.clone()) {
+                Err(complete @ Error::AlreadyComplete(_)) => {
+                    lease.forget(open.instance.id).and(Err(complete))
+                }
+                launch => launch,
+            };
+            match self.launch(&mut summary, false, restart) {
+                Err(Error::AlreadyComplete(_)) => {}
+                result => result?,
+            }
+        }
+        Ok(summary)
+    }
+
+    fn launch(
+        &self,
+        summary: &mut Summary,
+        wait: bool,
+        choose: impl FnOnce(&Lease) -> Result<Launch>,
+    ) -> Result<()> {
+        let (job, stop, started) = (&self.flow.name, &self.pitcher.stop, Instant::now());
+        let id = tenure::once(self.repository, job, stop, |lease| {
+            // The lease does not cover an execution that was handed over.
+            for open in self.repository.open_instances(job)? {
+                if let Err(running @ Error::RunningElsewhere(_)) =
+                    Launch::restart(self.repository, open.instance)
+                {
+                    return Err(running);
+                }
+            }
+            let id = self.start(lease, choose(lease)?)?;
+            crate::job::serve::prune_briefly(lease, &self.pitcher.config.retention);
+            Ok(id)
+        })?;
+        let mut execution = self.load(id)?;
+        while wait
+            && execution.run.status.is_running()
+            && stop.sleep((started.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)))
+        {
+            execution = self.load(id)?;
+        }
+        summary.add(execution.run.status, &Tally::default());
+        summary.executions.push((id, execution.run.status));
+        summary.seconds += started.elapsed().as_secs_f64();
+        if execution.run.status == BatchStatus::Failed {
+            summary.fail(Error::Failed(execution.run.exit_message));
+        }
+        Ok(())
+    }
+
+    /// The job's `params` on the day of `fire`, or else today, and what was `given` over them.
+    fn parameters(&self, given: &Parameters, fire: Option<DateTime<Utc>>) -> Result<Parameters> {
+        let today = fire.unwrap_or_else(Utc::now).with_timezone(&self.flow.timezone.get()).date_naive();
+        let clock = serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
+        let variables: Variables = self.flow.params.values().flat_map(Template::variables).collect();
+        let fields = variables.over(&clock, Uuid::nil());
+        let mut all = given.as_slice().to_vec();
+        // A sub-job is named by its parent alone.
+        let identifying = all.iter().all(|parameter| parameter.name != "parent");
+        for (name, template) in
+            self.flow.params.iter().filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
+        {
+            let value =
+                template.render(&fields).map_err(|cause| self.flow.place.child("params").error(cause))?;
+            all.push(Parameter { identifying, ..Parameter::new(name, &value, "string")? });
+        }
+        all.extend(fire.filter(|_| self.flow.params.is_empty()).map(timetable::parameter).transpose()?);
+        Parameters::new(all)
+    }
+
+    /// Finds a misspelt parameter before the first step, and not at the last.
+    fn check_names(&self, parameters: &Parameters) -> Result<()> {
+        let known = || parameters.as_slice().iter().map(|parameter| parameter.name.as_str());
+        for (position, step) in self.flow.steps.iter().enumerate() {
+            let templates = step.templates();
+            let bound = step.sql.iter().flat_map(|statement| split_named(statement).0).map(|(_, name)| name);
+            let mut used =
+                templates.iter().flat_map(|template| template.variables()).map(String::as_str).chain(bound);
+            if let Some(wrong) = used.find(|name| *name != "row" && known().all(|known| known != *name)) {
+                let place = self.flow.place.child("steps").child(&position.to_string());
+                return Err(place.error(format!(
+                    "there is no parameter `{wrong}`. {} Add it to `params`, or give {wrong}=VALUE",
+                    suggest(wrong, known())
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn last_or_next(&self, lease: &Lease) -> Result<Launch> {
+        let job = &self.flow.name;
+        let last = self
+            .repository
+            .executions(&ExecutionFilter {
+                job: Some(job.clone()),
+                limit: Some(1),
+                ..ExecutionFilter::default()
+            })?
+            .pop();
+        if let Some(last) =
+            last.filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
+        {
+            return Launch::named(lease, last.parameters, Origin::User);
+        }
+        let mut run_id = self.repository.last_run_id(job)?;
+        loop {
+            run_id += 1;
+            let parameters = Parameters::new([Parameter::new("run.id", &run_id.to_string(), "long")?])?;
+            if self.repository.find_instance(job, &parameters)?.is_none() {
+                return Launch::named(lease, parameters, Origin::User);
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Jobs of steps.
+//!
+//! An execution's whole state is its rows. Whoever ends a step asks [`plan`] what is next and
+//! commits that only if nobody else has, so no process is in charge.
+//!
+//! - With no broker, the launcher runs every step under the job's lease. If it dies, the next holder
+//!   fails the execution, and a restart runs what did not complete.
+//! - With one, each step has a ticket and a lease of its own. If whoever runs it dies, a worker
+//!   starts it again within the same execution.
+
+mod builder;
+mod hooks;
+mod launching;
+mod plan;
+mod running;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+pub use self::builder::{Flow, StepSpec};
+pub use self::hooks::Finish;
+use self::plan::Next;
+use super::launch::Launch;
+use super::{Pitcher, engine, tenure};
+use crate::broker::{self, Broker};
+use crate::config::{FlowSettings, Mode};
+use crate::error::{Error, Result};
+use crate::repository::{
+    BatchStatus, Counter, ExecutionFilter, JobExecution, Lease, Repository, Retry, Ticket,
+};
+use crate::step::task::Step;
+
+/// How many steps one process runs at a time, not counting those that only wait for another job.
+pub(super) const MOST_STEPS: usize = 16;
+
+type Listener = Arc<dyn Fn(&Finish<'_>) + Send + Sync>;
+
+/// What a program adds to a job in Rust.
+#[derive(Clone, Default)]
+pub(super) struct Code {
+    steps: HashMap<String, Arc<dyn Step>>,
+    listeners: Vec<Listener>,
+}
+
+/// One job of steps, as this process takes part in it.
+pub(super) struct FlowRun<'a> {
+    pub pitcher: &'a Pitcher,
+    pub flow: &'a FlowSettings,
+    pub repository: &'a Repository,
+    pub broker: Option<Arc<dyn Broker>>,
+}
+
+impl<'a> FlowRun<'a> {
+    pub fn new(pitcher: &'a Pitcher, flow: &'a FlowSettings, repository: &'a Repository) -> Result<Self> {
+        Ok(Self { pitcher, flow, repository, broker: pitcher.broker(repository)? })
+    }
+
+    /// Runs as much of `launch` as is this process's to run. Returns the execution's id.
+    fn start(&self, lease: &Lease, mut launch: Launch) -> Result<i64> {
+        launch.instance.handed_over = self.broker.is_some();
+        let id = self.repository.next_ids(&[Counter::Execution])?[0];
+        launch.history.insert(0, engine::new_execution(lease, &launch, id));
+        let (tickets, retry) = self.plan(&mut launch.history)?;
+        let writes = self.repository.issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
+        lease.record(&launch.instance, &mut launch.history[0], retry, writes)?;
+        let mine = self.announce(&launch.history[0], tickets);
+        match self.broker {
+            Some(_) => mine.map_or(Ok(()), |ticket| self.work_on(ticket, || ())),
+            None => self.run_here(lease, id),
+        }?;
+        Ok(id)
+    }
+
+    /// Adds the steps that start now to the first of `executions`, or ends it.
+    fn plan(&self, executions: &mut [JobExecution]) -> Result<(Vec<(Ticket, Mode)>, Retry)> {
+        let handed_over = self.broker.is_some();
+        let mut tickets = Vec::new();
+        match plan::next(self.flow, executions, handed_over, !handed_over && self.pitcher.stop.is_requested())
+        {
+            Next::Start(positions) if positions.is_empty() => {}
+            Next::Start(positions) => {
+                let ids = self.repository.next_ids(&vec![Counter::Step; positions.len()])?;
+                for (settings, step_id) in
+                    positions.into_iter().map(|position| &self.flow.steps[position]).zip(ids)
+                {
+                    let mut step = engine::new_step(executions, &settings.name, step_id);
+                    step.run.status = BatchStatus::Starting;
+                    executions[0].steps.push(step);
+                    tickets.extend(handed_over.then_some((
+                        Ticket::Step { execution_id: executions[0].id, step_id },
+                        settings.mode,
+                    )));
+                }
+            }
+            Next::End(error) => {
+                engine::end(&mut executions[0].run, error.as_ref());
+                return Ok((tickets, engine::retry(executions.len() as u32 - 1, error.as_ref())));
+            }
+        }
+        Ok((tickets, Retry::default()))
+    }
+
+    /// Tells others what was just committed. Returns the `sync` step, which is the caller's to run.
+    fn announce(&self, execution: &JobExecution, tickets: Vec<(Ticket, Mode)>) -> Option<Ticket> {
+        if !execution.run.status.is_running() {
+            self.job_ended(execution);
+        }
+        let (mine, others): (Vec<_>, Vec<_>) = tickets.into_iter().partition(|(_, mode)| *mode == Mode::Sync);
+        self.broker
+            .iter()
+            .for_each(|broker| broker::offer(&**broker, others.iter().map(|(ticket, _)| *ticket)));
+        mine.first().map(|(ticket, _)| *ticket)
+    }
+
+    /// Starts what is next after a step has ended.
+    fn advance(&self, execution_id: i64) -> Result<Option<Ticket>> {
+        loop {
+            let version = self.repository.version_of(execution_id)?;
+            let filter = ExecutionFilter {
+                instance_id: Some(self.load(execution_id)?.instance_id),
+                ..ExecutionFilter::default()
+            };
+            let mut executions = self.repository.executions(&filter)?;
+            if executions[0].id != execution_id || !executions[0].run.status.is_running() {
+                return Ok(None);
+            }
+            let (tickets, retry) = self.plan(&mut executions)?;
+            let writes = self.repository.issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
+            if self.repository.record_if(version, &executions[0], retry, writes)? {
+                return Ok(self.announce(&executions[0], tickets));
+            }
+        }
+    }
+
+    pub fn load(&self, id: i64) -> Result<JobExecution> {
+        let found =
+            self.repository.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?;
+        found.into_iter().next().ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
+    }
+
+    /// Runs a ticket's step, and each `sync` step after it. `waits` is called if one is a `job` step.
+    pub fn work_on(&self, ticket: Ticket, waits: impl Fn()) -> Result<()> {
+        let mut next = Some(ticket);
+        while let Some(ticket @ Ticket::Step { execution_id, step_id }) =
+            next.filter(|_| !self.pitcher.stop.is_requested())
+        {
+            let Some(lease) = self.repository.claim(ticket, &self.flow.name)? else { break };
+            next = tenure::hold(&lease, |lease| {
+                self.run_step(lease, &self.load(execution_id)?, step_id, &waits)?;
+                // The ticket goes last, so that a crash before this leaves someone to advance.
+                let next = self.advance(execution_id)?;
+                lease.finish(ticket).map(|()| next)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Runs every step on a bounded pool, until the execution has ended.
+    fn run_here(&self, lease: &Lease, execution_id: i64) -> Result<()> {
+        thread::scope(|scope| {
+            let ((ended, endings), mut started, mut running) = (mpsc::channel(), HashSet::new(), 0);
+            loop {
+                let execution = self.load(execution_id)?;
+                let waiting = execution
+                    .steps
+                    .iter()
+                    .filter(|step| step.run.status == BatchStatus::Starting && !started.contains(&step.id));
+                for step_id in waiting.map(|step| step.id).take(MOST_STEPS - running).collect::<Vec<_>>() {
+                    let (execution, ended) = (execution.clone(), ended.clone());
+                    scope.spawn(move || ended.send(self.run_step(lease, &execution, step_id, &|| ())));
+                    started.insert(step_id);
+                    running += 1;
+                }
+                if running == 0 {
+                    return lease.check();
+                }
+                endings.recv().expect("a sender is kept")?;
+                running -= 1;
+                self.advance(execution_id)?;
+            }
+        })
+    }
+}

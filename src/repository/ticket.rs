@@ -1,0 +1,163 @@
+//! Tickets: the truth about work that is handed to workers.
+//!
+//! A worker claims a ticket by taking the lease of the same name, and then checking that the ticket
+//! is still open. So a ticket that the broker loses or repeats is harmless.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::time::Duration;
+
+use super::{Bid, Lease, Node, Repository, Writes};
+use crate::db::{Dialect, Sql, sql};
+use crate::error::Result;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Ticket {
+    Step { execution_id: i64, step_id: i64 },
+    Chunk { instance_id: i64, number: usize },
+}
+
+impl Ticket {
+    pub const KINDS: [&str; 2] = ["step", "chunk"];
+
+    pub fn kind(self) -> &'static str {
+        Self::KINDS[usize::from(matches!(self, Self::Chunk { .. }))]
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        match name.split('-').collect::<Vec<_>>()[..] {
+            ["@step", execution, step] => {
+                Some(Self::Step { execution_id: execution.parse().ok()?, step_id: step.parse().ok()? })
+            }
+            ["@chunk", instance, number] => {
+                Some(Self::Chunk { instance_id: instance.parse().ok()?, number: number.parse().ok()? })
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn insert(self, dialect: Dialect, job: &str) -> Sql<'static> {
+        let insert = format!("INSERT INTO pitcher_ticket VALUES (?, ?, {}, NULL)", dialect.now_millis());
+        sql!(insert, self.to_string(), job.to_owned())
+    }
+
+    fn delete(self) -> Sql<'static> {
+        sql!("DELETE FROM pitcher_ticket WHERE name = ?", self.to_string())
+    }
+}
+
+impl fmt::Display for Ticket {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Step { execution_id, step_id } => write!(out, "@step-{execution_id}-{step_id}"),
+            Self::Chunk { instance_id, number } => write!(out, "@chunk-{instance_id}-{number}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum TicketState {
+    Waiting,
+    Claimed,
+    /// With why some of its work is left, if any is.
+    Ended(String),
+}
+
+/// Tickets `t`, with their lease `l` and its live holder `n`.
+fn with_holders(dialect: Dialect) -> String {
+    format!(
+        "pitcher_ticket t LEFT JOIN pitcher_lease l ON l.job_name = t.name \
+         LEFT JOIN pitcher_node n ON n.job_name = t.name AND n.node_id = l.node_id AND n.expires_ms > {}",
+        dialect.now_millis()
+    )
+}
+
+impl Repository {
+    /// The job of `ticket`, if it is open.
+    pub(crate) fn job_of(&self, ticket: Ticket) -> Result<Option<String>> {
+        let query =
+            sql!("SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL", ticket.to_string());
+        self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))
+    }
+
+    /// `None` if another worker has it, or it is no longer open.
+    pub(crate) fn claim(&self, ticket: Ticket, job: &str) -> Result<Option<Lease>> {
+        let Bid::Won(lease) = self.bid_for(&ticket.to_string(), job, &Node::this_process())? else {
+            return Ok(None);
+        };
+        match self.job_of(ticket)? {
+            Some(_) => Ok(Some(lease)),
+            None => lease.dissolve(Writes::default()).map(|()| None),
+        }
+    }
+
+    /// Removes `ticket`, unless a worker has it.
+    pub(crate) fn withdraw(&self, ticket: Ticket, job: &str) -> Result<bool> {
+        match self.bid_for(&ticket.to_string(), job, &Node::this_process())? {
+            Bid::Won(lease) => lease.finish(ticket).map(|()| true),
+            Bid::Held(_) => Ok(false),
+        }
+    }
+
+    pub(crate) fn ticket_states(&self, instance_id: i64) -> Result<HashMap<Ticket, TicketState>> {
+        let query = format!(
+            "SELECT t.name, t.ending, t.ending IS NOT NULL, n.node_id IS NOT NULL FROM {} WHERE t.name LIKE ?",
+            with_holders(self.db.dialect())
+        );
+        let query = sql!(query, format!("@chunk-{instance_id}-%"));
+        let states = self.db.run(|connection| {
+            connection.all(&query, |row| {
+                let state = match (row.int(2)?, row.int(3)?) {
+                    (1, _) => TicketState::Ended(row.text(1)),
+                    (_, 1) => TicketState::Claimed,
+                    _ => TicketState::Waiting,
+                };
+                Ok(Ticket::parse(&row.text(0)).map(|ticket| (ticket, state)))
+            })
+        })?;
+        Ok(states.into_iter().flatten().collect())
+    }
+
+    /// The open tickets that nobody holds and that should be published again: those whose worker
+    /// is gone, and those last published more than `age` ago.
+    pub(crate) fn neglected(&self, kind: &str, age: Duration) -> Result<Vec<Ticket>> {
+        let dialect = self.db.dialect();
+        let now = dialect.now_millis();
+        let query = format!(
+            "SELECT t.name FROM {} WHERE t.name LIKE ? AND t.ending IS NULL AND n.node_id IS NULL \
+             AND t.published_ms < {now} - CASE WHEN l.job_name IS NULL THEN ? ELSE 1000 END \
+             ORDER BY t.published_ms LIMIT 100",
+            with_holders(dialect)
+        );
+        self.db.once(|connection| {
+            let names = connection
+                .all(&sql!(query, format!("@{kind}-%"), age.as_millis() as i64), |row| Ok(row.text(0)))?;
+            for name in &names {
+                connection.execute(&sql!(
+                    format!("UPDATE pitcher_ticket SET published_ms = {now} WHERE name = ?"),
+                    name
+                ))?;
+            }
+            Ok(names.iter().filter_map(|name| Ticket::parse(name)).collect())
+        })
+    }
+}
+
+impl Lease {
+    /// Opens `ticket` anew. A worker that holds it from an earlier master simply goes on.
+    pub(crate) fn issue(&self, ticket: Ticket) -> Result<()> {
+        self.commit(&Writes(vec![ticket.delete(), ticket.insert(self.repository().db.dialect(), self.job())]))
+    }
+
+    /// Removes the ticket that this lease is for, and the lease with it.
+    pub(crate) fn finish(&self, ticket: Ticket) -> Result<()> {
+        self.dissolve(Writes(vec![ticket.delete()]))
+    }
+
+    /// Tells the master that this ticket's worker has done what it can.
+    pub(crate) fn end(&self, ticket: Ticket, cause: &str) -> Result<()> {
+        let update =
+            sql!("UPDATE pitcher_ticket SET ending = ? WHERE name = ?", cause.to_owned(), ticket.to_string());
+        self.dissolve(Writes(vec![update]))
+    }
+}

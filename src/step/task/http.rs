@@ -1,0 +1,55 @@
+//! The `http` step: one request, built and judged as a gateway's is.
+
+use std::time::{Duration, Instant};
+
+use md5::{Digest, Md5};
+
+use super::{Step, StepRun};
+use crate::config::{Format, GatewaySettings, HttpCall, Method, Place};
+use crate::error::{Error, Result};
+use crate::gateway::{self, Judgement, Unbuilt, Verdict};
+use crate::message::{Message, Row};
+use crate::secret;
+
+const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Http(GatewaySettings);
+
+impl Http {
+    pub fn new(call: &HttpCall, timeout: Option<Duration>, place: &Place) -> Self {
+        let mut settings = GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), place);
+        (settings.method, settings.headers) = (call.method, call.headers.clone());
+        (settings.body, settings.success) = (call.body.clone(), call.success.clone());
+        if call.method == Some(Method::Get) {
+            settings.format = Format::Query;
+            settings.body.get_or_insert(crate::template::Document::Table(Vec::new()));
+        }
+        Self(settings)
+    }
+}
+
+impl Step for Http {
+    fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
+        let mut message = Message::new(Row::new([].into_iter().collect(), run.payload()), None);
+        // Every try at this step of this instance carries the same Idempotency-Key.
+        let identity = format!("{} {} {}", run.lease.repository().id(), run.instance_id, run.step.name);
+        message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
+        let gateway = gateway::build(&self.0, None)?;
+        let request = gateway
+            .request(&[&message])
+            .map_err(|(Unbuilt::Wrong(cause) | Unbuilt::NotNow(cause))| Error::Failed(cause))?;
+        let not_after = run.lease.permit().deadline(Instant::now()).ok_or(Error::LeaseLapsed)?;
+        let reply = gateway::send_once(&self.0, request, not_after)?;
+        let text: String =
+            secret::mask(&reply.text()).chars().filter(|character| *character != '\0').take(1000).collect();
+        run.context()
+            .extend([("status".to_owned(), reply.status.into()), ("response".to_owned(), text.into())]);
+        match gateway.judge(&reply, &[&message]) {
+            Judgement::All(Verdict::Sent) => Ok(()),
+            _ => Err(Error::Failed(format!(
+                "{:?} answered HTTP {}, which is not a success",
+                self.0.url, reply.status
+            ))),
+        }
+    }
+}

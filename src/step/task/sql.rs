@@ -1,0 +1,62 @@
+//! The `sql` step: statements in one transaction, with job parameters bound.
+
+use super::{Step, StepRun};
+use crate::db::{Connection, DatabaseUrl, Dialect, Role, Sql, Value, split_named};
+use crate::error::{Error, Result};
+use crate::repository::Parameter;
+
+pub(crate) struct Statements {
+    pub url: DatabaseUrl,
+    pub statements: Vec<String>,
+}
+
+impl Step for Statements {
+    fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
+        let name = self.url.to_string();
+        let mut connection =
+            Connection::open(&self.url, Role::Source(None)).map_err(|error| error.about(&name))?;
+        connection.run_until(&run.stop)?;
+        let rows = connection.transaction(run.lease.repository().lease(), |connection| {
+            let mut rows = 0;
+            for statement in &self.statements {
+                run.check()?;
+                rows += connection.execute(&bound(
+                    connection.dialect(),
+                    statement,
+                    run.parameters.as_slice(),
+                )?)?;
+            }
+            run.check().map(|()| rows)
+        });
+        // An interrupted statement reports that as a failure of its own.
+        run.counters().write = rows.map_err(|error| run.check().err().unwrap_or(error.about(&name)))?;
+        run.counters().commit += 1;
+        Ok(())
+    }
+}
+
+fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> Result<Sql<'a>> {
+    let ((pieces, tail), mut sql) = (split_named(statement), Sql::default());
+    for (text, name) in pieces {
+        let missing = || Error::Failed(format!("there is no parameter `{name}`"));
+        let Parameter { value, class, .. } =
+            parameters.iter().find(|parameter| parameter.name == name).ok_or_else(missing)?;
+        let kind = class.rsplit('.').next().unwrap_or_default();
+        sql.push(text).bind(match kind {
+            "Long" | "Integer" => value.parse().map_or(Value::Null, Value::Int),
+            "Double" => value.parse().map_or(Value::Null, Value::Real),
+            "Boolean" if dialect != Dialect::Postgres => Value::Int((value == "true").into()),
+            _ => value.into(),
+        });
+        // PostgreSQL does not convert bound text by itself.
+        sql.push(match (dialect, kind) {
+            (Dialect::Postgres, "Boolean") => "::boolean",
+            (Dialect::Postgres, "LocalDate") => "::date",
+            (Dialect::Postgres, "LocalTime") => "::time",
+            (Dialect::Postgres, "LocalDateTime") => "::timestamp",
+            _ => "",
+        });
+    }
+    sql.push(tail);
+    Ok(sql)
+}

@@ -1,0 +1,183 @@
+//! Jobs of steps, with no broker.
+
+use std::fs;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::hmac;
+
+use crate::support::*;
+
+on_every_database!(a_restart_runs_only_what_did_not_complete, sql_is_one_transaction_with_bound_parameters);
+
+/// A step that notes its name in the trace, and then runs `script`.
+pub fn step(name: &str, script: &str, more: &str) -> String {
+    format!("{{ name = '{name}', command = ['sh', '-c', 'echo {name} >>trace; {script}'], {more} }}")
+}
+
+pub fn flow_is(world: &World, steps: &[String]) {
+    world.set("jobs.flow", &format!("steps = [{}]", steps.join(", ")));
+}
+
+pub fn trace(world: &World) -> String {
+    fs::read_to_string(world.path("trace")).unwrap_or_default().replace('\n', " ").trim().to_owned()
+}
+
+pub fn touch(world: &World, name: &str) {
+    fs::write(world.path(name), "").unwrap();
+}
+
+/// Waits for the file `go`, with a lock that fails it if another copy is running.
+pub const WAITS: &str = r#"flock -n lock sh -c "until [ -e go ]; do sleep 0.05; done""#;
+
+fn a_restart_runs_only_what_did_not_complete(kind: Kind) {
+    let world = World::new(kind);
+    let fails = "echo the reason >&2; [ -e go ]";
+    flow_is(
+        &world,
+        &[
+            step("a", "", ""),
+            step("b", fails, "mode = 'async', retries = 1"),
+            step("c", "", ""),
+            step("z", "", "always = true"),
+        ],
+    );
+    assert_has(&world.run("run-job flow day=1", 1), &["b: `sh` ended with exit status: 1"]);
+    assert_has(&world.json("show 1").to_string(), &["the reason"]);
+    touch(&world, "go");
+    world.run("restart-failed flow", 0);
+    world.run("run-job flow day=1", 3);
+    assert_eq!(trace(&world), "a b b z b c z");
+    assert_eq!(world.executions(), ["FAILED", "COMPLETED"]);
+}
+
+fn sql_is_one_transaction_with_bound_parameters(kind: Kind) {
+    let world = World::new(kind);
+    let insert = "\"INSERT INTO send_request VALUES (:id, ':not', :text)\", 'INSERT INTO send_request (id) VALUES (1)'";
+    flow_is(&world, &[format!("{{ name = 'fill', url = '{}', sql = [{insert}] }}", world.source.url)]);
+    assert_has(&world.run("run-job flow id=2,long txet=x", 2), &["no parameter `text`"]);
+    world.run("run-job flow id=2,long text=';--", 0);
+    world.run("run-job flow id=3,long text=x", 1);
+    assert_eq!(world.source.rows("SELECT id, phone, msg FROM send_request WHERE id > 1"), ["2|:not|';--"]);
+    assert!(world.repository.has("BATCH_STEP_EXECUTION WHERE WRITE_COUNT = 2"));
+}
+
+#[test]
+fn a_detached_step_holds_up_only_the_end() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(
+        &world,
+        &[step("a", &format!("{WAITS}; [ -e mended ]"), "mode = 'detached'"), step("b", "touch go", "")],
+    );
+    world.run("run-job flow", 1);
+    touch(&world, "mended");
+    world.run("run-job flow", 0);
+    assert_eq!((trace(&world).matches('a').count(), trace(&world).matches('b').count()), (2, 1));
+    world.run("run-job flow", 0);
+    assert_eq!(world.repository.count("BATCH_JOB_INSTANCE"), 2);
+}
+
+#[test]
+fn an_argument_stays_text() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(&world, &["{ name = 'a', command = ['touch', '{{ name }}'] }".to_owned()]);
+    world.run("run-job flow name=$(id);*", 0);
+    assert!(world.path("$(id);*").exists());
+}
+
+#[test]
+fn a_timeout_ends_the_whole_group_and_start_limit_ends_the_tries() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(&world, &[step("a", &format!("{WAITS} & wait"), "timeout = '1s', start_limit = 2")]);
+    (0..2).for_each(|_| assert_has(&world.run("run-job flow", 1), &["longer than its timeout"]));
+    assert_has(&world.run("run-job flow", 1), &["start_limit of 2"]);
+    assert_eq!(trace(&world), "a a");
+}
+
+#[test]
+fn a_command_never_runs_beside_its_restart() {
+    for signal in [Signal::SIGKILL, Signal::SIGTERM] {
+        let world = World::new(Kind::Sqlite);
+        flow_is(&world, &[step("a", "", ""), step("b", WAITS, "")]);
+        let first = world.spawn("run-job flow");
+        until("it holds the lock", || world.path("lock").exists());
+        world.run("run-job flow", 4);
+        first.signal(signal);
+        let mut second = world.spawn("run-job flow");
+        until("it runs again", || trace(&world) == "a b b");
+        sleep_ms(200);
+        touch(&world, "go");
+        second.exits(0);
+        assert_eq!(
+            world.executions(),
+            [if signal == Signal::SIGKILL { "FAILED" } else { "STOPPED" }, "COMPLETED"]
+        );
+    }
+}
+
+#[test]
+fn a_webhook_is_signed_and_repeated_under_one_id() {
+    let (world, key) = (World::new(Kind::Sqlite), [7; 32]);
+    flow_is(&world, &[step("a", "false", "")]);
+    let secret = BASE64_STANDARD.encode(key);
+    world.set(
+        "jobs.flow",
+        &format!("on_failure = {{ webhook = '{}', secret = 'whsec_{secret}' }}", world.gateway.url()),
+    );
+    let calls = Dial::default();
+    world.gateway.answer(move |_| Answer::status(if calls.add(1) == 1 { 500 } else { 200 }));
+    world.run("run-job flow", 1);
+    let [first, second] = &world.gateway.requests()[..] else { panic!("not two calls") };
+    assert_eq!(first.headers["webhook-id"], second.headers["webhook-id"]);
+    let signed =
+        format!("{}.{}.{}", second.headers["webhook-id"], second.headers["webhook-timestamp"], second.body);
+    let signature =
+        BASE64_STANDARD.encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), signed.as_bytes()));
+    assert_eq!(second.headers["webhook-signature"], format!("v1,{signature}"));
+    assert_eq!(second.json()["type"], "job.failed");
+}
+
+#[test]
+fn serve_restarts_a_failed_job_only_when_told_to() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(&world, &[step("a", "[ -e go ]", "")]);
+    world.set("jobs.flow", "schedule = '* * * * * *'\nparams = { day = 'always the same' }");
+    let mut daemon = world.serve();
+    daemon.await_log("FAILED");
+    touch(&world, "go");
+    sleep_ms(2500);
+    daemon.stop();
+    assert_eq!(world.executions(), ["FAILED"]);
+    world.set("jobs.flow", "restart = 'auto'");
+    world.serve().await_log("COMPLETED (execution 2)");
+    assert_eq!(trace(&world), "a a");
+}
+
+#[test]
+fn a_job_step_waits_for_a_relay_that_a_daemon_holds() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(&world, &["{ name = 'send', job = 'pitch' }".to_owned()]);
+    let (gate, _daemon) = (world.gateway.stall(), world.serve());
+    world.insert(1..=5);
+    let mut run = world.spawn("run-job flow");
+    sleep_ms(2000);
+    assert!(run.is_running());
+    gate.set(1);
+    run.exits(0);
+    world.gateway.assert_once(1..=5);
+}
+
+#[test]
+fn a_wrong_job_is_refused() {
+    for (steps, cause) in [
+        ("{ name = 'a', job = 'flow' }", "loop: flow -> flow"),
+        ("{ name = 'a', job = 'pich' }", "pitch"),
+        ("{ name = 'a' }", "exactly one of"),
+        ("{ name = 'a', job = 'pitch' }, { name = 'a', job = 'pitch' }", "`name` of its own"),
+        ("{ name = 'a', sql = 'SELECT {{ day }}' }", "Write :name"),
+        ("{ name = 'a', comand = ['true'] }", "command"),
+    ] {
+        let world = World::new(Kind::Sqlite);
+        flow_is(&world, &[steps.to_owned()]);
+        assert_has(&world.run("run-job flow", 2), &[cause, "pitcher.toml, line"]);
+    }
+}
