@@ -31,6 +31,10 @@ struct Phone {
 }
 
 /// A number with no `+` is Korean. One of another country stays in E.164 form.
+pub(crate) fn e164(text: &str) -> Option<String> {
+    phone(&text.into()).ok().map(|phone| phone.e164)
+}
+
 fn phone(value: &Value) -> Result<Phone, Error> {
     let text: String = text_of(value).nfkc().collect();
     // A number that went through a spreadsheet or a float column.

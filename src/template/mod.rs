@@ -13,6 +13,7 @@ use serde::Deserialize;
 
 pub(crate) use document::Document;
 pub(crate) use fields::{Fields, Variables};
+pub(crate) use filters::e164;
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
@@ -37,16 +38,28 @@ fn describe(error: &minijinja::Error) -> String {
     }
 }
 
-fn without_globals(names: impl IntoIterator<Item = String>) -> BTreeSet<String> {
-    let is_global = |name: &str| ENVIRONMENT.globals().any(|(global, _)| global == name);
-    names.into_iter().filter(|name| !is_global(name)).collect()
+fn instructions<'a>(template: &'a minijinja::Template<'a, 'a>) -> impl Iterator<Item = &'a Instruction<'a>> {
+    (0..).map_while(|place| get_compiled_template(template).instructions.get(place))
+}
+
+/// minijinja's own list misses what is sliced, as in `msg[:80]`.
+fn variables_of(template: &minijinja::Template<'_, '_>) -> BTreeSet<String> {
+    let (mut names, mut locals) = (BTreeSet::from_iter(template.undeclared_variables(false)), vec!["loop"]);
+    for instruction in instructions(template) {
+        match instruction {
+            Instruction::StoreLocal(name) => locals.push(name),
+            Instruction::Lookup(name) if !locals.contains(name) => _ = names.insert((*name).to_owned()),
+            _ => {}
+        }
+    }
+    names.retain(|name| ENVIRONMENT.globals().all(|(global, _)| global != name));
+    names
 }
 
 /// minijinja looks filters up only when it runs them, so a misspelt one would reject every row.
 fn refuse_unknown_calls(template: &minijinja::Template<'_, '_>) -> Result<(), String> {
-    let instructions = &get_compiled_template(template).instructions;
     let mut state = ENVIRONMENT.empty_state();
-    for instruction in (0..).map_while(|place| instructions.get(place)) {
+    for instruction in instructions(template) {
         let (name, failure) = match instruction {
             Instruction::ApplyFilter(name, ..) => (name, state.apply_filter(name, &[]).err()),
             Instruction::PerformTest(name, ..) => (name, state.perform_test(name, &[]).err()),
@@ -93,7 +106,7 @@ impl TryFrom<String> for Template {
         environment.add_template_owned("", source.clone()).map_err(invalid)?;
         let compiled = environment.get_template("").map_err(invalid)?;
         refuse_unknown_calls(&compiled)?;
-        let variables = without_globals(compiled.undeclared_variables(false));
+        let variables = variables_of(&compiled);
         let inside = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
         let form = match inside.map(str::trim).filter(|name| variables.contains(*name)) {
             Some(name) => Form::Variable(name.to_owned()),
@@ -123,7 +136,8 @@ impl Template {
             Form::Constant => true,
             Form::Variable(name) => paths.contains(&name.as_str()),
             Form::General(environment) => environment.get_template("").is_ok_and(|template| {
-                template.undeclared_variables(true).iter().all(|path| paths.contains(&path.as_str()))
+                !instructions(&template).any(|instruction| matches!(instruction, Instruction::Slice))
+                    && template.undeclared_variables(true).iter().all(|path| paths.contains(&path.as_str()))
             }),
         }
     }
@@ -152,14 +166,15 @@ impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(source: String) -> Result<Self, String> {
-        if let Ok(template) = ENVIRONMENT.template_from_str(&format!("{{{{ {source} }}}}")) {
-            refuse_unknown_calls(&template)?;
-        }
-        let expression = ENVIRONMENT.compile_expression_owned(source).map_err(|error| {
+        let invalid = |error| {
             let example = "A rule looks like \"body.code == '0000'\", with no braces";
             format!("not a valid rule: {}. {example}", describe(&error))
-        })?;
-        let variables = without_globals(expression.undeclared_variables(false));
+        };
+        let as_template = format!("{{{{ {source} }}}}");
+        let expression = ENVIRONMENT.compile_expression_owned(source).map_err(invalid)?;
+        let template = ENVIRONMENT.template_from_str(&as_template).map_err(invalid)?;
+        refuse_unknown_calls(&template)?;
+        let variables = variables_of(&template);
         Ok(Self { expression: Arc::new(expression), variables })
     }
 }

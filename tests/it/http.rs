@@ -240,3 +240,17 @@ fn https_checks_the_certificate() {
     world.run("run-job pitch", 0);
     gateway.assert_once(1..=50);
 }
+
+#[test]
+fn a_slice_sees_its_column_and_its_reply() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("body = { a = '{{ msg[:4] }}', b = '{% set phone = phone[-2:] %}{{ phone }}' }");
+    world.gateway_is("success = \"body.code[:1] == '2'\"");
+    world.gateway.answer_all(Answer::ok().body(r#"{"code":"2000"}"#));
+    world.insert([7]);
+    world.run("run-job pitch", 0);
+    assert_eq!(world.gateway.requests()[0].body, r#"{"a":"code","b":"07"}"#);
+    assert_eq!(world.results(), ["SENT|1"]);
+    world.gateway_is("body = { a = '{{ mgs[:4] }}' }");
+    assert_has(&world.run("run-job pitch", 2), &["no column `mgs`"]);
+}
