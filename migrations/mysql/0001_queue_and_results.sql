@@ -16,7 +16,14 @@ CREATE TABLE IF NOT EXISTS pitcher_node (
   pid BIGINT NOT NULL,
   seen_ms BIGINT NOT NULL,
   expires_ms BIGINT NOT NULL,
+  polled_ms BIGINT NOT NULL,
   PRIMARY KEY (job_name, node_id)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- The relays that an operator has paused.
+CREATE TABLE IF NOT EXISTS pitcher_pause (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  paused_ms BIGINT NOT NULL
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
 -- The time up to which each schedule has been served.

@@ -16,7 +16,14 @@ CREATE TABLE IF NOT EXISTS pitcher_node (
   pid INTEGER NOT NULL,
   seen_ms INTEGER NOT NULL,
   expires_ms INTEGER NOT NULL,
+  polled_ms INTEGER NOT NULL,
   PRIMARY KEY (job_name, node_id)
+);
+
+-- The relays that an operator has paused.
+CREATE TABLE IF NOT EXISTS pitcher_pause (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  paused_ms INTEGER NOT NULL
 );
 
 -- The time up to which each schedule has been served.

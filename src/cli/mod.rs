@@ -2,20 +2,23 @@
 
 mod demo;
 mod history;
+mod operate;
 mod run;
+mod setup;
 
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use indicatif::ProgressBar;
 
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::job::Pitcher;
-use crate::repository::{BatchStatus, ExecutionFilter, Parameter, Parameters};
+use crate::job::{Pitcher, Search};
+use crate::repository::{self, BatchStatus, ExecutionFilter, Flavour, Parameter, Parameters};
 use crate::{logs, secret};
 
 const EXIT_CODES: &str = "\
@@ -59,6 +62,9 @@ enum Command {
         /// Follow a job of steps that is handed to the workers, until it ends
         #[arg(long)]
         wait: bool,
+        /// Print the first ten requests with their secrets masked, and send nothing
+        #[arg(long, conflicts_with_all = ["wait", "json", "parameters"])]
+        dry_run: bool,
         #[command(flatten)]
         output: Output,
     },
@@ -73,6 +79,42 @@ enum Command {
     Serve,
     /// Take steps and messages from the broker until stopped
     Worker,
+    /// Show each job's master, backlog, rate and troubles
+    #[command(after_help = "Example, for a monitor:\n  pitcher status --check --max-age 60s")]
+    Status {
+        /// Only this job
+        job: Option<String>,
+        /// Exit 1 if a job has a trouble
+        #[arg(long)]
+        check: bool,
+        /// How long a message may wait, and how late a poll may be
+        #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
+        max_age: Duration,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Find messages in the source, the queue and the results, and say what became of them
+    #[command(
+        after_help = "Examples:\n  pitcher messages --to 010-0000-0001 --since 2h\n  pitcher messages --status rejected"
+    )]
+    Messages {
+        /// Only this job
+        job: Option<String>,
+        #[command(flatten)]
+        search: Search,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Have every node stop sending a relay's messages, until `resume`
+    Pause {
+        /// A relay in the config
+        job: String,
+    },
+    /// End a pause
+    Resume {
+        /// A relay in the config
+        job: String,
+    },
     /// List executions, the newest first
     Executions {
         /// Only this job
@@ -92,6 +134,38 @@ enum Command {
         id: i64,
         #[command(flatten)]
         output: Output,
+    },
+    /// Give up a failed execution of a job of steps, so that its instance never runs again
+    Abandon {
+        /// An id from `executions`
+        id: i64,
+    },
+    /// Write a first config from a real table
+    #[command(
+        after_help = "Example:\n  pitcher init --source postgres://app@db/legacy --table send_request --gateway https://gateway.example/send"
+    )]
+    Init {
+        /// The database that holds the table
+        #[arg(long, value_name = "URL")]
+        source: String,
+        /// The table whose rows are sent
+        #[arg(long)]
+        table: String,
+        /// Where each row is posted
+        #[arg(long, value_name = "URL")]
+        gateway: String,
+    },
+    /// Try the config against the real databases, and send nothing
+    Check,
+    /// Print the script that makes a new repository, for `migrate = false`
+    Schema {
+        /// The kind of database
+        database: Flavour,
+    },
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
     /// Print a PostgreSQL trigger that wakes `serve` as soon as a row is committed
     Trigger {
@@ -147,7 +221,8 @@ fn execute(arguments: Arguments) -> Result<()> {
         Ok::<_, Error>(Pitcher::new(config))
     };
     match arguments.command {
-        Command::RunJob { job, parameters, wait, output } => {
+        Command::RunJob { job, dry_run: true, .. } => setup::dry_run(&load()?, &job),
+        Command::RunJob { job, parameters, wait, output, .. } => {
             run::run_job(load()?, &job, &Parameters::new(parameters)?, wait, output)
         }
         Command::RestartFailed { job, output } => run::restart_failed(load()?, job, output),
@@ -157,6 +232,25 @@ fn execute(arguments: Arguments) -> Result<()> {
             let filter =
                 ExecutionFilter { job, status, limit: Some(limit as usize), ..ExecutionFilter::default() };
             history::list(&load()?, &filter, output)
+        }
+        Command::Status { job, check, max_age, output } => {
+            operate::status(&load()?, job, check, max_age, output)
+        }
+        Command::Messages { job, search, output } => operate::messages(&load()?, job, &search, output),
+        Command::Pause { job } => operate::pause(&load()?, &job, true),
+        Command::Resume { job } => operate::pause(&load()?, &job, false),
+        Command::Init { source, table, gateway } => setup::init(&arguments.config, &source, &table, &gateway),
+        Command::Abandon { id } => load()?.abandon(id).map(|()| say(&format!("execution {id} is abandoned"))),
+        Command::Check => setup::check(&load()?),
+        Command::Schema { database } => {
+            say(&repository::ddl(database));
+            Ok(())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "pitcher", &mut script);
+            say(&String::from_utf8_lossy(&script));
+            Ok(())
         }
         Command::Show { id, output } => history::show(&load()?, id, output),
         Command::Trigger { job } => load()?.notify_trigger(&job).map(|sql| say(sql.trim_end())),

@@ -144,6 +144,14 @@ impl FlowSettings {
         if self.schedule.is_none() {
             place.refuse("misfire", "it applies only to a job with a `schedule`")?;
         }
+        if self.schedule.is_some()
+            && !self.params.is_empty()
+            && self.params.values().all(|value| value.variables().is_empty())
+        {
+            return Err(place
+                .child("params")
+                .error("they never change, so only the first fire would run. Use `today` or `yesterday`"));
+        }
         let known = Self::CLOCK_VARIABLES;
         if let Some(wrong) =
             self.params.values().flat_map(Template::variables).find(|name| !known.contains(&name.as_str()))

@@ -81,11 +81,12 @@ pub(crate) struct RepositorySettings {
     pub url: DatabaseUrl,
     #[serde(deserialize_with = "values::duration::<1000, _>")]
     pub lease: Duration,
+    pub migrate: bool,
 }
 
 impl Default for RepositorySettings {
     fn default() -> Self {
-        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10) }
+        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10), migrate: true }
     }
 }
 

@@ -120,6 +120,11 @@ impl Dispatcher {
     }
 
     /// The most messages in a request. A batch holds no more than a second of `rate`.
+    /// How long `rate` keeps the next request waiting.
+    pub fn until_next_slot(&self) -> Duration {
+        self.0.state.lock().next_slot.saturating_duration_since(Instant::now())
+    }
+
     pub(super) fn batch(&self) -> usize {
         self.settings().batch.min(self.settings().rate.map_or(usize::MAX, |rate| rate.ceil() as usize))
     }

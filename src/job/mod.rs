@@ -8,6 +8,7 @@
 mod alarm;
 mod engine;
 mod flow;
+mod inspect;
 mod intake;
 mod launch;
 mod pacing;
@@ -28,6 +29,7 @@ use parking_lot::Mutex;
 
 use self::flow::FlowRun;
 pub use self::flow::{Finish, Flow, StepSpec};
+pub(crate) use self::inspect::{JobStatus, Search, Sighting};
 use self::launch::Launch;
 pub use self::summary::Summary;
 use self::supervisor::{Goal, Supervisor};
@@ -36,7 +38,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::gateway::{Dispatcher, Gateway};
 use crate::message::Key;
-use crate::repository::{Origin, Parameters, Repository};
+use crate::repository::{ExecutionFilter, Origin, Parameters, Repository};
 use crate::source::{Scan, Source, Table};
 use crate::step::Relay;
 use crate::stop::{Patience, Stop};
@@ -60,6 +62,8 @@ impl Meter {
 pub struct Pitcher {
     config: Arc<Config>,
     stop: Stop,
+    /// For a sub-job, whose `stop` is its parent's step's: that of the process.
+    outer_stop: Option<Stop>,
     meter: Option<Meter>,
     own_sources: HashMap<String, Arc<dyn Source>>,
     own_gateways: HashMap<String, Arc<dyn Gateway>>,
@@ -75,6 +79,7 @@ impl Pitcher {
         Self {
             config: Arc::new(config),
             stop: Stop::default(),
+            outer_stop: None,
             meter: None,
             own_sources: HashMap::new(),
             own_gateways: HashMap::new(),
@@ -128,7 +133,7 @@ impl Pitcher {
         }
         let mut relay = self.relay(self.config.job(job)?, &self.one_shot())?;
         let repository = self.repository()?;
-        self.connect_workers(&mut relay, &repository)?;
+        self.attach(&mut relay, &repository)?;
         if !parameters.as_slice().is_empty() {
             launch::refuse_if_complete(&repository, job, parameters)?;
         }
@@ -158,8 +163,18 @@ impl Pitcher {
             return Ok(Summary::new(job));
         }
         let mut relay = self.relay(settings, &self.one_shot())?;
-        self.connect_workers(&mut relay, &repository)?;
+        self.attach(&mut relay, &repository)?;
         tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Restart))
+    }
+
+    /// Gives up a failed or stopped execution of a job of steps. Its instance never runs again.
+    pub fn abandon(&self, execution_id: i64) -> Result<()> {
+        let repository = self.repository()?;
+        let filter = ExecutionFilter { id: Some(execution_id), ..ExecutionFilter::default() };
+        let flow = repository.executions(&filter)?.pop().and_then(|found| self.config.flows.get(&found.job));
+        let wrong =
+            || Error::Usage(format!("{execution_id} is not an execution of a job of steps in this config"));
+        FlowRun::new(self, flow.ok_or_else(wrong)?, &repository)?.abandon(execution_id)
     }
 
     /// Takes steps and messages from the broker until a stop.
@@ -169,7 +184,12 @@ impl Pitcher {
 
     /// The same jobs, under a stop of their own.
     fn until(&self, stop: Stop) -> Self {
-        Self { stop, ..self.clone() }
+        Self { stop, outer_stop: self.outer_stop.clone().or(Some(self.stop.clone())), ..self.clone() }
+    }
+
+    /// Whether this is a sub-job that was told to stop, in a process that goes on.
+    fn is_cut_short(&self) -> bool {
+        self.stop.is_requested() && self.outer_stop.as_ref().is_some_and(|outer| !outer.is_requested())
     }
 
     /// Whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
@@ -184,14 +204,13 @@ impl Pitcher {
                 backlog.insert((relay, last))
             }
         };
-        let outside_window = matches!(settings.window_now(), Some(Err(_)));
         let scan = Scan {
             after: None,
             through: last.as_ref(),
             rows: 1,
             bytes: 1,
             urgent: None,
-            outside_window,
+            outside_window: false,
             is_held: &|_| false,
         };
         Ok(last.is_none() || relay.source.read(&scan)?.rows.is_empty())

@@ -65,14 +65,12 @@ fn serve_job(pitcher: &Pitcher, repository: &Repository, name: &str, patience: &
         };
         let result = match pitcher.config.flows.get(name) {
             // Only the schedule is held, so that the job can still be run and restarted by hand.
-            Some(flow) => {
-                tenure::stand_by(repository, &format!("@schedule-{name}"), name, stop).and_then(|lease| {
-                    started();
-                    tenure::hold(&lease, |lease| lead_flow(&FlowRun::new(pitcher, flow, repository)?, lease))
-                })
-            }
+            Some(flow) => tenure::stand_by(repository, &schedule_lease(name), name, stop).and_then(|lease| {
+                started();
+                tenure::hold(&lease, |lease| lead_flow(&FlowRun::new(pitcher, flow, repository)?, lease))
+            }),
             None => pitcher.relay(pitcher.config.job(name)?, patience).and_then(|mut relay| {
-                pitcher.connect_workers(&mut relay, repository)?;
+                pitcher.attach(&mut relay, repository)?;
                 tenure::hold(&tenure::stand_by(repository, name, name, stop)?, |lease| {
                     relay.source.claim(&lease.owner())?;
                     started();
@@ -94,6 +92,10 @@ fn serve_job(pitcher: &Pitcher, repository: &Repository, name: &str, patience: &
         }
     }
     Ok(())
+}
+
+pub(super) fn schedule_lease(job: &str) -> String {
+    format!("@schedule-{job}")
 }
 
 /// A flag, and what raises it and wakes this thread.

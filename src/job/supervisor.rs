@@ -76,6 +76,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     /// A cycle that fails is in the summary. An error means that this master cannot go on.
     pub fn run(relay: &Relay, lease: &Lease, goal: Goal<'_>) -> Result<Summary> {
         let (started, reader) = (Instant::now(), Reader::default());
+        lease.node().note_poll();
+        if relay.paused.load(Ordering::SeqCst) {
+            log::warn!("{0}: it is paused, and sends nothing until `pitcher resume {0}`", lease.job());
+        }
         let (policy, trigger, bell) = match goal {
             Goal::Drain => (Policy::Due, Trigger::Pass { through: None }, None),
             Goal::Restart => (Policy::All, Trigger::Done, None),
@@ -139,6 +143,13 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             {
                 // A one-shot command does not wait out an outage.
                 break;
+            }
+            if self.relay.is_halted() {
+                if bell.is_none() {
+                    break;
+                }
+                stop.park(TICK * 20);
+                continue;
             }
             if self.start_restart()? | self.start_new(true)? | self.start_new(false)? {
                 continue;
@@ -219,11 +230,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
         let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for };
-        match if has_room {
+        let found = if has_room {
             trigger.look(self.relay, self.lease, self.reader, want)?
         } else {
             Found::QueueFull
-        } {
+        };
+        if !matches!(found, Found::QueueFull) {
+            self.lease.node().note_poll();
+        }
+        match found {
             Found::Work(launch, polled) => {
                 pacing.started(polled.as_deref());
                 self.start(launch, polled)?;
@@ -315,7 +330,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         match result {
             Err(error) if serving || self.summary.cycles.is_empty() => return Err(error),
             Err(error) => self.summary.fail(error),
-            Ok(()) if self.relay.patience.stop.is_requested() => return Ok(self.summary),
+            Ok(()) if self.relay.is_halted() => return Ok(self.summary),
             Ok(()) => {}
         }
         if let count @ 1.. = self.restarts.failed() {

@@ -30,6 +30,7 @@ impl Pitcher {
         Ok(Relay {
             outlets: Outlets::new(job, self.outlets(job, &columns)?),
             broker: None,
+            paused: Arc::default(),
             settings: job.clone(),
             source,
             traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
@@ -77,7 +78,9 @@ impl Pitcher {
         Ok(Outlet { gateway: self.gateway(settings)?, dispatcher })
     }
 
-    pub(super) fn connect_workers(&self, relay: &mut Relay, repository: &Repository) -> Result<()> {
+    /// Readies `relay` for sending: it then follows pauses, and reaches its workers.
+    pub(super) fn attach(&self, relay: &mut Relay, repository: &Repository) -> Result<()> {
+        relay.paused = repository.watch_pause(&relay.settings.name)?;
         if relay.settings.queue == Queue::Broker {
             relay.broker = self.broker(repository)?;
         }

@@ -145,7 +145,9 @@ impl<'a> Worker<'a> {
         if let Some(known) = self.relays.lock().get(job) {
             return Ok(known.clone());
         }
-        let relay = Arc::new(self.pitcher.relay(self.pitcher.config.job(job)?, &self.patience)?);
+        let mut relay = self.pitcher.relay(self.pitcher.config.job(job)?, &self.patience)?;
+        self.pitcher.attach(&mut relay, &self.repository)?;
+        let relay = Arc::new(relay);
         self.relays.lock().insert(job.to_owned(), relay.clone());
         Ok(relay)
     }
@@ -169,9 +171,14 @@ impl<'a> Worker<'a> {
                 .map(|outlet| outlet.name())
                 .collect();
             rated.sort_unstable();
-            match self.alone_on(&rated, lease, &mut || {
-                Dispatch.run(&mut cycle, &mut engine::new_step(&[], "dispatch", 0))
-            }) {
+            let mut send = || {
+                let result = Dispatch.run(&mut cycle, &mut engine::new_step(&[], "dispatch", 0));
+                // The next worker does not know when this one last sent.
+                let rest = relay.outlets.all.iter().map(|outlet| outlet.dispatcher.until_next_slot()).max();
+                thread::sleep(rest.unwrap_or_default());
+                result
+            };
+            match self.alone_on(&rated, lease, &mut send) {
                 Ok(()) => lease.end(ticket, ""),
                 Err(cause @ (Error::Unavailable(_) | Error::Failed(_) | Error::OutsideWindow(_))) => {
                     lease.end(ticket, &crate::secret::mask(&cause.to_string()))

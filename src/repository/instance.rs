@@ -118,7 +118,8 @@ impl Repository {
 }
 
 /// Names every origin, so that the index on these three columns is used.
-const OPEN: &str = "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms IS NULL";
+pub(super) const OPEN: &str =
+    "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms IS NULL";
 
 fn read_instance(row: &Record) -> Result<Instance> {
     let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);

@@ -9,7 +9,9 @@ mod ids;
 mod instance;
 mod lease;
 mod node;
+mod overview;
 mod parameters;
+mod pause;
 mod prune;
 mod queue;
 mod receipt;
@@ -17,6 +19,7 @@ mod record;
 mod result;
 mod schedule;
 mod schema;
+mod search;
 mod ticket;
 
 use std::time::Duration;
@@ -27,9 +30,12 @@ pub(crate) use ids::Counter;
 pub(crate) use instance::{Instance, OpenInstance, Origin, Retry};
 pub(crate) use lease::{Bid, Lease};
 pub(crate) use node::Node;
+pub(crate) use overview::Overview;
 pub use parameters::{Parameter, Parameters};
 pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
+pub(crate) use schema::{Flavour, ddl};
+pub(crate) use search::ResultFilter;
 pub(crate) use ticket::{Ticket, TicketState};
 
 use crate::config::RepositorySettings;
@@ -60,7 +66,7 @@ impl Repository {
     /// Connects, and creates or upgrades the tables.
     pub(crate) fn open(settings: &RepositorySettings, patience: &Patience) -> Result<Self> {
         let db = Database::new(&settings.url, Role::Repository, patience);
-        let schema = db.run(schema::prepare)?;
+        let schema = db.run(|connection| schema::prepare(connection, settings.migrate))?;
         Ok(Self { reserved: db.reserved(), db, schema, lease: settings.lease })
     }
 }

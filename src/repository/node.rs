@@ -1,7 +1,9 @@
 //! The processes that serve a repository, and their heartbeats.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::db::{Connection, sql};
@@ -13,12 +15,18 @@ pub(crate) struct Node {
     pub id: String,
     pub host: String,
     pub pid: u32,
+    polled: Arc<Mutex<Option<Instant>>>,
 }
 
 impl Node {
     pub fn this_process() -> Self {
         let host = gethostname::gethostname().to_string_lossy().into_owned();
-        Self { id: Uuid::new_v4().to_string(), host, pid: std::process::id() }
+        Self { id: Uuid::new_v4().to_string(), host, pid: std::process::id(), polled: Arc::default() }
+    }
+
+    /// The next heartbeat tells the repository.
+    pub fn note_poll(&self) {
+        *self.polled.lock() = Some(Instant::now());
     }
 
     /// Says that this node is alive in `role`, and will say so again within `valid_for`.
@@ -30,14 +38,15 @@ impl Node {
         valid_for: Duration,
     ) -> Result<()> {
         let (now, millis) = (connection.dialect().now_millis(), valid_for.as_millis() as i64);
+        let polled = self.polled.lock().map_or(0, |at| at.elapsed().as_millis() as i64);
         let update = format!(
-            "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ? \
+            "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ? \
              WHERE job_name = ? AND node_id = ?"
         );
-        if connection.execute(&sql!(update, role, millis, job, &self.id))? == 0 {
+        if connection.execute(&sql!(update, role, millis, polled, job, &self.id))? == 0 {
             let insert = format!(
-                "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms) \
-                 VALUES (?, ?, ?, ?, ?, {now}, {now} + ?)"
+                "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms) \
+                 VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now})"
             );
             connection.execute(&sql!(insert, job, &self.id, role, &self.host, self.pid, millis))?;
         }

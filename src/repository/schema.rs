@@ -37,10 +37,39 @@ fn migrations(dialect: Dialect) -> [&'static str; 1] {
     [script!(dialect, "0001_queue_and_results.sql")]
 }
 
-pub(super) fn prepare(connection: &mut Connection) -> Result<Schema> {
+/// MariaDB differs from MySQL in having sequences.
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Flavour {
+    Sqlite,
+    Postgres,
+    Mysql,
+    Mariadb,
+}
+
+fn spring_batch(flavour: Flavour) -> (Dialect, String) {
+    let (dialect, counters) = match flavour {
+        Flavour::Sqlite => (Dialect::Sqlite, ""),
+        Flavour::Postgres => (Dialect::Postgres, ""),
+        Flavour::Mysql => (Dialect::Mysql, include_str!("../../migrations/mysql/counters_mysql.sql")),
+        Flavour::Mariadb => (Dialect::Mysql, include_str!("../../migrations/mysql/counters_mariadb.sql")),
+    };
+    (dialect, [script!(dialect, "spring_batch.sql"), counters].concat())
+}
+
+/// The script that makes a new repository.
+pub(crate) fn ddl(flavour: Flavour) -> String {
+    let (dialect, spring_batch) = spring_batch(flavour);
+    let (own, id) = (migrations(dialect), Uuid::new_v4());
+    format!("{spring_batch}\n{}\nINSERT INTO pitcher_schema VALUES ({}, '{id}');", own.join("\n"), own.len())
+}
+
+pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<Schema> {
     let latest = migrations(connection.dialect()).len();
     let mut found = Found::read(connection)?;
     if found.version < latest {
+        if !may_migrate {
+            return Err(Error::Usage("it lacks pitcher's tables, and `migrate` is false. Run the script that `pitcher schema` prints".to_owned()));
+        }
         found = under_lock(connection, |connection| {
             migrate(connection)?;
             Found::read(connection)
@@ -104,14 +133,15 @@ fn migrate(connection: &mut Connection) -> Result<()> {
     let (dialect, found) = (connection.dialect(), Found::read(connection)?);
     // This counter is made last, so with it Spring's schema is whole.
     if !found.has("batch_step_execution_seq") {
-        connection.script(script!(dialect, "spring_batch.sql"))?;
-        if dialect == Dialect::Mysql {
-            let mariadb = connection.number(&sql!("SELECT VERSION() LIKE '%MariaDB%'"))? == 1;
-            connection.script(match mariadb {
-                true => include_str!("../../migrations/mysql/counters_mariadb.sql"),
-                false => include_str!("../../migrations/mysql/counters_mysql.sql"),
-            })?;
-        }
+        let flavour = match dialect {
+            Dialect::Sqlite => Flavour::Sqlite,
+            Dialect::Postgres => Flavour::Postgres,
+            Dialect::Mysql if connection.number(&sql!("SELECT VERSION() LIKE '%MariaDB%'"))? == 1 => {
+                Flavour::Mariadb
+            }
+            Dialect::Mysql => Flavour::Mysql,
+        };
+        connection.script(&spring_batch(flavour).1)?;
     }
     for (done, migration) in migrations(dialect).into_iter().enumerate().skip(found.version) {
         connection.script(migration)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::{Order, Outlets, Reader};
@@ -30,6 +30,14 @@ pub(crate) struct Relay {
     pub patience: Patience,
     /// How many messages have ended, for a progress bar.
     pub ended: Arc<AtomicU64>,
+    pub paused: Arc<AtomicBool>,
+}
+
+impl Relay {
+    /// Whether no further request may start, because of a stop or a pause.
+    pub fn is_halted(&self) -> bool {
+        self.patience.stop.is_requested() || self.paused.load(Ordering::SeqCst)
+    }
 }
 
 /// What one execution did.

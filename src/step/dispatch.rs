@@ -151,7 +151,7 @@ impl Run<'_, '_> {
     /// Keeps the lanes fed and fresh. An error is the reason to start no further request.
     fn advance(&mut self, waiting: usize) -> Result<()> {
         let (relay, lease) = (self.cycle.relay, self.cycle.lease);
-        if relay.patience.stop.is_requested() {
+        if relay.is_halted() {
             return Err(Error::Stopped);
         }
         lease.check()?;

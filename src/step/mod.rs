@@ -26,7 +26,7 @@ pub(crate) use cycle::{Cycle, Relay, Tally};
 pub(crate) use dispatch::Dispatch;
 pub(crate) use order::Order;
 pub(crate) use outlets::{Outlet, Outlets};
-pub(crate) use reader::{Reader, Room, Want};
+pub(crate) use reader::{Reader, Room, Waiting, Want};
 
 use crate::error::Result;
 use crate::repository::{StepExecution, Writes};

@@ -62,6 +62,7 @@ struct State {
     /// Of the last rows read. It keeps a page of large rows from being mostly thrown away.
     row_size: Option<usize>,
     stranded: Option<String>,
+    ignores_window: bool,
 }
 
 #[derive(Default)]
@@ -193,7 +194,7 @@ impl State {
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
         let Want { room, urgent, through, not_for } = want;
-        let outside_window = matches!(relay.settings.window_now(), Some(Err(_)));
+        let outside_window = !self.ignores_window && matches!(relay.settings.window_now(), Some(Err(_)));
         let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
         while messages.len() < room.rows && size < room.bytes {
             let (wanted, bytes) = (room.rows - messages.len(), room.bytes - size);
@@ -247,6 +248,39 @@ impl State {
             }
         }
         Ok(after)
+    }
+}
+
+/// The messages that the waiting rows would make, for looking at. It holds no key.
+pub(crate) struct Waiting<'a> {
+    relay: &'a Relay,
+    state: State,
+    page: std::vec::IntoIter<Message>,
+    /// Where the next page starts, if there is one.
+    next: Option<Option<Key>>,
+}
+
+impl<'a> Waiting<'a> {
+    pub fn new(relay: &'a Relay) -> Self {
+        let state = State { ignores_window: true, ..State::default() };
+        Self { relay, state, page: Default::default(), next: Some(None) }
+    }
+}
+
+impl Iterator for Waiting<'_> {
+    type Item = Result<Message>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.page.len() == 0 {
+            let want =
+                Want { room: Room { rows: 2000, bytes: 4 << 20 }, urgent: None, through: None, not_for: &[] };
+            let mut page = Vec::new();
+            match self.state.scan(self.relay, self.next.take()?, want, &mut page) {
+                Ok(after) => (self.next, self.page) = (after.map(Some), page.into_iter()),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        self.page.next().map(Ok)
     }
 }
 

@@ -71,7 +71,7 @@ impl Run<'_, '_> {
             }
             let no_worker = !relay.patience.endless
                 && moved.elapsed() > self.cycle.endurance + lease.repository().lease();
-            if relay.patience.stop.is_requested() {
+            if relay.is_halted() {
                 self.failure.get_or_insert(Error::Stopped);
             } else if no_worker {
                 self.failure.get_or_insert(Error::Unavailable(

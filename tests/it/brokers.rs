@@ -31,6 +31,8 @@ on_both_brokers!(
     killing_a_worker_and_the_master_loses_nothing,
     order_and_rate_hold_across_workers,
     installations_keep_to_their_own_work,
+    a_sub_job_never_runs_twice_unasked,
+    a_slow_rate_and_a_pause_hold_across_workers,
 );
 
 fn url(broker: &str) -> String {
@@ -196,4 +198,40 @@ fn installations_keep_to_their_own_work(broker: &str) {
     assert_ne!(queues(&ours), queues(&theirs));
     let _ours = ours.worker();
     await_end(&ours);
+}
+
+fn a_sub_job_never_runs_twice_unasked(broker: &str) {
+    let world = world_at(&url(broker));
+    flow_is(&world, &["{ name = 'a', job = 'child' }".to_owned()]);
+    world.set(
+        "jobs.child",
+        &format!("steps = [{}]", step("settle", &format!("{WAITS}; false"), "mode = 'async'")),
+    );
+    let (_worker, mut launcher) = (world.worker(), world.spawn("run-job flow"));
+    until("it has begun", || trace(&world) == "settle");
+    launcher.kill();
+    touch(&world, "go");
+    until("the parent fails", || world.executions()[0] == "FAILED");
+    assert_eq!((world.executions().len(), trace(&world).as_str()), (2, "settle"));
+
+    flow_is(&world, &["{ name = 'a', job = 'child', timeout = '2s' }".to_owned()]);
+    world.set("jobs.child", &format!("steps = [{}]", step("settle", "sleep 60", "")));
+    assert_has(&world.run("run-job flow --wait", 1), &["timeout"]);
+    assert_eq!(world.executions(), ["FAILED"; 4]);
+    assert_eq!(trace(&world), "settle settle");
+}
+
+fn a_slow_rate_and_a_pause_hold_across_workers(broker: &str) {
+    let world = world_at(&url(broker));
+    world.gateway_is("rate = 2");
+    let _processes = [world.worker(), world.worker(), world.worker(), world.serve()];
+    world.insert(1..=12);
+    world.gateway.await_count(7);
+    let requests = world.gateway.requests();
+    assert!((requests[6].arrived - requests[0].arrived).as_secs_f64() > 2.4);
+    world.run("pause pitch", 0);
+    until("every cycle has ended", || !world.executions().contains(&"STARTED".to_owned()));
+    world.run("resume pitch", 0);
+    world.await_drained();
+    world.assert_delivered(1..=12);
 }

@@ -91,6 +91,13 @@ fn a_timeout_ends_the_whole_group_and_start_limit_ends_the_tries() {
     (0..2).for_each(|_| assert_has(&world.run("run-job flow", 1), &["longer than its timeout"]));
     assert_has(&world.run("run-job flow", 1), &["start_limit of 2"]);
     assert_eq!(trace(&world), "a a");
+
+    assert_has(&world.run("abandon 1", 2), &["execution 3 came after"]);
+    world.run("abandon 3", 0);
+    world.run("abandon 3", 3);
+    touch(&world, "go");
+    world.run("run-job flow", 0);
+    assert_eq!(world.executions(), ["FAILED", "FAILED", "ABANDONED", "COMPLETED"]);
 }
 
 #[test]
@@ -140,7 +147,7 @@ fn a_webhook_is_signed_and_repeated_under_one_id() {
 fn serve_restarts_a_failed_job_only_when_told_to() {
     let world = World::new(Kind::Sqlite);
     flow_is(&world, &[step("a", "[ -e go ]", "")]);
-    world.set("jobs.flow", "schedule = '* * * * * *'\nparams = { day = 'always the same' }");
+    world.set("jobs.flow", "schedule = '* * * * * *'\nparams = { day = '{{ today[:2] }}' }");
     let mut daemon = world.serve();
     daemon.await_log("FAILED");
     touch(&world, "go");
@@ -164,6 +171,21 @@ fn a_job_step_waits_for_a_relay_that_a_daemon_holds() {
     gate.set(1);
     run.exits(0);
     world.gateway.assert_once(1..=5);
+}
+
+#[test]
+fn a_restarted_sub_job_keeps_its_parameters() {
+    let world = World::new(Kind::Sqlite);
+    flow_is(&world, &["{ name = 'a', job = 'child' }".to_owned()]);
+    world.set(
+        "jobs.child",
+        &format!("params = {{ day = 'first' }}\nsteps = [{}]", step("{{ day }}", "[ -e go ]", "")),
+    );
+    world.run("run-job flow", 1);
+    world.set("jobs.child", "params = { day = 'second' }");
+    touch(&world, "go");
+    world.run("run-job flow", 0);
+    assert_eq!(trace(&world), "first first");
 }
 
 #[test]

@@ -20,6 +20,7 @@ mod flows;
 mod http;
 mod launch;
 mod lost_rows;
+mod operator;
 mod outages;
 mod receipts;
 mod repository;

@@ -28,11 +28,14 @@ impl FlowRun<'_> {
         if fire.is_some() && self.repository.find_instance(job, &parameters)?.is_some() {
             return Ok(summary);
         }
-        self.launch(&mut summary, wait, |lease| match is_named {
-            true => {
-                Launch::named(lease, parameters, if fire.is_some() { Origin::Schedule } else { Origin::User })
-            }
-            false => self.last_or_next(lease),
+        // Only a fire that is named by its time alone may be pruned: a finished day must stay refused.
+        let origin =
+            if fire.is_some() && self.flow.params.is_empty() { Origin::Schedule } else { Origin::User };
+        self.launch(&mut summary, wait, |lease| match self.repository.find_instance(job, &parameters)? {
+            _ if !is_named => self.last_or_next(lease),
+            // Its `params` keep the values of its first day.
+            Some(instance) if is_sub_job(given) => Launch::restart(self.repository, instance),
+            _ => Launch::named(lease, parameters, origin),
         })?;
         Ok(summary)
     }
@@ -57,6 +60,30 @@ impl FlowRun<'_> {
             }
         }
         Ok(summary)
+    }
+
+    /// Ends a failed or stopped instance for good. `id` is its last execution.
+    pub fn abandon(&self, id: i64) -> Result<()> {
+        tenure::once(self.repository, &self.flow.name, &self.pitcher.stop, |lease| {
+            let instance_id = self.load(id)?.instance_id;
+            let open = self
+                .repository
+                .open_instances(&self.flow.name)?
+                .into_iter()
+                .find(|open| open.instance.id == instance_id);
+            let open = open.ok_or_else(|| {
+                Error::AlreadyComplete(format!("the instance of execution {id} has finished"))
+            })?;
+            let Launch { instance, mut history, .. } = Launch::restart(self.repository, open.instance)?;
+            if history[0].id != id {
+                return Err(Error::Usage(format!(
+                    "execution {} came after it. Abandon that one",
+                    history[0].id
+                )));
+            }
+            history[0].run.status = BatchStatus::Abandoned;
+            lease.record(&instance, &mut history[0], Default::default(), Default::default())
+        })
     }
 
     fn launch(
@@ -103,7 +130,7 @@ impl FlowRun<'_> {
         let fields = variables.over(&clock, Uuid::nil());
         let mut all = given.as_slice().to_vec();
         // A sub-job is named by its parent alone.
-        let identifying = all.iter().all(|parameter| parameter.name != "parent");
+        let identifying = !is_sub_job(given);
         for (name, template) in
             self.flow.params.iter().filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
         {
@@ -158,4 +185,8 @@ impl FlowRun<'_> {
             }
         }
     }
+}
+
+fn is_sub_job(given: &Parameters) -> bool {
+    given.as_slice().iter().any(|parameter| parameter.name == "parent")
 }

@@ -13,6 +13,7 @@ mod hooks;
 mod launching;
 mod plan;
 mod running;
+mod sub_job;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, mpsc};

@@ -6,11 +6,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::FlowRun;
+use super::sub_job::SubJob;
 use crate::backoff::Backoff;
 use crate::config::StepSettings;
 use crate::error::{Error, Result};
-use crate::job::{Pitcher, engine};
-use crate::repository::{BatchStatus, JobExecution, Lease, Parameter, Parameters, Run};
+use crate::job::engine;
+use crate::repository::{BatchStatus, JobExecution, Lease, Run};
 use crate::step::task::{Command, Http, Statements, Step, StepRun};
 use crate::stop::Stop;
 
@@ -47,10 +48,21 @@ impl FlowRun<'_> {
             StepRun { lease, execution_id, instance_id, parameters, step: &mut step, stop: Stop::default() };
         let unknown = || Error::Failed("this process's config has no such step".to_owned());
         let result = settings.ok_or_else(unknown).and_then(|settings| self.with_retries(settings, &mut run));
-        // A step that was ended for want of a lease is stopped, and not at fault.
-        let error = result
-            .err()
-            .map(|error| if matches!(error, Error::LeaseLapsed) { Error::Stopped } else { error });
+        // Workers start a stopped step again. That is right after a lapse or a shutdown, and only then.
+        let error = result.err().map(|error| match error {
+            Error::LeaseLapsed if self.broker.is_some() => Error::Stopped,
+            Error::Stopped if lease.permit().require().is_err() && self.broker.is_none() => {
+                Error::LeaseLapsed
+            }
+            Error::Stopped
+                if lease.permit().require().is_ok()
+                    && self.broker.is_some()
+                    && self.pitcher.is_cut_short() =>
+            {
+                Error::Failed("its parent's step ended it".to_owned())
+            }
+            error => error,
+        });
         engine::end(&mut step.run, error.as_ref());
         lease.record_step(execution.id, &mut step)?;
         settings.inspect(|settings| self.step_ended(settings, execution, &step));
@@ -126,45 +138,5 @@ impl FlowRun<'_> {
                 Arc::new(Statements { url, statements: settings.sql.clone() })
             }
         })
-    }
-}
-
-/// The `job` step. Its instance is named after the parent's, so a restart finds it again.
-struct SubJob<'a> {
-    pitcher: &'a Pitcher,
-    job: String,
-}
-
-impl Step for SubJob<'_> {
-    fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
-        let pitcher = self.pitcher.until(run.stop.clone());
-        let parent = Parameter::new(
-            "parent",
-            &format!("{}/{}/{}", run.lease.job(), run.instance_id, run.step.name),
-            "string",
-        )?;
-        // These only pass values down, so a change of day between two tries makes no second instance.
-        let inherited = run.parameters.as_slice().iter().filter(|parameter| parameter.name != "parent");
-        let inherited = inherited.map(|parameter| Parameter { identifying: false, ..parameter.clone() });
-        let parameters = Parameters::new(inherited.chain([parent]))?;
-        let mut backlog = None;
-        loop {
-            let summary = match pitcher.run_job_to_its_end(&self.job, &parameters) {
-                Err(Error::AlreadyComplete(_)) => return Ok(()),
-                Err(Error::RunningElsewhere(_)) if pitcher.has_relayed(&self.job, &mut backlog)? => {
-                    return Ok(());
-                }
-                Err(Error::RunningElsewhere(_)) if run.stop.sleep(Duration::from_millis(200)) => continue,
-                Err(Error::RunningElsewhere(_)) => return Err(Error::Stopped),
-                summary => summary?,
-            };
-            run.context().insert("summary".to_owned(), summary.to_string().into());
-            return match summary.error {
-                Some(error) => Err(Error::Failed(format!("job {}: {error}", self.job))),
-                None if summary.cycles.contains_key(&BatchStatus::Completed) => Ok(()),
-                None if run.stop.is_requested() => Err(Error::Stopped),
-                None => Err(Error::Failed(format!("job {} stopped before its end", self.job))),
-            };
-        }
     }
 }
