@@ -189,6 +189,26 @@ fn a_restarted_sub_job_keeps_its_parameters() {
 }
 
 #[test]
+fn a_job_step_does_not_pass_rows_that_wait_for_their_window() {
+    let world = World::new(Kind::Sqlite);
+    let hour = |ahead| (chrono::Utc::now() + chrono::TimeDelta::hours(ahead)).format("%H:00");
+    world.job_is(&format!("window = '{}-{}'\ntimezone = 'UTC'", hour(3), hour(4)));
+    flow_is(&world, &["{ name = 'send', job = 'pitch', timeout = '4s' }".to_owned(), step("purge", "", "")]);
+    world.insert([1]);
+    let _daemon = world.serve();
+    assert_has(&world.run("run-job flow", 1), &["timeout"]);
+    assert_eq!((trace(&world).as_str(), world.waiting()), ("", 1));
+}
+
+#[test]
+fn a_step_that_loses_its_lease_fails_the_run() {
+    let world = World::new(Kind::Sqlite);
+    let endless = "CREATE TABLE t AS WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n";
+    flow_is(&world, &[format!("{{ name = 'a', sql = '{endless}' }}")]);
+    assert_has(&world.run("run-job flow", 1), &["lease"]);
+}
+
+#[test]
 fn a_wrong_job_is_refused() {
     for (steps, cause) in [
         ("{ name = 'a', job = 'flow' }", "loop: flow -> flow"),
