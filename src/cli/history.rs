@@ -21,10 +21,9 @@ pub(super) fn list(pitcher: &Pitcher, filter: &ExecutionFilter, output: Output) 
 }
 
 pub(super) fn show(pitcher: &Pitcher, id: i64, output: Output) -> Result<()> {
-    let found =
-        pitcher.repository()?.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?;
+    let found = pitcher.repository()?.execution(id)?;
     let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
-    output.print(found.first().ok_or_else(missing)?, details);
+    output.print(&found.ok_or_else(missing)?, details);
     Ok(())
 }
 

@@ -38,7 +38,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::gateway::{Dispatcher, Gateway};
 use crate::message::Key;
-use crate::repository::{ExecutionFilter, Origin, Parameters, Repository};
+use crate::repository::{Origin, Parameters, Repository};
 use crate::source::{Scan, Source, Table};
 use crate::step::Relay;
 use crate::stop::{Patience, Stop};
@@ -170,8 +170,7 @@ impl Pitcher {
     /// Gives up a failed or stopped execution of a job of steps. Its instance never runs again.
     pub fn abandon(&self, execution_id: i64) -> Result<()> {
         let repository = self.repository()?;
-        let filter = ExecutionFilter { id: Some(execution_id), ..ExecutionFilter::default() };
-        let flow = repository.executions(&filter)?.pop().and_then(|found| self.config.flows.get(&found.job));
+        let flow = repository.execution(execution_id)?.and_then(|found| self.config.flows.get(&found.job));
         let wrong =
             || Error::Usage(format!("{execution_id} is not an execution of a job of steps in this config"));
         FlowRun::new(self, flow.ok_or_else(wrong)?, &repository)?.abandon(execution_id)

@@ -63,11 +63,7 @@ impl Traffic {
         for Ended { message, outcome, gateway } in ended {
             let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
             let to = job.recipient.as_ref().and_then(|column| variables.of(message).text(column).ok());
-            let mut key = message.row.key.to_string();
-            // The recipient may be a part of the key.
-            if let Some(to) = to.as_ref().filter(|to| to.len() > 3) {
-                key = key.replace(to, &mask(to));
-            }
+            let key = mask_in_key(message.row.key.to_string(), to.as_deref());
             let line = Line {
                 time: time.to_rfc3339_opts(SecondsFormat::Millis, false),
                 job: &job.name,
@@ -90,6 +86,14 @@ impl Traffic {
                 file.lock().append(&lines);
             }
         }
+    }
+}
+
+/// The recipient may be a part of the key.
+pub(crate) fn mask_in_key(key: String, recipient: Option<&str>) -> String {
+    match recipient.filter(|recipient| recipient.len() > 3) {
+        Some(recipient) => key.replace(recipient, &mask(recipient)),
+        None => key,
     }
 }
 

@@ -31,6 +31,11 @@ const RUN_COLUMNS: &str =
     "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, COALESCE(c.SERIALIZED_CONTEXT, c.SHORT_CONTEXT)";
 
 impl Repository {
+    /// One execution with its steps and parameters.
+    pub(crate) fn execution(&self, id: i64) -> Result<Option<JobExecution>> {
+        Ok(self.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?.pop())
+    }
+
     /// Executions with their steps and parameters, the newest first.
     pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
         let mut query = sql!(format!(

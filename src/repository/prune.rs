@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use chrono::Utc;
-use uuid::Builder;
 
+use super::result::first_id_at;
 use super::{Lease, Origin};
 use crate::config::Retention;
 use crate::db::{Connection, Dialect, Sql, Value, sql};
@@ -42,8 +42,7 @@ impl Lease {
 
     fn prune_results(&self, age: Duration) -> Result<usize> {
         let cutoff = (Utc::now().timestamp_micros() - age.as_micros() as i64).max(0);
-        // An id starts with the time its row was read, so the primary key finds the old results.
-        let last_id = Builder::from_unix_timestamp_millis(cutoff as u64 / 1000, &[0; 10]).into_uuid();
+        let last_id = first_id_at(cutoff as u64 / 1000);
         let old = format!(
             "pitcher_result WHERE message_id < ? AND completed_at < ? AND job_name = ? \
              ORDER BY message_id LIMIT {RESULTS_A_BATCH}"

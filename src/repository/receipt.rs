@@ -1,6 +1,7 @@
 //! Delivery receipts. Whatever their order or number, `DELIVERED` wins over `UNDELIVERED`.
 
 use super::Repository;
+use super::result::read_id;
 use crate::db::{Connection, sql};
 use crate::error::{Error, Result};
 use crate::message::Receipt;
@@ -37,8 +38,7 @@ impl Repository {
                  WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
             );
             let ready = connection.all(&query, |row| {
-                let message_id =
-                    row.text(0).parse().map_err(|_| Error::Failed("not a message id".to_owned()))?;
+                let message_id = read_id(row, 0)?;
                 Ok((
                     row.text(1),
                     Receipt { message_id, delivered: row.text(2) == "DELIVERED", detail: row.text(3) },

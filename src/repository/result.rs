@@ -1,8 +1,10 @@
 //! `pitcher_result`: a row for each message that has ended.
 
+use uuid::{Builder, Uuid};
+
 use super::{Chunk, Lease};
-use crate::db::{Connection, Value, Values};
-use crate::error::Result;
+use crate::db::{Connection, Record, Value, Values};
+use crate::error::{Error, Result};
 use crate::message::{Ended, Key};
 
 /// Larger statements fall out of the processor's caches, here and in the server.
@@ -43,6 +45,15 @@ fn insert(connection: &mut Connection, job: &str, instance_id: i64, ended: &[End
             ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
         ],
     )
+}
+
+/// An id starts with the time its row was read, so the primary key finds results by time.
+pub(super) fn first_id_at(millis: u64) -> Uuid {
+    Builder::from_unix_timestamp_millis(millis, &[0; 10]).into_uuid()
+}
+
+pub(super) fn read_id(row: &Record, column: usize) -> Result<Uuid> {
+    row.text(column).parse().map_err(|_| Error::Failed("not a message id".to_owned()))
 }
 
 /// PostgreSQL stores no NUL in text. The payload has the key as it was.

@@ -1,10 +1,11 @@
-//! Finding results. An id starts with the time its row was read, so the primary key is the index.
+//! Finding results.
 
-use uuid::{Builder, Uuid};
+use uuid::Uuid;
 
 use super::Repository;
+use super::result::{first_id_at, read_id};
 use crate::db::{Dialect, Sql};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 #[derive(Debug, Default)]
 pub(crate) struct ResultFilter<'a> {
@@ -42,9 +43,7 @@ impl Repository {
         query.push(" WHERE job_name = ").bind(job).push(" AND message_id < ").bind(before);
         match filter.id {
             Some(id) => query.push(" AND message_id = ").bind(id),
-            None => query
-                .push(" AND message_id >= ")
-                .bind(Builder::from_unix_timestamp_millis(filter.read_since_ms, &[0; 10]).into_uuid()),
+            None => query.push(" AND message_id >= ").bind(first_id_at(filter.read_since_ms)),
         };
         for (test, value) in [
             ("source_key = ", filter.key),
@@ -57,7 +56,7 @@ impl Repository {
         let query = query.replanned();
         self.db.run(|connection| {
             connection.all(&query, |row| {
-                let id = row.text(0).parse().map_err(|_| Error::Failed("not a message id".to_owned()))?;
+                let id = read_id(row, 0)?;
                 let [key, status, response, receipt, payload] =
                     [1, 2, 3, 4, 5].map(|column| row.text(column));
                 Ok(StoredResult { id, key, status, response, receipt, payload })

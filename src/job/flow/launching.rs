@@ -31,11 +31,17 @@ impl FlowRun<'_> {
         // Only a fire that is named by its time alone may be pruned: a finished day must stay refused.
         let origin =
             if fire.is_some() && self.flow.params.is_empty() { Origin::Schedule } else { Origin::User };
-        self.launch(&mut summary, wait, |lease| match self.repository.find_instance(job, &parameters)? {
-            _ if !is_named => self.last_or_next(lease),
-            // Its `params` keep the values of its first day.
-            Some(instance) if is_sub_job(given) => Launch::restart(self.repository, instance),
-            _ => Launch::named(lease, parameters, origin),
+        self.launch(&mut summary, wait, |lease| {
+            if !is_named {
+                return self.last_or_next(lease);
+            }
+            // A sub-job's `params` keep the values of its first day.
+            if is_sub_job(given)
+                && let Some(instance) = self.repository.find_instance(job, &parameters)?
+            {
+                return Launch::restart(self.repository, instance);
+            }
+            Launch::named(lease, parameters, origin)
         })?;
         Ok(summary)
     }

@@ -135,9 +135,7 @@ impl<'a> FlowRun<'a> {
     }
 
     pub fn load(&self, id: i64) -> Result<JobExecution> {
-        let found =
-            self.repository.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?;
-        found.into_iter().next().ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
+        self.repository.execution(id)?.ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
     }
 
     /// Runs a ticket's step, and each `sync` step after it. `waits` is called if one is a `job` step.

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::config::JobSettings;
 use crate::error::Result;
 use crate::job::Pitcher;
-use crate::logs::mask_recipient;
+use crate::logs::{mask_in_key, mask_recipient};
 use crate::message::Message;
 use crate::repository::{Repository, ResultFilter};
 use crate::step::Waiting;
@@ -166,7 +166,7 @@ impl Finder<'_> {
     fn sight(
         &self,
         id: Option<Uuid>,
-        mut key: String,
+        key: String,
         payload: &str,
         status: &str,
         detail: &str,
@@ -187,14 +187,10 @@ impl Finder<'_> {
         {
             return None;
         }
-        // The recipient may be a part of the key.
-        if let Some(to) = to.as_ref().filter(|to| to.len() > 3) {
-            key = key.replace(to, &mask_recipient(to));
-        }
         let read_at = id.and_then(|id| id.get_timestamp()).map(|time| time.to_unix());
         Some(Sighting {
             job: self.job.name.clone(),
-            key,
+            key: mask_in_key(key, to.as_deref()),
             message_id: id,
             read_at: read_at
                 .and_then(|(seconds, nanos)| DateTime::from_timestamp(seconds as i64, nanos))
