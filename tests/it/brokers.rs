@@ -153,8 +153,12 @@ fn b2_b4_a_wiped_broker_and_an_outage_lose_nothing(broker: &'static str) {
 fn killing_a_worker_and_the_master_loses_nothing(broker: &str) {
     let world = world_at(&url(broker));
     world.gateway.delay(20);
-    let (mut worker, _other, mut daemon) = (world.worker(), world.worker(), world.serve());
+    let mut daemon = world.serve();
     world.insert(1..=3000);
+    until("a ticket waits", || world.repository.has("pitcher_ticket"));
+    sleep_ms(300);
+    assert_eq!(world.gateway.count(), 0, "only workers send");
+    let (mut worker, _other) = (world.worker(), world.worker());
     world.gateway.await_count(500);
     worker.kill();
     world.gateway.await_count(1000);

@@ -232,6 +232,8 @@ fn the_nightly_job_resumes_and_then_is_refused() {
     run(3);
     assert_eq!(world.source.rows("SELECT * FROM daily_total"), [format!("{day}|7")]);
     assert_eq!(world.gateway.count(), 5);
+    let key = |request: &Request| request.headers["idempotency-key"].clone();
+    assert_eq!(world.gateway.requests().iter().map(key).collect::<std::collections::HashSet<_>>().len(), 1);
     assert_eq!(world.gateway.requests()[4].json(), json!({ "closed": day }));
 }
 
