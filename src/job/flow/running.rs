@@ -51,14 +51,7 @@ impl FlowRun<'_> {
         // Workers start a stopped step again. That is right after a lapse or a shutdown, and only then.
         let error = result.err().map(|error| match error {
             Error::LeaseLapsed if self.broker.is_some() => Error::Stopped,
-            Error::Stopped if lease.permit().require().is_err() && self.broker.is_none() => {
-                Error::LeaseLapsed
-            }
-            Error::Stopped
-                if lease.permit().require().is_ok()
-                    && self.broker.is_some()
-                    && self.pitcher.is_cut_short() =>
-            {
+            Error::Stopped if self.broker.is_some() && self.pitcher.is_cut_short() => {
                 Error::Failed("its parent's step ended it".to_owned())
             }
             error => error,
@@ -77,6 +70,7 @@ impl FlowRun<'_> {
                 Err(error)
                     if failures < settings.retries
                         && !error.is_stop()
+                        && !matches!(error, Error::LeaseLapsed)
                         && run.lease.permit().require().is_ok() =>
                 {
                     failures += 1;
@@ -103,25 +97,31 @@ impl FlowRun<'_> {
         }
         run.stop = Stop::default();
         let (stop, permit, started) = (run.stop.clone(), run.lease.permit(), Instant::now());
-        let timed_out = || timeout.filter(|timeout| started.elapsed() >= *timeout);
-        let result = thread::scope(|scope| {
-            scope.spawn(|| {
+        let timed_out = || {
+            let timeout = timeout.filter(|timeout| started.elapsed() >= *timeout)?;
+            Some(Error::Failed(format!("it took longer than its timeout of {timeout:?}")))
+        };
+        let (result, reason) = thread::scope(|scope| {
+            // The reason is kept, since the lease may be valid again by the time the step has ended.
+            let watcher = scope.spawn(|| {
+                let mut reason = None;
                 while stop.sleep(Duration::from_millis(20)) {
-                    if timed_out().is_some() || self.pitcher.stop.is_requested() || permit.require().is_err()
-                    {
+                    let stopped = self.pitcher.stop.is_requested().then_some(Error::Stopped);
+                    reason = timed_out().or(stopped).or(permit.require().err());
+                    if reason.is_some() {
                         stop.request();
                     }
                 }
+                reason
             });
-            let _done = stop.on_drop();
-            catch_unwind(AssertUnwindSafe(|| step.run(run)))
-                .unwrap_or_else(|_| Err(Error::Failed("it panicked".to_owned())))
+            let result = catch_unwind(AssertUnwindSafe(|| step.run(run)));
+            stop.request();
+            (result, watcher.join().expect("the watcher only sleeps"))
         });
-        result.map_err(|error| {
-            timed_out().map_or(error, |timeout| {
-                Error::Failed(format!("it took longer than its timeout of {timeout:?}"))
-            })
-        })
+        match result.unwrap_or_else(|_| Err(Error::Failed("it panicked".to_owned()))) {
+            Err(Error::Stopped) => Err(reason.unwrap_or(Error::Stopped)),
+            result => result.map_err(|error| timed_out().unwrap_or(error)),
+        }
     }
 
     fn build(&self, settings: &StepSettings) -> Result<Arc<dyn Step + '_>> {
