@@ -29,12 +29,15 @@ mod source;
 
 mod config;
 
+mod privacy;
+
 mod db;
 mod template;
 
 mod backoff;
 mod error;
 mod message;
+mod metrics;
 mod secret;
 mod stop;
 mod system;
@@ -43,7 +46,7 @@ mod tls;
 pub use config::{Config, Mode};
 pub use error::{Error, Result};
 pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
-pub use job::{Finish, Flow, Meter, Pitcher, StepSpec, Summary};
+pub use job::{Finish, Flow, Pitcher, StepSpec, Summary};
 pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{
     BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters, Repository, Run,

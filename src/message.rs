@@ -99,11 +99,13 @@ pub struct Message {
     pub row: Row,
     /// Its own payload, where a join or a recipient made it more than the row.
     own_payload: Option<Box<str>>,
+    /// The result that it sends again. Such a message has no row in the source.
+    pub(crate) replay_of: Option<Uuid>,
 }
 
 impl Message {
     pub(crate) fn new(row: Row, own_payload: Option<Box<str>>) -> Self {
-        Self { id: Uuid::now_v7(), row, own_payload }
+        Self { id: Uuid::now_v7(), row, own_payload, replay_of: None }
     }
 
     /// Its columns, as one compact JSON object.
@@ -147,6 +149,11 @@ impl Status {
     pub(crate) const ALL: [Self; 6] =
         [Self::Sent, Self::Rejected, Self::Failed, Self::Expired, Self::Cancelled, Self::Unknown];
 
+    /// Whether it was meant to go out, and may not have.
+    pub(crate) fn is_failure(self) -> bool {
+        !matches!(self, Self::Sent | Self::Cancelled)
+    }
+
     /// The name in `pitcher_result.status`.
     pub fn name(self) -> &'static str {
         match self {
@@ -183,6 +190,9 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// The response of a message that the application itself took back.
+    pub(crate) const WITHDRAWN: &str = "its row was deleted or edited while it waited";
+
     pub(crate) fn now(status: Status, attempts: u32, response: impl Into<Box<str>>) -> Self {
         let at = chrono::Utc::now().timestamp_micros();
         Self { status, attempts, response: response.into(), at }

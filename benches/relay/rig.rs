@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::support::{Db, Kind, Server};
+use crate::support::{Db, Kind, Server, agent};
 
 const NGINX: &str = r#"
 load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;
@@ -139,9 +139,8 @@ impl Rig {
 
     /// How many requests nginx has had, this one included.
     pub fn requests(&self) -> usize {
-        let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
         let status =
-            agent.get(self.url("status", false)).call().unwrap().body_mut().read_to_string().unwrap();
+            agent().get(self.url("status", false)).call().unwrap().body_mut().read_to_string().unwrap();
         status.lines().nth(2).and_then(|line| line.split_whitespace().nth(2)?.parse().ok()).unwrap()
     }
 

@@ -17,13 +17,36 @@ CREATE TABLE IF NOT EXISTS pitcher_node (
   seen_ms BIGINT NOT NULL,
   expires_ms BIGINT NOT NULL,
   polled_ms BIGINT NOT NULL,
+  gateways TEXT NOT NULL,
   PRIMARY KEY (job_name, node_id)
 );
 
--- The relays that an operator has paused.
-CREATE TABLE IF NOT EXISTS pitcher_pause (
-  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
-  paused_ms BIGINT NOT NULL
+-- What operators have asked for. A row is open until it is carried out, and a pause until it ends.
+CREATE TABLE IF NOT EXISTS pitcher_audit (
+  audit_id UUID NOT NULL PRIMARY KEY,
+  job_name VARCHAR(100) NOT NULL,
+  action VARCHAR(10) NOT NULL,
+  detail TEXT NOT NULL,
+  operator VARCHAR(255) NOT NULL,
+  asked_at TIMESTAMPTZ NOT NULL,
+  done_at TIMESTAMPTZ,
+  affected BIGINT,
+  error TEXT
+);
+CREATE INDEX IF NOT EXISTS pitcher_audit_open ON pitcher_audit (job_name, done_at);
+
+-- The relays that are stuck, and whose listener has been told.
+CREATE TABLE IF NOT EXISTS pitcher_alarm (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY
+);
+
+-- How many messages ended between two heartbeats, for the last day.
+CREATE TABLE IF NOT EXISTS pitcher_throughput (
+  job_name VARCHAR(100) NOT NULL,
+  at_ms BIGINT NOT NULL,
+  sent BIGINT NOT NULL,
+  failed BIGINT NOT NULL,
+  PRIMARY KEY (job_name, at_ms)
 );
 
 -- The time up to which each schedule has been served.
@@ -44,6 +67,7 @@ CREATE TABLE IF NOT EXISTS pitcher_instance (
   finished_ms BIGINT
 );
 CREATE INDEX IF NOT EXISTS pitcher_instance_finished ON pitcher_instance (job_name, origin, finished_ms);
+CREATE INDEX IF NOT EXISTS pitcher_instance_latest ON pitcher_instance (job_name, job_execution_id);
 
 -- The durable queue: messages in immutable chunks, and what has happened to them since.
 CREATE TABLE IF NOT EXISTS pitcher_chunk (
@@ -80,10 +104,26 @@ CREATE TABLE IF NOT EXISTS pitcher_result (
   response TEXT NOT NULL,
   payload TEXT NOT NULL,
   completed_at TIMESTAMPTZ NOT NULL,
-  receipt TEXT
+  receipt TEXT,
+  replay_of UUID,
+  no_replay VARCHAR(10)
 ) WITH (toast_tuple_target = 8160); -- Compressing a row of a few kilobytes would cost more than sending it.
 
--- Spring Batch has no indexes on its foreign keys.
+-- Where to look in pitcher_result: each row names a run of results that share a term, such as a recipient.
+CREATE TABLE IF NOT EXISTS pitcher_lookup (
+  job_name VARCHAR(100) COLLATE "C" NOT NULL,
+  day BIGINT NOT NULL,
+  term BIGINT NOT NULL,
+  last_id UUID NOT NULL,
+  job_instance_id BIGINT NOT NULL,
+  first_id UUID NOT NULL,
+  results BIGINT NOT NULL,
+  PRIMARY KEY (job_name, day, term, last_id, job_instance_id)
+);
+
+-- Spring Batch has no indexes for listing executions, not even on its foreign keys.
+CREATE INDEX IF NOT EXISTS pitcher_execution_by_status ON BATCH_JOB_EXECUTION (STATUS, JOB_EXECUTION_ID);
+CREATE INDEX IF NOT EXISTS pitcher_instance_by_job ON BATCH_JOB_INSTANCE (JOB_NAME, JOB_INSTANCE_ID);
 CREATE INDEX IF NOT EXISTS pitcher_execution_by_instance ON BATCH_JOB_EXECUTION (JOB_INSTANCE_ID);
 CREATE INDEX IF NOT EXISTS pitcher_params_by_execution ON BATCH_JOB_EXECUTION_PARAMS (JOB_EXECUTION_ID);
 CREATE INDEX IF NOT EXISTS pitcher_step_by_execution ON BATCH_STEP_EXECUTION (JOB_EXECUTION_ID);

@@ -10,7 +10,8 @@ use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-use super::{history, run, say};
+use super::terminal::say;
+use super::{history, run};
 use crate::config::Config;
 use crate::db::{Connection, DatabaseUrl, Role};
 use crate::error::{Error, Result};

@@ -1,41 +1,23 @@
 //! `executions` and `show`.
 
-use comfy_table::{Table, presets};
-
-use super::Output;
-use crate::error::{Error, Result};
-use crate::job::Pitcher;
+use super::terminal::{Output, table};
+use crate::error::Result;
+use crate::job::Console;
 use crate::logs::one_line;
 use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
 
-pub(super) fn list(pitcher: &Pitcher, filter: &ExecutionFilter, output: Output) -> Result<()> {
-    let executions = pitcher.repository()?.executions(filter)?;
-    if let Some(job) = &filter.job
-        && executions.is_empty()
-        && !pitcher.config().flows.contains_key(job)
-    {
-        pitcher.config().job(job)?;
+pub(super) fn list(console: &Console, filter: &ExecutionFilter, output: Output) -> Result<()> {
+    let executions = console.repository()?.executions(filter)?;
+    if executions.is_empty() {
+        console.config().jobs_named(filter.job.as_deref())?;
     }
     output.print(executions.as_slice(), overview);
     Ok(())
 }
 
-pub(super) fn show(pitcher: &Pitcher, id: i64, output: Output) -> Result<()> {
-    let found = pitcher.repository()?.execution(id)?;
-    let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
-    output.print(&found.ok_or_else(missing)?, details);
+pub(super) fn show(console: &Console, id: i64, output: Output) -> Result<()> {
+    output.print(&console.execution(id)?, details);
     Ok(())
-}
-
-pub(super) fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
-) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
 }
 
 pub(super) fn overview(executions: &[JobExecution]) -> String {

@@ -1,107 +1,127 @@
-//! `status`, `messages`, `pause` and `resume`.
+//! The commands that change what a job does. Those that send or destroy in bulk count first, and ask.
 
-use std::time::Duration;
+use chrono::Utc;
 
-use super::history::table;
-use super::{Output, say};
+use super::arguments::{Ages, ReplayFilter};
+use super::run::stop_on_signal;
+use super::terminal::{Consent, say};
+use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
-use crate::job::{JobStatus, Pitcher, Search, Sighting};
-use crate::logs::one_line;
+use crate::job::{Console, Done, Order, ago};
+use crate::repository::{Action, Replay};
 
-pub(super) fn status(
-    pitcher: &Pitcher,
-    job: Option<String>,
-    check: bool,
-    max_age: Duration,
-    output: Output,
-) -> Result<()> {
-    let repository = pitcher.repository()?;
-    let jobs: Vec<&str> =
-        job.as_deref().map_or_else(|| pitcher.config().job_names().collect(), |job| vec![job]);
-    let all = jobs.iter().map(|job| pitcher.status(&repository, job, max_age)).collect::<Result<Vec<_>>>()?;
-    output.print(all.as_slice(), statuses);
-    match all.iter().find_map(|status| Some((&status.job, status.troubles.first()?))) {
-        Some((job, trouble)) if check => Err(Error::Failed(format!("{job}: {trouble}"))),
-        _ => Ok(()),
-    }
+/// Who the audit row names.
+fn operator() -> String {
+    let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    format!("{:.100}@{:.150}", user.unwrap_or_default(), gethostname::gethostname().to_string_lossy())
 }
 
-fn statuses(all: &[JobStatus]) -> String {
-    let age = |millis: Option<i64>| {
-        millis
-            .map(|millis| {
-                humantime::format_duration(Duration::from_secs(millis.max(0) as u64 / 1000)).to_string()
-            })
-            .unwrap_or_default()
-    };
-    let header =
-        ["JOB", "MASTER", "STANDBYS", "LAST POLL", "BACKLOG", "QUEUED", "OLDEST", "SENT/MIN", "FAILED/MIN"];
-    let rows = all.iter().map(|JobStatus { job, backlog, overview, .. }| {
-        [
-            job.clone(),
-            overview.master.clone().unwrap_or_default(),
-            overview.standbys.len().to_string(),
-            age(overview.last_poll_ms_ago),
-            backlog.map(|rows| rows.to_string()).unwrap_or_default(),
-            overview.queued.to_string(),
-            age(overview.oldest_wait_ms),
-            overview.sent_last_minute.to_string(),
-            overview.failed_last_minute.to_string(),
-        ]
-    });
-    let notes = all.iter().flat_map(|status| {
-        let error = status.overview.last_error.iter().filter(|_| status.backlog.is_some());
-        status.troubles.iter().chain(error).map(|note| format!("\n{}: {}", status.job, one_line(note)))
-    });
-    table(header, rows) + &notes.collect::<String>()
+fn order(console: &Console, job: &str, action: Action) -> Result<Done> {
+    stop_on_signal(console.pitcher().stop())?;
+    console.carry_out(&Order { job, operator: &operator(), action })
 }
 
-pub(super) fn messages(
-    pitcher: &Pitcher,
-    job: Option<String>,
-    search: &Search,
-    output: Output,
-) -> Result<()> {
-    let config = pitcher.config();
-    let jobs =
-        job.map_or_else(|| Ok(config.jobs.values().collect()), |job| config.job(&job).map(|job| vec![job]))?;
-    if let Some(job) = jobs.iter().find(|job| search.needs_recipient() && job.recipient.is_none()) {
-        return Err(job
-            .place
-            .error("--to needs the column that holds the recipient. Set `recipient`, or name another job"));
-    }
-    let (repository, mut found) = (pitcher.repository()?, Vec::new());
-    for job in jobs {
-        found.extend(pitcher.find_messages(&repository, job, search)?);
-    }
-    output.print(found.as_slice(), sightings);
+pub(super) fn pause(console: &Console, job: &str, except_urgent: bool) -> Result<()> {
+    order(console, job, Action::Pause { except_urgent })?;
+    say(&format!("{job} is paused{}", if except_urgent { ", except for its urgent rows" } else { "" }));
     Ok(())
 }
 
-fn sightings(found: &[Sighting]) -> String {
-    if found.is_empty() {
-        return "no such message is due, queued, or in the results since --since".to_owned();
-    }
-    let row = |one: &Sighting| {
-        [
-            one.job.clone(),
-            one.key.clone(),
-            one.message_id.map(|id| id.to_string()).unwrap_or_default(),
-            one.read_at.map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string()).unwrap_or_default(),
-            one.to.clone().unwrap_or_default(),
-            one.status.clone(),
-            one.detail.chars().take(200).collect(),
-        ]
-    };
-    table(["JOB", "KEY", "MESSAGE", "READ", "TO", "STATUS", "DETAIL"], found.iter().map(row))
+pub(super) fn resume(console: &Console, job: &str) -> Result<()> {
+    order(console, job, Action::Resume).map(|_| say(&format!("{job} is resumed")))
 }
 
-pub(super) fn pause(pitcher: &Pitcher, job: &str, paused: bool) -> Result<()> {
-    if pitcher.config().flows.contains_key(job) {
-        return Err(Error::Usage(format!("`{job}` is a job of steps, and only a relay can be paused")));
+pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: Consent) -> Result<()> {
+    let rows = console.count_matching(job, &condition)?;
+    if rows == 0 {
+        say(&format!("{job}: no waiting row matches"));
+        return Ok(());
     }
-    pitcher.config().job(job)?;
-    pitcher.repository()?.set_paused(job, paused)?;
-    say(&format!("{job} is {}", if paused { "paused" } else { "resumed" }));
+    consent.to(&format!("cancel {rows} row(s) of {job}"))?;
+    let done = order(console, job, Action::Cancel { condition })?;
+    say(&format!("{job}: {} message(s) cancelled", done.affected));
     Ok(())
+}
+
+pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent: Consent) -> Result<()> {
+    let ReplayFilter { status, since, id, again } = filter;
+    let replay = Replay {
+        status: status.to_uppercase(),
+        id,
+        read_since: since.and_then(ago),
+        ended_by: Utc::now(),
+        again,
+    };
+    let found = console.find_replayable(job, &replay)?;
+    found.skipped.iter().for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
+    if found.left() == 0 {
+        say(&format!("{job}: nothing to replay"));
+        return Ok(());
+    }
+    let caution = if replay.is_in_doubt() { ", which may have arrived already" } else { "" };
+    consent.to(&format!("send {} {} message(s) of {job} again{caution}", found.left(), replay.status))?;
+    let Done { affected, summary } = order(console, job, Action::Replay(replay))?;
+    say(&format!("{job}: {affected} message(s) replayed"));
+    summary.inspect(|summary| say(&summary.to_string())).and_then(|summary| summary.error).map_or(Ok(()), Err)
+}
+
+pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
+    let job = match target.parse().ok().filter(|_| console.config().job_names().all(|job| job != target)) {
+        None => target.to_owned(),
+        Some(id) => match console.execution(id)? {
+            execution if execution.run.status.is_running() => execution.job,
+            execution => {
+                return Err(Error::Usage(format!(
+                    "execution {id} is {}, and not running",
+                    execution.run.status.name()
+                )));
+            }
+        },
+    };
+    let restarts = console.config().flows.get(&job).is_some_and(|flow| flow.restart == Restart::Auto);
+    say(&match order(console, &job, Action::Stop)?.affected {
+        0 => format!("{job} is not running"),
+        _ if restarts => format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it"),
+        _ => format!("{job} is stopping"),
+    });
+    Ok(())
+}
+
+pub(super) fn abandon(console: &Console, id: i64, consent: Consent) -> Result<()> {
+    let execution = console.execution(id)?;
+    let job = &execution.job;
+    if console.config().jobs.contains_key(job) {
+        consent.to(&format!(
+            "cancel what is unsent of the {} message(s) that execution {id} holds",
+            console.count_queued(&execution)?
+        ))?;
+    }
+    order(console, job, Action::Abandon { execution: id })
+        .map(|_| say(&format!("the instance of execution {id} is abandoned")))
+}
+
+pub(super) fn prune(console: &Console, job: Option<&str>, ages: &Ages, consent: Consent) -> Result<()> {
+    let usual = console.config().retention;
+    let retention = Retention {
+        cycles: ages.cycles.or(usual.cycles),
+        instances: ages.instances.or(usual.instances),
+        results: ages.results.or(usual.results),
+    };
+    let (repository, mut due, mut plans) = (console.repository()?, Vec::new(), Vec::new());
+    for job in console.config().jobs_named(job)? {
+        let (instances, results) = repository.expired(job, &retention)?;
+        if instances + results > 0 {
+            plans.push(format!("{instances} instance(s) and {results} result(s) of {job}"));
+            due.push(job);
+        }
+    }
+    if due.is_empty() {
+        say("nothing is old enough");
+        return Ok(());
+    }
+    consent.to(&format!("remove {}", plans.join(", ")))?;
+    stop_on_signal(console.pitcher().stop())?;
+    due.into_iter().try_for_each(|job| {
+        console.prune(job, &operator(), &retention).map(|total| say(&format!("{job}: {total} removed")))
+    })
 }

@@ -8,23 +8,18 @@ use indicatif::{ProgressDrawTarget, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{BAR, Output};
+use super::terminal::{BAR, Output, complain};
 use crate::error::Result;
 use crate::job::{Pitcher, Summary};
-use crate::repository::Parameters;
 use crate::stop::Stop;
 
-pub(super) fn run_job(
+pub(super) fn once(
     mut pitcher: Pitcher,
-    job: &str,
-    parameters: &Parameters,
-    wait: bool,
     output: Output,
+    run: impl FnOnce(&Pitcher) -> Result<Summary>,
 ) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    let summary = with_progress(&mut pitcher, |pitcher| {
-        if wait { pitcher.run_job_to_its_end(job, parameters) } else { pitcher.run_job(job, parameters) }
-    })?;
+    let summary = with_progress(&mut pitcher, run)?;
     output.print(&summary, Summary::to_string);
     summary.error.map_or(Ok(()), Err)
 }
@@ -47,7 +42,7 @@ pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: 
         output.print(&summaries, |all| all.iter().map(Summary::to_string).collect::<Vec<_>>().join("\n"));
     }
     let last = errors.pop();
-    errors.iter().for_each(super::complain);
+    errors.iter().for_each(complain);
     last.map_or(Ok(()), Err)
 }
 
@@ -58,7 +53,7 @@ pub(super) fn until_stopped(pitcher: &Pitcher, daemon: fn(&Pitcher) -> Result<()
     Ok(())
 }
 
-fn stop_on_signal(stop: &Stop) -> Result<()> {
+pub(super) fn stop_on_signal(stop: &Stop) -> Result<()> {
     let (mut signals, stop) = (Signals::new([SIGINT, SIGTERM])?, stop.clone());
     thread::spawn(move || {
         for signal in &mut signals {

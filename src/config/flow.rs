@@ -111,7 +111,7 @@ impl Hook {
             .filter(|key| (24..=64).contains(&key.len()))
     }
 
-    fn check(&self, place: &Place) -> Result<()> {
+    pub(super) fn check(&self, place: &Place) -> Result<()> {
         match (self.command.is_empty(), &self.webhook) {
             (false, None) if self.secret.is_none() => Ok(()),
             (true, Some(_)) if self.signing_key().is_some() => Ok(()),

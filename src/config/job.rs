@@ -9,10 +9,11 @@ use serde::Deserialize;
 
 use super::schedule::Zone;
 use super::window::Window;
-use super::{GatewaySettings, Place, Schedule, values};
+use super::{GatewaySettings, Hook, Place, Schedule, values};
 use crate::db::DatabaseUrl;
 use crate::error::{Result, suggest};
-use crate::template::{Document, Template};
+use crate::privacy::Redaction;
+use crate::template::{Document, Field, Template};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,7 +42,12 @@ pub(crate) struct JobSettings {
     #[serde(default = "yes")]
     pub save_results: bool,
     /// The column that says whom a message is for.
-    pub recipient: Option<String>,
+    pub recipient: Option<Field>,
+    #[serde(default, deserialize_with = "redaction")]
+    pub redact: Redaction,
+    pub on_failure: Option<Hook>,
+    #[serde(default = "default_stuck_after", deserialize_with = "values::duration::<1000, _>")]
+    pub stuck_after: Duration,
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
@@ -50,6 +56,14 @@ pub(crate) struct JobSettings {
 
 fn default_poll_interval() -> Duration {
     Duration::from_secs(5)
+}
+
+fn default_stuck_after() -> Duration {
+    Duration::from_secs(60)
+}
+
+fn redaction<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Redaction, D::Error> {
+    Ok(Redaction(values::names(input)?.into_iter().map(Field::from).collect()))
 }
 
 fn default_queue_size() -> usize {
@@ -91,6 +105,7 @@ pub(crate) struct SourceSettings {
     pub filter: Option<String>,
     pub send_at: Option<String>,
     pub expires_at: Option<String>,
+    pub created_at: Option<String>,
     pub urgent: Option<String>,
     pub mark: Option<Document>,
     pub select: Option<String>,
@@ -120,7 +135,7 @@ impl TryFrom<String> for Encoding {
 #[serde(untagged, expecting = "expected a column's name, or true for the whole table")]
 pub(crate) enum Ordered {
     Table(bool),
-    Column(String),
+    Column(Field),
 }
 
 impl JobSettings {
@@ -149,6 +164,14 @@ impl JobSettings {
                 place.refuse("timezone", "it applies to a `schedule` or `window`; a source has its own")?;
             }
         }
+        self.on_failure.iter().try_for_each(|hook| hook.check(&place.child("on_failure")))?;
+        if self
+            .recipient
+            .iter()
+            .any(|recipient| self.redact.0.iter().any(|one| one.name() == recipient.name()))
+        {
+            return Err(place.child("redact").error("results are found by `recipient`, so it cannot be redacted. It is masked wherever it is shown"));
+        }
         values::require_table(self.body.as_ref(), &place.child("body"))?;
         if let Some(source) = &mut self.source {
             values::require_table(source.mark.as_ref(), &place.child("source").child("mark"))?;
@@ -160,6 +183,18 @@ impl JobSettings {
         self.ordered.take_if(|ordered| matches!(ordered, Ordered::Table(false)));
         (self.name, self.place) = (name.to_owned(), place);
         Ok(())
+    }
+
+    pub fn recipient_of(&self, payload: &str) -> Option<String> {
+        self.recipient.as_ref()?.text(payload)
+    }
+
+    pub fn polls_for_urgent(&self) -> bool {
+        self.schedule.is_none() && self.source.as_ref().is_none_or(|source| source.urgent.is_some())
+    }
+
+    pub fn is_outside_window(&self) -> bool {
+        matches!(self.window_now(), Some(Err(_)))
     }
 
     pub fn mentions(&self, gateway: &str) -> bool {

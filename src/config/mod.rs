@@ -73,6 +73,25 @@ pub(crate) struct ServerSettings {
     pub listen: std::net::SocketAddr,
     /// Where the outside world reaches `listen`.
     pub public_url: Option<gateway::WebUrl>,
+    /// Opens the dashboard and the metrics.
+    pub token: Option<String>,
+}
+
+impl ServerSettings {
+    fn check(&self, place: &Place) -> Result<()> {
+        const ADVICE: &str = "`openssl rand -hex 16` makes one";
+        match &self.token {
+            None if !self.listen.ip().is_loopback() => Err(place
+                .child("listen")
+                .error(format!("other machines could reach the dashboard there. Add a `token`; {ADVICE}"))),
+            Some(token) if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                Err(place
+                    .child("token")
+                    .error(format!("it needs at least 8 ASCII characters, and no space; {ADVICE}")))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -173,6 +192,7 @@ impl Config {
         for (name, job) in &mut config.jobs {
             job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
         }
+        config.server.iter().try_for_each(|server| server.check(&place.child("server")))?;
         config.refuse_twin_jobs()?;
         config.check_broker(&place)?;
         config.folder = folder.to_owned();
@@ -191,9 +211,21 @@ impl Config {
 
     pub(crate) fn job(&self, name: &str) -> Result<&JobSettings> {
         self.jobs.get(name).ok_or_else(|| {
+            if self.flows.contains_key(name) {
+                return Error::Usage(format!("`{name}` is a job of steps, and this works only on a relay"));
+            }
             let known = suggest(name, self.job_names());
             Error::Usage(format!("the config has no job `{name}`. {known}"))
         })
+    }
+
+    /// The one job that was named, or else all.
+    pub(crate) fn jobs_named<'a>(&'a self, name: Option<&'a str>) -> Result<Vec<&'a str>> {
+        match name {
+            Some(name) if self.flows.contains_key(name) => Ok(vec![name]),
+            Some(name) => self.job(name).map(|_| vec![name]),
+            None => Ok(self.job_names().collect()),
+        }
     }
 
     fn check_broker(&self, place: &Place) -> Result<()> {

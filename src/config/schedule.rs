@@ -101,6 +101,12 @@ impl Schedule {
         Some(in_real_time.unwrap_or(by_wall_clock))
     }
 
+    /// The next three fires, for people to read.
+    pub fn upcoming(&self, now: DateTime<Utc>, zone: Tz) -> String {
+        let fires = std::iter::successors(self.next_after(now, zone), |time| self.next_after(*time, zone));
+        Vec::from_iter(fires.take(3).map(|fire| fire.with_timezone(&zone).to_string())).join(", ")
+    }
+
     /// The last fire that is later than `time` and not later than `now`.
     pub fn last_between(&self, time: DateTime<Utc>, now: DateTime<Utc>, zone: Tz) -> Option<DateTime<Utc>> {
         let fires_after = |time| self.next_after(time, zone).filter(|fire| *fire <= now);

@@ -14,6 +14,14 @@ impl<'a> Values<'a> {
         Self::Same(value.into())
     }
 
+    /// For a column that usually has one value.
+    pub fn alike<T: Into<Value<'a>> + PartialEq>(values: impl Iterator<Item = T> + Clone) -> Self {
+        match values.clone().next() {
+            Some(first) if values.clone().all(|value| value == first) => Self::same(first),
+            _ => Self::each(values),
+        }
+    }
+
     pub fn each<T: Into<Value<'a>>>(values: impl IntoIterator<Item = T>) -> Self {
         Self::Each(values.into_iter().map(Into::into).collect())
     }
@@ -45,7 +53,7 @@ impl<'a> Sql<'a> {
     }
 
     /// `head IN (…)`, as often as it takes to cover `ids`.
-    pub fn for_ids(head: &str, ids: &[i64]) -> impl Iterator<Item = Self> {
+    pub fn for_ids<T: Into<Value<'a>> + Copy>(head: &str, ids: &[T]) -> impl Iterator<Item = Self> {
         Bulk::pieces(ids).map(move |piece| {
             let mut statement = Sql::raw(head);
             statement.push(" IN ").list(piece.iter().copied());

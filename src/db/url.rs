@@ -25,6 +25,11 @@ impl Dialect {
         }
     }
 
+    /// `column` as text, whatever its type.
+    pub fn as_text(self, column: &str) -> String {
+        format!("CAST({column} AS {})", if self == Self::Mysql { "CHAR" } else { "TEXT" })
+    }
+
     /// The database's clock, in milliseconds since 1970.
     pub fn now_millis(self) -> &'static str {
         match self {

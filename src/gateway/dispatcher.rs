@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use prometheus::Histogram;
 
 use super::client::Clients;
-use super::health::Health;
+use super::health::{Condition, Health};
 use super::lane::{Lane, Parcel, Place, Round};
-use super::{Gateway, worker};
+use super::{Protocol, worker};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::stop::{Permit, Stop};
@@ -22,6 +23,7 @@ pub(crate) struct Dispatcher(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub settings: GatewaySettings,
     pub clients: Clients,
+    pub latency: Histogram,
     pub state: Mutex<State>,
     pub work: Condvar,
 }
@@ -99,7 +101,7 @@ pub(crate) struct Demand {
 }
 
 impl Dispatcher {
-    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+    pub fn new(settings: &GatewaySettings, latency: Histogram) -> Result<Self> {
         let name = format!("gateway {} at {:?}", settings.name, settings.url);
         let state = State {
             lanes: Vec::new(),
@@ -112,19 +114,29 @@ impl Dispatcher {
             next_slot: Instant::now(),
         };
         let (clients, settings) = (Clients::new(settings)?, settings.clone());
-        Ok(Self(Arc::new(Shared { settings, clients, state: Mutex::new(state), work: Condvar::new() })))
+        Ok(Self(Arc::new(Shared {
+            settings,
+            clients,
+            latency,
+            state: Mutex::new(state),
+            work: Condvar::new(),
+        })))
     }
 
     pub fn settings(&self) -> &GatewaySettings {
         &self.0.settings
     }
 
-    /// The most messages in a request. A batch holds no more than a second of `rate`.
+    pub fn condition(&self) -> Condition {
+        self.0.state.lock().health.condition(&self.settings().name)
+    }
+
     /// How long `rate` keeps the next request waiting.
     pub fn until_next_slot(&self) -> Duration {
         self.0.state.lock().next_slot.saturating_duration_since(Instant::now())
     }
 
+    /// The most messages in a request. A batch holds no more than a second of `rate`.
     pub(super) fn batch(&self) -> usize {
         self.settings().batch.min(self.settings().rate.map_or(usize::MAX, |rate| rate.ceil() as usize))
     }
@@ -160,14 +172,14 @@ impl Dispatcher {
     }
 
     /// Opens a lane that wakes the calling thread.
-    pub fn lane(&self, gateway: Arc<dyn Gateway>, permit: &Permit, stop: &Stop, urgent: bool) -> LaneHandle {
+    pub fn lane(&self, protocol: Arc<Protocol>, permit: &Permit, stop: &Stop, urgent: bool) -> LaneHandle {
         let mut state = self.0.state.lock();
         state.lanes_opened += 1;
         let id = state.lanes_opened;
         let place = state.lanes.partition_point(|lane| lane.urgent || !urgent);
         state
             .lanes
-            .insert(place, Lane::new(id, gateway, permit.clone(), stop.clone(), urgent, self.settings()));
+            .insert(place, Lane::new(id, protocol, permit.clone(), stop.clone(), urgent, self.settings()));
         LaneHandle { dispatcher: self.clone(), id }
     }
 

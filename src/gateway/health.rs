@@ -7,6 +7,7 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Verdict;
@@ -45,6 +46,20 @@ struct Trouble {
     suspects: Vec<Uuid>,
     last_suspect_at: Instant,
     announced: bool,
+}
+
+/// A gateway as an operator sees it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Condition {
+    pub name: String,
+    /// `ok`, `slowed`, `failing`, or `idle` when it has not been tried of late.
+    pub state: String,
+    /// The most requests in flight now, and at best.
+    pub limit: usize,
+    pub concurrency: usize,
+    pub latency_ms: Option<f64>,
+    pub last_pass_ms_ago: Option<u64>,
+    pub failure: Option<String>,
 }
 
 pub(super) struct Health {
@@ -108,6 +123,28 @@ impl Health {
     /// Requests a second at the present limit, once a reply has shown it.
     pub fn pace(&self) -> Option<f64> {
         self.latency.map(|latency| self.limit as f64 / latency.as_secs_f64().max(1e-6))
+    }
+
+    pub fn condition(&self, name: &str) -> Condition {
+        let is_recent = |time: Instant| time.elapsed() < Duration::from_secs(90);
+        let is_failing = self.failing().is_some_and(|(since, last)| {
+            since.elapsed() > Duration::from_secs(1) && is_recent(last.max(self.not_before))
+        });
+        let state = match self.last_pass().is_some_and(is_recent) {
+            _ if is_failing => "failing",
+            true if self.limit < self.concurrency => "slowed",
+            true => "ok",
+            false => "idle",
+        };
+        Condition {
+            name: name.to_owned(),
+            state: state.to_owned(),
+            limit: self.limit,
+            concurrency: self.concurrency,
+            latency_ms: self.latency.map(|latency| latency.as_secs_f64() * 1000.0),
+            last_pass_ms_ago: self.last_pass().map(|time| time.elapsed().as_millis() as u64),
+            failure: is_failing.then(|| self.last_failure.clone()),
+        }
     }
 
     /// No request may start before this.

@@ -9,7 +9,7 @@ use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use super::health::{FirstFailure, Health};
-use super::{Gateway, Verdict};
+use super::{Protocol, Verdict};
 use crate::backoff::Backoff;
 use crate::config::{GatewaySettings, OnUnknown};
 use crate::message::{Event, Message, Outcome, Status, Tries};
@@ -96,7 +96,7 @@ pub(crate) struct Round {
 
 pub(super) struct Lane {
     pub id: u64,
-    pub gateway: Arc<dyn Gateway>,
+    pub protocol: Arc<Protocol>,
     pub permit: Permit,
     pub urgent: bool,
     stop: Stop,
@@ -126,7 +126,7 @@ pub(super) struct Lane {
 impl Lane {
     pub fn new(
         id: u64,
-        gateway: Arc<dyn Gateway>,
+        protocol: Arc<Protocol>,
         permit: Permit,
         stop: Stop,
         urgent: bool,
@@ -134,7 +134,7 @@ impl Lane {
     ) -> Self {
         Self {
             id,
-            gateway,
+            protocol,
             permit,
             stop,
             urgent,

@@ -11,17 +11,20 @@ mod lane;
 mod transport;
 mod worker;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use ureq::http::{HeaderMap, Request, header};
 
 pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation, Stall};
+pub(crate) use health::Condition;
 pub(crate) use kind::build;
 pub(crate) use lane::{Parcel, Place};
 
 use crate::config::GatewaySettings;
 use crate::error::{Error, Result};
 use crate::message::{Message, Receipt};
+use crate::privacy::Redaction;
 
 /// A protocol for handing messages to a service over HTTP.
 pub trait Gateway: Send + Sync {
@@ -37,6 +40,12 @@ pub trait Gateway: Send + Sync {
     }
 }
 
+/// How one job speaks to a gateway, and what must not come back from it.
+pub(crate) struct Protocol {
+    pub gateway: Arc<dyn Gateway>,
+    pub redaction: Redaction,
+}
+
 /// Why there is no request.
 #[derive(Debug, Clone)]
 pub enum Unbuilt {
@@ -44,6 +53,13 @@ pub enum Unbuilt {
     Wrong(String),
     /// Nothing can be sent for now, as when there is no access token. All messages wait.
     NotNow(String),
+}
+
+impl std::fmt::Display for Unbuilt {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self::Wrong(cause) | Self::NotNow(cause)) = self;
+        out.write_str(cause)
+    }
 }
 
 impl From<String> for Unbuilt {
@@ -69,6 +85,17 @@ pub(crate) fn send_once(
 ) -> Result<Reply> {
     let reply = client::Clients::new(settings)?.client().send(request, not_after);
     reply.map_err(|failure| Error::Unavailable(format!("{:?}: {}", settings.url, failure.cause)))
+}
+
+/// Connects to a gateway, through its proxy and TLS, and writes nothing.
+pub(crate) fn knock(settings: &GatewaySettings) -> Result<()> {
+    let failed = |cause: &dyn std::fmt::Display| Error::Unavailable(format!("{:?}: {cause}", settings.url));
+    let (uri, _) = client::address(&settings.url.0).map_err(|error| failed(&error))?;
+    let request = Request::get(uri).body(Vec::new()).map_err(|error| failed(&error))?;
+    match client::Clients::new(settings)?.client().send(request, Instant::now()) {
+        Err(failure) if !failure.cause.contains(transport::TOO_LATE) => Err(failed(&failure.cause)),
+        _ => Ok(()),
+    }
 }
 
 /// What a reply means for a message.

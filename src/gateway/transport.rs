@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use ureq::Error;
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTimeout, Transport};
 
+pub(super) const TOO_LATE: &str = "the lease ran out first";
+
 /// The request that this thread is making. ureq passes nothing of ours down to a transport.
 #[derive(Clone, Copy)]
 pub(super) struct Exchange {
@@ -34,8 +36,8 @@ impl Exchange {
 
     fn write() -> Result<(), Error> {
         let exchange = EXCHANGE.get();
-        if !exchange.written && exchange.not_after.is_some_and(|deadline| Instant::now() > deadline) {
-            return Err(io::Error::other("the lease ran out first").into());
+        if !exchange.written && exchange.not_after.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Err(io::Error::other(TOO_LATE).into());
         }
         EXCHANGE.set(Self { written: true, ..exchange });
         Ok(())

@@ -9,7 +9,7 @@ use super::client::Client;
 use super::dispatcher::{Dispatcher, State, Turn};
 use super::health::Sample;
 use super::lane::{Answer, Parcel};
-use super::{Gateway, Judgement, Unbuilt, Verdict};
+use super::{Judgement, Protocol, Unbuilt, Verdict};
 use crate::message::Message;
 use crate::secret;
 
@@ -39,18 +39,22 @@ fn work(dispatcher: &Dispatcher) {
         if parcels.is_empty() {
             continue;
         }
-        let (lane, gateway) = (lane.id, lane.gateway.clone());
+        let (lane, protocol) = (lane.id, lane.protocol.clone());
         state.requests += 1;
         state.starting(started, parcels.len(), shared.settings.rate);
         dispatcher.rouse(&mut state, started);
 
         let (ended, wall_micros) = MutexGuard::unlocked(&mut state, || {
             let messages: smallvec::SmallVec<[&Message; 1]> = parcels.iter().map(Parcel::message).collect();
-            let attempt = AssertUnwindSafe(|| tried.attempt(&client, &*gateway, &messages, not_after));
+            let attempt = AssertUnwindSafe(|| tried.attempt(&client, &protocol, &messages, not_after));
             if catch_unwind(attempt).is_err() {
-                tried.all(Verdict::Unknown, "the gateway's code panicked", messages.len(), true);
+                tried.fill(Verdict::Unknown, "the gateway's code panicked".into(), messages.len(), true);
             }
-            (Instant::now(), chrono::Utc::now().timestamp_micros())
+            let ended = Instant::now();
+            if tried.verdict_on_gateway().is_some() {
+                shared.latency.observe((ended - started).as_secs_f64());
+            }
+            (ended, chrono::Utc::now().timestamp_micros())
         });
 
         state.requests -= 1;
@@ -107,18 +111,21 @@ struct Tried {
 }
 
 impl Tried {
-    fn attempt(&mut self, client: &Client, gateway: &dyn Gateway, messages: &[&Message], not_after: Instant) {
+    fn attempt(&mut self, client: &Client, protocol: &Protocol, messages: &[&Message], not_after: Instant) {
+        let Protocol { gateway, redaction } = protocol;
+        let censor = redaction.censor(messages.iter().map(|message| message.payload()));
+        let kept = |response: &str| kept(&censor.hide(response));
         self.retry_after = None;
         let request = match gateway.request(messages) {
             Ok(request) => request,
             Err(Unbuilt::NotNow(cause)) => {
                 self.summary = secret::mask(&cause).into_owned();
-                return self.all(Verdict::Refused, &cause, messages.len(), true);
+                return self.fill(Verdict::Refused, kept(&cause), messages.len(), true);
             }
             Err(Unbuilt::Wrong(cause)) => {
-                return self.all(
+                return self.fill(
                     Verdict::Rejected,
-                    &format!("cannot be rendered: {cause}"),
+                    kept(&format!("cannot be rendered: {cause}")),
                     messages.len(),
                     false,
                 );
@@ -129,7 +136,7 @@ impl Tried {
             Err(failure) => {
                 let verdict = if failure.may_have_arrived { Verdict::Unknown } else { Verdict::Refused };
                 self.summary = secret::mask(&failure.cause).into_owned();
-                return self.all(verdict, &failure.cause, messages.len(), true);
+                return self.fill(verdict, kept(&failure.cause), messages.len(), true);
             }
         };
         let described = |verdict, text: &str| match verdict {
@@ -164,12 +171,8 @@ impl Tried {
         }
     }
 
-    fn all(&mut self, verdict: Verdict, response: &str, count: usize, requested: bool) {
-        self.answers.clear();
-        self.fill(verdict, kept(response), count, requested);
-    }
-
     fn fill(&mut self, verdict: Verdict, response: Box<str>, shared_by: usize, requested: bool) {
+        self.answers.clear();
         let responses = std::iter::repeat_n(response, shared_by);
         self.answers.extend(responses.map(|response| Answer { verdict, response, shared_by, requested }));
     }

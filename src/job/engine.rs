@@ -66,7 +66,7 @@ pub(super) fn execute<C>(
 
 pub(super) fn new_execution(lease: &Lease, launch: &Launch, id: i64) -> JobExecution {
     let mut context = launch.history.first().map(|last| last.run.context.clone()).unwrap_or_default();
-    context.insert("node".to_owned(), format!("{} (pid {})", lease.node().host, lease.node().pid).into());
+    context.insert("node".to_owned(), lease.node().label().into());
     let (job, parameters) = (lease.job().to_owned(), launch.parameters.clone());
     JobExecution {
         id,

@@ -1,10 +1,11 @@
-//! When a job takes on new rows: by polling, at the fires of a schedule, or in one pass.
+//! When a job takes on new rows: by polling, at the fires of a schedule, in one pass, or from its results.
 
 use std::time::Instant;
 
 use chrono::{DateTime, Utc};
 
 use super::launch::Launch;
+use super::replay::Replaying;
 use super::timetable::{self, Timetable};
 use crate::error::Result;
 use crate::message::{Key, Message};
@@ -23,6 +24,7 @@ pub(super) enum Trigger {
     },
     Schedule(Box<Timetable>),
     Instance(Box<Launch>),
+    Replay(Box<Replaying>),
 }
 
 pub(super) enum Found {
@@ -57,6 +59,7 @@ impl Trigger {
             Self::Done => None,
             Self::Schedule(timetable) => timetable.due.map(|_| now),
             Self::Poll { at } => Some(*at),
+            Self::Replay(replaying) if replaying.is_exhausted() => None,
             _ => Some(now),
         }
     }
@@ -70,6 +73,10 @@ impl Trigger {
             }
             Self::Schedule(timetable) => {
                 return timetable.take_due().map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
+            }
+            Self::Replay(_) if relay.settings.is_outside_window() => return Ok(Found::Nothing),
+            Self::Replay(replaying) => {
+                return cycle(lease, Origin::Replay, replaying.take(lease, want.room)?);
             }
             Self::Poll { at } => {
                 let started = Instant::now();
@@ -91,11 +98,16 @@ impl Trigger {
                 poll
             }
         };
-        Ok(match poll.messages.is_empty() {
-            true => Found::Nothing,
-            false => Found::Work(Launch::cycle(lease)?, Some(poll.messages)),
-        })
+        cycle(lease, if want.urgent == Some(true) { Origin::Urgent } else { Origin::Poll }, poll.messages)
     }
+}
+
+fn cycle(lease: &Lease, origin: Origin, messages: Vec<Message>) -> Result<Found> {
+    Ok(if messages.is_empty() {
+        Found::Nothing
+    } else {
+        Found::Work(Launch::cycle(lease, origin)?, Some(messages))
+    })
 }
 
 fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {

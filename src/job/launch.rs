@@ -19,9 +19,9 @@ pub(super) struct Launch {
 }
 
 impl Launch {
-    /// A new polling cycle. Its number is its instance's id, so no other can have it.
-    pub fn cycle(lease: &Lease) -> Result<Self> {
-        let instance = new_instance(lease, Origin::Poll)?;
+    /// A new cycle. Its number is its instance's id, so no other can have it.
+    pub fn cycle(lease: &Lease, origin: Origin) -> Result<Self> {
+        let instance = new_instance(lease, origin)?;
         let parameters = Parameters::new([Parameter::new("cycle", &instance.id.to_string(), "long")?])?;
         Ok(Self { instance, parameters, history: Vec::new(), fire: None })
     }

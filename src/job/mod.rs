@@ -6,13 +6,17 @@
 //! - `run-job`, `restart-failed` and `serve` are one [`Supervisor`] with different goals.
 
 mod alarm;
+mod cancellation;
+mod console;
 mod engine;
 mod flow;
-mod inspect;
+mod hook;
 mod intake;
 mod launch;
 mod pacing;
+mod replay;
 mod restarts;
+mod sentry;
 mod serve;
 mod summary;
 mod supervisor;
@@ -26,34 +30,37 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
+use prometheus::IntCounter;
 
+pub(crate) use self::console::{Console, Done, JobStatus, Order, Search, Sighting, ago};
 use self::flow::FlowRun;
 pub use self::flow::{Finish, Flow, StepSpec};
-pub(crate) use self::inspect::{JobStatus, Search, Sighting};
 use self::launch::Launch;
+use self::sentry::Sentry;
 pub use self::summary::Summary;
 use self::supervisor::{Goal, Supervisor};
 use crate::broker::Broker;
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::gateway::{Dispatcher, Gateway};
 use crate::message::Key;
+use crate::metrics::Metrics;
 use crate::repository::{Origin, Parameters, Repository};
-use crate::source::{Scan, Source, Table};
+use crate::source::{Scan, Source};
 use crate::step::Relay;
 use crate::stop::{Patience, Stop};
 
 /// How far a run has come, for a progress bar.
-#[derive(Debug, Clone, Default)]
-pub struct Meter {
-    ended: Arc<AtomicU64>,
+#[derive(Clone)]
+pub(crate) struct Meter {
+    ended: Vec<IntCounter>,
     total: Arc<AtomicU64>,
 }
 
 impl Meter {
     /// How many messages have ended, and how many rows were waiting at the start.
     pub fn read(&self) -> (u64, u64) {
-        (self.ended.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed))
+        (self.ended.iter().map(IntCounter::get).sum(), self.total.load(Ordering::Relaxed))
     }
 }
 
@@ -65,6 +72,7 @@ pub struct Pitcher {
     /// For a sub-job, whose `stop` is its parent's step's: that of the process.
     outer_stop: Option<Stop>,
     meter: Option<Meter>,
+    metrics: Metrics,
     own_sources: HashMap<String, Arc<dyn Source>>,
     own_gateways: HashMap<String, Arc<dyn Gateway>>,
     code: HashMap<String, flow::Code>,
@@ -81,6 +89,7 @@ impl Pitcher {
             stop: Stop::default(),
             outer_stop: None,
             meter: None,
+            metrics: Metrics::default(),
             own_sources: HashMap::new(),
             own_gateways: HashMap::new(),
             code: HashMap::new(),
@@ -108,8 +117,9 @@ impl Pitcher {
     }
 
     /// Has runs count their backlog first, and report their progress.
-    pub fn meter(&mut self) -> Meter {
-        self.meter.get_or_insert_default().clone()
+    pub(crate) fn meter(&mut self) -> Meter {
+        let ended = self.config.jobs.keys().flat_map(|job| self.metrics.outcomes(job)).collect();
+        self.meter.get_or_insert(Meter { ended, total: Arc::default() }).clone()
     }
 
     /// Connects to the repository, to read its history.
@@ -127,13 +137,30 @@ impl Pitcher {
         self.run(job, parameters, true)
     }
 
+    /// Sends the first `rows` waiting rows of a relay, and restarts nothing.
+    pub(crate) fn run_sample(&self, job: &str, rows: usize) -> Result<Summary> {
+        let (relay, repository) = self.connect(job)?;
+        tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Sample(rows)))
+    }
+
+    fn connect(&self, job: &str) -> Result<(Relay, Repository)> {
+        let mut relay = self.relay(self.config.job(job)?, &self.one_shot())?;
+        let repository = self.repository()?;
+        self.attach(&mut relay, &repository)?;
+        Ok((relay, repository))
+    }
+
     fn run(&self, job: &str, parameters: &Parameters, wait: bool) -> Result<Summary> {
         if let Some(flow) = self.config.flows.get(job) {
             return FlowRun::new(self, flow, &self.repository()?)?.run(parameters, None, wait);
         }
-        let mut relay = self.relay(self.config.job(job)?, &self.one_shot())?;
-        let repository = self.repository()?;
-        self.attach(&mut relay, &repository)?;
+        let result = self.run_relay(job, parameters);
+        Sentry::default().look(&Console::new(self), self.config.job(job)?, false);
+        result
+    }
+
+    fn run_relay(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
+        let (relay, repository) = self.connect(job)?;
         if !parameters.as_slice().is_empty() {
             launch::refuse_if_complete(&repository, job, parameters)?;
         }
@@ -165,15 +192,6 @@ impl Pitcher {
         let mut relay = self.relay(settings, &self.one_shot())?;
         self.attach(&mut relay, &repository)?;
         tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Restart))
-    }
-
-    /// Gives up a failed or stopped execution of a job of steps. Its instance never runs again.
-    pub fn abandon(&self, execution_id: i64) -> Result<()> {
-        let repository = self.repository()?;
-        let flow = repository.execution(execution_id)?.and_then(|found| self.config.flows.get(&found.job));
-        let wrong =
-            || Error::Usage(format!("{execution_id} is not an execution of a job of steps in this config"));
-        FlowRun::new(self, flow.ok_or_else(wrong)?, &repository)?.abandon(execution_id)
     }
 
     /// Takes steps and messages from the broker until a stop.
@@ -220,13 +238,8 @@ impl Pitcher {
         serve::serve(self)
     }
 
-    /// The SQL for a PostgreSQL trigger that wakes `job` as soon as a row is committed.
-    pub fn notify_trigger(&self, job: &str) -> Result<String> {
-        let trigger = Table::open(self.config.job(job)?, &self.one_shot(), self.config.repository.lease)?
-            .notify_trigger();
-        trigger.ok_or_else(|| {
-            Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned())
-        })
+    pub(crate) fn metrics(&self) -> &Metrics {
+        &self.metrics
     }
 
     pub(crate) fn config(&self) -> &Config {

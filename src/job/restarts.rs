@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::repository::{Instance, Lease, OpenInstance};
+use crate::repository::{Instance, Lease, OpenInstance, Origin};
 
 /// How long a daemon rests an instance that keeps failing.
 const REST: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
@@ -25,6 +25,8 @@ pub(super) struct Restarts {
     policy: Policy,
     /// Later instances may wait for earlier ones, which must then get their turn first.
     ordered: bool,
+    /// While the others are halted.
+    pub only_urgent: bool,
     waiting: Vec<(Instant, OpenInstance)>,
     /// How often each open instance has failed here in a row, and when it may run again.
     rests: HashMap<i64, (u32, Instant)>,
@@ -32,10 +34,9 @@ pub(super) struct Restarts {
 
 impl Restarts {
     pub fn load(lease: &Lease, policy: Policy, ordered: bool) -> Result<Self> {
-        let mut restarts = Self { policy, ordered, waiting: Vec::new(), rests: HashMap::new() };
-        if policy != Policy::None {
-            restarts.reload(lease, |_| true)?;
-        }
+        let mut restarts =
+            Self { policy, ordered, only_urgent: false, waiting: Vec::new(), rests: HashMap::new() };
+        restarts.start_over(lease, |_| false)?;
         Ok(restarts)
     }
 
@@ -65,8 +66,25 @@ impl Restarts {
         self.reload(lease, |id| id == instance_id)
     }
 
+    /// Looks again at which instances are open.
+    pub fn start_over(&mut self, lease: &Lease, is_running: impl Fn(i64) -> bool) -> Result<()> {
+        self.waiting.clear();
+        if self.policy == Policy::None { Ok(()) } else { self.reload(lease, |id| !is_running(id)) }
+    }
+
+    /// Makes all that wait due now, and counts them.
+    pub fn hurry(&mut self) -> usize {
+        self.waiting.iter_mut().for_each(|(due, _)| *due = Instant::now());
+        self.waiting.len()
+    }
+
+    fn allowed(&self) -> impl Iterator<Item = (usize, &(Instant, OpenInstance))> {
+        let waiting = self.waiting.iter().enumerate();
+        waiting.filter(|(_, (_, open))| !self.only_urgent || open.instance.origin == Origin::Urgent)
+    }
+
     pub fn next_due(&self) -> Option<Instant> {
-        self.waiting.iter().map(|(due, _)| *due).min()
+        self.allowed().map(|(_, (due, _))| *due).min()
     }
 
     pub fn is_due(&self) -> bool {
@@ -76,7 +94,7 @@ impl Restarts {
     /// One that has yet to read the table waits until the others have made room in the queue.
     pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
         let needs_room = |open: &OpenInstance| !open.has_read;
-        let due = self.waiting.iter().enumerate().filter(|(_, (due, _))| *due <= Instant::now());
+        let due = self.allowed().filter(|(_, (due, _))| *due <= Instant::now());
         if self.ordered {
             let (place, _) = due.min_by_key(|(_, (_, open))| open.instance.id)?;
             return Some(self.waiting.remove(place).1.instance);

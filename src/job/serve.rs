@@ -10,7 +10,7 @@ use chrono_tz::Tz;
 use super::flow::FlowRun;
 use super::supervisor::{Goal, Supervisor};
 use super::timetable::Timetable;
-use super::{Pitcher, alarm, tenure};
+use super::{Pitcher, alarm, sentry, tenure};
 use crate::backoff::Backoff;
 use crate::config::{Restart, Retention, Schedule};
 use crate::error::{Error, Result};
@@ -31,6 +31,7 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
             "the config has no relay, and no job with a `schedule`, to serve".to_owned(),
         ));
     }
+    sentry::post(pitcher);
     let patience = Patience { stop: stop.clone(), endless: true };
     let result = Repository::open(&config.repository, &patience).and_then(|repository| {
         thread::scope(|scope| {
@@ -180,18 +181,9 @@ pub(super) fn prune_briefly(lease: &Lease, retention: &Retention) {
 }
 
 fn prune(lease: &Lease, retention: &Retention, go_on: impl Fn() -> bool) {
-    let mut total = 0;
-    loop {
-        match lease.prune(retention) {
-            Ok(0) => break,
-            Ok(removed) => total += removed,
-            Err(error) => return log::warn!("{}: cannot prune: {error}", lease.job()),
-        }
-        if !go_on() {
-            break;
-        }
-    }
-    if total > 0 {
-        log::info!("{}: pruned {total} old instance(s) and result(s)", lease.job());
+    match lease.repository().prune(lease.job(), retention, go_on) {
+        Ok(0) => {}
+        Ok(total) => log::info!("{}: pruned {total} old instance(s) and result(s)", lease.job()),
+        Err(error) => log::warn!("{}: cannot prune: {error}", lease.job()),
     }
 }

@@ -27,9 +27,7 @@ impl Timetable {
         if served.is_none() {
             lease.set_schedule_served(now)?;
         }
-        let next = std::iter::successors(Some(now), |time| schedule.next_after(*time, zone)).skip(1).take(3);
-        let next: Vec<_> = next.map(|fire| fire.with_timezone(&zone).to_string()).collect();
-        log::info!("{job}: fires next at {}", next.join(", "));
+        log::info!("{job}: fires next at {}", schedule.upcoming(now, zone));
         let mut timetable =
             Self { schedule: schedule.clone(), zone, served: served.unwrap_or(now), due: None };
         timetable.look_at_the_clock();

@@ -7,7 +7,7 @@ use super::Pitcher;
 use crate::broker::{self, Broker};
 use crate::config::{GatewaySettings, JobSettings, Kind, Ordered, Place, Queue};
 use crate::error::{Result, suggest};
-use crate::gateway::{self, Dispatcher, Gateway};
+use crate::gateway::{self, Dispatcher, Gateway, Protocol};
 use crate::logs::Traffic;
 use crate::repository::Repository;
 use crate::source::{Source, Table};
@@ -22,20 +22,27 @@ impl Pitcher {
             None => Arc::new(Table::open(job, patience, self.config.repository.lease)?),
         };
         let columns = Columns(source.columns());
-        if let Some(Ordered::Column(name)) = &job.ordered {
-            columns.require(name, &job.place.child("ordered"))?;
+        if let Some(Ordered::Column(field)) = &job.ordered {
+            columns.require(field.name(), &job.place.child("ordered"))?;
         }
-        job.recipient.iter().try_for_each(|name| columns.require(name, &job.place.child("recipient")))?;
+        job.redact
+            .0
+            .iter()
+            .try_for_each(|field| columns.require(field.name(), &job.place.child("redact")))?;
+        job.recipient
+            .iter()
+            .try_for_each(|field| columns.require(field.name(), &job.place.child("recipient")))?;
         job.route.iter().try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
         Ok(Relay {
             outlets: Outlets::new(job, self.outlets(job, &columns)?),
             broker: None,
-            paused: Arc::default(),
+            instructions: None,
+            is_clearing: Arc::default(),
             settings: job.clone(),
             source,
             traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
             patience: patience.clone(),
-            ended: self.meter.clone().unwrap_or_default().ended,
+            outcomes: self.metrics.outcomes(&job.name),
         })
     }
 
@@ -47,7 +54,7 @@ impl Pitcher {
                 .try_for_each(|template| columns.fill(template, &job.place.child("body")))?;
             own.body = Some(body.clone());
         }
-        let mut outlets = vec![self.outlet(&own, columns)?];
+        let mut outlets = vec![self.outlet(job, &own, columns)?];
         for (name, settings) in self.config.gateways.iter().filter(|(name, _)| **name != job.gateway) {
             let is_named = job.mentions(name);
             if !is_named && job.route.is_none() {
@@ -56,7 +63,7 @@ impl Pitcher {
             // A route may reach any gateway, except one that is made for another job's columns.
             let is_anothers =
                 self.config.jobs.values().any(|other| other.name != job.name && other.mentions(name));
-            match self.outlet(settings, columns) {
+            match self.outlet(job, settings, columns) {
                 Err(_) if is_anothers && !is_named => {}
                 outlet => outlets.push(outlet?),
             }
@@ -64,7 +71,7 @@ impl Pitcher {
         Ok(outlets)
     }
 
-    fn outlet(&self, settings: &GatewaySettings, columns: &Columns) -> Result<Outlet> {
+    fn outlet(&self, job: &JobSettings, settings: &GatewaySettings, columns: &Columns) -> Result<Outlet> {
         settings.templates().into_iter().try_for_each(|(place, template)| columns.fill(template, &place))?;
         let adds_id = settings.kind == Kind::Http && settings.batch > 1 && settings.body.is_none();
         if adds_id && columns.0.iter().any(|name| name == "message_id") {
@@ -73,14 +80,17 @@ impl Pitcher {
         }
         let dispatcher = match self.dispatchers.lock().entry(settings.name.clone()) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => new.insert(Dispatcher::new(settings)?).clone(),
+            Entry::Vacant(new) => {
+                new.insert(Dispatcher::new(settings, self.metrics.latency(&settings.name))?).clone()
+            }
         };
-        Ok(Outlet { gateway: self.gateway(settings)?, dispatcher })
+        let protocol = Protocol { gateway: self.gateway(settings)?, redaction: job.redact.clone() };
+        Ok(Outlet { protocol: Arc::new(protocol), dispatcher })
     }
 
-    /// Readies `relay` for sending: it then follows pauses, and reaches its workers.
+    /// Readies `relay` for sending: it then follows operators' instructions, and reaches its workers.
     pub(super) fn attach(&self, relay: &mut Relay, repository: &Repository) -> Result<()> {
-        relay.paused = repository.watch_pause(&relay.settings.name)?;
+        relay.instructions = Some(repository.watch_instructions(&relay.settings.name)?);
         if relay.settings.queue == Queue::Broker {
             relay.broker = self.broker(repository)?;
         }

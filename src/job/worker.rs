@@ -157,7 +157,9 @@ impl<'a> Worker<'a> {
         let Some(lease) = self.repository.claim(ticket, &relay.settings.name)? else { return Ok(()) };
         tenure::hold(&lease, |lease| {
             let (reader, order) = (Reader::default(), relay.settings.ordered.as_ref().map(Order::new));
-            let mut cycle = Cycle::new(relay, lease, &reader, instance_id);
+            relay.report_to(lease.node());
+            let mut cycle =
+                Cycle::new(relay, lease, &reader, instance_id, self.repository.origin_of(instance_id)?);
             cycle.only(number);
             (cycle.order, cycle.reservation) = (order.as_ref(), reservation);
             if relay.outlets.all[0].dispatcher.demand(false).failing_since.is_some() {

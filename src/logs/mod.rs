@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use log::LevelFilter;
 
 use self::daily::DailyFile;
-pub(crate) use self::traffic::{Traffic, mask as mask_recipient, mask_in_key};
+pub(crate) use self::traffic::Traffic;
 use crate::config::LogSettings;
 use crate::error::Result;
 use crate::secret;

@@ -9,7 +9,7 @@ use super::daily::DailyFile;
 use crate::config::{JobSettings, LogSettings};
 use crate::error::Result;
 use crate::message::{Ended, Receipt, Status};
-use crate::template::Variables;
+use crate::privacy::{mask, mask_in};
 
 pub(crate) struct Traffic {
     sent: Mutex<DailyFile>,
@@ -57,13 +57,12 @@ impl Traffic {
     }
 
     pub fn messages<'a>(&self, job: &JobSettings, instance: i64, ended: impl Iterator<Item = Ended<'a>>) {
-        let variables: Variables = job.recipient.iter().collect();
         let offset = *Local::now().offset();
         let (mut sent, mut failed) = (Vec::new(), Vec::new());
         for Ended { message, outcome, gateway } in ended {
             let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
-            let to = job.recipient.as_ref().and_then(|column| variables.of(message).text(column).ok());
-            let key = mask_in_key(message.row.key.to_string(), to.as_deref());
+            let to = job.recipient_of(message.payload());
+            let key = mask_in(message.row.key.to_string(), to.as_deref());
             let line = Line {
                 time: time.to_rfc3339_opts(SecondsFormat::Millis, false),
                 job: &job.name,
@@ -87,23 +86,4 @@ impl Traffic {
             }
         }
     }
-}
-
-/// The recipient may be a part of the key.
-pub(crate) fn mask_in_key(key: String, recipient: Option<&str>) -> String {
-    match recipient.filter(|recipient| recipient.len() > 3) {
-        Some(recipient) => key.replace(recipient, &mask(recipient)),
-        None => key,
-    }
-}
-
-/// `01012345678` becomes `010****5678`. A short value shows less of itself.
-pub(crate) fn mask(recipient: &str) -> String {
-    let characters: Vec<char> = recipient.chars().collect();
-    let (head, tail) = match characters.len() {
-        0..6 => (0, 0),
-        6..10 => (1, 2),
-        _ => (3, 4),
-    };
-    characters[..head].iter().chain(&['*'; 4]).chain(&characters[characters.len() - tail..]).collect()
 }

@@ -1,13 +1,13 @@
 //! Job and step executions, as Spring Batch models them.
 
 use chrono::{Local, NaiveDateTime, SubsecRound};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Parameters;
 use crate::secret;
 
 /// Spring Batch's statuses, from the mildest to the most severe.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum BatchStatus {
     /// It ran to its end.

@@ -30,7 +30,31 @@ pub struct ExecutionFilter {
 const RUN_COLUMNS: &str =
     "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, COALESCE(c.SERIALIZED_CONTEXT, c.SHORT_CONTEXT)";
 
+/// With a join, a planner may start from all of a job's instances.
+const JOB_NAME: &str =
+    "(SELECT i.JOB_NAME FROM BATCH_JOB_INSTANCE i WHERE i.JOB_INSTANCE_ID = e.JOB_INSTANCE_ID)";
+
 impl Repository {
+    /// The instances that the newest executions of a job are among, so that finding those of a quiet job
+    /// does not go through all of a busy one's. Any status but `COMPLETED` is rare, and has an index.
+    fn newest_instances(&self, filter: &ExecutionFilter) -> Result<Option<Vec<i64>>> {
+        let (Some(job), Some(limit @ ..=1000), None, None | Some(BatchStatus::Completed)) =
+            (&filter.job, filter.limit, filter.id.or(filter.instance_id), filter.status)
+        else {
+            return Ok(None);
+        };
+        let finished = if filter.status.is_some() { "AND finished_ms + 0 > 0" } else { "" };
+        let mut ids = vec![0];
+        for query in [
+            "SELECT JOB_INSTANCE_ID FROM BATCH_JOB_INSTANCE WHERE JOB_NAME BETWEEN ? AND ? ORDER BY JOB_NAME DESC, JOB_INSTANCE_ID".to_owned(),
+            format!("SELECT job_instance_id FROM pitcher_instance WHERE job_name BETWEEN ? AND ? {finished} ORDER BY job_name DESC, job_execution_id"),
+        ] {
+            let query = sql!(format!("{query} DESC LIMIT ?"), job, job, limit).replanned();
+            ids.extend(self.db.run(|connection| connection.all(&query, |row| row.int(0)))?);
+        }
+        Ok(Some(ids))
+    }
+
     /// One execution with its steps and parameters.
     pub(crate) fn execution(&self, id: i64) -> Result<Option<JobExecution>> {
         Ok(self.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?.pop())
@@ -39,22 +63,30 @@ impl Repository {
     /// Executions with their steps and parameters, the newest first.
     pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
         let mut query = sql!(format!(
-            "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, i.JOB_NAME \
-             FROM BATCH_JOB_EXECUTION e \
-             JOIN BATCH_JOB_INSTANCE i ON i.JOB_INSTANCE_ID = e.JOB_INSTANCE_ID \
+            "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, {JOB_NAME} FROM BATCH_JOB_EXECUTION e \
              LEFT JOIN BATCH_JOB_EXECUTION_CONTEXT c ON c.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
              WHERE 1 = 1"
         ));
         let conditions = [
             ("e.JOB_EXECUTION_ID", filter.id.map(Into::into)),
             ("e.JOB_INSTANCE_ID", filter.instance_id.map(Into::into)),
-            ("i.JOB_NAME", filter.job.as_ref().map(Into::into)),
+            (JOB_NAME, filter.job.as_ref().map(Into::into)),
             ("e.STATUS", filter.status.map(|status| status.name().into())),
         ];
         for (column, value) in conditions.into_iter().filter(|(_, value)| value.is_some()) {
             query = query.and(&format!(" AND {column} = ?"), value);
         }
-        query.push(" ORDER BY e.JOB_EXECUTION_ID DESC");
+        let instances = self.newest_instances(filter)?;
+        if let Some(ids) = &instances {
+            query.push(" AND e.JOB_INSTANCE_ID IN ").list(ids.iter().copied());
+        }
+        // A few instances have few executions, and the sum keeps the planner from walking all in order.
+        let is_few = instances.is_some() || filter.instance_id.is_some();
+        query.push(if is_few {
+            " ORDER BY e.JOB_EXECUTION_ID + 0 DESC"
+        } else {
+            " ORDER BY e.JOB_EXECUTION_ID DESC"
+        });
         if let Some(limit) = filter.limit {
             query.push(" LIMIT ").bind(limit);
         }

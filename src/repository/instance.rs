@@ -6,23 +6,28 @@ use super::execution::now;
 use super::record::time_value;
 use super::{BatchStatus, JobExecution, Lease, Parameters, Repository, Writes};
 use crate::db::{Connection, Dialect, Record, Sql, sql};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Why an instance exists.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
     Poll,
+    /// A poll for the urgent rows.
+    Urgent,
+    Replay,
     Schedule,
     /// Someone named its parameters.
     User,
 }
 
 impl Origin {
-    pub(super) const ALL: [Self; 3] = [Self::Poll, Self::Schedule, Self::User];
+    pub(super) const ALL: [Self; 5] = [Self::Poll, Self::Urgent, Self::Replay, Self::Schedule, Self::User];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Poll => "poll",
+            Self::Urgent => "urgent",
+            Self::Replay => "replay",
             Self::Schedule => "schedule",
             Self::User => "user",
         }
@@ -90,6 +95,27 @@ impl Repository {
             .unwrap_or(0))
     }
 
+    /// The instance of an execution, which must not have finished.
+    pub(crate) fn open_instance_of(&self, job: &str, execution_id: i64) -> Result<OpenInstance> {
+        let instance_id = self.instance_of(execution_id)?;
+        let open = self.open_instances(job)?.into_iter().find(|open| open.instance.id == instance_id);
+        open.ok_or_else(|| {
+            Error::AlreadyComplete(format!("the instance of execution {execution_id} has finished"))
+        })
+    }
+
+    pub(crate) fn instance_of(&self, execution_id: i64) -> Result<i64> {
+        let query =
+            sql!("SELECT JOB_INSTANCE_ID FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?", execution_id);
+        self.db.run(|connection| connection.number(&query))
+    }
+
+    pub(crate) fn origin_of(&self, instance_id: i64) -> Result<Origin> {
+        let query = sql!("SELECT origin FROM pitcher_instance WHERE job_instance_id = ?", instance_id);
+        let name = self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
+        Ok(Origin::parse(&name.unwrap_or_default()))
+    }
+
     /// The oldest first.
     pub(crate) fn open_instances(&self, job: &str) -> Result<Vec<OpenInstance>> {
         let query = sql!(
@@ -119,7 +145,7 @@ impl Repository {
 
 /// Names every origin, so that the index on these three columns is used.
 pub(super) const OPEN: &str =
-    "job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms IS NULL";
+    "job_name = ? AND origin IN ('poll', 'urgent', 'replay', 'schedule', 'user') AND finished_ms IS NULL";
 
 fn read_instance(row: &Record) -> Result<Instance> {
     let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);

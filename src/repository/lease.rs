@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Node, Repository, Writes, instance, node};
+use super::{Node, Repository, Throughput, Writes, instance, node};
 use crate::db::{Connection, Dialect, sql};
 use crate::error::{Error, Result};
 use crate::stop::{Patience, Permit};
@@ -124,7 +124,7 @@ fn holder(connection: &mut Connection, job: &str, node: &Node) -> Result<Option<
         connection.dialect().now_millis()
     );
     connection.first(&sql!(query, job, &node.id), |row| {
-        Ok(Holder { name: format!("{} (pid {})", row.text(0), row.int(1)?), seen_ms: row.int(2)? })
+        Ok(Holder { name: node::label(&row.text(0), row.int(1)?), seen_ms: row.int(2)? })
     })
 }
 
@@ -183,7 +183,16 @@ impl Lease {
             })
         })?;
         self.confirmed(asked);
+        self.report_throughput();
         Ok(())
+    }
+
+    /// Only a chart rests on it, so a failure is let go. A worker's messages are counted by their master.
+    fn report_throughput(&self) {
+        let ended = self.node().take_ended();
+        if self.0.name == self.0.job && ended != Throughput::default() {
+            let _ = self.repository().add_throughput(self.job(), ended);
+        }
     }
 
     /// Lets a standby take over at once.
@@ -192,6 +201,7 @@ impl Lease {
             return Ok(());
         }
         self.permit().revoke();
+        self.report_throughput();
         self.repository().leave(&self.0.name, self.node())
     }
 

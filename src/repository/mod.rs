@@ -3,15 +3,17 @@
 //! Every write on behalf of a job goes through a [`Lease`], which checks in the same transaction
 //! that this process is still that job's master.
 
+mod alarm;
+mod audit;
 mod execution;
 mod history;
 mod ids;
 mod instance;
 mod lease;
+mod lookup;
 mod node;
 mod overview;
 mod parameters;
-mod pause;
 mod prune;
 mod queue;
 mod receipt;
@@ -20,23 +22,29 @@ mod result;
 mod schedule;
 mod schema;
 mod search;
+mod throughput;
 mod ticket;
+mod watch;
 
 use std::time::Duration;
 
+pub(crate) use audit::{Action, Instruction, Instructions, Replay};
 pub use execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 pub use history::ExecutionFilter;
 pub(crate) use ids::Counter;
 pub(crate) use instance::{Instance, OpenInstance, Origin, Retry};
 pub(crate) use lease::{Bid, Lease};
 pub(crate) use node::Node;
-pub(crate) use overview::Overview;
+pub(crate) use overview::{NodeView, Overview};
 pub use parameters::{Parameter, Parameters};
 pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
+pub(crate) use result::time_of;
 pub(crate) use schema::{Flavour, ddl};
-pub(crate) use search::ResultFilter;
+pub(crate) use search::{ResultFilter, StoredResult};
+pub(crate) use throughput::Throughput;
 pub(crate) use ticket::{Ticket, TicketState};
+pub(crate) use watch::Watched;
 
 use crate::config::RepositorySettings;
 use crate::db::{Database, Role};

@@ -6,27 +6,60 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+use super::Throughput;
 use crate::db::{Connection, sql};
 use crate::error::Result;
+use crate::message::Status;
 
 /// This process, as one bidder for a lease. Each has a new id; the host name is only a label.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct Node {
     pub id: String,
-    pub host: String,
-    pub pid: u32,
-    polled: Arc<Mutex<Option<Instant>>>,
+    host: String,
+    pid: u32,
+    news: Arc<Mutex<News>>,
+}
+
+/// What the next heartbeat tells the repository.
+#[derive(Default)]
+struct News {
+    polled: Option<Instant>,
+    ended: Throughput,
+    gateways: Option<Box<dyn Fn() -> String + Send>>,
+}
+
+/// How a node is named to people.
+pub(super) fn label(host: &str, pid: i64) -> String {
+    format!("{host} (pid {pid})")
 }
 
 impl Node {
     pub fn this_process() -> Self {
         let host = gethostname::gethostname().to_string_lossy().into_owned();
-        Self { id: Uuid::new_v4().to_string(), host, pid: std::process::id(), polled: Arc::default() }
+        Self { id: Uuid::new_v4().to_string(), host, pid: std::process::id(), news: Arc::default() }
     }
 
-    /// The next heartbeat tells the repository.
+    pub fn label(&self) -> String {
+        label(&self.host, self.pid.into())
+    }
+
     pub fn note_poll(&self) {
-        *self.polled.lock() = Some(Instant::now());
+        self.news.lock().polled = Some(Instant::now());
+    }
+
+    pub fn note_end(&self, status: Status) {
+        let ended = &mut self.news.lock().ended;
+        ended.sent += i64::from(status == Status::Sent);
+        ended.failed += i64::from(status.is_failure());
+    }
+
+    pub(super) fn take_ended(&self) -> Throughput {
+        std::mem::take(&mut self.news.lock().ended)
+    }
+
+    /// Has each heartbeat carry what `describe` says of the gateways.
+    pub fn report_gateways(&self, describe: impl Fn() -> String + Send + 'static) {
+        self.news.lock().gateways = Some(Box::new(describe));
     }
 
     /// Says that this node is alive in `role`, and will say so again within `valid_for`.
@@ -38,15 +71,19 @@ impl Node {
         valid_for: Duration,
     ) -> Result<()> {
         let (now, millis) = (connection.dialect().now_millis(), valid_for.as_millis() as i64);
-        let polled = self.polled.lock().map_or(0, |at| at.elapsed().as_millis() as i64);
+        let (polled, gateways) = {
+            let news = self.news.lock();
+            let polled = news.polled.map_or(0, |at| at.elapsed().as_millis() as i64);
+            (polled, news.gateways.as_ref().map(|describe| describe()).unwrap_or_default())
+        };
         let update = format!(
-            "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ? \
-             WHERE job_name = ? AND node_id = ?"
+            "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ?, \
+             gateways = ? WHERE job_name = ? AND node_id = ?"
         );
-        if connection.execute(&sql!(update, role, millis, polled, job, &self.id))? == 0 {
+        if connection.execute(&sql!(update, role, millis, polled, gateways, job, &self.id))? == 0 {
             let insert = format!(
-                "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms) \
-                 VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now})"
+                "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
+                 VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"
             );
             connection.execute(&sql!(insert, job, &self.id, role, &self.host, self.pid, millis))?;
         }

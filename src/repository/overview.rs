@@ -3,24 +3,31 @@
 use serde::Serialize;
 
 use super::instance::OPEN;
-use super::{Repository, pause};
-use crate::db::sql;
+use super::{Instruction, Repository, audit, node};
+use crate::db::{Record, sql};
 use crate::error::Result;
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default)]
 pub(crate) struct Overview {
-    pub paused: bool,
-    pub master: Option<String>,
-    pub standbys: Vec<String>,
-    pub last_poll_ms_ago: Option<i64>,
+    pub instructions: Vec<Instruction>,
+    pub nodes: Vec<NodeView>,
     /// Messages that are read and not yet settled.
     pub queued: i64,
-    pub oldest_wait_ms: Option<i64>,
-    /// Of the cycles that finished in the last minute.
-    pub sent_last_minute: i64,
-    pub failed_last_minute: i64,
-    /// Why an instance that is still open last failed.
-    pub last_error: Option<String>,
+    pub oldest_queued_ms: Option<i64>,
+    /// The last failed execution of an instance that is still open, and why it failed.
+    pub failure: Option<(i64, String)>,
+}
+
+/// A live process, in one of its roles.
+#[derive(Debug, Clone, Serialize)]
+pub(crate) struct NodeView {
+    pub name: String,
+    pub role: String,
+    #[serde(skip)]
+    pub polled_ms_ago: i64,
+    /// As it was given to [`super::Node::report_gateways`].
+    #[serde(skip)]
+    pub gateways: String,
 }
 
 impl Repository {
@@ -28,46 +35,32 @@ impl Repository {
     pub(crate) fn overview(&self, job: &str, lease: &str) -> Result<Overview> {
         let now = self.db.dialect().now_millis();
         let nodes = format!(
-            "SELECT role, host, pid, {now} - polled_ms FROM pitcher_node WHERE job_name = ? AND expires_ms > {now}"
+            "SELECT role, host, pid, {now} - polled_ms, gateways FROM pitcher_node WHERE expires_ms > {now} \
+             AND (job_name IN (?, ?) OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
+             ORDER BY role, host, pid"
         );
         let chunks = format!("SELECT unsettled, {now} - read_ms FROM pitcher_chunk WHERE job_name = ?");
-        let executions =
-            "pitcher_instance p JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id";
-        let counts = format!(
-            "SELECT s.WRITE_COUNT, s.WRITE_SKIP_COUNT FROM {executions} \
-             JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID AND s.STEP_NAME = 'dispatch' \
-             WHERE job_name = ? AND origin IN ('poll', 'schedule', 'user') AND finished_ms > (SELECT {now}) - 60000"
-        );
-        let error = format!(
-            "SELECT e.EXIT_MESSAGE FROM {executions} WHERE {OPEN} AND e.STATUS = 'FAILED' \
-             ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
+        // LOWER and the sum keep the planner on the few open instances, and off all executions.
+        let failure = format!(
+            "SELECT e.JOB_EXECUTION_ID, e.EXIT_MESSAGE FROM pitcher_instance p \
+             JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id \
+             WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
         );
         self.db.run(|connection| {
-            let mut overview = Overview { paused: pause::is_paused(connection, job)?, ..Overview::default() };
-            connection.all(&sql!(nodes.clone(), lease), |row| {
-                let name = format!("{} (pid {})", row.text(1), row.int(2)?);
-                match row.text(0).as_str() {
-                    "master" => {
-                        (overview.master, overview.last_poll_ms_ago) = (Some(name), Some(row.int(3)?))
-                    }
-                    _ => overview.standbys.push(name),
-                }
-                Ok(())
-            })?;
-            for (unsettled, age) in
-                connection.all(&sql!(chunks.clone(), job), |row| Ok((row.int(0)?, row.int(1)?)))?
-            {
-                overview.queued += unsettled;
-                overview.oldest_wait_ms = overview.oldest_wait_ms.max(Some(age.max(0)));
-            }
-            for (sent, failed) in
-                connection.all(&sql!(counts.clone(), job), |row| Ok((row.int(0)?, row.int(1)?)))?
-            {
-                overview.sent_last_minute += sent;
-                overview.failed_last_minute += failed;
-            }
-            overview.last_error = connection.first(&sql!(error.clone(), job), |row| Ok(row.text(0)))?;
-            Ok(overview)
+            let chunks = connection.all(&sql!(chunks, job), |row| Ok((row.int(0)?, row.int(1)?.max(0))))?;
+            Ok(Overview {
+                instructions: audit::open_instructions(connection, job)?,
+                nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
+                queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
+                oldest_queued_ms: chunks.iter().map(|(_, age)| *age).max(),
+                failure: connection
+                    .first(&sql!(failure, job).replanned(), |row| Ok((row.int(0)?, row.text(1))))?,
+            })
         })
     }
+}
+
+fn read_node(row: &Record) -> Result<NodeView> {
+    let name = node::label(&row.text(1), row.int(2)?);
+    Ok(NodeView { name, role: row.text(0), polled_ms_ago: row.int(3)?, gateways: row.text(4) })
 }

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Lease, Repository, Writes};
+use super::{Lease, Repository, Writes, result};
 use crate::db::{Connection, Value, Values, sql};
 use crate::error::{Error, Result};
-use crate::message::{self, Ended, Event, Message, Outcome, Tries};
+use crate::message::{self, Ended, Event, Message, Outcome, Status, Tries};
 
 const FORMAT: u8 = 1;
 const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
@@ -22,6 +22,8 @@ pub(crate) struct Progress {
     pub tries: Tries,
     /// A request may have started, and its outcome is not known.
     pub intended: bool,
+    /// Why a try did not end it.
+    pub last_response: Option<Box<str>>,
     pub outcome: Option<Outcome>,
     pub removed: bool,
     pub recorded: bool,
@@ -29,6 +31,12 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
+    /// How a message ends whose request may have started under an earlier process.
+    pub fn doubt(&self) -> Option<Outcome> {
+        const REASON: &str = "its request may have been under way when the process ended";
+        self.intended.then(|| Outcome::now(Status::Unknown, self.tries.attempts + 1, REASON))
+    }
+
     pub fn is_settled(&self) -> bool {
         self.removed && self.recorded
     }
@@ -52,7 +60,10 @@ impl Chunk {
             instance_id,
             number,
             read_ms,
-            progress: vec![Progress::default(); messages.len()],
+            progress: messages
+                .iter()
+                .map(|message| Progress { removed: message.replay_of.is_some(), ..Progress::default() })
+                .collect(),
             messages: messages.into(),
             journal_entries: 0,
             unwritten: Vec::new(),
@@ -82,7 +93,15 @@ impl Chunk {
         let wanted = move |row: &std::ops::Range<usize>| {
             self.progress[row.clone()].iter().all(Progress::is_settled) == settled
         };
-        self.rows().filter(wanted).map(|row| &self.messages[row.start])
+        self.rows()
+            .filter(wanted)
+            .map(|row| &self.messages[row.start])
+            .filter(|message| message.replay_of.is_none())
+    }
+
+    /// The indices of the messages that have no outcome.
+    pub fn pending(&self) -> Vec<usize> {
+        (0..self.progress.len()).filter(|index| self.progress[*index].outcome.is_none()).collect()
     }
 
     pub fn unsettled(&self) -> usize {
@@ -97,11 +116,16 @@ impl Chunk {
         let progress = &mut self.progress[index];
         match event {
             Event::Intended => progress.intended = true,
-            Event::Waiting { tries, .. } => (progress.tries, progress.intended) = (tries, false),
+            Event::Waiting { tries, reason } => {
+                (progress.tries, progress.intended, progress.last_response) = (tries, false, Some(reason))
+            }
             Event::Ended(outcome) => progress.outcome = Some(outcome),
             Event::Removed => progress.removed = true,
             Event::Recorded => progress.recorded = true,
-            Event::Routed(gateway) => *progress = Progress { gateway: Some(gateway), ..Progress::default() },
+            Event::Routed(gateway) => {
+                *progress =
+                    Progress { gateway: Some(gateway), removed: progress.removed, ..Progress::default() }
+            }
         }
     }
 
@@ -185,7 +209,8 @@ impl Lease {
                 Value::Bytes(messages.into()),
             )
         };
-        Writes(chunks.iter().map(insert).collect())
+        let marks = chunks.iter().flat_map(|chunk| result::mark_replayed(&chunk.messages));
+        Writes(chunks.iter().map(insert).chain(marks).collect())
     }
 
     /// Commits the events that `chunks` have noted. Says whether there were any.

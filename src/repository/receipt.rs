@@ -1,7 +1,7 @@
 //! Delivery receipts. Whatever their order or number, `DELIVERED` wins over `UNDELIVERED`.
 
-use super::Repository;
 use super::result::read_id;
+use super::{Repository, lookup};
 use crate::db::{Connection, sql};
 use crate::error::{Error, Result};
 use crate::message::Receipt;
@@ -65,6 +65,10 @@ impl Repository {
 
 /// A receipt also settles a message that ended in doubt.
 fn apply(connection: &mut Connection, gateway: &str, receipt: &Receipt) -> Result<usize> {
+    match lookup::add_status(receipt.message_id, receipt.status()).map(|insert| connection.execute(&insert)) {
+        None | Some(Ok(_) | Err(Error::Duplicate(_))) => {}
+        Some(Err(error)) => return Err(error),
+    }
     let overrides = if receipt.delivered { ", 'UNDELIVERED'" } else { "" };
     let update = format!(
         "UPDATE pitcher_result SET status = ?, receipt = ? \

@@ -1,9 +1,14 @@
 //! Writing executions to Spring Batch's tables.
 
+use std::sync::Arc;
+
 use chrono::{Local, NaiveDateTime};
 
 use super::execution::{SHORT_TEXT, cut, now};
-use super::{Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket, instance};
+use super::{
+    BatchStatus, Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket, Watched,
+    instance,
+};
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
 
@@ -53,6 +58,27 @@ impl Lease {
 impl Repository {
     pub(crate) fn issuing(&self, job: &str, tickets: impl IntoIterator<Item = Ticket>) -> Writes {
         Writes(tickets.into_iter().map(|ticket| ticket.insert(self.db.dialect(), job)).collect())
+    }
+
+    /// Asks a running execution to stop, as Spring Batch does. False if it is not running.
+    pub(crate) fn request_stop(&self, execution_id: i64) -> Result<bool> {
+        let update = sql!(
+            "UPDATE BATCH_JOB_EXECUTION SET STATUS = 'STOPPING', VERSION = VERSION + 1 \
+             WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STARTING', 'STARTED', 'STOPPING')",
+            execution_id
+        );
+        Ok(self.db.run(|connection| connection.execute(&update))? > 0)
+    }
+
+    /// Whether a stop of `execution` was asked for. Spring Batch 6 asks by writing `STOPPED` at once.
+    pub(crate) fn watch_stop(&self, execution: &JobExecution) -> Arc<Watched<bool>> {
+        let query = sql!(
+            "SELECT COUNT(*) FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STOPPING', 'STOPPED')",
+            execution.id
+        );
+        self.watch(execution.run.status != BatchStatus::Started, move |connection| {
+            Ok(connection.number(&query)? > 0)
+        })
     }
 
     pub(crate) fn version_of(&self, execution_id: i64) -> Result<i64> {

@@ -1,59 +1,122 @@
 //! `pitcher_result`: a row for each message that has ended.
 
+use std::borrow::Cow;
+
+use chrono::{DateTime, Utc};
 use uuid::{Builder, Uuid};
 
+use super::lookup::{Entries, Term};
 use super::{Chunk, Lease};
-use crate::db::{Connection, Record, Value, Values};
+use crate::config::JobSettings;
+use crate::db::{Connection, Record, Sql, Value, Values};
 use crate::error::{Error, Result};
-use crate::message::{Ended, Key};
+use crate::message::{Ended, Key, Message, Outcome};
+use crate::privacy::canonical;
 
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;
 
 impl Lease {
     /// Writes the results of the messages at `indices`, and frees what is settled.
-    pub(crate) fn complete(&self, chunk: &mut Chunk, gateway: &str, indices: &[usize]) -> Result<()> {
+    pub(crate) fn complete(&self, chunk: &mut Chunk, job: &JobSettings, indices: &[usize]) -> Result<()> {
         self.settle(chunk, |connection, chunk| {
-            indices.chunks(ROWS_A_STATEMENT).try_for_each(|indices| {
-                let ended: Vec<_> = indices.iter().filter_map(|index| chunk.ended(*index, gateway)).collect();
-                insert(connection, self.job(), chunk.instance_id, &ended)
-            })
+            let mut entries = Entries::default();
+            for indices in indices.chunks(ROWS_A_STATEMENT) {
+                let ended: Vec<_> =
+                    indices.iter().filter_map(|index| chunk.ended(*index, &job.gateway)).collect();
+                let keys: Vec<_> = ended.iter().map(|one| key_text(&one.message.row.key)).collect();
+                insert(connection, job, chunk.instance_id, &ended, &keys)?;
+                index(&mut entries, job, &ended, &keys);
+            }
+            entries.insert(connection, &job.name, chunk.instance_id)
         })
     }
 }
 
-fn insert(connection: &mut Connection, job: &str, instance_id: i64, ended: &[Ended<'_>]) -> Result<()> {
+fn insert(
+    connection: &mut Connection,
+    job: &JobSettings,
+    instance_id: i64,
+    ended: &[Ended<'_>],
+    keys: &[String],
+) -> Result<()> {
     let (messages, outcomes) = (ended.iter().map(|one| one.message), ended.iter().map(|one| one.outcome));
-    let gateways = match ended {
-        [first, rest @ ..] if rest.iter().all(|one| one.gateway == first.gateway) => {
-            Values::same(first.gateway)
-        }
-        _ => Values::each(ended.iter().map(|one| one.gateway)),
-    };
+    let superseded: Vec<_> =
+        messages.clone().filter(|message| keeps_its_id(message)).map(|message| message.id).collect();
+    for delete in Sql::for_ids("DELETE FROM pitcher_result WHERE message_id", &superseded) {
+        connection.execute(&delete)?;
+    }
+    let payloads: Vec<_> = messages.clone().map(|message| job.redact.payload(message.payload())).collect();
+    let no_replay: Vec<_> = ended
+        .iter()
+        .zip(&payloads)
+        .map(|(one, payload)| no_replay(one, matches!(payload, Cow::Owned(_))))
+        .collect();
     connection.insert_all(
         "pitcher_result",
         vec![
             ("message_id", Values::each(messages.clone().map(|message| message.id))),
-            ("job_name", Values::same(job)),
+            ("job_name", Values::same(&job.name)),
             ("job_instance_id", Values::same(instance_id)),
-            ("source_key", Values::each(messages.clone().map(|message| key_text(&message.row.key)))),
-            ("status", Values::each(outcomes.clone().map(|outcome| outcome.status.name()))),
-            ("gateway", gateways),
-            ("attempts", Values::each(outcomes.clone().map(|outcome| outcome.attempts))),
+            ("source_key", Values::each(keys)),
+            ("status", Values::alike(outcomes.clone().map(|outcome| outcome.status.name()))),
+            ("gateway", Values::alike(ended.iter().map(|one| one.gateway))),
+            ("attempts", Values::alike(outcomes.clone().map(|outcome| outcome.attempts))),
             ("response", Values::each(outcomes.clone().map(|outcome| &*outcome.response))),
-            ("payload", Values::each(messages.map(|message| message.payload()))),
+            ("payload", Values::each(payloads.into_iter().map(Value::Text))),
             ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
+            ("replay_of", Values::alike(messages.map(|message| message.replay_of))),
+            ("no_replay", Values::alike(no_replay.into_iter())),
         ],
     )
 }
 
+/// Why sending the stored payload would be wrong.
+fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
+    match ended.message.row.defect {
+        _ if is_redacted => Some("redacted"),
+        Some(_) => Some("unsendable"),
+        None => (&*ended.outcome.response == Outcome::WITHDRAWN).then_some("withdrawn"),
+    }
+}
+
+/// Marks the results that `messages` send again.
+pub(super) fn mark_replayed(messages: &[Message]) -> Vec<Sql<'static>> {
+    let ids: Vec<_> = messages.iter().filter_map(|message| message.replay_of).collect();
+    Sql::for_ids("UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id", &ids).collect()
+}
+
+fn keeps_its_id(message: &Message) -> bool {
+    message.replay_of == Some(message.id)
+}
+
+fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], keys: &[String]) {
+    // An old id is no neighbour of any other.
+    let length = if ended.iter().any(|one| keeps_its_id(one.message)) { 1 } else { ROWS_A_STATEMENT };
+    for (ended, keys) in ended.chunks(length).zip(keys.chunks(length)) {
+        let ids: Vec<_> = ended.iter().map(|one| one.message.id).collect();
+        let recipient =
+            |one: &Ended<'_>| job.recipient_of(one.message.payload()).map(|text| canonical(&text));
+        let recipients: Vec<_> = ended.iter().map(recipient).collect();
+        entries.add(&ids, std::iter::repeat(Some(Term::Any)));
+        entries.add(&ids, ended.iter().map(|one| Term::status(one.outcome.status.name())));
+        entries.add(&ids, keys.iter().map(|key| Some(Term::key(key))));
+        entries.add(&ids, recipients.iter().map(|recipient| Some(Term::Recipient(recipient.as_deref()))));
+    }
+}
+
 /// An id starts with the time its row was read, so the primary key finds results by time.
-pub(super) fn first_id_at(millis: u64) -> Uuid {
-    Builder::from_unix_timestamp_millis(millis, &[0; 10]).into_uuid()
+pub(super) fn first_id_at(time: DateTime<Utc>) -> Uuid {
+    Builder::from_unix_timestamp_millis(time.timestamp_millis().max(0) as u64, &[0; 10]).into_uuid()
+}
+
+pub(crate) fn time_of(id: Uuid) -> Option<DateTime<Utc>> {
+    let (seconds, nanos) = id.get_timestamp()?.to_unix();
+    DateTime::from_timestamp(seconds as i64, nanos)
 }
 
 pub(super) fn read_id(row: &Record, column: usize) -> Result<Uuid> {
-    row.text(column).parse().map_err(|_| Error::Failed("not a message id".to_owned()))
+    Uuid::try_parse_ascii(row.bytes(column)).map_err(|_| Error::Failed("not a message id".to_owned()))
 }
 
 /// PostgreSQL stores no NUL in text. The payload has the key as it was.

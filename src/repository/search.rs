@@ -1,20 +1,41 @@
 //! Finding results.
 
+use std::ops::ControlFlow;
+
+use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use super::Repository;
+use super::lookup::{Stretch, Stretches, Term};
 use super::result::{first_id_at, read_id};
-use crate::db::{Dialect, Sql};
+use crate::db::{Sql, Value};
 use crate::error::Result;
 
-#[derive(Debug, Default)]
+/// How much one query covers.
+const MOST_STRETCHES: usize = 200;
+const MOST_RESULTS: usize = 500;
+
+#[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct ResultFilter<'a> {
     pub id: Option<Uuid>,
     pub key: Option<&'a str>,
     pub status: Option<&'a str>,
-    /// A LIKE pattern.
-    pub payload: Option<String>,
-    pub read_since_ms: u64,
+    /// In its canonical spelling. It only narrows the search: the caller checks each payload.
+    pub recipient: Option<&'a str>,
+    pub read_since: Option<DateTime<Utc>>,
+    pub ended_by: Option<DateTime<Utc>>,
+    /// Leaves `response`, `receipt` and `payload` empty.
+    pub brief: bool,
+}
+
+impl ResultFilter<'_> {
+    fn terms(&self) -> Vec<Term<'_>> {
+        match (self.key, self.recipient) {
+            (Some(key), _) => vec![Term::key(key)],
+            (_, Some(_)) => vec![Term::Recipient(self.recipient), Term::Recipient(None)],
+            _ => vec![self.status.and_then(Term::status).unwrap_or(Term::Any)],
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -22,45 +43,107 @@ pub(crate) struct StoredResult {
     pub id: Uuid,
     pub key: String,
     pub status: String,
+    pub is_replay: bool,
+    /// Why it cannot be replayed.
+    pub no_replay: Option<String>,
     pub response: String,
     pub receipt: String,
     pub payload: String,
 }
 
 impl Repository {
-    /// Up to `limit` results with an id below `before`, the newest first.
+    /// Visits the results that `filter` lets through, the newest first.
+    pub(crate) fn each_result(
+        &self,
+        job: &str,
+        filter: &ResultFilter<'_>,
+        mut visit: impl FnMut(StoredResult) -> ControlFlow<()>,
+    ) -> Result<()> {
+        if let Some(id) = filter.id {
+            self.results(job, filter, &[id])?.into_iter().for_each(|result| _ = visit(result));
+            return Ok(());
+        }
+        let since = filter.read_since.map_or(Uuid::nil(), first_id_at);
+        let mut stretches = Stretches::new(self, job, &filter.terms(), since)?;
+        // Stretches may overlap. What lies from this id up has been visited.
+        let mut covered = Uuid::max();
+        loop {
+            let (mut batch, mut size) = (Vec::new(), 0);
+            while batch.len() < MOST_STRETCHES
+                && size < MOST_RESULTS
+                && let Some(stretch) = stretches.next()?
+            {
+                size += stretch.results;
+                batch.push(stretch);
+            }
+            let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else { return Ok(()) };
+            let found = self.results_in(job, filter, &batch)?.into_iter().rev();
+            if found
+                .filter(|result| (since..covered).contains(&result.id))
+                .try_for_each(&mut visit)
+                .is_break()
+            {
+                return Ok(());
+            }
+            covered = covered.min(lowest);
+        }
+    }
+
+    /// Those of a few `ids` that `filter` lets through, the oldest first.
     pub(crate) fn results(
         &self,
         job: &str,
         filter: &ResultFilter<'_>,
-        before: Uuid,
-        limit: usize,
+        ids: &[Uuid],
     ) -> Result<Vec<StoredResult>> {
-        let id = if self.db.dialect() == Dialect::Postgres { "message_id::text AS id" } else { "message_id" };
+        self.results_in(job, filter, &Vec::from_iter(ids.iter().copied().map(Stretch::of)))
+    }
+
+    fn results_in(
+        &self,
+        job: &str,
+        filter: &ResultFilter<'_>,
+        stretches: &[Stretch],
+    ) -> Result<Vec<StoredResult>> {
         let mut query = Sql::raw(format!(
-            "SELECT {id}, source_key, status, response, COALESCE(receipt, ''), payload FROM pitcher_result"
+            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, {} FROM pitcher_result WHERE (",
+            self.db.dialect().as_text("message_id"),
+            if filter.brief { "NULL, NULL, NULL" } else { "response, receipt, payload" },
         ));
-        query.push(" WHERE job_name = ").bind(job).push(" AND message_id < ").bind(before);
-        match filter.id {
-            Some(id) => query.push(" AND message_id = ").bind(id),
-            None => query.push(" AND message_id >= ").bind(first_id_at(filter.read_since_ms)),
-        };
-        for (test, value) in [
-            ("source_key = ", filter.key),
-            ("status = ", filter.status),
-            ("payload LIKE ", filter.payload.as_deref()),
-        ] {
-            value.inspect(|value| _ = query.push(" AND ").push(test).bind(*value));
+        let (single, wide): (Vec<&Stretch>, _) =
+            stretches.iter().partition(|stretch| stretch.first == stretch.last);
+        query.push("message_id IN ").list(single.iter().map(|stretch| stretch.first).chain([Uuid::nil()]));
+        for stretch in wide {
+            query.push(" OR message_id BETWEEN ").bind(stretch.first).push(" AND ").bind(stretch.last);
         }
-        query.push(" ORDER BY message_id DESC LIMIT ").bind(limit);
+        query.push(") AND job_name = ").bind(job);
+        for (test, value) in [
+            ("source_key = ", filter.key.map(Value::from)),
+            ("status = ", filter.status.map(Value::from)),
+            ("completed_at <= ", filter.ended_by.map(|time| Value::Instant(time.timestamp_micros()))),
+        ] {
+            value.map(|value| query.push(" AND ").push(test).bind(value));
+        }
         let query = query.replanned();
-        self.db.run(|connection| {
+        let mut found = self.db.run(|connection| {
             connection.all(&query, |row| {
-                let id = read_id(row, 0)?;
-                let [key, status, response, receipt, payload] =
-                    [1, 2, 3, 4, 5].map(|column| row.text(column));
-                Ok(StoredResult { id, key, status, response, receipt, payload })
+                let [key, status, no_replay, response, receipt, payload] =
+                    [1, 2, 4, 5, 6, 7].map(|column| row.text(column));
+                let (is_replay, no_replay) =
+                    (row.int(3)? == 1, Some(no_replay).filter(|reason| !reason.is_empty()));
+                Ok(StoredResult {
+                    id: read_id(row, 0)?,
+                    key,
+                    status,
+                    is_replay,
+                    no_replay,
+                    response,
+                    receipt,
+                    payload,
+                })
             })
-        })
+        })?;
+        found.sort_unstable_by_key(|result| result.id);
+        Ok(found)
     }
 }

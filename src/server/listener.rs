@@ -6,8 +6,8 @@ use axum::Router;
 
 use crate::error::{Error, Result};
 
-/// Handlers block on the repository, whose pool is no larger than this.
-const BLOCKING_THREADS: usize = 8;
+/// Handlers block on the databases. The dashboard takes only a few of these.
+const BLOCKING_THREADS: usize = 12;
 
 pub(crate) fn listen(address: SocketAddr, routes: Router) -> Result<SocketAddr> {
     let listener = TcpListener::bind(address)

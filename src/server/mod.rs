@@ -1,27 +1,46 @@
-//! What `serve` listens for, when the config has a `[server]`.
+//! What `serve` listens for, when the config has a `[server]`. A standby answers too.
 
+mod api;
+mod assets;
+mod board;
+mod guard;
 mod listener;
+mod monitoring;
 mod receipts;
 
 use std::sync::Arc;
 use std::thread;
 
-use axum::Router;
-use axum::routing::any;
+use axum::routing::{any, get};
+use axum::{Router, middleware};
 
+use self::board::Board;
+use self::guard::Guard;
 pub(crate) use self::listener::listen;
 use self::receipts::Receipts;
 use crate::error::Result;
 use crate::job::Pitcher;
 
-/// Serves the jobs, and takes calls meanwhile. A standby takes them too.
+/// Serves the jobs, and takes calls meanwhile.
 pub(crate) fn serve(pitcher: &Pitcher) -> Result<()> {
     let Some(settings) = &pitcher.config().server else { return pitcher.serve() };
-    let receipts = Arc::new(Receipts::new(pitcher)?);
-    let routes = Router::new().route("/receipts/{gateway}", any(receipts::take)).with_state(receipts.clone());
+    let (receipts, board) = (Arc::new(Receipts::new(pitcher)?), Arc::new(Board::new(pitcher)));
+    let routes = api::routes()
+        .route("/metrics", get(monitoring::metrics))
+        .route_layer(middleware::from_fn_with_state(
+            Arc::new(Guard::new(pitcher.config(), settings)),
+            guard::admit,
+        ))
+        .route("/healthz", get(monitoring::health))
+        .with_state(board.clone())
+        .merge(Router::new().route("/receipts/{gateway}", any(receipts::take)).with_state(receipts.clone()))
+        .merge(assets::routes())
+        .layer(middleware::map_response(guard::harden));
     let address = listen(settings.listen, routes).map_err(|error| error.about("server.listen"))?;
     log::info!("listening on http://{address}");
     let stop = pitcher.stop().clone();
     thread::spawn(move || receipts.apply_early_ones(&stop));
-    pitcher.serve()
+    let served = pitcher.serve();
+    board.await_restarts();
+    served
 }

@@ -8,22 +8,17 @@ use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::request::Parts;
 use axum::http::{Request, StatusCode};
-use parking_lot::Mutex;
 
-use crate::config::RepositorySettings;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway};
-use crate::job::Pitcher;
+use crate::job::{Console, Pitcher};
 use crate::logs::Traffic;
 use crate::message::Receipt;
-use crate::repository::Repository;
-use crate::stop::{Patience, Stop};
+use crate::stop::Stop;
 
 pub(super) struct Receipts {
     gateways: HashMap<String, Arc<dyn Gateway>>,
-    settings: RepositorySettings,
-    /// Opened on first use, since it may be away when the daemon starts.
-    repository: Mutex<Option<Repository>>,
+    console: Console,
     traffic: Option<Traffic>,
 }
 
@@ -49,22 +44,7 @@ impl Receipts {
             settings.body = settings.body.or_else(from_job);
             gateways.insert(name.clone(), pitcher.gateway(&settings)?);
         }
-        Ok(Self {
-            gateways,
-            settings: config.repository.clone(),
-            repository: Mutex::default(),
-            traffic: Traffic::open(&config.logs)?,
-        })
-    }
-
-    fn repository(&self) -> Result<Repository> {
-        let mut repository = self.repository.lock();
-        match &*repository {
-            Some(open) => Ok(open.clone()),
-            None => Ok(repository
-                .insert(Repository::open(&self.settings, &Patience::one_shot(Stop::default()))?)
-                .clone()),
-        }
+        Ok(Self { gateways, console: Console::new(pitcher), traffic: Traffic::open(&config.logs)? })
     }
 
     fn answer(&self, name: &str, call: &Request<Vec<u8>>) -> StatusCode {
@@ -80,7 +60,7 @@ impl Receipts {
     }
 
     fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
-        let repository = self.repository()?;
+        let repository = self.console.repository()?;
         receipts.iter().try_for_each(|receipt| repository.store_receipt(gateway, receipt))
     }
 
@@ -89,7 +69,7 @@ impl Receipts {
         let mut pruned = None::<Instant>;
         while !stop.is_requested() {
             let started = Instant::now();
-            let applied = self.repository().and_then(|repository| {
+            let applied = self.console.repository().and_then(|repository| {
                 if pruned.is_none_or(|at| at.elapsed() > Duration::from_secs(3600)) {
                     repository.prune_receipts()?;
                     pruned = Some(Instant::now());

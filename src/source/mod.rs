@@ -2,7 +2,9 @@
 
 mod table;
 
-pub(crate) use table::Table;
+use std::time::Duration;
+
+pub(crate) use table::{Narrowing, Table};
 
 use crate::error::Result;
 use crate::message::{Ended, Key, Message, Row};
@@ -63,6 +65,11 @@ pub trait Source: Send + Sync {
 
     /// How many rows are waiting.
     fn count(&self) -> Result<u64>;
+
+    /// How long the oldest of them has waited, if the rows tell.
+    fn oldest_wait(&self) -> Result<Option<Duration>> {
+        Ok(None)
+    }
 
     /// For each message, whether its row is still waiting as it was read.
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>>;

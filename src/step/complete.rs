@@ -30,7 +30,7 @@ impl Stage<Cycle<'_>> for Complete {
                 (0..chunk.messages.len()).filter(|index| outcome(index).is_some()).collect();
             let kept: Vec<usize> = ended.iter().copied().filter(is_kept).collect();
             ended.iter().for_each(|index| chunk.note(*index, Event::Recorded));
-            cycle.lease.complete(&mut chunk, &settings.gateway, &kept)?;
+            cycle.lease.complete(&mut chunk, settings, &kept)?;
 
             cycle.reader.free(chunk.holders(true));
             if let Some(traffic) = &cycle.relay.traffic {

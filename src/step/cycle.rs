@@ -1,44 +1,17 @@
 //! What the four steps of one execution share.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::{Order, Outlets, Reader};
-use crate::broker::Broker;
-use crate::config::JobSettings;
+use super::{Order, Reader, Relay};
 use crate::error::Result;
 use crate::gateway::Reservation;
-use crate::logs::Traffic;
 use crate::message::{Message, Status};
-use crate::repository::{Chunk, Lease};
-use crate::source::Source;
+use crate::repository::{Chunk, Counters, Lease, Origin};
 use crate::stop::Patience;
 
 /// A cycle with more chunks than this pages them through memory.
 const MOST_RESIDENT_CHUNKS: usize = 6;
-
-/// A relay job, connected to its two ends.
-pub(crate) struct Relay {
-    pub settings: JobSettings,
-    pub source: Arc<dyn Source>,
-    pub outlets: Outlets,
-    /// Where workers get its chunks, under `queue = "broker"`.
-    pub broker: Option<Arc<dyn Broker>>,
-    pub traffic: Option<Arc<Traffic>>,
-    pub patience: Patience,
-    /// How many messages have ended, for a progress bar.
-    pub ended: Arc<AtomicU64>,
-    pub paused: Arc<AtomicBool>,
-}
-
-impl Relay {
-    /// Whether no further request may start, because of a stop or a pause.
-    pub fn is_halted(&self) -> bool {
-        self.patience.stop.is_requested() || self.paused.load(Ordering::SeqCst)
-    }
-}
 
 /// What one execution did.
 #[derive(Debug, Clone, Default)]
@@ -57,6 +30,7 @@ pub(crate) struct Cycle<'a> {
     pub instance_id: i64,
     /// What a poll found, until `read` takes it.
     pub polled: Option<Vec<Message>>,
+    pub origin: Origin,
     pub is_restart: bool,
     /// Keeps the reader from running ahead while this cycle is on its way to `dispatch`.
     pub reservation: Option<Reservation>,
@@ -68,12 +42,19 @@ pub(crate) struct Cycle<'a> {
 }
 
 impl<'a> Cycle<'a> {
-    pub fn new(relay: &'a Relay, lease: &'a Lease, reader: &'a Reader, instance_id: i64) -> Self {
+    pub fn new(
+        relay: &'a Relay,
+        lease: &'a Lease,
+        reader: &'a Reader,
+        instance_id: i64,
+        origin: Origin,
+    ) -> Self {
         Self {
             relay,
             lease,
             reader,
             instance_id,
+            origin,
             order: None,
             polled: None,
             is_restart: false,
@@ -83,6 +64,22 @@ impl<'a> Cycle<'a> {
             numbers: None,
             resident: BTreeMap::new(),
         }
+    }
+
+    pub(super) fn is_halted(&self) -> bool {
+        self.relay.is_halted(self.origin == Origin::Urgent)
+    }
+
+    /// Counts a message that has ended.
+    pub(super) fn count(&mut self, counters: &mut Counters, status: Status) {
+        *self.tally.outcomes.entry(status).or_default() += 1;
+        self.relay.outcomes[status as usize].inc();
+        self.lease.node().note_end(status);
+        *match status {
+            Status::Sent => &mut counters.write,
+            Status::Cancelled | Status::Expired => &mut counters.filter,
+            _ => &mut counters.skip,
+        } += 1;
     }
 
     /// Keeps the chunks that are all this instance has, and are about to be committed.

@@ -1,7 +1,6 @@
 //! `dispatch`: sends what has no outcome yet, and commits the outcomes in groups.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
-use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,7 @@ use super::{Cycle, Stage};
 use crate::error::{Error, Result};
 use crate::gateway::{Parcel, Place};
 use crate::message::{Event, Message, Outcome, Status};
-use crate::repository::{Chunk, Counters, Progress, StepExecution};
+use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution};
 
 /// A message that has waited this long is checked against the source before it is sent.
 const STALE_AFTER: Duration = Duration::from_secs(3);
@@ -43,16 +42,6 @@ impl Stage<Cycle<'_>> for Dispatch {
         report(cycle, counters, last_response, execution);
         result
     }
-}
-
-pub(super) fn count(cycle: &mut Cycle<'_>, counters: &mut Counters, status: Status) {
-    *cycle.tally.outcomes.entry(status).or_default() += 1;
-    cycle.relay.ended.fetch_add(1, Ordering::Relaxed);
-    *match status {
-        Status::Sent => &mut counters.write,
-        Status::Cancelled | Status::Expired => &mut counters.filter,
-        _ => &mut counters.skip,
-    } += 1;
 }
 
 pub(super) fn report(
@@ -151,7 +140,7 @@ impl Run<'_, '_> {
     /// Keeps the lanes fed and fresh. An error is the reason to start no further request.
     fn advance(&mut self, waiting: usize) -> Result<()> {
         let (relay, lease) = (self.cycle.relay, self.cycle.lease);
-        if relay.is_halted() {
+        if self.cycle.is_halted() {
             return Err(Error::Stopped);
         }
         lease.check()?;
@@ -178,8 +167,7 @@ impl Run<'_, '_> {
         let Some(chunk) = chunk else { return Ok(()) };
         let is_stale = self.cycle.is_restart
             || Utc::now().timestamp_millis() - chunk.read_ms > STALE_AFTER.as_millis() as i64;
-        let pending = chunk.progress.iter().enumerate().filter(|(_, progress)| progress.outcome.is_none());
-        let pending: Vec<Place> = pending.map(|(index, _)| (number, index)).collect();
+        let pending: Vec<Place> = chunk.pending().into_iter().map(|index| (number, index)).collect();
         self.counters.read += pending.len();
         let messages = chunk.messages.clone();
         self.open.insert(number, (chunk, pending.len()));
@@ -187,12 +175,8 @@ impl Run<'_, '_> {
         let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
         for place in pending {
             let (message, progress) = self.at(place);
-            if progress.intended {
-                let doubt = "its request may have been under way when the process ended";
-                self.note(
-                    place,
-                    Event::Ended(Outcome::now(Status::Unknown, progress.tries.attempts + 1, doubt)),
-                );
+            if let Some(doubt) = progress.doubt() {
+                self.note(place, Event::Ended(doubt));
             } else if withdrawn.contains(&place) {
                 self.cancel(place);
             } else if let Some(defect) = message.row.defect.clone() {
@@ -265,7 +249,7 @@ impl Run<'_, '_> {
 
     /// Those of `places` whose rows were deleted or edited since they were read.
     fn withdrawn(&self, places: &[Place]) -> Result<HashSet<Place>> {
-        if places.is_empty() {
+        if places.is_empty() || self.cycle.origin == Origin::Replay {
             return Ok(HashSet::new());
         }
         let messages: Vec<&Message> = places.iter().map(|place| self.at(*place).0).collect();
@@ -279,7 +263,7 @@ impl Run<'_, '_> {
     }
 
     fn cancel(&mut self, place: Place) {
-        self.end(place, Status::Cancelled, "its row was deleted or edited while it waited");
+        self.end(place, Status::Cancelled, Outcome::WITHDRAWN);
         // Whatever has that key now is not this message's to delete.
         self.note(place, Event::Removed);
     }
@@ -293,13 +277,14 @@ impl Run<'_, '_> {
         match &event {
             Event::Ended(outcome) => {
                 *pending -= 1;
-                count(self.cycle, &mut self.counters, outcome.status);
+                self.cycle.count(&mut self.counters, outcome.status);
                 self.turns.ended(&chunk.messages[index], (number, index));
             }
             Event::Waiting { reason, tries } => {
                 self.last_response = Some(reason.clone());
                 // A long outage must not grow the journal.
-                if *tries == chunk.progress[index].tries && !chunk.progress[index].intended {
+                let progress = &chunk.progress[index];
+                if *tries == progress.tries && !progress.intended && progress.last_response.is_some() {
                     return;
                 }
             }

@@ -62,7 +62,7 @@ impl<'a> Lanes<'a> {
         for ((outlet, urgent), parcels) in std::mem::take(&mut self.outgoing) {
             if !self.closed && !self.given_up.contains_key(&outlet) {
                 let (to, stop) = (&self.relay.outlets.all[outlet], &self.relay.patience.stop);
-                let open = || to.dispatcher.lane(to.gateway.clone(), self.permit, stop, urgent);
+                let open = || to.dispatcher.lane(to.protocol.clone(), self.permit, stop, urgent);
                 self.open.entry((outlet, urgent)).or_insert_with(open).submit(parcels);
             }
         }

@@ -10,6 +10,7 @@
 //! | `delete` | the removal of rows that have an outcome | runs again; a row that is gone is fine |
 //! | `complete` | the results, and the queue's release | runs again; both are one transaction |
 
+mod cancel;
 mod complete;
 mod cycle;
 mod delete;
@@ -19,14 +20,17 @@ mod order;
 mod outlets;
 mod read;
 mod reader;
+mod relay;
 mod remote;
 pub(crate) mod task;
 
-pub(crate) use cycle::{Cycle, Relay, Tally};
+pub(crate) use cancel::Cancel;
+pub(crate) use cycle::{Cycle, Tally};
 pub(crate) use dispatch::Dispatch;
 pub(crate) use order::Order;
 pub(crate) use outlets::{Outlet, Outlets};
 pub(crate) use reader::{Reader, Room, Waiting, Want};
+pub(crate) use relay::Relay;
 
 use crate::error::Result;
 use crate::repository::{StepExecution, Writes};
@@ -48,6 +52,11 @@ pub(crate) trait Stage<C>: Send + Sync {
 
     /// Does the work, and keeps count in `execution`.
     fn run(&self, shared: &mut C, execution: &mut StepExecution) -> Result<()>;
+}
+
+/// A `cancel` takes the place of `dispatch`.
+pub(crate) fn cancel_steps<'a, 'c>(cancel: &'a Cancel<'_>) -> [&'a dyn Stage<Cycle<'c>>; 4] {
+    [&read::Read, cancel, &delete::Delete, &complete::Complete]
 }
 
 pub(crate) fn relay_steps<'a>(relay: &Relay) -> [&'a dyn Stage<Cycle<'a>>; 4] {

@@ -4,7 +4,7 @@
 //! A message is sent only from the front, and leaves only once its outcome is committed. An
 //! instance whose messages are not all in their lines yet holds back every later one.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -12,37 +12,46 @@ use parking_lot::Mutex;
 use crate::config::Ordered;
 use crate::gateway::Place;
 use crate::message::Message;
-use crate::template::Variables;
+use crate::repository::{Instance, Origin};
+use crate::template::Field;
 
 /// A message's instance, and its place there.
 type Ticket = (i64, Place);
 
 pub(crate) struct Order {
-    column: Option<(String, Variables)>,
+    column: Option<Field>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     lines: HashMap<String, BTreeSet<Ticket>>,
-    unlisted: BTreeSet<i64>,
+    /// Each with whether it may have urgent messages.
+    unlisted: BTreeMap<i64, bool>,
     unread: BTreeSet<i64>,
+}
+
+impl State {
+    /// The first instance before `instance_id` that it has to wait for.
+    fn unlisted_before(&self, instance_id: i64, urgent: bool) -> Option<i64> {
+        self.unlisted.range(..instance_id).find(|(_, has_urgent)| **has_urgent || !urgent).map(|(id, _)| *id)
+    }
 }
 
 impl Order {
     pub fn new(ordered: &Ordered) -> Self {
         let column = match ordered {
             Ordered::Table(_) => None,
-            Ordered::Column(name) => Some((name.clone(), [name].into_iter().collect())),
+            Ordered::Column(field) => Some(field.clone()),
         };
         Self { column, state: Mutex::default() }
     }
 
     /// Holds back all later instances until [`Self::listed`].
-    pub fn expect(&self, instance_id: i64, has_read: bool) {
+    pub fn expect(&self, instance: &Instance, has_read: bool) {
         let mut state = self.state.lock();
-        state.unlisted.insert(instance_id);
-        state.unread.extend((!has_read).then_some(instance_id));
+        state.unlisted.insert(instance.id, !matches!(instance.origin, Origin::Poll | Origin::Replay));
+        state.unread.extend((!has_read).then_some(instance.id));
     }
 
     pub(super) fn has_read(&self, instance_id: i64) {
@@ -54,7 +63,7 @@ impl Order {
         self.state.lock().unread.first().is_none_or(|unread| *unread >= instance_id)
     }
 
-    /// Stops waiting for an instance that will never run again.
+    /// Stops waiting for an instance's messages.
     pub fn forget(&self, instance_id: i64) {
         let mut state = self.state.lock();
         state.unlisted.remove(&instance_id);
@@ -67,13 +76,13 @@ impl Order {
     }
 
     /// Whether every earlier instance is listed.
-    pub(super) fn is_next(&self, instance_id: i64) -> bool {
-        self.state.lock().unlisted.first().is_none_or(|unlisted| *unlisted >= instance_id)
+    pub(super) fn is_next(&self, instance_id: i64, urgent: bool) -> bool {
+        self.state.lock().unlisted_before(instance_id, urgent).is_none()
     }
 
     /// Urgent rows overtake by definition, so they have lines of their own.
     fn line_of(&self, message: &Message) -> String {
-        let value = self.column.as_ref().and_then(|(name, variables)| variables.of(message).text(name).ok());
+        let value = self.column.as_ref().and_then(|column| column.text(message.payload()));
         format!("{}{}", u8::from(message.row.urgent), value.unwrap_or_default())
     }
 
@@ -92,8 +101,8 @@ impl Order {
     fn front(&self, line: &str) -> Option<Ticket> {
         let state = self.state.lock();
         let front = *state.lines.get(line)?.first()?;
-        let earlier = state.unlisted.first().filter(|unlisted| **unlisted < front.0);
-        Some(earlier.map_or(front, |instance_id| (*instance_id, (0, 0))))
+        let earlier = state.unlisted_before(front.0, line.starts_with('1'));
+        Some(earlier.map_or(front, |instance_id| (instance_id, (0, 0))))
     }
 }
 

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use crate::config::JobSettings;
-use crate::gateway::{Dispatcher, Gateway};
+use crate::gateway::{Dispatcher, Protocol};
 use crate::message::Message;
 use crate::template::{Template, Variables};
 
 /// A gateway as one job uses it: with the job's own `body`, and the limits that all jobs share.
+#[derive(Clone)]
 pub(crate) struct Outlet {
-    pub gateway: Arc<dyn Gateway>,
+    pub protocol: Arc<Protocol>,
     pub dispatcher: Dispatcher,
 }
 
@@ -19,6 +20,7 @@ impl Outlet {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Outlets {
     /// The job's own gateway first.
     pub all: Vec<Outlet>,

@@ -32,7 +32,7 @@ impl Stage<Cycle<'_>> for Read {
         let mut next_number = lease.repository().chunk_numbers(id)?.pop().map_or(0, |last| last + 1);
         let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
         cycle.reader.take_all(relay, lease, id, page, |messages| {
-            if relay.patience.stop.is_requested() {
+            if relay.is_halted(false) {
                 return Err(Error::Stopped);
             }
             count(&messages, execution);

@@ -76,6 +76,11 @@ impl Reader {
         self.freed.lock().extend(holders.map(|message| (message.row.key.clone(), message.id)));
     }
 
+    /// Has the next read take in the keys that were queued without this reader.
+    pub fn reload(&self) {
+        self.state.lock().complete = false;
+    }
+
     /// Why some waiting rows could not be queued, if any could not.
     pub fn stranded(&self) -> Option<String> {
         self.state.lock().stranded.clone()
@@ -194,7 +199,7 @@ impl State {
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
         let Want { room, urgent, through, not_for } = want;
-        let outside_window = !self.ignores_window && matches!(relay.settings.window_now(), Some(Err(_)));
+        let outside_window = !self.ignores_window && relay.settings.is_outside_window();
         let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
         while messages.len() < room.rows && size < room.bytes {
             let (wanted, bytes) = (room.rows - messages.len(), room.bytes - size);
@@ -251,36 +256,44 @@ impl State {
     }
 }
 
-/// The messages that the waiting rows would make, for looking at. It holds no key.
-pub(crate) struct Waiting<'a> {
-    relay: &'a Relay,
+/// Pages of the messages that the waiting rows would make. It holds no key, and minds no window.
+pub(crate) struct Waiting {
+    relay: Relay,
     state: State,
-    page: std::vec::IntoIter<Message>,
+    urgent: Option<bool>,
+    through: Option<Key>,
     /// Where the next page starts, if there is one.
     next: Option<Option<Key>>,
+    rows: usize,
 }
 
-impl<'a> Waiting<'a> {
-    pub fn new(relay: &'a Relay) -> Self {
+impl Waiting {
+    pub fn new(relay: Relay, urgent: Option<bool>, through: Option<Key>) -> Self {
         let state = State { ignores_window: true, ..State::default() };
-        Self { relay, state, page: Default::default(), next: Some(None) }
+        Self { relay, state, urgent, through, next: Some(None), rows: 0 }
+    }
+
+    pub fn messages(relay: Relay) -> impl Iterator<Item = Result<Message>> {
+        Self::new(relay, None, None).flat_map(|page| match page {
+            Ok(page) => page.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        })
     }
 }
 
-impl Iterator for Waiting<'_> {
-    type Item = Result<Message>;
+impl Iterator for Waiting {
+    type Item = Result<Vec<Message>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.page.len() == 0 {
-            let want =
-                Want { room: Room { rows: 2000, bytes: 4 << 20 }, urgent: None, through: None, not_for: &[] };
-            let mut page = Vec::new();
-            match self.state.scan(self.relay, self.next.take()?, want, &mut page) {
-                Ok(after) => (self.next, self.page) = (after.map(Some), page.into_iter()),
-                Err(error) => return Some(Err(error)),
-            }
-        }
-        self.page.next().map(Ok)
+        // Most callers want only the first few.
+        self.rows = (self.rows * 4).clamp(32, 5000);
+        let room = Room { rows: self.rows, bytes: 4 << 20 };
+        let (want, mut page) =
+            (Want { room, urgent: self.urgent, through: self.through.as_ref(), not_for: &[] }, Vec::new());
+        Some(self.state.scan(&self.relay, self.next.take()?, want, &mut page).map(|after| {
+            self.next = after.map(Some);
+            page
+        }))
     }
 }
 

@@ -6,11 +6,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::dispatch::{count, report};
+use super::dispatch::report;
 use super::{Cycle, Stage};
 use crate::broker;
 use crate::error::{Error, Result};
-use crate::repository::{Counters, StepExecution, Ticket, TicketState};
+use crate::repository::{Counters, Origin, StepExecution, Ticket, TicketState};
 
 const MOST_OUTSTANDING: usize = 64;
 
@@ -53,7 +53,9 @@ impl Run<'_, '_> {
         while !self.outstanding.is_empty() || !self.unpublished.is_empty() && self.failure.is_none() {
             lease.check()?;
             // Order needs one chunk at a time, across all cycles.
-            let most = self.cycle.order.map_or(MOST_OUTSTANDING, |order| order.is_next(id).into());
+            let most = self.cycle.order.map_or(MOST_OUTSTANDING, |order| {
+                order.is_next(id, self.cycle.origin == Origin::Urgent).into()
+            });
             while self.failure.is_none() && self.outstanding.len() < most && !self.unpublished.is_empty() {
                 self.publish_next()?;
             }
@@ -71,7 +73,7 @@ impl Run<'_, '_> {
             }
             let no_worker = !relay.patience.endless
                 && moved.elapsed() > self.cycle.endurance + lease.repository().lease();
-            if relay.is_halted() {
+            if self.cycle.is_halted() {
                 self.failure.get_or_insert(Error::Stopped);
             } else if no_worker {
                 self.failure.get_or_insert(Error::Unavailable(
@@ -103,8 +105,7 @@ impl Run<'_, '_> {
         let Some(number) = self.unpublished.pop_front() else { return Ok(()) };
         // Taken for good: the worker's journal will make this copy stale.
         let Some(chunk) = self.cycle.take(number)? else { return Ok(()) };
-        let pending: Vec<usize> =
-            (0..chunk.progress.len()).filter(|index| chunk.progress[*index].outcome.is_none()).collect();
+        let pending = chunk.pending();
         self.counters.read += pending.len();
         let ticket = Ticket::Chunk { instance_id: chunk.instance_id, number };
         self.cycle.lease.issue(ticket)?;
@@ -128,7 +129,7 @@ impl Run<'_, '_> {
         }
         let Some(chunk) = self.cycle.take(one.number)? else { return Ok(()) };
         for outcome in one.pending.iter().filter_map(|index| chunk.progress[*index].outcome.as_ref()) {
-            count(self.cycle, &mut self.counters, outcome.status);
+            self.cycle.count(&mut self.counters, outcome.status);
         }
         self.cycle.put_back(chunk)
     }

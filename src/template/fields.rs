@@ -44,6 +44,27 @@ impl Variables {
     }
 }
 
+/// One column of a payload, which a setting names.
+#[derive(Debug, Clone, serde::Deserialize)]
+#[serde(from = "String")]
+pub(crate) struct Field(Variables);
+
+impl From<String> for Field {
+    fn from(name: String) -> Self {
+        Self(Variables(vec![name]))
+    }
+}
+
+impl Field {
+    pub fn name(&self) -> &str {
+        &self.0.0[0]
+    }
+
+    pub fn text(&self, payload: &str) -> Option<String> {
+        self.0.over(payload, Uuid::nil()).text(self.name()).ok()
+    }
+}
+
 pub(crate) struct Fields<'a> {
     names: &'a [String],
     columns: Vec<Option<&'a RawValue>>,

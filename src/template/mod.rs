@@ -12,7 +12,7 @@ use minijinja::{Environment, ErrorKind, Expression, UndefinedBehavior, Value};
 use serde::Deserialize;
 
 pub(crate) use document::Document;
-pub(crate) use fields::{Fields, Variables};
+pub(crate) use fields::{Field, Fields, Variables};
 pub(crate) use filters::e164;
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {

@@ -33,6 +33,7 @@ on_both_brokers!(
     installations_keep_to_their_own_work,
     a_sub_job_never_runs_twice_unasked,
     a_slow_rate_and_a_pause_hold_across_workers,
+    cancel_replay_and_stop_reach_the_workers,
 );
 
 fn url(broker: &str) -> String {
@@ -238,4 +239,30 @@ fn a_slow_rate_and_a_pause_hold_across_workers(broker: &str) {
     world.run("resume pitch", 0);
     world.await_drained();
     world.assert_delivered(1..=12);
+}
+
+fn cancel_replay_and_stop_reach_the_workers(broker: &str) {
+    let world = world_at(&url(broker));
+    world.gateway_is("rate = 100");
+    world.source_is("urgent = 'id > 9000'");
+    flow_is(&world, &[step("a", WAITS, "mode = 'async'"), step("b", "", "")]);
+    world.insert(1..=5000);
+    let (_worker, _daemon) = (world.worker(), world.serve());
+    world.gateway.await_count(5);
+    world.run("pause pitch --except-urgent", 0);
+    world.cancel("id < 5000", 0);
+    let sent = world.gateway.count();
+    world.insert([9001]);
+    world.gateway.await_count(sent + 1);
+    world.run("resume pitch", 0);
+    world.await_drained();
+    let cancelled = &world.json("messages --key 4999")[0]["message_id"];
+    world.run(&format!("replay pitch --status cancelled --yes --id {}", cancelled.as_str().unwrap()), 0);
+    assert_eq!(Vec::from_iter(world.gateway.requests()[sent..].iter().map(Request::id)), [9001, 5000, 4999]);
+
+    let mut run = world.spawn("run-job flow --wait");
+    until("it holds the lock", || world.path("lock").exists());
+    world.run("stop flow", 0);
+    assert_has(&run.exits(0), &["STOPPED"]);
+    assert_eq!(trace(&world), "a");
 }

@@ -12,15 +12,13 @@ on_servers!(a_receipt_that_cannot_be_stored_is_not_acknowledged);
 
 /// Starts the daemon, and returns the URL of its receipts.
 fn listen(world: &World) -> (Process, String) {
-    let port = Server::unused_port();
-    world.set("server", &format!("listen = '127.0.0.1:{port}'\npublic_url = 'https://relay.example'"));
-    (world.serve(), format!("http://127.0.0.1:{port}/receipts/main"))
+    world.set("server", "public_url = 'https://relay.example'");
+    let (daemon, url) = world.listen();
+    (daemon, format!("{url}/receipts/main"))
 }
 
 fn post(url: &str, header: (&str, &str), body: &str) -> u16 {
-    let agent: ureq::Agent =
-        ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
-    agent.post(url).header(header.0, header.1).send(body).unwrap().status().as_u16()
+    agent().post(url).header(header.0, header.1).send(body).unwrap().status().as_u16()
 }
 
 const PLAIN: (&str, &str) = ("accept", "*/*");
@@ -52,6 +50,9 @@ fn early_repeated_and_late_receipts_all_count(kind: Kind) {
         world.stored("status, receipt"),
         ["DELIVERED|1", "UNDELIVERED|16", "DELIVERED|delivered", "SENT|NULL"]
     );
+    for (status, key) in [("undelivered", "2"), ("delivered", "3")] {
+        assert_eq!(world.json(&format!("messages --status {status}"))[0]["key"], key);
+    }
     let mut logs = std::fs::read_dir(world.path("logs")).unwrap().map(|entry| entry.unwrap().path());
     let log = std::fs::read_to_string(logs.find(|path| path.to_string_lossy().contains("webhook-")).unwrap())
         .unwrap();

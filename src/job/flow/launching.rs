@@ -71,15 +71,7 @@ impl FlowRun<'_> {
     /// Ends a failed or stopped instance for good. `id` is its last execution.
     pub fn abandon(&self, id: i64) -> Result<()> {
         tenure::once(self.repository, &self.flow.name, &self.pitcher.stop, |lease| {
-            let instance_id = self.load(id)?.instance_id;
-            let open = self
-                .repository
-                .open_instances(&self.flow.name)?
-                .into_iter()
-                .find(|open| open.instance.id == instance_id);
-            let open = open.ok_or_else(|| {
-                Error::AlreadyComplete(format!("the instance of execution {id} has finished"))
-            })?;
+            let open = self.repository.open_instance_of(&self.flow.name, id)?;
             let Launch { instance, mut history, .. } = Launch::restart(self.repository, open.instance)?;
             if history[0].id != id {
                 return Err(Error::Usage(format!(

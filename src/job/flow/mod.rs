@@ -9,8 +9,8 @@
 //!   starts it again within the same execution.
 
 mod builder;
-mod hooks;
 mod launching;
+mod listeners;
 mod plan;
 mod running;
 mod sub_job;
@@ -20,7 +20,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 pub use self::builder::{Flow, StepSpec};
-pub use self::hooks::Finish;
+pub use self::listeners::Finish;
 use self::plan::Next;
 use super::launch::Launch;
 use super::{Pitcher, engine, tenure};
@@ -77,8 +77,9 @@ impl<'a> FlowRun<'a> {
     fn plan(&self, executions: &mut [JobExecution]) -> Result<(Vec<(Ticket, Mode)>, Retry)> {
         let handed_over = self.broker.is_some();
         let mut tickets = Vec::new();
-        match plan::next(self.flow, executions, handed_over, !handed_over && self.pitcher.stop.is_requested())
-        {
+        let stopping = executions[0].run.status == BatchStatus::Stopping
+            || !handed_over && self.pitcher.stop.is_requested();
+        match plan::next(self.flow, executions, handed_over, stopping) {
             Next::Start(positions) if positions.is_empty() => {}
             Next::Start(positions) => {
                 let ids = self.repository.next_ids(&vec![Counter::Step; positions.len()])?;
@@ -119,7 +120,7 @@ impl<'a> FlowRun<'a> {
         loop {
             let version = self.repository.version_of(execution_id)?;
             let filter = ExecutionFilter {
-                instance_id: Some(self.load(execution_id)?.instance_id),
+                instance_id: Some(self.repository.instance_of(execution_id)?),
                 ..ExecutionFilter::default()
             };
             let mut executions = self.repository.executions(&filter)?;

@@ -17,6 +17,8 @@ use crate::stop::Stop;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
 
+type Flag<'a> = &'a (dyn Fn() -> bool + Sync);
+
 impl FlowRun<'_> {
     /// An error means that the step's end could not be recorded.
     pub(super) fn run_step(
@@ -47,7 +49,11 @@ impl FlowRun<'_> {
         let mut run =
             StepRun { lease, execution_id, instance_id, parameters, step: &mut step, stop: Stop::default() };
         let unknown = || Error::Failed("this process's config has no such step".to_owned());
-        let result = settings.ok_or_else(unknown).and_then(|settings| self.with_retries(settings, &mut run));
+        let asked = self.repository.watch_stop(execution);
+        let is_stopping = || self.pitcher.stop.is_requested() || *asked.get();
+        let result = settings
+            .ok_or_else(unknown)
+            .and_then(|settings| self.with_retries(settings, &mut run, &is_stopping));
         // Workers start a stopped step again. That is right after a lapse or a shutdown, and only then.
         let error = result.err().map(|error| match error {
             Error::LeaseLapsed if self.broker.is_some() => Error::Stopped,
@@ -62,11 +68,16 @@ impl FlowRun<'_> {
         Ok(())
     }
 
-    fn with_retries(&self, settings: &StepSettings, run: &mut StepRun<'_>) -> Result<()> {
+    fn with_retries(
+        &self,
+        settings: &StepSettings,
+        run: &mut StepRun<'_>,
+        is_stopping: Flag<'_>,
+    ) -> Result<()> {
         let (step, stop) = (self.build(settings)?, &self.pitcher.stop);
         let mut failures = 0;
         loop {
-            match self.within_limits(&*step, settings.timeout, run) {
+            match self.within_limits(&*step, settings.timeout, run, is_stopping) {
                 Err(error)
                     if failures < settings.retries
                         && !error.is_stop()
@@ -81,8 +92,9 @@ impl FlowRun<'_> {
                         settings.retries
                     );
                     run.context().insert("retries".to_owned(), failures.into());
-                    if !stop.sleep(RETRY.after(failures)) {
-                        return Err(Error::Stopped);
+                    let again_at = Instant::now() + RETRY.after(failures);
+                    while Instant::now() < again_at && !is_stopping() {
+                        stop.park(again_at.saturating_duration_since(Instant::now()));
                     }
                 }
                 result => return result,
@@ -91,8 +103,14 @@ impl FlowRun<'_> {
     }
 
     /// Asks the step to end at its time-out, at a stop, and when the lease lapses.
-    fn within_limits(&self, step: &dyn Step, timeout: Option<Duration>, run: &mut StepRun<'_>) -> Result<()> {
-        if self.pitcher.stop.is_requested() {
+    fn within_limits(
+        &self,
+        step: &dyn Step,
+        timeout: Option<Duration>,
+        run: &mut StepRun<'_>,
+        is_stopping: Flag<'_>,
+    ) -> Result<()> {
+        if is_stopping() {
             return Err(Error::Stopped);
         }
         run.stop = Stop::default();
@@ -106,7 +124,7 @@ impl FlowRun<'_> {
             let watcher = scope.spawn(|| {
                 let mut reason = None;
                 while stop.sleep(Duration::from_millis(20)) {
-                    let stopped = self.pitcher.stop.is_requested().then_some(Error::Stopped);
+                    let stopped = is_stopping().then_some(Error::Stopped);
                     reason = timed_out().or(stopped).or(permit.require().err());
                     if reason.is_some() {
                         stop.request();

@@ -116,3 +116,32 @@ pub(super) fn indexes(connection: &mut Connection, schema: &str, table: &str) ->
     };
     Ok(parts.chunk_by(|a, b| a.0 == b.0).map(index).collect())
 }
+
+/// What each index can look rows up by: its first column, and its condition if it is partial.
+pub(super) fn index_heads(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<String>> {
+    let query = match connection.dialect() {
+        Dialect::Sqlite => sql!(
+            "SELECT name FROM pragma_table_info(?) WHERE pk = 1 UNION ALL \
+             SELECT CASE WHEN l.partial THEN substr(s.sql, instr(s.sql, '(')) ELSE i.name END \
+             FROM pragma_index_list(?) l, pragma_index_info(l.name) i, sqlite_schema s \
+             WHERE i.seqno = 0 AND s.name = l.name",
+            table,
+            table
+        ),
+        Dialect::Postgres => sql!(
+            format!(
+                "SELECT concat_ws(' ', pg_get_indexdef(indexrelid, 1, true), pg_get_expr(indpred, indrelid)) \
+                 FROM pg_index WHERE indrelid = {POSTGRES_TABLE} AND indisvalid"
+            ),
+            schema,
+            table
+        ),
+        Dialect::Mysql => sql!(
+            "SELECT COLUMN_NAME FROM information_schema.STATISTICS \
+             WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? AND SEQ_IN_INDEX = 1",
+            schema,
+            table
+        ),
+    };
+    connection.all(&query, |row| Ok(row.text(0)))
+}

@@ -1,5 +1,6 @@
 //! A table in SQLite, PostgreSQL or MySQL as a source. It needs only SELECT, and DELETE or UPDATE.
 
+mod advice;
 mod catalogue;
 mod claim;
 mod clock;
@@ -7,6 +8,7 @@ mod codec;
 mod expansion;
 mod keys;
 mod mark;
+mod narrowing;
 mod notify;
 mod reading;
 mod removal;
@@ -21,6 +23,7 @@ use self::claim::Claim;
 use self::clock::Clock;
 use self::expansion::Expansion;
 use self::mark::Mark;
+pub(crate) use self::narrowing::Narrowing;
 use self::shape::Shape;
 use self::statement::OnResult;
 use super::{Page, Scan, Source};
@@ -35,6 +38,8 @@ pub(crate) struct Table {
     shape: Shape,
     settings: SourceSettings,
     window_for: Option<String>,
+    /// An operator's condition on top of the job's.
+    narrowed_to: Option<Sql<'static>>,
     clock: Clock,
     mark: Option<Mark>,
     expansion: Expansion,
@@ -60,6 +65,15 @@ impl Table {
         let zone = settings.timezone.map(|zone| zone.get());
         let db = Database::new(&settings.url, Role::Source(zone), patience);
         let shape = Shape::read(&db, &settings, &place)?;
+        if let Some(field) =
+            job.redact.0.iter().find(|field| shape.key_columns().any(|key| key.name == field.name()))
+        {
+            let cause = format!(
+                "`{}` is a part of the key, which results and logs need. Choose another `key`",
+                field.name()
+            );
+            return Err(job.place.child("redact").error(cause));
+        }
         let expansion = Expansion::open(&db, &shape, &settings, &place)?;
         let columns = expansion.columns(&shape);
         let table = Self {
@@ -68,6 +82,7 @@ impl Table {
             on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
             window_for: job.window_for.clone(),
             claim: Mutex::default(),
+            narrowed_to: None,
             db,
             shape,
             settings,
@@ -77,6 +92,10 @@ impl Table {
         table.try_conditions(&place, &job.place)?;
         table.try_removal(&place)?;
         Ok(table)
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.shape.key_columns().map(|column| column.name.clone()).collect()
     }
 
     /// The statements that make PostgreSQL wake this table's reader.
@@ -132,6 +151,12 @@ impl Source for Table {
         Ok(self.db.run(|connection| connection.number(&query))? as u64)
     }
 
+    fn oldest_wait(&self) -> Result<Option<Duration>> {
+        let Some(query) = self.until_oldest() else { return Ok(None) };
+        let millis = self.db.run(|connection| connection.first(&query, |row| row.optional_int(0)))?.flatten();
+        Ok(millis.map(|millis| Duration::from_millis(millis.min(0).unsigned_abs())))
+    }
+
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
         let rows: Vec<&Row> = messages.iter().map(|message| &message.row).collect();
         // Its caller has outcomes to commit, so it must not wait out an outage.
@@ -150,7 +175,10 @@ impl Source for Table {
     }
 
     fn claim(&self, owner: &str) -> Result<()> {
-        let rows = format!("{} {:?} {:?}", self.shape.identity, self.settings.filter, self.settings.select);
+        let rows = format!(
+            "{}.{} {:?} {:?}",
+            self.shape.schema, self.shape.name, self.settings.filter, self.settings.select
+        );
         self.claim.lock().renew(&self.db, &rows, owner, &self.shape.name)
     }
 

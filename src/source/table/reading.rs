@@ -32,8 +32,24 @@ impl Table {
         terms.extend(self.expression(&self.settings.send_at).map(|time| self.clock.has_come(&time)));
         terms.extend(self.expansion.condition(&self.shape));
         let mut waiting = Sql::raw(terms.join(" AND "));
-        waiting.push(" AND ").append(&self.unmarked());
+        for condition in [self.unmarked()].iter().chain(&self.narrowed_to) {
+            waiting.push(" AND ").append(condition);
+        }
         waiting
+    }
+
+    /// The query for the milliseconds until the oldest waiting row was due, which are negative.
+    pub(super) fn until_oldest(&self) -> Option<Sql<'static>> {
+        let created = self.expression(&self.settings.created_at)?;
+        let due = match self.expression(&self.settings.send_at) {
+            Some(send_at) => format!("CASE WHEN {send_at} > {created} THEN {send_at} ELSE {created} END"),
+            None => created,
+        };
+        let (until, table) = (self.clock.millis_until("oldest"), &self.shape.quoted);
+        let mut query =
+            Sql::raw(format!("SELECT {until} FROM (SELECT MIN({due}) AS oldest FROM {table} WHERE "));
+        query.append(&self.waiting()).push(") pitcher_query");
+        Some(query)
     }
 
     pub(super) fn unmarked(&self) -> Sql<'static> {
@@ -52,18 +68,24 @@ impl Table {
                 self.expression(&settings.send_at).map(|time| self.clock.has_come(&time)),
             ),
             (
+                source.child("created_at"),
+                self.expression(&settings.created_at).map(|time| self.clock.has_come(&time)),
+            ),
+            (
                 source.child("expires_at"),
                 self.expression(&settings.expires_at).map(|time| self.clock.millis_until(&time) + " > 0"),
             ),
         ];
+        conditions.iter().try_for_each(|(place, condition)| {
+            condition.iter().try_for_each(|condition| self.try_condition(place, condition))
+        })
+    }
+
+    pub(super) fn try_condition(&self, place: &Place, condition: &str) -> Result<()> {
         let hint = format!("The columns are {}", self.shape.names().collect::<Vec<_>>().join(", "));
-        for (place, condition) in conditions {
-            let Some(condition) = condition else { continue };
-            let mut select = self.shape.select("");
-            select.push(" WHERE 1 = 0 AND ").push(&condition);
-            self.probe(&place, &hint, |connection| connection.each(&select, |_| ()))?;
-        }
-        Ok(())
+        let mut select = self.shape.select("");
+        select.push(" WHERE 1 = 0 AND ").push(condition);
+        self.probe(place, &hint, |connection| connection.each(&select, |_| ()))
     }
 
     /// What is read besides the columns, in the order that [`Self::read_row`] takes it.

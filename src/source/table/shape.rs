@@ -62,8 +62,7 @@ pub(super) struct Shape {
     pub name: String,
     /// With its schema.
     pub quoted: String,
-    /// The same for everyone who names this table, however they spell it.
-    pub identity: String,
+    pub schema: String,
     pub columns: Vec<Column>,
     /// Places in `columns`.
     pub key: Vec<usize>,
@@ -96,7 +95,7 @@ impl Shape {
         let mut shape = Self {
             dialect,
             name: name.clone(),
-            identity: format!("{schema}.{name}"),
+            schema: schema.clone(),
             quoted,
             columns,
             key: Vec::new(),
@@ -144,8 +143,8 @@ impl Shape {
             columns
                 .push(namesake.cloned().unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)));
         }
-        let (name, quoted, identity) = ("the query".to_owned(), String::new(), String::new());
-        Ok(Self { dialect, name, quoted, identity, columns, key: Vec::new(), key_index: None })
+        let (name, quoted, schema) = ("the query".to_owned(), String::new(), String::new());
+        Ok(Self { dialect, name, quoted, schema, columns, key: Vec::new(), key_index: None })
     }
 
     fn choose_columns(&mut self, wanted: &[String], place: &Place) -> Result<()> {

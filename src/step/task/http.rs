@@ -7,7 +7,7 @@ use md5::{Digest, Md5};
 use super::{Step, StepRun};
 use crate::config::{Format, GatewaySettings, HttpCall, Method, Place};
 use crate::error::{Error, Result};
-use crate::gateway::{self, Judgement, Unbuilt, Verdict};
+use crate::gateway::{self, Judgement, Verdict};
 use crate::message::{Message, Row};
 use crate::secret;
 
@@ -35,9 +35,7 @@ impl Step for Http {
         let identity = format!("{} {} {}", run.lease.repository().id(), run.instance_id, run.step.name);
         message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
         let gateway = gateway::build(&self.0, None)?;
-        let request = gateway
-            .request(&[&message])
-            .map_err(|(Unbuilt::Wrong(cause) | Unbuilt::NotNow(cause))| Error::Failed(cause))?;
+        let request = gateway.request(&[&message]).map_err(|cause| Error::Failed(cause.to_string()))?;
         let not_after = run.lease.permit().deadline(Instant::now()).ok_or(Error::LeaseLapsed)?;
         let reply = gateway::send_once(&self.0, request, not_after)?;
         let text: String =

@@ -1,3 +1,4 @@
+mod browser;
 mod database;
 mod gateway;
 mod proxy;
@@ -6,6 +7,7 @@ mod world;
 
 use std::time::{Duration, Instant};
 
+pub use browser::Browser;
 pub use database::{Db, Kind};
 pub use gateway::{Answer, Gateway, Request};
 pub use nix::sys::signal::Signal;
@@ -54,6 +56,11 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(started.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5).max(started.elapsed() / 50));
     }
+}
+
+/// A client that goes straight to its server, and takes any status.
+pub fn agent() -> ureq::Agent {
+    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into()
 }
 
 pub fn sleep_ms(millis: u64) {

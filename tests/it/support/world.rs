@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::database::unique_name;
-use super::{Db, Gateway, Kind, until};
+use super::{Db, Gateway, Kind, Server, until};
 
 pub struct World {
     pub source: Db,
@@ -134,6 +134,7 @@ impl World {
         command
             .args(arguments.split_whitespace())
             .current_dir(&self.folder)
+            .stdin(Stdio::null())
             .env_remove("PITCHER_CONFIG")
             .env_remove("RUST_LOG");
         command
@@ -157,6 +158,21 @@ impl World {
         let daemon = self.spawn("serve");
         daemon.await_log("master");
         daemon
+    }
+
+    /// A daemon with a `[server]`, and its URL.
+    pub fn listen(&self) -> (Process, String) {
+        let address = format!("127.0.0.1:{}", Server::unused_port());
+        self.set("server", &format!("listen = '{address}'"));
+        (self.serve(), format!("http://{address}"))
+    }
+
+    /// Cancels the rows for which `condition` holds, and returns what that printed.
+    #[track_caller]
+    pub fn cancel(&self, condition: &str, code: i32) -> String {
+        let mut command = self.command("cancel pitch --yes --where");
+        command.arg(condition);
+        self.start(command).exits(code)
     }
 
     /// A worker, once it has subscribed.

@@ -1,11 +1,14 @@
 //! Decides when a relay's cycles start, and runs each on a thread of its own, so that they overlap.
 
+mod obeying;
+
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use self::obeying::Duties;
 use super::engine::{self, Ended};
 use super::intake::{Found, Trigger};
 use super::launch::Launch;
@@ -14,8 +17,8 @@ use super::restarts::{Policy, Restarts};
 use super::summary::{self, Summary};
 use crate::error::{Error, Result};
 use crate::message::Message;
-use crate::repository::{BatchStatus, Lease};
-use crate::step::{self, Cycle, Order, Reader, Relay, Tally, Want};
+use crate::repository::{BatchStatus, Lease, Origin};
+use crate::step::{self, Cycle, Order, Reader, Relay, Room, Tally, Want};
 
 /// The payloads of all running cycles together.
 const MOST_BYTES: usize = 32 << 20;
@@ -32,6 +35,10 @@ const TICK: Duration = Duration::from_millis(5);
 pub(super) enum Goal<'a> {
     /// Restart what is due, and send the backlog.
     Drain,
+    /// Send no more than so many rows, and restart nothing.
+    Sample(usize),
+    /// Only carry out what operators have asked for.
+    Obey,
     Restart,
     Instance(Box<Launch>),
     /// Go on until a stop. The flag is raised when there may be new work.
@@ -40,6 +47,7 @@ pub(super) enum Goal<'a> {
 
 struct Running {
     bytes: usize,
+    origin: Origin,
     is_restart: bool,
     takes_all: bool,
 }
@@ -47,7 +55,11 @@ struct Running {
 /// An instance's id, and how its execution ended.
 type Report = (i64, Result<Ended>, Tally);
 
-/// One stream of new cycles: that of the usual rows, or that of the urgent ones.
+const USUAL: usize = 0;
+const URGENT: usize = 1;
+const REPLAY: usize = 2;
+
+/// One stream of new cycles.
 struct Intake<'a> {
     trigger: Trigger,
     pacing: Pacing<'a>,
@@ -61,8 +73,10 @@ pub(super) struct Supervisor<'s, 'e> {
     reports: Sender<Report>,
     running: HashMap<i64, Running>,
     restarts: Restarts,
-    /// The usual, and the urgent.
-    intakes: [Intake<'e>; 2],
+    intakes: [Intake<'e>; 3],
+    /// How many more messages it may take on.
+    allowance: usize,
+    duties: Duties<'e>,
     /// A restart may find its row edited, and that row is read only once its key is free.
     second_pass: bool,
     restart_pacing: Pacing<'e>,
@@ -77,11 +91,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     pub fn run(relay: &Relay, lease: &Lease, goal: Goal<'_>) -> Result<Summary> {
         let (started, reader) = (Instant::now(), Reader::default());
         lease.node().note_poll();
-        if relay.paused.load(Ordering::SeqCst) {
-            log::warn!("{0}: it is paused, and sends nothing until `pitcher resume {0}`", lease.job());
-        }
+        relay.report_to(lease.node());
+        // The last master may have carried some out since they were read.
+        relay.instructions.iter().try_for_each(|instructions| instructions.refresh())?;
+        let allowance = if let Goal::Sample(rows) = goal { rows } else { usize::MAX };
+        let duties = Duties::new(&goal);
         let (policy, trigger, bell) = match goal {
             Goal::Drain => (Policy::Due, Trigger::Pass { through: None }, None),
+            Goal::Sample(_) => (Policy::None, Trigger::Pass { through: None }, None),
+            Goal::Obey => (Policy::None, Trigger::Done, None),
             Goal::Restart => (Policy::All, Trigger::Done, None),
             Goal::Instance(launch) => (Policy::None, Trigger::Instance(launch), None),
             Goal::Serve(bell) => (Policy::Always, Trigger::standing(relay, lease)?, Some(bell)),
@@ -95,7 +113,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             let open = lease.repository().open_instances(lease.job())?;
             open.iter()
                 .filter(|open| !open.has_dispatched)
-                .for_each(|open| order.expect(open.instance.id, open.has_read));
+                .for_each(|open| order.expect(&open.instance, open.has_read));
         }
         let mut summary = thread::scope(|scope| {
             let (reports, inbox) = mpsc::channel();
@@ -108,10 +126,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 running: HashMap::new(),
                 second_pass: policy == Policy::Due && restarts.is_due(),
                 restarts,
-                intakes: [
-                    Intake { trigger, pacing: Pacing::new(relay, false) },
-                    Intake { trigger: urgent, pacing: Pacing::new(relay, true) },
-                ],
+                intakes: [(trigger, false), (urgent, true), (Trigger::Done, false)]
+                    .map(|(trigger, urgent)| Intake { trigger, pacing: Pacing::new(relay, urgent) }),
+                allowance,
+                duties,
                 restart_pacing: Pacing::new(relay, false),
                 order: order.as_ref(),
                 stuck_rows: HashMap::new(),
@@ -144,40 +162,53 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 // A one-shot command does not wait out an outage.
                 break;
             }
-            if self.relay.is_halted() {
-                if bell.is_none() {
+            let obeyed = self.obey()?;
+            let goes = [USUAL, URGENT, REPLAY]
+                .map(|intake| self.allowance > 0 && !self.relay.is_halted(intake == URGENT));
+            self.restarts.only_urgent = !goes[USUAL];
+            let mut started = goes[URGENT] && self.start_restart()?;
+            for intake in [URGENT, USUAL, REPLAY].into_iter().filter(|intake| goes[*intake]) {
+                started |= self.start_new(intake)?;
+            }
+            if obeyed || started {
+                continue;
+            }
+            if bell.is_none() && self.running.is_empty() && !(goes[URGENT] && self.restarts.is_due()) {
+                if !goes[USUAL] || !self.has_more_to_read() {
                     break;
                 }
-                stop.park(TICK * 20);
                 continue;
             }
-            if self.start_restart()? | self.start_new(true)? | self.start_new(false)? {
-                continue;
-            }
-            if bell.is_none() && self.running.is_empty() && !self.restarts.is_due() {
-                match (&self.intakes[0].trigger, std::mem::take(&mut self.second_pass)) {
-                    (Trigger::Done, true) => {
-                        self.intakes[0].trigger = Trigger::Pass { through: None };
-                        self.intakes[1].trigger.ring();
-                    }
-                    (Trigger::Done, false) => break,
-                    (_, second_pass) => self.second_pass = second_pass,
-                }
-                continue;
-            }
-            let now = Instant::now();
-            let due = self
-                .intakes
-                .iter()
-                .filter_map(|intake| intake.trigger.due_at(now))
-                .chain(self.restarts.next_due())
-                .min();
-            let blocked = if self.restart_pacing.any_failing() { TICK * 10 } else { TICK };
-            let rest = due
-                .map(|due| due.checked_duration_since(now).filter(|rest| !rest.is_zero()).unwrap_or(blocked));
-            stop.park(rest.unwrap_or(Duration::MAX).min(Duration::from_secs(1)));
+            stop.park(self.rest(goes));
         }
         Ok(())
+    }
+
+    /// For a one-shot command that has nothing running.
+    fn has_more_to_read(&mut self) -> bool {
+        if matches!(self.intakes[USUAL].trigger, Trigger::Done) && std::mem::take(&mut self.second_pass) {
+            self.intakes[USUAL].trigger = Trigger::Pass { through: None };
+            self.intakes[URGENT].trigger.ring();
+        }
+        let is_replaying = matches!(self.intakes[REPLAY].trigger, Trigger::Replay(_))
+            && !self.relay.settings.is_outside_window();
+        is_replaying || !matches!(self.intakes[USUAL].trigger, Trigger::Done)
+    }
+
+    /// How long it may sleep, while the intakes that `goes` says are not halted.
+    fn rest(&self, goes: [bool; 3]) -> Duration {
+        let now = Instant::now();
+        let intakes = self.intakes.iter().zip(goes).filter(|(_, goes)| *goes);
+        let restart = self.restarts.next_due().filter(|_| goes[URGENT]);
+        let due = intakes.filter_map(|(intake, _)| intake.trigger.due_at(now)).chain(restart).min();
+        let blocked = if self.restart_pacing.any_failing() || self.relay.settings.is_outside_window() {
+            TICK * 10
+        } else {
+            TICK
+        };
+        let rest =
+            due.map(|due| due.checked_duration_since(now).filter(|rest| !rest.is_zero()).unwrap_or(blocked));
+        rest.unwrap_or(Duration::MAX).min(Duration::from_secs(1))
     }
 
     fn start_restart(&mut self) -> Result<bool> {
@@ -212,8 +243,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(true)
     }
 
-    fn start_new(&mut self, urgent: bool) -> Result<bool> {
-        let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[usize::from(urgent)]);
+    fn start_new(&mut self, intake: usize) -> Result<bool> {
+        let urgent = intake == URGENT;
+        let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[intake]);
         let is_due = trigger.due_at(now).is_some_and(|due| due <= now);
         let Some(Admission { room, not_for }) =
             is_due.then(|| pacing.admit(self.running.is_empty())).flatten()
@@ -224,11 +256,13 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let (cycles, bytes) =
             if urgent { (MOST_CYCLES, MOST_BYTES) } else { (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes) };
         let reader_id = if let Trigger::Instance(launch) = trigger { launch.instance.id } else { i64::MAX };
-        let has_room = self.running.len() < cycles
+        let has_room = self.allowance > 0
+            && self.running.len() < cycles
             && self.order.is_none_or(|order| order.may_read(reader_id))
             && self.running.values().map(|running| running.bytes).sum::<usize>() + CYCLE.bytes <= bytes
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
+        let room = Room { rows: room.rows.min(self.allowance), ..room };
         let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for };
         let found = if has_room {
             trigger.look(self.relay, self.lease, self.reader, want)?
@@ -241,11 +275,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         match found {
             Found::Work(launch, polled) => {
                 pacing.started(polled.as_deref());
+                self.allowance = self.allowance.saturating_sub(polled.as_ref().map_or(0, Vec::len));
                 self.start(launch, polled)?;
                 Ok(true)
             }
             Found::QueueFull
-                if self.running.is_empty() && !self.restarts.is_due() && !self.relay.patience.endless =>
+                if self.running.is_empty()
+                    && self.allowance > 0
+                    && !self.restarts.is_due()
+                    && !self.relay.patience.endless =>
             {
                 self.summary.fail(Error::Failed(
                     "rows still wait behind failed cycles. Run restart-failed".to_owned(),
@@ -271,14 +309,16 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let is_restart = !launch.instance.is_new;
         let messages = polled.as_deref().unwrap_or_default();
         let (rows, bytes) = (messages.len(), messages.iter().map(|message| message.size()).sum());
-        let urgent = messages.first().is_some_and(|message| message.row.urgent);
-        self.running.insert(id, Running { bytes, is_restart, takes_all: polled.is_none() && !is_restart });
-        let mut cycle = Cycle::new(relay, lease, reader, id);
+        let origin = launch.instance.origin;
+        self.running
+            .insert(id, Running { bytes, origin, is_restart, takes_all: polled.is_none() && !is_restart });
+        let mut cycle = Cycle::new(relay, lease, reader, id, origin);
         cycle.polled = polled;
         cycle.is_restart = is_restart;
         cycle.order = self.order;
-        self.order.filter(|_| !is_restart).inspect(|order| order.expect(id, rows > 0));
-        cycle.reservation = Some(relay.outlets.all[0].dispatcher.reserve(rows.max(1), urgent));
+        self.order.filter(|_| !is_restart).inspect(|order| order.expect(&launch.instance, rows > 0));
+        cycle.reservation =
+            Some(relay.outlets.all[0].dispatcher.reserve(rows.max(1), origin == Origin::Urgent));
         if relay.patience.endless && is_restart && self.restart_pacing.any_failing() {
             cycle.endurance = LONG_ENDURANCE;
         }
@@ -327,10 +367,12 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     }
 
     fn finish(mut self, result: Result<()>, serving: bool) -> Result<Summary> {
+        self.relay.is_clearing.store(false, Ordering::SeqCst);
+        let result = result.and_then(|()| self.conclude_replay(false).map(drop));
         match result {
             Err(error) if serving || self.summary.cycles.is_empty() => return Err(error),
             Err(error) => self.summary.fail(error),
-            Ok(()) if self.relay.is_halted() => return Ok(self.summary),
+            Ok(()) if self.relay.is_halted(false) => return Ok(self.summary),
             Ok(()) => {}
         }
         if let count @ 1.. = self.restarts.failed() {

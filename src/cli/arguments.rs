@@ -1,0 +1,256 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand};
+use uuid::Uuid;
+
+use super::terminal::{Consent, Output};
+use crate::job::Search;
+use crate::repository::{BatchStatus, Flavour, Parameter, Replay};
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  done, or nothing to do
+  1  a run failed or a server could not be reached; it can be restarted
+  2  wrong call or config; nothing was touched
+  3  this instance is already complete
+  4  the job is running elsewhere";
+
+/// Sends each row of a table through a messaging gateway, then deletes it and stores the result.
+#[derive(Parser)]
+#[command(name = "pitcher", version, after_help = EXIT_CODES)]
+pub(super) struct Arguments {
+    /// The config file
+    #[arg(
+        long,
+        short,
+        global = true,
+        env = "PITCHER_CONFIG",
+        default_value = "pitcher.toml",
+        value_name = "FILE"
+    )]
+    pub config: PathBuf,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Run a job: restart its failed cycles and send its waiting rows, or run its steps
+    #[command(
+        after_help = "Examples:\n  pitcher run-job pitch\n  pitcher run-job pitch --limit 3 --dry-run\n  pitcher run-job pitch day=2025-01-15,date note=rerun,string,false"
+    )]
+    RunJob {
+        /// A job in the config
+        job: String,
+        /// Run exactly the instance with these parameters
+        #[arg(value_name = "NAME=VALUE[,TYPE[,IDENTIFYING]]")]
+        parameters: Vec<Parameter>,
+        /// Follow a job of steps that is handed to the workers, until it ends
+        #[arg(long)]
+        wait: bool,
+        /// Send only the first so many rows of a relay, and restart nothing
+        #[arg(long, value_name = "N", conflicts_with_all = ["wait", "parameters"])]
+        limit: Option<NonZeroUsize>,
+        /// Print the first ten requests, or --limit, with their secrets masked, and send nothing
+        #[arg(long, conflicts_with_all = ["wait", "json", "parameters"])]
+        dry_run: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Restart every failed, stopped or crashed instance now, the oldest first
+    RestartFailed {
+        /// Only this job
+        job: Option<String>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Poll and fire schedules until stopped, or stand by while another node is master
+    Serve,
+    /// Take steps and messages from the broker until stopped
+    Worker,
+    /// Show each job's master, backlog, rate, gateways and troubles
+    #[command(after_help = "Example, for a monitor:\n  pitcher status --check --max-age 60s")]
+    Status {
+        /// Only this job
+        job: Option<String>,
+        /// Exit 1 if a job has a trouble
+        #[arg(long)]
+        check: bool,
+        /// How long a message may wait, and how late a poll may be [default: the job's stuck_after]
+        #[arg(long, value_name = "AGE", value_parser = age)]
+        max_age: Option<Duration>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Find messages in the source, the queue and the results, and say what became of them
+    #[command(
+        after_help = "Examples:\n  pitcher messages --to 010-0000-0001 --since 2h\n  pitcher messages --status rejected"
+    )]
+    Messages {
+        /// Only this job
+        job: Option<String>,
+        #[command(flatten)]
+        search: Search,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Have every node stop sending a relay's messages, until `resume`
+    #[command(after_help = "Example:\n  pitcher pause pitch --except-urgent")]
+    Pause {
+        /// A relay in the config
+        job: String,
+        /// Let the rows that `urgent` names go on
+        #[arg(long)]
+        except_urgent: bool,
+    },
+    /// End a pause
+    Resume {
+        /// A relay in the config
+        job: String,
+    },
+    /// End a relay's waiting rows as CANCELLED, in its table and its queue
+    #[command(after_help = "Example:\n  pitcher cancel pitch --where \"campaign_id = 42\"")]
+    Cancel {
+        /// A relay in the config
+        job: String,
+        /// A condition on the table's columns
+        #[arg(long = "where", value_name = "SQL")]
+        condition: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Send stored results again, each only once
+    #[command(after_help = "Example:\n  pitcher replay pitch --status rejected --since 2h")]
+    Replay {
+        /// A relay in the config
+        job: String,
+        #[command(flatten)]
+        filter: ReplayFilter,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Stop a running job of steps, a relay's `run-job`, or a replay
+    #[command(after_help = "Examples:\n  pitcher stop nightly\n  pitcher stop 1042")]
+    Stop {
+        /// A job in the config, or the id of its running execution
+        #[arg(value_name = "JOB|ID")]
+        target: String,
+    },
+    /// Remove the history that is older than [retention] says, now
+    #[command(after_help = "Example:\n  pitcher prune pitch --results 90d")]
+    Prune {
+        /// Only this job
+        job: Option<String>,
+        #[command(flatten)]
+        ages: Ages,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// List executions, the newest first
+    Executions {
+        /// Only this job
+        job: Option<String>,
+        /// Only those with this status
+        #[arg(long, ignore_case = true)]
+        status: Option<BatchStatus>,
+        /// How many to list
+        #[arg(long, default_value_t = 20)]
+        limit: u32,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show one execution with its parameters and steps
+    Show {
+        /// An id from `executions`
+        id: i64,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Give up a failed execution, so that its instance never runs again; a relay's unsent rows are cancelled
+    Abandon {
+        /// An id from `executions`
+        id: i64,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Write a first config from a real table
+    #[command(
+        after_help = "Example:\n  pitcher init --source postgres://app@db/legacy --table send_request --gateway https://gateway.example/send"
+    )]
+    Init {
+        /// The database that holds the table
+        #[arg(long, value_name = "URL")]
+        source: String,
+        /// The table whose rows are sent
+        #[arg(long)]
+        table: String,
+        /// Where each row is posted
+        #[arg(long, value_name = "URL")]
+        gateway: String,
+    },
+    /// Try the config against the real servers, and send nothing
+    Check,
+    /// Print the script that makes a new repository, for `migrate = false`
+    Schema {
+        /// The kind of database
+        database: Flavour,
+    },
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print a PostgreSQL trigger that wakes `serve` as soon as a row is committed
+    Trigger {
+        /// A job in the config
+        job: String,
+    },
+    /// Try pitcher on a scratch table and gateway; needs no config and no server
+    Demo {
+        /// An empty or new folder to work in, instead of a temporary one
+        #[arg(long, value_name = "FOLDER")]
+        dir: Option<PathBuf>,
+        /// Only run the gateway of the demo in this folder, until Ctrl-C
+        #[arg(long, requires = "dir")]
+        gateway: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(super) struct ReplayFilter {
+    /// The results with this status
+    #[arg(long, ignore_case = true, value_parser = Replay::STATUSES)]
+    pub status: String,
+    /// Only those whose rows were read within this time
+    #[arg(long, value_name = "AGE", value_parser = humantime::parse_duration)]
+    pub since: Option<Duration>,
+    /// Only this message
+    #[arg(long)]
+    pub id: Option<Uuid>,
+    /// Also those that an earlier replay ended with
+    #[arg(long)]
+    pub again: bool,
+}
+
+/// Each stands in for the key of `[retention]` with its name.
+#[derive(clap::Args)]
+pub(super) struct Ages {
+    /// Remove polling cycles and fires that finished longer ago than this
+    #[arg(long, value_name = "AGE", value_parser = age)]
+    pub cycles: Option<Duration>,
+    /// The same for instances with parameters, which can then run again
+    #[arg(long, value_name = "AGE", value_parser = age)]
+    pub instances: Option<Duration>,
+    /// The same for results
+    #[arg(long, value_name = "AGE", value_parser = age)]
+    pub results: Option<Duration>,
+}
+
+fn age(text: &str) -> Result<Duration, humantime::DurationError> {
+    const BEFORE_ALL: Duration = Duration::from_secs(100 * 365 * 86_400);
+    humantime::parse_duration(text).map(|age| age.min(BEFORE_ALL))
+}

@@ -1,0 +1,84 @@
+//! `check`. It goes on after a fault, so that one run shows them all.
+
+use chrono::Utc;
+
+use super::terminal::{age, say};
+use crate::config::JobSettings;
+use crate::error::{Error, Result};
+use crate::job::Console;
+use crate::logs::one_line;
+use crate::{gateway, secret};
+
+#[derive(Default)]
+struct Checklist {
+    first_error: Option<Error>,
+}
+
+fn line(mark: &str, subject: &str, note: &str) {
+    say(&one_line(&secret::mask(&format!("{mark:<5} {subject}: {note}"))));
+}
+
+impl Checklist {
+    fn tick<T>(&mut self, subject: &str, result: Result<T>, note: impl FnOnce(&T) -> String) -> Option<T> {
+        match &result {
+            Ok(value) => line("ok", subject, &note(value)),
+            Err(error) => line("FAIL", subject, &error.to_string()),
+        }
+        result.map_err(|error| _ = self.first_error.get_or_insert(error)).ok()
+    }
+
+    fn relay(&mut self, console: &Console, job: &JobSettings) -> Option<()> {
+        let name = &job.name;
+        let table = self.tick(name, console.table(name), |table| {
+            format!("its table and grants will do, and its key is {}", table.key_names().join(", "))
+        })?;
+        for (setting, statement) in table.missing_indexes().unwrap_or_default() {
+            line(
+                "warn",
+                name,
+                &format!(
+                    "no index serves `{setting}`, so each poll may read the whole table. Try: {statement}"
+                ),
+            );
+        }
+        self.tick(name, console.backlog(name), |backlog| match backlog {
+            (0, _) => "no row waits, so none tries the templates".to_owned(),
+            (rows, Some(oldest)) => format!("{rows} row(s) wait, the oldest for {}", age(*oldest)),
+            (rows, None) => format!("{rows} row(s) wait. Name a `created_at` column to see how long"),
+        })?;
+        let built = console.preview(name, 1).map(|mut first| first.pop()).transpose()?;
+        let key = built.and_then(|(message, request)| match request {
+            Ok(_) => Ok(message.row.key),
+            Err(cause) => Err(Error::Failed(format!(
+                "row {}: {}",
+                message.row.key,
+                job.redact.censor([message.payload()].into_iter()).hide(&cause)
+            ))),
+        });
+        self.tick(name, key, |key| format!("row {key} makes a request")).map(drop)
+    }
+}
+
+pub(super) fn run(console: &Console) -> Result<()> {
+    let (config, mut list) = (console.config(), Checklist::default());
+    line("ok", "config", &format!("{} job(s)", config.job_names().count()));
+    list.tick("repository", console.repository(), |_| config.repository.url.to_string());
+    if let Some(broker) = &config.broker {
+        list.tick("broker", console.reach_broker(), |()| format!("{broker:?}"));
+    }
+    for (name, settings) in &config.gateways {
+        list.tick(&format!("gateway {name}"), gateway::knock(settings), |()| {
+            format!("{:?} takes connections", settings.url)
+        });
+    }
+    config.jobs.values().for_each(|job| _ = list.relay(console, job));
+    let relays = config.jobs.values().map(|job| (&job.name, &job.schedule, job.timezone));
+    for (job, schedule, zone) in
+        relays.chain(config.flows.values().map(|job| (&job.name, &job.schedule, job.timezone)))
+    {
+        schedule.iter().for_each(|schedule| {
+            line("ok", job, &format!("it fires at {}", schedule.upcoming(Utc::now(), zone.get())))
+        });
+    }
+    list.first_error.map_or(Ok(()), Err)
+}

@@ -1,0 +1,41 @@
+//! Trying a config out, without sending.
+
+use ureq::http::Request;
+
+use super::Console;
+use crate::error::Result;
+use crate::message::Message;
+use crate::repository::Ticket;
+use crate::source::Table;
+use crate::step::Waiting;
+
+/// A message's request, or why it would be rejected.
+type Built = Result<Request<Vec<u8>>, String>;
+
+impl Console {
+    /// The requests that the first few waiting rows would make.
+    pub fn preview(&self, job: &str, limit: usize) -> Result<Vec<(Message, Built)>> {
+        self.with_relay(job, |relay| {
+            let build = |message: &Message| {
+                message.row.defect.as_deref().map_or(Ok(()), Err)?;
+                let outlet = &relay.outlets.all[relay.outlets.route(message)?];
+                outlet.protocol.gateway.request(&[message]).map_err(|cause| cause.to_string())
+            };
+            let with_request = |message| {
+                let request = build(&message);
+                (message, request)
+            };
+            Waiting::messages(relay.clone()).take(limit).map(|message| message.map(with_request)).collect()
+        })
+    }
+
+    pub fn table(&self, job: &str) -> Result<Table> {
+        Table::open(self.config().job(job)?, &self.pitcher.one_shot(), self.config().repository.lease)
+    }
+
+    /// Subscribes, and takes nothing.
+    pub fn reach_broker(&self) -> Result<()> {
+        let broker = self.pitcher.broker(&self.repository()?)?;
+        broker.iter().try_for_each(|broker| broker.subscribe(Ticket::KINDS[0]).map(drop))
+    }
+}

@@ -1,0 +1,189 @@
+//! What an operator may have done. Each leaves a row in `pitcher_audit`.
+//!
+//! Whatever touches a relay's messages is its master's to do. The row asks the master, and where
+//! there is none, the command becomes it.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::Console;
+use crate::config::Retention;
+use crate::error::{Error, Result};
+use crate::job::flow::FlowRun;
+use crate::job::replay::Replaying;
+use crate::job::supervisor::{Goal, Supervisor};
+use crate::job::{Summary, tenure};
+use crate::repository::{Action, Bid, ExecutionFilter, JobExecution, Node, Replay};
+use crate::source::{Narrowing, Source};
+
+/// An action on a job, and who asks for it.
+pub(crate) struct Order<'a> {
+    pub job: &'a str,
+    pub operator: &'a str,
+    pub action: Action,
+}
+
+/// What came of an order.
+pub(crate) struct Done {
+    pub affected: usize,
+    /// What was sent, if this process did the sending.
+    pub summary: Option<Summary>,
+}
+
+impl Console {
+    pub fn execution(&self, id: i64) -> Result<JobExecution> {
+        let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
+        self.repository()?.execution(id)?.ok_or_else(missing)
+    }
+
+    /// How many rows a `cancel` would end.
+    pub fn count_matching(&self, job: &str, condition: &str) -> Result<u64> {
+        self.table(job)?.narrowed(&Narrowing::Where(condition))?.count()
+    }
+
+    /// How many messages an `abandon` would cancel, at most.
+    pub fn count_queued(&self, execution: &JobExecution) -> Result<usize> {
+        let repository = self.repository()?;
+        let instance_id = repository.open_instance_of(&execution.job, execution.id)?.instance.id;
+        let chunks = repository.queued(&execution.job)?.into_iter();
+        Ok(chunks.filter(|(id, ..)| *id == instance_id).map(|(.., unsettled)| unsettled).sum())
+    }
+
+    pub fn find_replayable(&self, job: &str, replay: &Replay) -> Result<Replaying> {
+        self.config().job(job)?;
+        if !Replay::STATUSES.contains(&replay.status.as_str()) {
+            return Err(Error::Usage(format!("only these can be replayed: {}", Replay::STATUSES.join(", "))));
+        }
+        Replaying::find(&self.repository()?, job, replay)
+    }
+
+    /// Carries an order out, or sees it carried out.
+    pub fn carry_out(&self, order: &Order<'_>) -> Result<Done> {
+        match self.is_for_master(order) {
+            true => self.await_master(order.job, self.hand_over(order)?),
+            false => {
+                self.audited(order, || self.do_here(order)).map(|affected| Done { affected, summary: None })
+            }
+        }
+    }
+
+    /// As [`Self::carry_out`], for a daemon: it leaves to the job's master whatever is the master's.
+    pub fn set_going(&self, order: &Order<'_>) -> Result<()> {
+        if self.is_for_master(order) {
+            self.hand_over(order).map(drop)
+        } else {
+            self.carry_out(order).map(drop)
+        }
+    }
+
+    pub fn prune(&self, job: &str, operator: &str, retention: &Retention) -> Result<usize> {
+        let go_on = || !self.pitcher.stop.is_requested();
+        self.audited(&Order { job, operator, action: Action::Prune }, || {
+            self.repository()?.prune(job, retention, go_on)
+        })
+    }
+
+    fn is_for_master(&self, order: &Order<'_>) -> bool {
+        !self.config().flows.contains_key(order.job)
+            && !matches!(order.action, Action::Pause { .. } | Action::Resume)
+    }
+
+    fn audited(&self, order: &Order<'_>, work: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        self.refuse_pointless(order)?;
+        let repository = self.repository()?;
+        let earlier = repository.instructions(order.job)?;
+        let id = repository.instruct(order.job, &order.action, order.operator)?;
+        if let Action::Pause { .. } | Action::Resume = order.action {
+            // Only now, so that one pause follows another with no gap.
+            let pauses = earlier.iter().filter(|open| matches!(open.action, Action::Pause { .. }));
+            pauses.map(|pause| repository.conclude(pause.id, &Ok(0))).collect::<Result<()>>()?;
+        }
+        let outcome = work();
+        if !matches!(order.action, Action::Pause { .. }) {
+            repository.conclude(id, &outcome)?;
+        }
+        outcome
+    }
+
+    fn refuse_pointless(&self, order: &Order<'_>) -> Result<()> {
+        let job = order.job;
+        self.config().jobs_named(Some(job))?;
+        match order.action {
+            Action::Pause { except_urgent: true } if !self.config().job(job)?.polls_for_urgent() => {
+                return Err(Error::Usage(format!(
+                    "--except-urgent needs a relay that polls, and has `urgent`. `{job}` is not paused"
+                )));
+            }
+            Action::Replay(_) => {
+                let is_paused = self
+                    .repository()?
+                    .instructions(job)?
+                    .iter()
+                    .any(|open| matches!(open.action, Action::Pause { .. }));
+                if is_paused || self.config().job(job)?.is_outside_window() {
+                    return Err(Error::Usage(format!(
+                        "`{job}` is paused, or outside its window. Replay once it sends again"
+                    )));
+                }
+            }
+            Action::Pause { .. } | Action::Resume | Action::Cancel { .. } => _ = self.config().job(job)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A job of steps has no master that could be asked.
+    fn do_here(&self, order: &Order<'_>) -> Result<usize> {
+        let (Some(flow), repository) = (self.config().flows.get(order.job), self.repository()?) else {
+            return Ok(0);
+        };
+        match order.action {
+            Action::Abandon { execution } => {
+                FlowRun::new(&self.pitcher, flow, &repository)?.abandon(execution).map(|()| 0)
+            }
+            Action::Restart => self.pitcher.restart_failed(order.job).map(|summary| summary.executions.len()),
+            Action::Stop => {
+                let last = ExecutionFilter {
+                    job: Some(order.job.to_owned()),
+                    limit: Some(1),
+                    ..ExecutionFilter::default()
+                };
+                repository
+                    .executions(&last)?
+                    .iter()
+                    .map(|last| repository.request_stop(last.id).map(usize::from))
+                    .sum()
+            }
+            _ => Ok(0),
+        }
+    }
+
+    fn hand_over(&self, order: &Order<'_>) -> Result<Uuid> {
+        self.refuse_pointless(order)?;
+        self.repository()?.instruct(order.job, &order.action, order.operator)
+    }
+
+    fn await_master(&self, job: &str, id: Uuid) -> Result<Done> {
+        const LEFT_OPEN: &str = "It is not finished, and the job's next master goes on with it";
+        let (repository, node, mut summary) = (self.repository()?, Node::this_process(), None::<Summary>);
+        loop {
+            let entry = repository.audit(Some(id))?.pop();
+            match entry.map_or((None, None), |entry| (entry.affected, entry.error)) {
+                (_, Some(error)) => return Err(Error::Failed(error)),
+                (Some(affected), _) => return Ok(Done { affected: affected as usize, summary }),
+                _ if summary.is_some() || !self.pitcher.stop.sleep(Duration::from_millis(20)) => {
+                    let cause = summary.and_then(|summary| summary.error).map(|error| format!("{error}. "));
+                    return Err(Error::Failed(cause.unwrap_or_default() + LEFT_OPEN));
+                }
+                _ => {}
+            }
+            if let Bid::Won(lease) = repository.bid_for(job, job, &node)? {
+                let led = tenure::hold(&lease, |lease| {
+                    Supervisor::run(&self.pitcher.connect(job)?.0, lease, Goal::Obey)
+                });
+                summary = Some(led.map_err(|error| Error::Failed(format!("{error}. {LEFT_OPEN}")))?);
+            }
+        }
+    }
+}

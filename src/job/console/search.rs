@@ -1,0 +1,260 @@
+//! What became of a message, wherever it is now.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use chrono::{DateTime, Local, Utc};
+use serde::Serialize;
+use uuid::Uuid;
+
+use super::Console;
+use crate::config::JobSettings;
+use crate::error::Result;
+use crate::message::{Key, Message, Status};
+use crate::privacy::{canonical, mask, mask_in, mask_phones};
+use crate::repository::{Action, Overview, Repository, ResultFilter, time_of};
+use crate::source::Narrowing;
+use crate::step::{Relay, Waiting};
+
+const WAITING: &str = "WAITING";
+const QUEUED: &str = "QUEUED";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Search {
+    /// Whom it is for; a phone number may be spelt in any way
+    #[arg(long)]
+    pub to: Option<String>,
+    /// The key of its row
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Its message id
+    #[arg(long)]
+    pub id: Option<Uuid>,
+    /// Only those with this status
+    #[arg(long, ignore_case = true, value_parser = statuses())]
+    pub status: Option<String>,
+    /// How far back to look in the results [default: all of them]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    pub since: Option<Duration>,
+    /// How many to list from each of the source, the queue and the results
+    #[arg(long, default_value_t = 20)]
+    pub limit: usize,
+}
+
+fn statuses() -> Vec<&'static str> {
+    [WAITING, QUEUED]
+        .into_iter()
+        .chain(Status::ALL.map(Status::name))
+        .chain(["DELIVERED", "UNDELIVERED"])
+        .collect()
+}
+
+/// The time that long ago, unless that is before all time.
+pub(crate) fn ago(age: Duration) -> Option<DateTime<Utc>> {
+    Utc::now().checked_sub_signed(chrono::TimeDelta::from_std(age).ok()?).filter(|time| time.timestamp() > 0)
+}
+
+/// It holds no whole recipient, and nothing that is redacted.
+#[derive(Debug, Serialize)]
+pub(crate) struct Sighting {
+    pub job: String,
+    pub key: String,
+    pub message_id: Option<Uuid>,
+    pub read_at: Option<DateTime<Local>>,
+    pub to: Option<String>,
+    pub status: String,
+    /// What the gateway answered, or why it waits.
+    pub detail: String,
+    /// Whether it is a replay.
+    pub is_replay: bool,
+    /// Why it cannot be replayed.
+    pub no_replay: Option<String>,
+    /// The row as JSON, if the job says which column to mask. Only the dashboard shows it.
+    #[serde(skip)]
+    pub payload: Option<String>,
+}
+
+impl Console {
+    /// Searches one relay, or all.
+    pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<Vec<Sighting>> {
+        let config = self.config();
+        let jobs = job
+            .map_or_else(|| Ok(config.jobs.values().collect()), |job| config.job(job).map(|job| vec![job]))?;
+        if let Some(job) = jobs.iter().find(|job| search.to.is_some() && job.recipient.is_none()) {
+            return Err(job.place.error(
+                "--to needs the column that holds the recipient. Set `recipient`, or name another job",
+            ));
+        }
+        let (repository, mut found) = (self.repository()?, Vec::new());
+        for job in jobs {
+            let finder = Finder {
+                search,
+                job,
+                repository: &repository,
+                to: search.to.as_deref().map(canonical),
+                status: search.status.as_deref().map(str::to_uppercase),
+                hold_up: hold_up(job, repository.overview(&job.name, &job.name)?),
+            };
+            let mut held = HashSet::new();
+            let queued = finder.in_queue(&mut held)?;
+            if finder.wants(WAITING) && search.id.is_none() {
+                found.extend(self.with_relay(&job.name, |relay| finder.in_source(relay, &held))?);
+            }
+            // The results come last, so that a message on its way there is not missed.
+            let stored = finder.in_results()?;
+            let is_stored = |one: &Sighting| {
+                !one.is_replay && stored.iter().any(|stored| stored.message_id == one.message_id)
+            };
+            found.extend(queued.into_iter().filter(|one| !is_stored(one)));
+            found.extend(stored);
+        }
+        Ok(found)
+    }
+}
+
+/// Why a message that has no outcome waits.
+fn hold_up(job: &JobSettings, overview: Overview) -> String {
+    let is_paused = overview.instructions.iter().any(|open| matches!(open.action, Action::Pause { .. }));
+    match overview.failure {
+        _ if is_paused => "the job is paused".to_owned(),
+        _ if job.is_outside_window() => "the sending window is closed".to_owned(),
+        Some((_, error)) => error,
+        None if overview.nodes.is_empty() => "no node is running the job".to_owned(),
+        None => "its turn has not come".to_owned(),
+    }
+}
+
+struct Finder<'a> {
+    search: &'a Search,
+    job: &'a JobSettings,
+    repository: &'a Repository,
+    to: Option<String>,
+    status: Option<String>,
+    hold_up: String,
+}
+
+impl Finder<'_> {
+    fn wants(&self, status: &str) -> bool {
+        self.status.as_ref().is_none_or(|wanted| wanted == status)
+    }
+
+    /// Also gathers the keys of the rows that are queued.
+    fn in_queue(&self, held: &mut HashSet<Key>) -> Result<Vec<Sighting>> {
+        let mut found = Vec::new();
+        for (instance_id, number, _) in self.repository.queued(&self.job.name)? {
+            let Some(chunk) = self.repository.load_chunk(instance_id, number)? else { continue };
+            held.extend(chunk.holders(false).map(|message| message.row.key.clone()));
+            let unrecorded =
+                chunk.messages.iter().zip(&chunk.progress).filter(|(_, progress)| !progress.recorded);
+            let sightings = unrecorded.filter_map(|(message, progress)| {
+                let (status, detail) = match (&progress.outcome, &progress.last_response) {
+                    (Some(outcome), _) => (outcome.status.name(), outcome.response.to_string()),
+                    (_, Some(response)) => (QUEUED, format!("{}; it was told: {response}", self.hold_up)),
+                    _ => (QUEUED, self.hold_up.clone()),
+                };
+                let sighting = self.sight(
+                    Some(message.id),
+                    message.row.key.to_string(),
+                    message.payload(),
+                    status,
+                    &detail,
+                )?;
+                Some(Sighting { is_replay: message.replay_of.is_some(), ..sighting })
+            });
+            found.extend(sightings.take(self.search.limit - found.len()));
+        }
+        Ok(found)
+    }
+
+    fn in_source(&self, relay: &Relay, held: &HashSet<Key>) -> Result<Vec<Sighting>> {
+        let recipient =
+            self.job.recipient.as_ref().zip(self.to.as_deref()).map(|(column, to)| (column.name(), to));
+        let searched = match self.job.source {
+            Some(_) => relay.narrowed(&Narrowing::Search { key: self.search.key.as_deref(), recipient })?,
+            None => relay.clone(),
+        };
+        let sight = |message: Message| {
+            let sighting =
+                self.sight(None, message.row.key.to_string(), message.payload(), WAITING, &self.hold_up);
+            Some((sighting.filter(|_| !held.contains(&message.row.key))?, message))
+        };
+        let found = Waiting::messages(searched).filter_map(|message| message.map(sight).transpose());
+        let (mut found, messages): (Vec<_>, Vec<_>) = found.take(self.search.limit).collect::<Result<_>>()?;
+        if !messages.is_empty() {
+            for (sighting, is_due) in
+                found.iter_mut().zip(relay.source.still_there(&Vec::from_iter(&messages))?)
+            {
+                if !is_due {
+                    "its `send_at` has not come, or it does not match `where`"
+                        .clone_into(&mut sighting.detail);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn in_results(&self) -> Result<Vec<Sighting>> {
+        let mut found = Vec::new();
+        let filter = ResultFilter {
+            id: self.search.id,
+            key: self.search.key.as_deref(),
+            status: self.status.as_deref(),
+            recipient: self.to.as_deref(),
+            read_since: self.search.since.and_then(ago),
+            ..ResultFilter::default()
+        };
+        self.repository.each_result(&self.job.name, &filter, |result| {
+            let detail = [result.response, result.receipt].join(" ");
+            let sighting =
+                self.sight(Some(result.id), result.key, &result.payload, &result.status, detail.trim());
+            found.extend(sighting.map(|sighting| Sighting {
+                is_replay: result.is_replay,
+                no_replay: result.no_replay,
+                ..sighting
+            }));
+            if found.len() < self.search.limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        found.truncate(self.search.limit);
+        Ok(found)
+    }
+
+    /// `None` unless the search is for this message.
+    fn sight(
+        &self,
+        id: Option<Uuid>,
+        key: String,
+        payload: &str,
+        status: &str,
+        detail: &str,
+    ) -> Option<Sighting> {
+        let (search, job) = (self.search, self.job);
+        if !self.wants(status)
+            || search.id.is_some_and(|wanted| Some(wanted) != id)
+            || search.key.as_ref().is_some_and(|wanted| *wanted != key)
+        {
+            return None;
+        }
+        let to = job.recipient_of(payload);
+        if self.to.is_some() && to.as_deref().map(canonical) != self.to {
+            return None;
+        }
+        // `redact` may be newer than the result.
+        let censor = job.redact.censor([payload].into_iter());
+        let masked = |text: &str| mask_phones(&mask_in(censor.hide(text).into_owned(), to.as_deref()));
+        Some(Sighting {
+            job: job.name.clone(),
+            key: mask_in(key, to.as_deref()),
+            message_id: id,
+            read_at: id.and_then(time_of).map(Into::into),
+            status: status.to_owned(),
+            detail: masked(detail),
+            is_replay: false,
+            no_replay: None,
+            payload: to
+                .is_some()
+                .then(|| mask_phones(&mask_in(job.redact.payload(payload).into_owned(), to.as_deref()))),
+            to: to.as_deref().map(mask),
+        })
+    }
+}

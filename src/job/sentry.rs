@@ -1,0 +1,69 @@
+//! A relay's `on_failure`: called once when the relay has been stuck for `stuck_after`.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::Pitcher;
+use super::console::{Console, Trouble};
+use super::hook::{self, Event};
+use crate::config::JobSettings;
+use crate::secret;
+
+/// Every node keeps watch, since a relay that is stuck may have no master.
+pub(super) fn post(pitcher: &Pitcher) {
+    for job in pitcher.config.jobs.values().filter(|job| job.on_failure.is_some()) {
+        let (console, job, stop) = (Console::new(pitcher), job.clone(), pitcher.stop.clone());
+        thread::spawn(move || {
+            let mut sentry = Sentry::default();
+            while stop.sleep((job.stuck_after / 4).min(Duration::from_secs(15))) {
+                sentry.look(&console, &job, true);
+            }
+        });
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Sentry {
+    troubled_since: Option<Instant>,
+    /// For when the repository, which remembers this for all nodes, is what is away.
+    has_called: bool,
+}
+
+impl Sentry {
+    pub fn look(&mut self, console: &Console, job: &JobSettings, is_serving: bool) {
+        let Some(hook) = &job.on_failure else { return };
+        let mut troubles = console.health(&job.name);
+        troubles.retain(|trouble| is_serving || *trouble != Trouble::NoMaster);
+        if troubles.is_empty() {
+            *self = Self::default();
+            let _ = console.repository().and_then(|repository| repository.clear_alarm(&job.name));
+            return;
+        }
+        let has_lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed() >= job.stuck_after;
+        let Some(trouble) =
+            troubles.iter().find(|trouble| has_lasted || matches!(trouble, Trouble::Stuck(_)))
+        else {
+            return;
+        };
+        if std::mem::replace(&mut self.has_called, true)
+            || !console.repository().and_then(|repository| repository.raise_alarm(&job.name)).unwrap_or(true)
+        {
+            return;
+        }
+        let reason = secret::mask(&trouble.to_string()).into_owned();
+        log::error!("{}: stuck: {reason}", job.name);
+        let event = Event {
+            kind: "relay.stuck",
+            job: &job.name,
+            status: "STUCK",
+            step: None,
+            execution_id: None,
+            data: json!({ "job": job.name, "reason": reason }),
+        };
+        if let Err(error) = hook::call(console.config(), hook, &event) {
+            log::error!("{}: its listener failed: {error}", job.name);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! What this process has counted since it started.
+
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts};
+
+use crate::message::Status;
+
+/// A counter for each of [`Status::ALL`].
+pub(crate) type Outcomes = [IntCounter; Status::ALL.len()];
+
+#[derive(Clone)]
+pub(crate) struct Metrics {
+    pub messages: IntCounterVec,
+    pub requests: HistogramVec,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let messages = Opts::new("pitcher_messages_total", "Messages that ended while this node was master.");
+        let requests =
+            HistogramOpts::new("pitcher_gateway_request_duration_seconds", "How long each request took.");
+        Self {
+            messages: IntCounterVec::new(messages, &["job_name", "status"]).expect("valid names"),
+            requests: HistogramVec::new(requests, &["gateway"]).expect("valid names"),
+        }
+    }
+}
+
+impl Metrics {
+    pub fn outcomes(&self, job: &str) -> Outcomes {
+        Status::ALL.map(|status| self.messages.with_label_values(&[job, &status.name().to_lowercase()]))
+    }
+
+    pub fn latency(&self, gateway: &str) -> Histogram {
+        self.requests.with_label_values(&[gateway])
+    }
+}

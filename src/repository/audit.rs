@@ -1,0 +1,163 @@
+//! `pitcher_audit`: what operators have asked for, which is also how they reach a relay's master.
+//!
+//! A row is open until it is carried out, so a crash cannot leave a `cancel` half done, and a pause
+//! outlives every process.
+
+use std::sync::Arc;
+
+use chrono::{DateTime, Local, Utc};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::result::{read_id, time_of};
+use super::{Repository, Watched};
+use crate::db::{Connection, Value, sql};
+use crate::error::{Error, Result};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "lowercase")]
+pub(crate) enum Action {
+    Pause {
+        except_urgent: bool,
+    },
+    Resume,
+    Cancel {
+        #[serde(rename = "where")]
+        condition: String,
+    },
+    Replay(Replay),
+    Abandon {
+        execution: i64,
+    },
+    Restart,
+    Stop,
+    Prune,
+}
+
+/// Which results to send again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replay {
+    pub status: String,
+    pub id: Option<Uuid>,
+    pub read_since: Option<DateTime<Utc>>,
+    /// What ends later was not among those that the operator was shown.
+    pub ended_by: DateTime<Utc>,
+    /// Whether the results of an earlier replay count.
+    pub again: bool,
+}
+
+impl Replay {
+    /// Any other message was sent, and would be doubled.
+    pub const STATUSES: [&str; 6] = ["REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
+
+    /// Whether its messages may have arrived after all.
+    pub fn is_in_doubt(&self) -> bool {
+        ["UNKNOWN", "FAILED"].contains(&self.status.as_str())
+    }
+}
+
+/// An action that is still open.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Instruction {
+    pub id: Uuid,
+    pub action: Action,
+}
+
+pub(crate) type Instructions = Arc<Watched<Vec<Instruction>>>;
+
+#[derive(Debug, Serialize)]
+pub(crate) struct AuditEntry {
+    pub job: String,
+    #[serde(flatten)]
+    pub action: Action,
+    pub operator: String,
+    pub asked_at: Option<DateTime<Local>>,
+    /// How many messages, executions or results it concerned. `None` while it is open.
+    pub affected: Option<i64>,
+    pub error: Option<String>,
+}
+
+/// The oldest first.
+pub(super) fn open_instructions(connection: &mut Connection, job: &str) -> Result<Vec<Instruction>> {
+    let id = connection.dialect().as_text("audit_id");
+    let query = format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
+    let mut open = connection.all(&sql!(query, job), |row| {
+        Ok(Instruction { id: read_id(row, 0)?, action: parse(row.bytes(1))? })
+    })?;
+    open.sort_by_key(|instruction| instruction.id);
+    Ok(open)
+}
+
+fn parse(detail: &[u8]) -> Result<Action> {
+    serde_json::from_slice(detail)
+        .map_err(|error| Error::Failed(format!("pitcher_audit is unreadable: {error}")))
+}
+
+fn now() -> Value<'static> {
+    Value::Instant(Utc::now().timestamp_micros())
+}
+
+impl Repository {
+    /// Opens a row.
+    pub(crate) fn instruct(&self, job: &str, action: &Action, operator: &str) -> Result<Uuid> {
+        let (id, detail) = (Uuid::now_v7(), serde_json::to_value(action).expect("plain data"));
+        let insert = sql!(
+            "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) VALUES (?, ?, ?, ?, ?, ?)",
+            id,
+            job,
+            detail["action"].as_str(),
+            detail.to_string(),
+            operator,
+            now(),
+        );
+        match self.db.run(|connection| connection.execute(&insert)) {
+            Ok(_) | Err(Error::Duplicate(_)) => Ok(id),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Closes a row with how many things it concerned, or why it was not carried out.
+    pub(crate) fn conclude(&self, id: Uuid, outcome: &Result<usize>) -> Result<()> {
+        let error =
+            outcome.as_ref().err().map(|error| crate::secret::mask(&error.to_string()).replace('\0', ""));
+        let update = sql!(
+            "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
+            now(),
+            *outcome.as_ref().unwrap_or(&0),
+            error,
+            id,
+        );
+        self.db.run(|connection| connection.execute(&update)).map(drop)
+    }
+
+    pub(crate) fn instructions(&self, job: &str) -> Result<Vec<Instruction>> {
+        self.db.run(|connection| open_instructions(connection, job))
+    }
+
+    pub(crate) fn watch_instructions(&self, job: &str) -> Result<Instructions> {
+        let name = job.to_owned();
+        Ok(self.watch(self.instructions(job)?, move |connection| open_instructions(connection, &name)))
+    }
+
+    /// The row `id`, or else the latest few.
+    pub(crate) fn audit(&self, id: Option<Uuid>) -> Result<Vec<AuditEntry>> {
+        let columns =
+            self.db.dialect().as_text("audit_id") + " AS id, job_name, detail, operator, affected, error";
+        let query = match id {
+            Some(id) => sql!(format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"), id),
+            None => sql!(format!("SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10")),
+        };
+        self.db.run(|connection| {
+            connection.all(&query, |row| {
+                Ok(AuditEntry {
+                    asked_at: time_of(read_id(row, 0)?).map(Into::into),
+                    job: row.text(1),
+                    action: parse(row.bytes(2))?,
+                    operator: row.text(3),
+                    affected: row.optional_int(4)?,
+                    error: Some(row.text(5)).filter(|error| !error.is_empty()),
+                })
+            })
+        })
+    }
+}

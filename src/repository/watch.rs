@@ -1,0 +1,63 @@
+//! A value that follows the repository, so that no sender or step waits for a query.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Repository;
+use crate::db::{Connection, Database};
+use crate::error::Result;
+
+const LOOK: Duration = Duration::from_millis(500);
+
+type Query<T> = Box<dyn Fn(&mut Connection) -> Result<T> + Send>;
+
+pub(crate) struct Watched<T> {
+    value: Mutex<T>,
+    /// Locked until its answer is stored, so that an older answer never replaces a newer.
+    query: Mutex<Query<T>>,
+    db: Database,
+}
+
+impl<T> Watched<T> {
+    pub fn get(&self) -> MutexGuard<'_, T> {
+        self.value.lock()
+    }
+
+    /// Looks now, and waits out an outage.
+    pub fn refresh(&self) -> Result<()> {
+        let query = self.query.lock();
+        *self.get() = self.db.run(&*query)?;
+        Ok(())
+    }
+}
+
+impl Repository {
+    /// Starts from `value`, and looks until it is dropped. A change wakes the calling thread.
+    pub(super) fn watch<T: PartialEq + Send + 'static>(
+        &self,
+        value: T,
+        query: impl Fn(&mut Connection) -> Result<T> + Send + 'static,
+    ) -> Arc<Watched<T>> {
+        let watched = Arc::new(Watched {
+            value: Mutex::new(value),
+            query: Mutex::new(Box::new(query)),
+            db: self.db.clone(),
+        });
+        let (weak, owner) = (Arc::downgrade(&watched), thread::current());
+        thread::spawn(move || {
+            loop {
+                thread::sleep(LOOK);
+                let Some(watched) = weak.upgrade() else { break };
+                let query = watched.query.lock();
+                if let Some(new) = watched.db.once(&*query).ok().filter(|new| *new != *watched.get()) {
+                    *watched.get() = new;
+                    owner.unpark();
+                }
+            }
+        });
+        watched
+    }
+}

@@ -1,0 +1,167 @@
+//! What the dashboard's pages ask for. It is not a public interface: programs use the commands' `--json`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Query, State};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::board::Board;
+use crate::error::{Error, Result};
+use crate::job::{Order, Search, ago};
+use crate::privacy::mask_phones;
+use crate::repository::{Action, BatchStatus, ExecutionFilter, Node, Replay};
+
+const ROWS: usize = 50;
+const POINTS: usize = 90;
+
+type Shared = State<Arc<Board>>;
+
+pub(super) fn routes() -> Router<Arc<Board>> {
+    Router::new()
+        .route("/api/overview", get(overview))
+        .route("/api/executions", get(executions))
+        // A POST keeps the recipient out of a proxy's log.
+        .route("/api/messages", post(messages))
+        .route("/api/replayable", post(replayable))
+        .route("/api/orders", post(order))
+}
+
+/// An error, a reply or a command's output may quote a recipient.
+fn masked(mut value: Value) -> Json<Value> {
+    fn visit(value: &mut Value) {
+        match value {
+            Value::String(text) => *text = mask_phones(text),
+            Value::Array(items) => items.iter_mut().for_each(visit),
+            Value::Object(entries) => entries.values_mut().for_each(visit),
+            _ => {}
+        }
+    }
+    visit(&mut value);
+    Json(value)
+}
+
+#[derive(Deserialize)]
+struct Span {
+    minutes: u16,
+}
+
+async fn overview(State(board): Shared, Query(span): Query<Span>) -> Response {
+    board.answer(move |board| {
+        let point_ms = i64::from(span.minutes.max(3)) * 60_000 / POINTS as i64;
+        let (repository, mut jobs) = (board.console.repository()?, Vec::new());
+        for status in board.statuses()? {
+            let mut job = json!(status);
+            job["throughput"] = json!(repository.throughput(&status.job, point_ms, POINTS)?);
+            jobs.push(job);
+        }
+        Ok(masked(json!({ "node": Node::this_process().label(), "point_ms": point_ms, "jobs": jobs, "audit": repository.audit(None)? })))
+    }).await
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    id: Option<i64>,
+    job: Option<String>,
+    status: Option<BatchStatus>,
+}
+
+async fn executions(State(board): Shared, Query(Listing { id, job, status }): Query<Listing>) -> Response {
+    let filter = ExecutionFilter { id, job, status, limit: Some(ROWS), ..ExecutionFilter::default() };
+    board
+        .answer(move |board| {
+            let now = chrono::Local::now().naive_local();
+            Ok(masked(json!({ "now": now, "executions": board.console.repository()?.executions(&filter)? })))
+        })
+        .await
+}
+
+#[derive(Deserialize)]
+struct Wanted {
+    job: Option<String>,
+    to: Option<String>,
+    key: Option<String>,
+    id: Option<Uuid>,
+    status: Option<String>,
+    since_hours: Option<u16>,
+}
+
+impl Wanted {
+    fn since(&self) -> Option<Duration> {
+        self.since_hours.map(|hours| Duration::from_hours(hours.into()))
+    }
+}
+
+async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response {
+    let since = wanted.since();
+    let Wanted { job, to, key, id, status, .. } = wanted;
+    board
+        .answer(move |board| {
+            let found = board
+                .console
+                .find_messages(job.as_deref(), &Search { to, key, id, status, since, limit: ROWS })?;
+            Ok(Json(Value::from_iter(found.into_iter().map(|sighting| {
+                let mut shown = json!(sighting);
+                shown["payload"] = sighting.payload.into();
+                shown
+            }))))
+        })
+        .await
+}
+
+/// Counts, and returns the order that would replay just those.
+async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Response {
+    let read_since = wanted.since().and_then(ago);
+    let Wanted { job, id, status, .. } = wanted;
+    // Whoever picks one message means that one.
+    let replay = Replay {
+        status: status.unwrap_or_default(),
+        id,
+        read_since,
+        ended_by: chrono::Utc::now(),
+        again: id.is_some(),
+    };
+    board.answer(move |board| {
+        let found = board.console.find_replayable(&job.unwrap_or_default(), &replay)?;
+        let in_doubt = replay.is_in_doubt();
+        Ok(Json(json!({ "count": found.left(), "skipped": found.skipped, "in_doubt": in_doubt, "order": Action::Replay(replay) })))
+    }).await
+}
+
+#[derive(Deserialize)]
+struct Asked {
+    job: String,
+    #[serde(flatten)]
+    action: Action,
+}
+
+async fn order(State(board): Shared, Json(Asked { job, action }): Json<Asked>) -> Response {
+    board
+        .answer(move |board| {
+            let is_flow = board.console.config().flows.contains_key(&job);
+            let (takes_long, shared) = (is_flow && action == Action::Restart, board.clone());
+            match &action {
+                Action::Replay(replay) => _ = board.console.find_replayable(&job, replay)?,
+                Action::Pause { .. } | Action::Resume | Action::Restart => {}
+                _ => return Err(Error::Usage("that is only for the command line".to_owned())),
+            }
+            let carry_out = move || -> Result<()> {
+                let done = shared.console.set_going(&Order { job: &job, operator: "the dashboard", action });
+                shared.forget_statuses();
+                done
+            };
+            // The audit row has its error, if there is one.
+            if takes_long {
+                board.in_background(move || _ = carry_out())
+            } else {
+                carry_out()?
+            }
+            Ok(Json(json!({})))
+        })
+        .await
+}

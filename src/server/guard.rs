@@ -1,0 +1,90 @@
+//! Who may use the dashboard's data and the metrics.
+//!
+//! There is no cookie, so a browser lends another site no credentials. With no token, a request must
+//! come straight to a loopback name and from no other origin. The pages themselves hold no data.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use crate::config::{Config, ServerSettings};
+
+pub(super) enum Guard {
+    Token(String),
+    Loopback,
+    /// A proxy brings receipts in from outside, and its requests may look like any from this machine.
+    Closed,
+}
+
+impl Guard {
+    pub fn new(config: &Config, settings: &ServerSettings) -> Self {
+        let takes_receipts = config.gateways.values().any(|gateway| gateway.receipt_secret.is_some());
+        match &settings.token {
+            Some(token) => Self::Token(token.clone()),
+            None if takes_receipts || settings.public_url.is_some() => Self::Closed,
+            None => Self::Loopback,
+        }
+    }
+
+    fn refusal(&self, headers: &HeaderMap) -> Option<(StatusCode, &'static str)> {
+        let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        match self {
+            Self::Token(token) => {
+                let given =
+                    text("authorization").and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
+                let is_right: bool = given.as_bytes().ct_eq(token.as_bytes()).into();
+                (!is_right).then_some((
+                    StatusCode::UNAUTHORIZED,
+                    "this needs the `token` of [server], as a bearer token",
+                ))
+            }
+            Self::Closed => Some((
+                StatusCode::FORBIDDEN,
+                "this address also takes receipts, so it needs a `token` in [server]",
+            )),
+            Self::Loopback => {
+                let host = text("host").unwrap_or_default();
+                let is_direct = is_loopback(host)
+                    && text("origin").is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
+                    && text("sec-fetch-site").is_none_or(|site| ["same-origin", "none"].contains(&site))
+                    && ["forwarded", "x-forwarded-for", "x-real-ip"].iter().all(|name| text(name).is_none());
+                (!is_direct).then_some((
+                    StatusCode::FORBIDDEN,
+                    "with no `token` in [server], only this machine may ask, and no other site",
+                ))
+            }
+        }
+    }
+}
+
+/// Any other name may be one that a site has pointed at this machine.
+fn is_loopback(host: &str) -> bool {
+    let Ok(authority) = host.parse::<axum::http::uri::Authority>() else { return false };
+    let name = authority.host().trim_matches(['[', ']']);
+    name == "localhost" || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+pub(super) async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+    match guard.refusal(request.headers()) {
+        Some(refusal) => refusal.into_response(),
+        None => next.run(request).await,
+    }
+}
+
+/// Keeps a browser from framing, guessing at or storing an answer, and from running any script but ours.
+pub(super) async fn harden(mut response: Response) -> Response {
+    const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+    for (name, value) in [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

@@ -1,0 +1,76 @@
+//! `cancel`: ends messages without sending them. `delete` and `complete` then settle them as any others.
+
+use std::time::Duration;
+
+use super::{Cycle, Stage};
+use crate::error::{Error, Result};
+use crate::message::{Event, Outcome, Status};
+use crate::repository::{Chunk, StepExecution, Ticket};
+use crate::source::Source;
+
+pub(crate) struct Cancel<'a> {
+    /// Only the messages whose rows are waiting here, or else all.
+    pub among: Option<&'a dyn Source>,
+    pub reason: &'a str,
+    /// Whether the instance still has rows to read, and so must stay open.
+    pub has_unread: bool,
+}
+
+impl Stage<Cycle<'_>> for Cancel<'_> {
+    fn name(&self) -> &str {
+        "cancel"
+    }
+
+    fn always(&self) -> bool {
+        true
+    }
+
+    fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
+        for number in cycle.chunk_numbers()? {
+            take_from_workers(cycle, number)?;
+            let Some(mut chunk) = cycle.take(number)? else { continue };
+            let unwanted = self.unwanted(&chunk)?;
+            execution.counters.read += unwanted.len();
+            cycle.tally.unsent += chunk.pending().len() - unwanted.len();
+            for index in unwanted {
+                let progress = &chunk.progress[index];
+                let outcome = progress
+                    .doubt()
+                    .unwrap_or_else(|| Outcome::now(Status::Cancelled, progress.tries.attempts, self.reason));
+                cycle.count(&mut execution.counters, outcome.status);
+                chunk.note(index, Event::Ended(outcome));
+            }
+            execution.counters.commit += usize::from(cycle.lease.journal([&mut chunk])?);
+            cycle.put_back(chunk)?;
+        }
+        if self.has_unread || cycle.tally.unsent > 0 { Err(Error::Stopped) } else { Ok(()) }
+    }
+}
+
+impl Cancel<'_> {
+    fn unwanted(&self, chunk: &Chunk) -> Result<Vec<usize>> {
+        let mut pending = chunk.pending();
+        let Some(source) = self.among else { return Ok(pending) };
+        pending.retain(|index| chunk.messages[*index].replay_of.is_none());
+        if pending.is_empty() {
+            return Ok(pending);
+        }
+        let there =
+            source.still_there(&Vec::from_iter(pending.iter().map(|index| &chunk.messages[*index])))?;
+        Ok(pending.into_iter().zip(there).filter_map(|(index, there)| there.then_some(index)).collect())
+    }
+}
+
+/// A master that died may have left the chunk with a worker, who is halted too and soon lets go.
+fn take_from_workers(cycle: &Cycle<'_>, number: usize) -> Result<()> {
+    let (lease, ticket) = (cycle.lease, Ticket::Chunk { instance_id: cycle.instance_id, number });
+    while cycle.is_restart
+        && cycle.relay.broker.is_some()
+        && !lease.repository().withdraw(ticket, lease.job())?
+    {
+        if !cycle.relay.patience.stop.sleep(Duration::from_millis(50)) {
+            return Err(Error::Stopped);
+        }
+    }
+    Ok(())
+}

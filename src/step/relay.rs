@@ -1,0 +1,60 @@
+//! A relay job, connected to its two ends.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use super::Outlets;
+use crate::broker::Broker;
+use crate::config::JobSettings;
+use crate::error::Result;
+use crate::logs::Traffic;
+use crate::metrics::Outcomes;
+use crate::repository::{Action, Instruction, Instructions, Node};
+use crate::source::{Narrowing, Source, Table};
+use crate::stop::Patience;
+
+#[derive(Clone)]
+pub(crate) struct Relay {
+    pub settings: JobSettings,
+    pub source: Arc<dyn Source>,
+    pub outlets: Outlets,
+    /// Where workers get its chunks, under `queue = "broker"`.
+    pub broker: Option<Arc<dyn Broker>>,
+    pub traffic: Option<Arc<Traffic>>,
+    pub patience: Patience,
+    pub outcomes: Outcomes,
+    /// What operators have asked for. A relay that is only looked at follows none.
+    pub instructions: Option<Instructions>,
+    /// Halts the urgent messages too, while the master cancels among them.
+    pub is_clearing: Arc<AtomicBool>,
+}
+
+impl Relay {
+    /// Whether no further request may start for the urgent messages, or for the others.
+    pub fn is_halted(&self, urgent: bool) -> bool {
+        let halts = |instruction: &Instruction| match instruction.action {
+            Action::Pause { except_urgent } => !(urgent && except_urgent),
+            Action::Cancel { .. } | Action::Abandon { .. } => !urgent,
+            _ => false,
+        };
+        self.patience.stop.is_requested()
+            || self.is_clearing.load(Ordering::SeqCst)
+            || self.instructions.as_ref().is_some_and(|open| open.get().iter().any(halts))
+    }
+
+    /// The same job over a part of its table, for finding rows.
+    pub fn narrowed(&self, narrowing: &Narrowing<'_>) -> Result<Self> {
+        let table = Table::open(&self.settings, &self.patience, Duration::MAX)?;
+        Ok(Self { source: Arc::new(table.narrowed(narrowing)?), ..self.clone() })
+    }
+
+    /// Has the heartbeats of `node` say how the gateways are.
+    pub fn report_to(&self, node: &Node) {
+        let dispatchers: Vec<_> = self.outlets.all.iter().map(|outlet| outlet.dispatcher.clone()).collect();
+        node.report_gateways(move || {
+            let conditions: Vec<_> = dispatchers.iter().map(|dispatcher| dispatcher.condition()).collect();
+            serde_json::to_string(&conditions).expect("plain data")
+        });
+    }
+}
