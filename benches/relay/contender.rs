@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
-use crate::rig::{Rig, Rows};
-use crate::support::{Db, Kind, World};
+use crate::rig::{Rig, Rows, empty};
+use crate::support::{Db, Kind, World, peak_megabytes};
 
 #[derive(Clone, Copy)]
 pub struct Sample {
@@ -58,8 +58,11 @@ pub struct Pitcher {
 impl Pitcher {
     pub fn new(rig: &Rig, source: Kind, repository: Kind, rows: Rows) -> Self {
         let (folder, source) = (tempfile::tempdir().unwrap(), rig.database(source));
-        let repository =
-            if repository == source.kind { source.another() } else { Db::create(repository, folder.path()) };
+        let repository = if repository == source.kind && repository != Kind::Sqlite {
+            source.another()
+        } else {
+            Db::create(repository, folder.path())
+        };
         let world = World::of(source, repository, folder);
         world.set("repository", "lease = '10s'");
         world.gateway_is(&format!("url = '{}'\nconcurrency = 64", rig.url("send", false)));
@@ -83,10 +86,7 @@ impl Contender for Pitcher {
     fn run(&mut self, rig: &Rig) -> Sample {
         let (world, count) = (&self.world, self.rows.count);
         if !self.keep_results {
-            let kind = world.repository.kind;
-            world
-                .repository
-                .run(&format!("{} pitcher_result", kind.pick("DELETE FROM", "TRUNCATE", "TRUNCATE")));
+            ["pitcher_result", "pitcher_lookup"].iter().for_each(|table| empty(&world.repository, table));
         }
         self.rows.fill(&world.source);
         let earlier = world
@@ -189,12 +189,9 @@ impl Contender for Peer {
 
         assert_eq!((rig.requests() - before - 1, self.db.count("send_request")), (count, 0));
         assert!(!self.stores_results || self.db.count("result WHERE status = 'SENT'") == count);
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<f64>().ok());
+        let peak_megabytes = peak_megabytes(pid);
         // Spares the next contender this one's clean-up.
         self.db.run("VACUUM");
-        Sample { rate: count as f64 / seconds, cpu_seconds, peak_megabytes: peak.unwrap() / 1024.0 }
+        Sample { rate: count as f64 / seconds, cpu_seconds, peak_megabytes }
     }
 }

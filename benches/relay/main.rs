@@ -4,8 +4,10 @@
 #[allow(dead_code, unused_imports, unused_macros, reason = "the tests use the rest")]
 mod support;
 
+mod answers;
 mod chart;
 mod contender;
+mod features;
 mod latency;
 mod rig;
 mod sections;
@@ -15,7 +17,7 @@ use rig::Rig;
 
 type Section = fn(&Rig);
 
-const SECTIONS: [(&str, Section); 11] = [
+const SECTIONS: [(&str, Section); 13] = [
     ("peers", |rig| sections::peers(rig, false)),
     ("https", |rig| sections::peers(rig, true)),
     ("variants", sections::variants),
@@ -27,6 +29,8 @@ const SECTIONS: [(&str, Section); 11] = [
     ("shapes", sections::shapes),
     ("scale", sections::scale),
     ("workers", workers::workers),
+    ("features", features::features),
+    ("answers", answers::answers),
 ];
 
 fn main() {

@@ -30,6 +30,11 @@ http {
     location = /picky { if ($wrong) { return 400 '{"code":"1002"}'; } return 200 '{"code":"0000"}'; }
     location = /slow { echo_read_request_body; echo_sleep 0.1; echo '{"code":"0000"}'; }
     location = /uneven { echo_read_request_body; echo_sleep $delay; echo '{"code":"0000"}'; }
+    location = /ums { return 200 '{"HEADER":{"RESULTCODE":"0000"},"BODY":[{"SEND_CNT":1,"FAIL_CNT":0}]}'; }
+    location = /solapi { return 200 '{"failedMessageList":[]}'; }
+    location = /twilio { return 201 '{"sid":"SM1","status":"queued"}'; }
+    location = /fcm { return 200 '{"name":"projects/demo/messages/1"}'; }
+    location = /token { return 200 '{"access_token":"made-up","expires_in":3600}'; }
     location = /status { stub_status; }
   }
 }"#;
@@ -66,19 +71,31 @@ impl Rows {
     /// Leaves no vacuum or checkpoint of the last run to fall into the next.
     pub fn fill(&self, db: &Db) {
         let values: Vec<_> = self.columns.iter().map(|(_, value)| value.as_str()).collect();
-        let (count, key, values) = (self.count, self.key.1, values.join(", "));
-        let numbers = db.kind.pick(
-            String::new(),
-            format!("generate_series(1, {count}) n"),
-            format!("(SELECT seq n FROM seq_1_to_{count}) s"),
-        );
-        db.run("TRUNCATE send_request");
+        let (key, mut values) = (self.key.1, values.join(", "));
+        if db.kind == Kind::Sqlite {
+            values = values.replace("LOCALTIMESTAMP(0)", "CURRENT_TIMESTAMP");
+        }
+        let numbers = numbers(db.kind, self.count);
+        empty(db, "send_request");
         db.run(&format!("INSERT INTO send_request SELECT {key}, {values} FROM {numbers}"));
         if db.kind == Kind::Postgres {
             db.run("VACUUM ANALYZE send_request");
             db.run("CHECKPOINT");
         }
     }
+}
+
+/// A table of `n`, from 1 to `count`.
+pub fn numbers(kind: Kind, count: usize) -> String {
+    kind.pick(
+        format!("(WITH RECURSIVE s (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < {count}) SELECT n FROM s) s"),
+        format!("generate_series(1, {count}) n"),
+        format!("(SELECT seq n FROM seq_1_to_{count}) s"),
+    )
+}
+
+pub fn empty(db: &Db, table: &str) {
+    db.run(&format!("{} {table}", db.kind.pick("DELETE FROM", "TRUNCATE", "TRUNCATE")));
 }
 
 pub struct Rig {
@@ -120,6 +137,7 @@ impl Rig {
 
     pub fn database(&self, kind: Kind) -> Db {
         let server = match kind {
+            Kind::Sqlite => return Db::create(kind, self.nginx.folder.path()),
             Kind::Mariadb => self.mariadb.get_or_init(|| Server::database(kind).started(&[])),
             _ => &self.postgres,
         };

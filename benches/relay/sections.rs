@@ -59,8 +59,6 @@ pub fn peers(rig: &Rig, secure: bool) {
 pub fn variants(rig: &Rig) {
     let templates = "body = { to = '{{ phone }}', text = '[Shop] {{ msg }}', code = '{{ template }}' }\n\
                      success = \"body.code == '0000'\"";
-    let logging = usual(rig);
-    logging.world.set("logs", "dir = 'logs'");
     compare(
         rig,
         vec![
@@ -68,8 +66,6 @@ pub fn variants(rig: &Rig) {
             ("MariaDB for both", Pitcher::new(rig, Kind::Mariadb, Kind::Mariadb, Rows::usual(ROWS))),
             ("SQLite repository", Pitcher::new(rig, Kind::Postgres, Kind::Sqlite, Rows::usual(ROWS))),
             ("`body` template and `success` rule", usual(rig).with(templates)),
-            ("`on_unknown = \"hold\"`", usual(rig).with("on_unknown = 'hold'")),
-            ("daily log files", logging),
         ],
     );
 }

@@ -18,9 +18,14 @@ use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 
+/// These pass, although they have the SQLSTATE of a refused login.
+const TOO_MANY_CONNECTIONS: [u16; 2] = [1203, 1226];
+
 pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnection> {
     let connection = Conn::new(configure(url.clone())?).await.map_err(|error| match &error {
-        mysql_async::Error::Server(server) if refused_login(&server.state) => {
+        mysql_async::Error::Server(server)
+            if refused_login(&server.state) && !TOO_MANY_CONNECTIONS.contains(&server.code) =>
+        {
             Error::Failed(server.message.clone())
         }
         _ if error.to_string().contains("certificate") => Error::Failed(with_causes(&error)),
@@ -35,11 +40,15 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
         // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
         Role::Source(_) => "SET time_zone = DEFAULT",
     };
-    connection.batch_execute(setup).await.map_err(classify)?;
+    // A server may have other defaults, under which a poll would keep one snapshot for ever.
+    connection
+        .batch_execute(&format!("SET autocommit = 1, sql_safe_updates = 0; {setup}"))
+        .await
+        .map_err(classify)?;
     Ok(connection)
 }
 
-/// Reads `ssl-mode` and `ssl-ca` as the `mysql` client does.
+/// Reads `ssl-mode` and `ssl-ca` as the `mysql` client does, except that a CA always checks the name too.
 fn configure(mut url: Url) -> Result<OptsBuilder> {
     let ca = take_parameter(&mut url, "ssl-ca").map(PathBuf::from);
     let mode = take_parameter(&mut url, "ssl-mode").map(|mode| mode.to_ascii_lowercase());
@@ -50,8 +59,7 @@ fn configure(mut url: Url) -> Result<OptsBuilder> {
     let ssl = match (mode.as_deref(), &ca) {
         (None, None) | (Some("disabled"), _) => None,
         (Some("required"), None) => Some(SslOpts::default().with_danger_accept_invalid_certs(true)),
-        (Some("required" | "verify_ca"), _) => Some(verified()?.with_danger_skip_domain_validation(true)),
-        (None | Some("verify_identity"), _) => Some(verified()?),
+        (None | Some("required" | "verify_ca" | "verify_identity"), _) => Some(verified()?),
         (Some(other), _) => {
             let known = "disabled, required, verify_ca or verify_identity";
             return Err(Error::Usage(format!("ssl-mode is `{other}`; expected {known}")));

@@ -22,6 +22,8 @@ const GROWTH_INTERVAL: Duration = Duration::from_millis(100);
 /// One request and what came of it.
 pub(super) struct Sample<'a> {
     pub verdict: Verdict,
+    /// How many messages got a verdict of their own.
+    pub judged: usize,
     pub message_id: Uuid,
     pub first_try: bool,
     pub started: Instant,
@@ -159,12 +161,13 @@ impl Health {
     }
 
     pub fn record(&mut self, sample: &Sample<'_>) {
+        let was_calm = self.rejections_in_a_row < REJECTIONS_FOR_ALARM;
         self.rejections_in_a_row = match sample.verdict {
             Verdict::Sent => 0,
-            Verdict::Rejected => self.rejections_in_a_row.saturating_add(1),
+            Verdict::Rejected => self.rejections_in_a_row.saturating_add(sample.judged.max(1) as u32),
             _ => self.rejections_in_a_row,
         };
-        if self.rejections_in_a_row == REJECTIONS_FOR_ALARM && sample.verdict == Verdict::Rejected {
+        if was_calm && self.rejections_in_a_row >= REJECTIONS_FOR_ALARM {
             log::error!(
                 "{} rejected {REJECTIONS_FOR_ALARM} messages in a row ({}), so it is down to probe pace. \
                  Check the account and the `success` rule",
@@ -276,6 +279,7 @@ mod tests {
             let (message_id, ended) = (Uuid::from_u128(id), self.now);
             let sample = Sample {
                 verdict,
+                judged: 1,
                 message_id,
                 first_try: true,
                 started,

@@ -63,7 +63,17 @@ fn work(dispatcher: &Dispatcher) {
         if let Some(verdict) = tried.verdict_on_gateway() {
             let (message_id, first_try) = (parcels[0].message().id, parcels[0].is_untried());
             let (retry_after, summary) = (tried.retry_after, tried.summary.as_str());
-            health.record(&Sample { verdict, message_id, first_try, started, ended, retry_after, summary });
+            let judged = tried.answers.iter().filter(|answer| answer.shared_by == 1).count();
+            health.record(&Sample {
+                verdict,
+                judged,
+                message_id,
+                first_try,
+                started,
+                ended,
+                retry_after,
+                summary,
+            });
             if let Some(lane) = &mut lane {
                 *if health.is_pass(verdict) { &mut lane.last_pass } else { &mut lane.last_failure } =
                     Some(ended);

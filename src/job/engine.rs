@@ -65,17 +65,10 @@ pub(super) fn execute<C>(
 }
 
 pub(super) fn new_execution(lease: &Lease, launch: &Launch, id: i64) -> JobExecution {
-    let mut context = launch.history.first().map(|last| last.run.context.clone()).unwrap_or_default();
-    context.insert("node".to_owned(), lease.node().label().into());
+    let mut run = Run::start(launch.history.first().map(|last| &last.run));
+    run.context.insert("node".to_owned(), lease.node().label().into());
     let (job, parameters) = (lease.job().to_owned(), launch.parameters.clone());
-    JobExecution {
-        id,
-        instance_id: launch.instance.id,
-        job,
-        parameters,
-        run: Run::start(context),
-        steps: Vec::new(),
-    }
+    JobExecution { id, instance_id: launch.instance.id, job, parameters, run, steps: Vec::new() }
 }
 
 /// The tries at the step `name` in `executions`, which like them come newest first.
@@ -92,16 +85,8 @@ pub(super) fn has_finished(executions: &[JobExecution], name: &str) -> bool {
 
 /// It goes on with the context of its last try, unless that finished.
 pub(super) fn new_step(executions: &[JobExecution], name: &str, id: i64) -> StepExecution {
-    let context = tries(executions, name)
-        .next()
-        .filter(|_| !has_finished(executions, name))
-        .map(|run| run.context.clone());
-    StepExecution {
-        id,
-        name: name.to_owned(),
-        run: Run::start(context.unwrap_or_default()),
-        counters: Counters::default(),
-    }
+    let earlier = tries(executions, name).next().filter(|_| !has_finished(executions, name));
+    StepExecution { id, name: name.to_owned(), run: Run::start(earlier), counters: Counters::default() }
 }
 
 pub(super) fn end(run: &mut Run, error: Option<&Error>) {

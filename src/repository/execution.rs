@@ -88,16 +88,23 @@ pub struct Run {
     pub(super) stored: Option<BatchStatus>,
     #[serde(skip)]
     pub(super) stored_context: Context,
+    /// The context as it was in the tables, with its Java classes.
+    #[serde(skip)]
+    pub(super) as_read: Context,
 }
 
 impl Run {
-    pub(crate) fn start(context: Context) -> Self {
+    /// It remembers what `earlier` did.
+    pub(crate) fn start(earlier: Option<&Self>) -> Self {
+        let (context, as_read) =
+            earlier.map(|run| (run.context.clone(), run.as_read.clone())).unwrap_or_default();
         Self {
             status: BatchStatus::Started,
             start_time: Some(now()),
             end_time: None,
             exit_message: String::new(),
             context,
+            as_read,
             stored: None,
             stored_context: Context::new(),
         }

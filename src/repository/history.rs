@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use chrono::{DateTime, Local, NaiveDateTime};
-use serde_json::Value as Json;
 
 use super::{
     BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run, StepExecution,
+    context,
 };
 use crate::db::{Cell, Connection, Record, Sql, sql};
 use crate::error::Result;
@@ -162,29 +162,16 @@ fn by_execution<T>(
 
 fn read_run(row: &Record) -> Run {
     let status = BatchStatus::parse(&row.text(0));
-    // Spring Batch's default context is serialised Java, which reads as empty here.
-    let context: Context = serde_json::from_slice(row.bytes(4)).unwrap_or_default();
+    let (as_read, context) = context::read(row.bytes(4));
     Run {
         status,
         start_time: read_time(row, 1),
         end_time: read_time(row, 2),
         exit_message: row.text(3),
-        context: context.into_iter().map(|(name, value)| (name, untyped(value))).collect(),
+        context,
+        as_read,
         stored: Some(status),
         stored_context: Context::new(),
-    }
-}
-
-/// Takes the Java class names off a context's value.
-fn untyped(value: Json) -> Json {
-    let value = match value {
-        Json::Array(mut pair) if pair.len() == 2 && pair[0].is_string() => pair.remove(1),
-        plain => return plain,
-    };
-    match value {
-        Json::Array(items) => items.into_iter().map(untyped).collect(),
-        Json::Object(entries) => entries.into_iter().map(|(name, value)| (name, untyped(value))).collect(),
-        plain => plain,
     }
 }
 

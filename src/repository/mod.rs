@@ -5,6 +5,7 @@
 
 mod alarm;
 mod audit;
+mod context;
 mod execution;
 mod history;
 mod ids;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use chrono::{Local, NaiveDateTime};
 
-use super::execution::{SHORT_TEXT, cut, now};
+use super::execution::now;
 use super::{
     BatchStatus, Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket, Watched,
-    instance,
+    context, instance,
 };
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
@@ -213,34 +213,9 @@ impl Recorder {
             if run.stored.is_some() {
                 self.writes.push(sql!(format!("DELETE FROM {table}_CONTEXT WHERE {key} = ?"), id));
             }
-            let (short, long) = context_columns(run);
+            let (short, long) = context::columns(&run.context, &run.as_read);
             self.writes.push(sql!(format!("INSERT INTO {table}_CONTEXT VALUES (?, ?, ?)"), id, short, long));
         }
-    }
-}
-
-fn context_columns(run: &Run) -> (String, Option<String>) {
-    let json = serde_json::Value::from_iter(run.context.iter().map(|(name, value)| (name, typed(value))))
-        .to_string();
-    match cut(&json, SHORT_TEXT).len() == json.len() {
-        true => (json, None),
-        false => (format!("{} ...", cut(&json, SHORT_TEXT - 8)), Some(json)),
-    }
-}
-
-/// Spring Batch's JSON contexts name the class of whatever is not a string, int, double or boolean.
-fn typed(value: &serde_json::Value) -> serde_json::Value {
-    use serde_json::{Value as Json, json};
-    match value {
-        Json::Number(_) if value.as_i64().is_some_and(|number| i32::try_from(number).is_err()) => {
-            json!(["java.lang.Long", value])
-        }
-        Json::Array(items) => json!(["java.util.ArrayList", Json::from_iter(items.iter().map(typed))]),
-        Json::Object(entries) => {
-            let entries = entries.iter().map(|(name, value)| (name, typed(value)));
-            json!(["java.util.LinkedHashMap", Json::from_iter(entries)])
-        }
-        plain => plain.clone(),
     }
 }
 

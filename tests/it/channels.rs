@@ -137,6 +137,18 @@ fn solapi_signs_each_batch_and_judges_each_message() {
 }
 
 #[test]
+fn a_thousand_rejections_in_batches_drop_to_probe_pace() {
+    let world = world_of(SOLAPI);
+    world.gateway_is("batch = 100");
+    world.gateway.answer(|request| solapi_reply(request, |_| "1042"));
+    world.insert(1..=20_000);
+    let mut daemon = world.serve();
+    daemon.await_log("rejected 1000 messages in a row");
+    daemon.stop();
+    assert!(world.waiting() > 15_000);
+}
+
+#[test]
 fn solapi_codes() {
     let each = |code: &'static str, expected| {
         (Box::new(move |request: &Request| solapi_reply(request, |_| code)) as _, expected)
@@ -146,6 +158,7 @@ fn solapi_codes() {
         each("1029", "REJECTED|1"),
         each("1030", "SENT|1"),
         each("1062", "SENT|1"),
+        each("2063", "SENT|1"),
         each("1024", "SENT|2"),
         fixed(error(403, "SignatureDoesNotMatch"), "SENT|1"),
         fixed(error(400, "ValidationError"), "REJECTED|1"),
@@ -163,6 +176,7 @@ fn twilio_requests_and_codes() {
     let firsts = vec![
         error(400, 21211, "REJECTED|1"),
         error(400, 21606, "SENT|1"),
+        error(400, 21659, "SENT|1"),
         error(400, 10001, "SENT|1"),
         error(429, 20429, "SENT|1"),
         error(500, 20500, "SENT|2"),

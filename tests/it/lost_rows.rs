@@ -146,7 +146,7 @@ fn a_full_queue_slows_the_reader(kind: Kind) {
 fn only_select_and_delete_are_needed(kind: Kind) {
     let world = World::new(kind);
     let name = world.source.url.rsplit('/').next().unwrap();
-    let user = if kind == Kind::Mariadb { format!("{name}@localhost") } else { name.to_owned() };
+    let user = if kind != Kind::Postgres { format!("{name}@localhost") } else { name.to_owned() };
     world.source.run(&format!("CREATE USER {user}; GRANT SELECT ON send_request TO {user}"));
     let mut url = url::Url::parse(&world.source.url).unwrap();
     url.set_username(name).unwrap();

@@ -51,7 +51,11 @@ fn the_tables_are_spring_batchs(kind: Kind) {
     world.repository.run(kind.pick(
         "INSERT INTO BATCH_JOB_INSTANCE_SEQ VALUES (NULL)",
         "SELECT nextval('BATCH_JOB_INSTANCE_SEQ')",
-        "SELECT NEXT VALUE FOR BATCH_JOB_INSTANCE_SEQ",
+        if kind == Kind::Mysql {
+            "UPDATE BATCH_JOB_INSTANCE_SEQ SET ID = ID + 1"
+        } else {
+            "SELECT NEXT VALUE FOR BATCH_JOB_INSTANCE_SEQ"
+        },
     ));
     let mut in_seoul = world.command("run-job pitch n=1");
     in_seoul.env("TZ", "Asia/Seoul");
@@ -149,14 +153,8 @@ fn r5_two_nodes_work_behind_a_transaction_pooler() {
 
 fn the_tables_of_spring_batch_5_keep_their_keys_and_counter(kind: Kind) {
     let world = World::new(kind);
-    let six = kind.pick(
-        include_str!("../../migrations/sqlite/spring_batch.sql"),
-        include_str!("../../migrations/postgres/spring_batch.sql"),
-        concat!(
-            include_str!("../../migrations/mysql/spring_batch.sql"),
-            include_str!("../../migrations/mysql/counters_mariadb.sql")
-        ),
-    );
+    let script = world.run(&format!("schema {}", kind.name()), 0);
+    let six = script.split_once("-- pitcher's own tables").unwrap().0;
     world.repository.run(&six.replace("BATCH_JOB_INSTANCE_SEQ", "BATCH_JOB_SEQ"));
     world.run("run-job pitch name=foo", 0);
     assert_eq!(

@@ -11,7 +11,7 @@ fn the_printed_schema_needs_no_migration(kind: Kind) {
     world.set("repository", "migrate = false");
     world.insert(1..=3);
     assert_has(&world.run("run-job pitch", 2), &["pitcher schema"]);
-    world.repository.run(&world.run(&format!("schema {}", kind.pick("sqlite", "postgres", "mariadb")), 0));
+    world.repository.run(&world.run(&format!("schema {}", kind.name()), 0));
     world.run("run-job pitch", 0);
     world.assert_delivered(1..=3);
 }

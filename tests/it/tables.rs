@@ -6,6 +6,54 @@ use crate::support::*;
 
 on_every_database!(t10_keys_of_every_type_find_their_own_row, an_oversized_row_hurts_only_itself);
 
+#[test]
+#[ignore = "needs MariaDB and MySQL: run scripts/test"]
+fn a_row_that_its_key_does_not_find_is_reported_and_never_sent() {
+    for kind in [Kind::Mariadb, Kind::Mysql] {
+        let world = World::new(kind);
+        // The second has no Unicode character, and reads as `?`.
+        world.source.run("CREATE TABLE t (id INT, k VARCHAR(9) CHARACTER SET euckr PRIMARY KEY)");
+        world.source.run("INSERT INTO t VALUES (1, _euckr x'b0a1'), (2, _euckr x'c9a1')");
+        world.source_is("table = 't'");
+        assert_has(&world.run("run-job pitch", 1), &["not found by its key"]);
+        world.gateway.assert_once([1]);
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL: run scripts/test"]
+fn a_row_that_a_policy_keeps_from_its_mark_is_sent_once() {
+    let world = World::new(Kind::Postgres);
+    let user = world.source.url.rsplit('/').next().unwrap();
+    world.source.run(&format!(
+        "CREATE USER {user}; GRANT SELECT, UPDATE ON send_request TO {user}; \
+         ALTER TABLE send_request ENABLE ROW LEVEL SECURITY; CREATE POLICY reads ON send_request FOR SELECT USING (true)"
+    ));
+    world.source_is(&format!(
+        "url = '{}'\nmark = {{ msg = 'done' }}",
+        world.source.url.replace("postgres@", &format!("{user}@"))
+    ));
+    world.insert([1]);
+    (0..2).for_each(|_| assert_has(&world.run("run-job pitch", 1), &["row-level security"]));
+    world.gateway.assert_once([1]);
+}
+
+#[test]
+#[ignore = "needs MariaDB: run scripts/test"]
+fn a_server_that_does_not_autocommit_changes_nothing() {
+    let server = Server::database(Kind::Mariadb).started(&["--autocommit=0", "--sql-safe-updates=1"]);
+    let source = Db::create_on(Kind::Mariadb, &server.url());
+    let repository = source.another();
+    [&source, &repository].iter().for_each(|db| db.run("SET autocommit = 1"));
+    let world = World::of(source, repository, tempfile::tempdir().unwrap());
+    let daemon = world.serve();
+    sleep_ms(200);
+    world.insert([1]);
+    world.await_drained();
+    world.run("pause pitch", 0);
+    daemon.await_log("paused");
+}
+
 /// Drains `table` with a default config, and returns the bodies in key order.
 fn drain(kind: Kind, table: &str, sql: &str) -> (World, Vec<String>) {
     let world = World::new(kind);
@@ -192,7 +240,9 @@ fn t10_keys_of_every_type_find_their_own_row(kind: Kind) {
         vec![
             ("BIGINT UNSIGNED", ["1", "18446744073709551614", "18446744073709551615"]),
             ("BINARY(2)", ["x'0001'", "x'4142'", "x'ff00'"]),
-            ("UUID", uuids),
+            (if kind == Kind::Mysql { "CHAR(36)" } else { "UUID" }, uuids),
+            ("BIT(64)", ["1", "18446744073709551614", "18446744073709551615"]),
+            ("DECIMAL(40)", ["1", "1e37", "2e37"]),
             ("FLOAT", ["0.1", "0.2", "0.3"]),
             ("VARCHAR(9) CHARACTER SET euckr", ["'가'", "'나'", "'다'"]),
             ("ENUM('c','b','a')", ["'a'", "'b'", "'c'"]),

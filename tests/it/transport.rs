@@ -114,7 +114,11 @@ fn databases_are_reached_over_tls(kind: Kind) {
             format!("--ssl_cert_file={certificate}"),
             format!("--ssl_key_file={key}"),
         ],
-        vec![format!("--ssl-cert={certificate}"), format!("--ssl-key={key}")],
+        vec![
+            format!("--ssl-cert={certificate}"),
+            format!("--ssl-key={key}"),
+            "--performance-schema=ON".to_owned(),
+        ],
     );
     let server = server.started(&options.iter().map(String::as_str).collect::<Vec<_>>());
     let source = Db::create_on(kind, &server.url());
@@ -123,7 +127,7 @@ fn databases_are_reached_over_tls(kind: Kind) {
     let encrypted = kind.pick(
         "",
         "(SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid())",
-        "(SELECT VARIABLE_VALUE <> '' FROM information_schema.SESSION_STATUS WHERE VARIABLE_NAME = 'Ssl_cipher')",
+        "(SELECT VARIABLE_VALUE <> '' FROM performance_schema.session_status WHERE VARIABLE_NAME = 'Ssl_cipher')",
     );
     let with = |parameters: &str| {
         world.source_is(&format!("url = '{}?{parameters}'\nwhere = \"{encrypted}\"", world.source.url))

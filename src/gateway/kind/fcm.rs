@@ -149,7 +149,7 @@ impl Gateway for Fcm {
             (Verdict::Sent, _) if !json["name"].is_string() => Verdict::Unknown,
             (_, Some("UNREGISTERED" | "SENDER_ID_MISMATCH" | "INVALID_ARGUMENT")) => Verdict::Rejected,
             // The APNs certificate is wrong, which stops Apple's devices and no others.
-            (_, Some("THIRD_PARTY_AUTH_ERROR")) => Verdict::RefusedOrWrong,
+            (_, Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR")) => Verdict::RefusedOrWrong,
             _ if reply.status == 401 => {
                 *self.token.lock() = None;
                 Verdict::Refused

@@ -59,10 +59,10 @@ fn verdict(code: &str) -> Verdict {
     match code {
         "2000" | "3000" | "4000" => Verdict::Sent,
         "" | "1024" | "2024" | "3024" => Verdict::Unknown,
-        // No balance.
-        "1030" | "2230" => Verdict::Refused,
+        // An unknown or blocked account, and no balance.
+        "1020" | "2063" | "1030" | "2230" => Verdict::Refused,
         // The sender's number is not registered, which is usually true of every row.
-        "1062" => Verdict::RefusedOrWrong,
+        "1062" | "2062" => Verdict::RefusedOrWrong,
         _ => Verdict::Rejected,
     }
 }

@@ -96,8 +96,8 @@ impl Console {
         let id = repository.instruct(order.job, &order.action, order.operator)?;
         if let Action::Pause { .. } | Action::Resume = order.action {
             // Only now, so that one pause follows another with no gap.
-            let pauses = earlier.iter().filter(|open| matches!(open.action, Action::Pause { .. }));
-            pauses.map(|pause| repository.conclude(pause.id, &Ok(0))).collect::<Result<()>>()?;
+            let mut pauses = earlier.iter().filter(|open| matches!(open.action, Action::Pause { .. }));
+            pauses.try_for_each(|pause| repository.conclude(pause.id, &Ok(0)))?;
         }
         let outcome = work();
         if !matches!(order.action, Action::Pause { .. }) {

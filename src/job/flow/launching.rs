@@ -169,8 +169,10 @@ impl FlowRun<'_> {
                 ..ExecutionFilter::default()
             })?
             .pop();
+        let own = self.repository.open_instances(job)?;
         if let Some(last) =
             last.filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
+            && own.iter().any(|open| open.instance.id == last.instance_id)
         {
             return Launch::named(lease, last.parameters, Origin::User);
         }

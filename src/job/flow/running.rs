@@ -41,8 +41,7 @@ impl FlowRun<'_> {
         }
         let settings = self.flow.steps.iter().find(|settings| settings.name == step.name);
         settings.and_then(|settings| settings.job.as_ref()).inspect(|_| waits());
-        (step.run.status, step.run.start_time) =
-            (BatchStatus::Started, Run::start(Default::default()).start_time);
+        (step.run.status, step.run.start_time) = (BatchStatus::Started, Run::start(None).start_time);
         lease.record_step(execution.id, &mut step)?;
         let (execution_id, instance_id, parameters) =
             (execution.id, execution.instance_id, &execution.parameters);

@@ -75,7 +75,7 @@ fn lock_mysql(connection: &mut Connection, rows: i64, owner: i64, new: bool) -> 
         connection.script(&format!("DO GET_LOCK(CONCAT({owned_by}, CONNECTION_ID()), 0)"))?;
     }
     let alone = connection.number(&sql!(format!(
-        "SELECT CASE WHEN IS_USED_LOCK(CONCAT({owned_by}, IS_USED_LOCK({rows}))) THEN 1 \
+        "SELECT CASE WHEN IS_USED_LOCK(CONCAT_WS('', {owned_by}, IS_USED_LOCK({rows}))) THEN 1 \
          ELSE GET_LOCK({rows}, 0) END"
     )))?;
     Ok(alone == 1)

@@ -55,6 +55,7 @@ impl Kind {
             Dialect::Mysql => match name {
                 "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" => (Self::Integer, "?"),
                 "bit" => (Self::Integer, "CAST(? AS UNSIGNED)"),
+                "vector" => (Self::Binary, "?"),
                 "float" | "double" | "decimal" | "date" | "datetime" | "timestamp" => (Self::Plain, "?"),
                 "char" => (Self::Padded, "?"),
                 "json" => (Self::Json, "?"),

@@ -23,9 +23,12 @@ pub(super) fn cast(dialect: Dialect, type_name: &str, detail: &str) -> (String, 
         (Dialect::Sqlite, _) | (Dialect::Postgres, "int2" | "int4" | "int8") => Default::default(),
         (Dialect::Postgres, _) => (String::new(), format!("::{detail}")),
         // MySQL would compare a number with text as two floats.
-        (_, "decimal") => to("DECIMAL(65, 30)"),
+        (_, "decimal") => to(detail.split(' ').next().unwrap_or_default()),
         (_, "float") => to("FLOAT"),
-        (_, "bigint") if detail.contains("unsigned") => to("UNSIGNED"),
+        // It also cuts bound text down to 2^63 on the way to UNSIGNED.
+        (_, "bigint" | "bit") if detail.contains("unsigned") || type_name == "bit" => {
+            ("CAST(CAST(".to_owned(), " AS DECIMAL(20)) AS UNSIGNED)".to_owned())
+        }
         (_, name) if name.ends_with("binary") || name.ends_with("blob") => to("BINARY"),
         _ => match detail.split_once('_') {
             Some((charset, _)) => ("CONVERT(".to_owned(), format!(" USING {charset}) COLLATE {detail}")),

@@ -1,6 +1,6 @@
 //! Which rows are waiting, and reading them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use chrono::Utc;
 
@@ -165,6 +165,9 @@ impl Table {
         if seen < scan.rows && bytes < scan.bytes {
             page.more_after = None;
         }
+        if self.shape.key_columns().any(|column| !column.is_exact) {
+            self.drop_unfindable(connection, &query, &mut page)?;
+        }
         if scan.after.is_none()
             && scan.urgent != Some(true)
             && self.shape.key_columns().any(|column| column.nullable)
@@ -181,6 +184,28 @@ impl Table {
             }
         }
         Ok(page)
+    }
+
+    /// A row that its own key does not find could never be removed, and would be sent at every poll.
+    fn drop_unfindable(&self, connection: &mut Connection, scan: &Sql<'_>, page: &mut Page) -> Result<()> {
+        let versions = self.versions(connection, &Vec::from_iter(&page.rows), &Sql::raw("1 = 1"), false)?;
+        let mut found = versions.iter();
+        let missed: Vec<Row> = page.rows.extract_if(.., |_| found.next() == Some(&None)).collect();
+        if missed.is_empty() {
+            return Ok(());
+        }
+        // One that the scan no longer gives was only deleted or edited meanwhile.
+        let (missed, mut buffer) =
+            (HashSet::<&str>::from_iter(missed.iter().map(|row| &*row.payload)), Vec::new());
+        connection.each(scan, |record| {
+            let row = self.shape.row_of(self.shape.key_of(record), record, &mut buffer);
+            if missed.contains(&*row.payload) {
+                page.stranded = Some(format!(
+                    "row {} is not found by its key as that reads. Choose another `key`",
+                    row.key
+                ));
+            }
+        })
     }
 
     /// For each of `rows`, its version now if it is as it was read and `condition` holds.

@@ -19,6 +19,15 @@ impl Table {
     /// Has the server check the grants, so that nothing is sent that could never be settled.
     pub(super) fn try_removal(&self, place: &Place) -> Result<()> {
         let table = &self.shape.quoted;
+        if let (Dialect::Mysql, Some(index)) = (self.shape.dialect, &self.shape.key_index) {
+            let lookup = format!(
+                "SELECT 1 FROM {table} FORCE INDEX ({}) WHERE 1 = 0",
+                self.shape.dialect.quote(index)
+            );
+            self.probe(&place.child("key"), "Its index must be visible", |connection| {
+                connection.each(&Sql::raw(&lookup), |_| ())
+            })?;
+        }
         match &self.mark {
             None => self.probe(&place.child("table"), "Grant SELECT and DELETE on it", |connection| {
                 connection.script(&format!("EXPLAIN DELETE FROM {table} WHERE 1 = 0"))
@@ -57,7 +66,7 @@ impl Table {
                 return Ok(());
             }
         }
-        let versions = self.keep_unchanged(connection, &mut rows, &self.unmarked(), !by_version)?;
+        let versions = self.keep_unchanged(connection, &mut rows, !by_version)?;
         if rows.is_empty() {
             return Ok(());
         }
@@ -103,13 +112,22 @@ impl Table {
         &self,
         connection: &mut Connection,
         rows: &mut Vec<Siblings<'_>>,
-        condition: &Sql<'_>,
         lock: bool,
     ) -> Result<Vec<u32>> {
         let versions =
-            self.versions(connection, &rows.iter().map(row).collect::<Vec<_>>(), condition, lock)?;
-        let mut unchanged = versions.iter().map(Option::is_some);
-        rows.retain(|_| unchanged.next() == Some(true));
+            self.versions(connection, &rows.iter().map(row).collect::<Vec<_>>(), &self.unmarked(), lock)?;
+        let mut found = versions.iter();
+        let dropped: Vec<_> =
+            rows.extract_if(.., |_| found.next() == Some(&None)).map(|siblings| row(&siblings)).collect();
+        // Row-level security hides a row from a lock, and would leave it for the next poll to send again.
+        let may_be_hidden = lock && connection.dialect() == Dialect::Postgres && !dropped.is_empty();
+        if may_be_hidden
+            && self.versions(connection, &dropped, &self.unmarked(), false)?.iter().any(Option::is_some)
+        {
+            return Err(Error::Failed(
+                "a row-level security policy keeps the row from being updated".to_owned(),
+            ));
+        }
         Ok(versions.into_iter().flatten().collect())
     }
 

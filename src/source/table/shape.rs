@@ -23,6 +23,8 @@ pub(super) struct Column {
     pub nullable: bool,
     /// Whether empty text is a value for it.
     pub is_text: bool,
+    /// Whether each value that is read from it surely finds its row again.
+    pub is_exact: bool,
     /// Left out of the payload by `columns`.
     pub hidden: bool,
     /// What its bytes are, where the database has that wrong.
@@ -38,6 +40,11 @@ impl Column {
         let sorter =
             if matches!(kind, "enum" | "set") { format!("CONCAT({quoted})") } else { quoted.clone() };
         let is_text = ["char", "text", "clob"].iter().any(|word| kind.contains(word));
+        // MySQL gives a TIMESTAMP with no offset, and `?` for what a legacy charset cannot convert.
+        let is_exact = dialect != Dialect::Mysql
+            || kind.ends_with("int")
+            || kind.ends_with("binary")
+            || is_text && detail.starts_with("utf8");
         let (kind, reader) = Kind::of(dialect, &quoted, kind);
         let json_name = format!("{}:", serde_json::Value::from(name.as_str()));
         Self {
@@ -50,6 +57,7 @@ impl Column {
             cast,
             nullable,
             is_text,
+            is_exact,
             hidden: false,
             encoding: None,
         }
@@ -138,7 +146,7 @@ impl Shape {
             let namesake = namesake.filter(|column| {
                 dialect == Dialect::Sqlite
                     || dialect == Dialect::Mysql
-                        && (column.is_text || column.kind == Kind::Json) == (kind == "varchar")
+                        && (column.kind == Kind::Json || column.is_text == (kind == "varchar"))
             });
             columns
                 .push(namesake.cloned().unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)));

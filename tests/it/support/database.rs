@@ -14,14 +14,20 @@ pub enum Kind {
     Sqlite,
     Postgres,
     Mariadb,
+    Mysql,
 }
 
 impl Kind {
+    pub fn name(self) -> &'static str {
+        if self == Self::Mysql { "mysql" } else { self.pick("sqlite", "postgres", "mariadb") }
+    }
+
+    /// MySQL gets what MariaDB does.
     pub fn pick<T>(self, sqlite: T, postgres: T, mariadb: T) -> T {
         match self {
             Self::Sqlite => sqlite,
             Self::Postgres => postgres,
-            Self::Mariadb => mariadb,
+            Self::Mariadb | Self::Mysql => mariadb,
         }
     }
 }
@@ -41,7 +47,7 @@ pub struct Db {
 
 impl Db {
     pub fn create(kind: Kind, folder: &Path) -> Self {
-        let variable = kind.pick("", "PITCHER_TEST_POSTGRES", "PITCHER_TEST_MARIADB");
+        let variable = format!("PITCHER_TEST_{}", kind.name().to_uppercase());
         match kind {
             Kind::Sqlite => Self::at(kind, &format!("sqlite:{}/{}.db", folder.display(), unique_name())),
             _ => Self::create_on(kind, &std::env::var(variable).expect("no server; run scripts/test")),
@@ -75,7 +81,12 @@ impl Db {
 
     #[track_caller]
     pub fn run(&self, sql: &str) {
-        self.query(sql, false).unwrap_or_else(|error| panic!("{error} in {sql}"));
+        self.try_run(sql).unwrap_or_else(|error| panic!("{error} in {sql}"));
+    }
+
+    /// A failure drops the connection, and with it any open transaction.
+    pub fn try_run(&self, sql: &str) -> Result<(), String> {
+        self.query(sql, false).map(drop)
     }
 
     /// Each row as its cells with `|` between them.
@@ -128,7 +139,7 @@ impl Db {
                 tokio::spawn(driver);
                 Client::Postgres(client)
             }
-            Kind::Mariadb => Client::Mariadb(
+            Kind::Mariadb | Kind::Mysql => Client::Mariadb(
                 mysql_async::Conn::from_url(format!("{}?prefer_socket=false", self.url)).await?,
             ),
         })

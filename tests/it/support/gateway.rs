@@ -17,6 +17,8 @@ pub struct Request {
     /// By lower-case name.
     pub headers: BTreeMap<String, String>,
     pub body: String,
+    /// Counted from one, in the order of their opening.
+    pub connection: i64,
     pub arrived: Instant,
     /// Zero until it is answered.
     pub status: u16,
@@ -85,20 +87,35 @@ pub struct Gateway {
     handler: Arc<Mutex<Handler>>,
     requests: Arc<Mutex<Vec<Request>>>,
     idle_limit: Arc<Mutex<Option<Duration>>>,
+    connections: super::Dial,
+    deaf_for: Arc<Mutex<Option<Duration>>>,
 }
 
 impl Gateway {
     pub fn start(tls: Option<Arc<rustls::ServerConfig>>) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::start_at(0, tls)
+    }
+
+    pub fn start_at(port: u16, tls: Option<Arc<rustls::ServerConfig>>) -> Self {
+        let mut listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
         let gateway = Self {
             port: listener.local_addr().unwrap().port(),
             handler: Arc::new(Mutex::new(Arc::new(|_| Answer::ok()))),
             requests: Arc::default(),
             idle_limit: Arc::default(),
+            connections: Default::default(),
+            deaf_for: Arc::default(),
         };
         let accepting = gateway.clone();
         thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
+            loop {
+                let Ok((stream, _)) = listener.accept() else { continue };
+                let deaf_for = accepting.deaf_for.lock().take();
+                if let Some(duration) = deaf_for {
+                    drop(listener);
+                    thread::sleep(duration);
+                    listener = TcpListener::bind(("127.0.0.1", accepting.port)).unwrap();
+                }
                 let (gateway, tls) = (accepting.clone(), tls.clone());
                 stream.set_read_timeout(*gateway.idle_limit.lock()).unwrap();
                 stream.set_nodelay(true).unwrap();
@@ -141,6 +158,12 @@ impl Gateway {
             Answer::ok()
         });
         gate
+    }
+
+    /// Stops listening for a while.
+    pub fn refuse_connections(&self, duration: Duration) {
+        *self.deaf_for.lock() = Some(duration);
+        let _ = std::net::TcpStream::connect(("127.0.0.1", self.port));
     }
 
     pub fn close_idle_after(&self, limit: Duration) {
@@ -191,9 +214,9 @@ impl Gateway {
     }
 
     fn serve(&self, stream: impl Read + Write) -> Option<()> {
-        let mut stream = BufReader::new(stream);
+        let (mut stream, connection) = (BufReader::new(stream), self.connections.add(1));
         loop {
-            let request = read_request(&mut stream)?;
+            let request = read_request(&mut stream, connection)?;
             let place = {
                 let mut requests = self.requests.lock();
                 requests.push(request.clone());
@@ -213,7 +236,7 @@ impl Gateway {
     }
 }
 
-fn read_request(stream: &mut impl BufRead) -> Option<Request> {
+fn read_request(stream: &mut impl BufRead, connection: i64) -> Option<Request> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         (stream.read_until(b'\n', &mut head).ok()? > 0).then_some(())?;
@@ -229,5 +252,14 @@ fn read_request(stream: &mut impl BufRead) -> Option<Request> {
     stream.read_exact(&mut body).ok()?;
     let (method, path, body) =
         (parsed.method?.to_owned(), parsed.path?.to_owned(), String::from_utf8(body).unwrap());
-    Some(Request { method, path, headers, body, arrived: Instant::now(), status: 0, answered: None })
+    Some(Request {
+        method,
+        path,
+        headers,
+        body,
+        connection,
+        arrived: Instant::now(),
+        status: 0,
+        answered: None,
+    })
 }

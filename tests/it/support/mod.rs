@@ -13,7 +13,7 @@ pub use gateway::{Answer, Gateway, Request};
 pub use nix::sys::signal::Signal;
 pub use proxy::{Mode, Proxy};
 pub use server::Server;
-pub use world::{Process, World};
+pub use world::{Process, World, peak_megabytes};
 
 /// Makes a test for each database of each function that takes a `Kind`.
 macro_rules! on_every_database {
@@ -39,6 +39,11 @@ macro_rules! on_servers {
         #[ignore = "needs MariaDB: run scripts/test"]
         fn mariadb() {
             super::$test(crate::support::Kind::Mariadb);
+        }
+        #[test]
+        #[ignore = "needs MySQL: run scripts/test"]
+        fn mysql() {
+            super::$test(crate::support::Kind::Mysql);
         }
     };
     ($($test:ident),* $(,)?) => {$(

@@ -27,7 +27,7 @@ impl Server {
     }
 
     pub fn database(kind: Kind) -> Self {
-        Self::new(kind.pick("", "postgres", "mariadb"))
+        Self::new(kind.name())
     }
 
     /// A running `rabbitmq` or `redis`.
@@ -55,7 +55,7 @@ impl Server {
 
     pub fn url(&self) -> String {
         match self.program {
-            "mariadb" => format!("mysql://root@127.0.0.1:{}", self.port),
+            "mariadb" | "mysql" => format!("mysql://root@127.0.0.1:{}", self.port),
             "rabbitmq" => format!("amqp://guest:guest@127.0.0.1:{}", self.port),
             "redis" => format!("redis://127.0.0.1:{}", self.port),
             _ => format!("postgres://postgres@127.0.0.1:{}", self.port),
@@ -67,7 +67,7 @@ impl Server {
         command.arg(self.program).arg(self.folder.path()).arg(self.port.to_string()).args(&self.options);
         self.child = Some(command.spawn().unwrap());
         let admin = match self.program {
-            "mariadb" => Db::at(Kind::Mariadb, &format!("{}/mysql", self.url())),
+            "mariadb" | "mysql" => Db::at(Kind::Mariadb, &format!("{}/mysql", self.url())),
             "postgres" | "pgbouncer" => Db::at(Kind::Postgres, &format!("{}/postgres", self.url())),
             _ => {
                 return until("the server listens", || {

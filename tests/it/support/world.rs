@@ -57,6 +57,11 @@ impl World {
         fs::write(self.path("pitcher.toml"), text).unwrap();
     }
 
+    pub fn unset(&self, section: &str, key: &str) {
+        self.config.lock()[section].shift_remove(key);
+        self.set(section, "");
+    }
+
     pub fn gateway_is(&self, lines: &str) {
         self.set("gateways.main", lines);
     }
@@ -194,6 +199,14 @@ impl World {
         process.exits(0);
         serde_json::from_str(&process.stdout()).unwrap()
     }
+}
+
+/// Zero once it has ended.
+pub fn peak_megabytes(pid: u32) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let kilobytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+    kilobytes.unwrap_or(0.0) / 1024.0
 }
 
 pub struct Process {

@@ -1,0 +1,175 @@
+//! What is being soaked: a database, a broker, the gateway, two daemons and two workers.
+
+use std::time::{Duration, Instant};
+
+use crate::application::{self, LANES};
+use crate::support::{Db, Kind, Process, Proxy, Server, Signal, World, peak_megabytes, sleep_ms};
+use crate::vendor::{TIMEOUT, Vendor};
+
+pub const CONCURRENCY: usize = 16;
+const ROLES: [&str; 4] = ["serve", "serve", "worker", "worker"];
+
+pub struct Cluster {
+    processes: Vec<Process>,
+    pub world: World,
+    pub vendor: Vendor,
+    /// Each with the network that pitcher reaches it through. SQLite has neither.
+    pub database: Option<(Server, Proxy)>,
+    pub broker: (Server, Proxy),
+    pub peak_megabytes: f64,
+    /// The last words of each process that ended unasked, or would not stop.
+    pub deaths: Vec<String>,
+}
+
+fn behind_proxy(server: Server) -> (Server, Proxy) {
+    let proxy = Proxy::start(server.port);
+    (server, proxy)
+}
+
+impl Cluster {
+    pub fn start(kind: Kind, broker: &'static str, seed: u64) -> Self {
+        let database = (kind != Kind::Sqlite).then(|| behind_proxy(Server::database(kind).started(&[])));
+        let world = match &database {
+            None => World::new(kind),
+            Some((server, _)) => {
+                let source = Db::create_on(kind, &server.url());
+                let repository = source.another();
+                World::of(source, repository, tempfile::tempdir().unwrap())
+            }
+        };
+        application::create_tables(&world.source);
+        let (vendor, broker) = (Vendor::start(seed), behind_proxy(Server::broker(broker)));
+        let mut cluster = Self {
+            processes: Vec::new(),
+            world,
+            vendor,
+            database,
+            broker,
+            peak_megabytes: 0.0,
+            deaths: Vec::new(),
+        };
+        cluster.configure();
+        cluster.world.run("executions", 0);
+        cluster.world.repository.run(
+            "INSERT INTO BATCH_JOB_INSTANCE VALUES (-1, 0, 'pitch', 'another program'); \
+             INSERT INTO BATCH_JOB_EXECUTION (JOB_EXECUTION_ID, VERSION, JOB_INSTANCE_ID, CREATE_TIME, STATUS) \
+             VALUES (-1, 0, -1, '2020-01-01', 'STARTED')",
+        );
+        cluster.processes = ROLES.map(|role| cluster.world.spawn(role)).into();
+        cluster
+            .processes
+            .iter()
+            .zip(["master", "master", "taking chunks", "taking chunks"])
+            .for_each(|(process, line)| process.await_log(line));
+        cluster
+    }
+
+    fn configure(&self) {
+        let (world, (broker, to_broker)) = (&self.world, &self.broker);
+        let mut source = world.source.url.clone();
+        if let Some((_, proxy)) = &self.database {
+            let user = world.source.kind.pick("", "relay", "relay@localhost");
+            world.source.run(&format!("CREATE USER {user}; GRANT SELECT, DELETE ON send_request TO {user}"));
+            world.set("repository", &format!("url = '{}'", world.source.url_at(proxy.port)));
+            source =
+                world.source.url_at(proxy.port).replace("postgres@", "relay@").replace("root@", "relay@");
+        }
+        world.set(
+            "broker",
+            &format!(
+                "url = '{}'",
+                broker.url().replace(&format!(":{}", broker.port), &format!(":{}", to_broker.port))
+            ),
+        );
+        world.set("logs", "dir = 'logs'");
+        let gateway = format!(
+            "url = '{}'\nconcurrency = {CONCURRENCY}\ntimeout = '{TIMEOUT:?}'\nsuccess = \"body.code == '0000'\"\nmax_attempts = 1000",
+            self.vendor.messages.url()
+        );
+        world.gateway_is(&gateway);
+        world.set("gateways.careful", &format!("{gateway}\non_unknown = 'hold'"));
+        for (lane, more) in LANES.into_iter().zip(["", "queue = 'broker'", "gateway = 'careful'"]) {
+            world.set(
+                &format!("jobs.{lane}"),
+                &format!("gateway = 'main'\npoll_interval = '20ms'\nmax_queue_size = 5000\n{more}"),
+            );
+            world.set(
+                &format!("jobs.{lane}.source"),
+                &format!("url = '{source}'\ntable = 'send_request'\nwhere = \"lane = '{lane}'\""),
+            );
+        }
+        let step = |name| {
+            format!(
+                "{{ name = '{name}', mode = 'async', http = {{ url = '{}/{name}' }} }}",
+                self.vendor.steps.url()
+            )
+        };
+        world.set(
+            "jobs.flow",
+            &format!(
+                "schedule = '* * * * * *'\nrestart = 'auto'\nsteps = [{}, {}]",
+                step("first"),
+                step("second")
+            ),
+        );
+    }
+
+    pub fn signal(&self, process: usize, signal: Signal) {
+        self.processes[process].signal(signal);
+    }
+
+    /// Ends a process with `signal`, and starts another in its place.
+    pub fn replace(&mut self, place: usize, signal: Signal) {
+        let process = &mut self.processes[place];
+        self.peak_megabytes = self.peak_megabytes.max(peak_megabytes(process.pid()));
+        let was_running = process.is_running();
+        if was_running {
+            process.signal(signal);
+        }
+        let has_ended = within(Duration::from_secs(60), || !process.is_running());
+        if !was_running || !has_ended || process.log().contains("panicked") {
+            self.deaths.push(format!(
+                "{}: {}",
+                ROLES[place],
+                process.log().lines().last().unwrap_or_default()
+            ));
+        }
+        *process = self.world.spawn(ROLES[place]);
+    }
+
+    /// Whether all the work gets done by itself, within `limit`.
+    pub fn drain(&mut self, limit: Duration) -> bool {
+        let is_none = |db: &Db, rows| {
+            db.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1")).is_ok_and(|rows| rows.is_empty())
+        };
+        let relayed = within(limit, || {
+            is_none(&self.world.source, "send_request WHERE lane <> 'foreign'")
+                && is_none(&self.world.repository, "pitcher_chunk")
+        });
+        self.world.unset("jobs.flow", "schedule");
+        (0..2).for_each(|daemon| self.replace(daemon, Signal::SIGTERM));
+        let finished = relayed
+            && within(limit, || {
+                is_none(&self.world.repository, "pitcher_instance WHERE finished_ms IS NULL")
+            });
+        (2..4).for_each(|worker| self.replace(worker, Signal::SIGTERM));
+        self.processes.iter_mut().for_each(Process::kill);
+        finished
+    }
+
+    pub fn keep_logs(&mut self) {
+        self.world.folder.disable_cleanup(true);
+        eprintln!("the logs are in {}", self.world.folder.path().display());
+    }
+}
+
+fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let started = Instant::now();
+    while !condition() {
+        if started.elapsed() > limit {
+            return false;
+        }
+        sleep_ms(50);
+    }
+    true
+}
