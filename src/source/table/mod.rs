@@ -28,7 +28,7 @@ use self::shape::Shape;
 use self::statement::OnResult;
 use super::{Page, Scan, Source};
 use crate::config::{JobSettings, Place, SourceSettings};
-use crate::db::{Connection, Database, Role, Sql};
+use crate::db::{Connection, Database, Record, Role, Sql};
 use crate::error::Result;
 use crate::message::{Ended, Key, Message, Row};
 use crate::stop::{Patience, Permit, Stop};
@@ -142,7 +142,15 @@ impl Source for Table {
             .push(" ORDER BY ")
             .push(&self.shape.order(" DESC"))
             .push(" LIMIT 1");
-        self.db.run(|connection| connection.first(&query, |record| Ok(self.shape.key_of(record))))
+        self.db.run(|connection| {
+            let read =
+                |record: &Record| Ok(self.shape.row_of(self.shape.key_of(record), record, &mut Vec::new()));
+            let Some(last) = connection.first(&query, read)? else { return Ok(None) };
+            // A key that does not find its own row bounds nothing, and one with no parts says so.
+            let is_bound = self.shape.has_exact_key()
+                || self.versions(connection, &[&last], &Sql::raw("1 = 1"), false)?[0].is_some();
+            Ok(Some(if is_bound { last.key } else { Key::from_iter([]) }))
+        })
     }
 
     fn count(&self) -> Result<u64> {

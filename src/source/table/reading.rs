@@ -133,7 +133,7 @@ impl Table {
             ));
         }
         for (operator, key) in [(">", scan.after), ("<=", scan.through)] {
-            if let Some(key) = key {
+            if let Some(key) = key.filter(|key| !key.parts().is_empty()) {
                 self.shape.compare(query.push(" AND "), operator, key);
             }
         }
@@ -165,7 +165,7 @@ impl Table {
         if seen < scan.rows && bytes < scan.bytes {
             page.more_after = None;
         }
-        if self.shape.key_columns().any(|column| !column.is_exact) {
+        if !self.shape.has_exact_key() {
             self.drop_unfindable(connection, &query, &mut page)?;
         }
         if scan.after.is_none()
@@ -193,6 +193,9 @@ impl Table {
         let missed: Vec<Row> = page.rows.extract_if(.., |_| found.next() == Some(&None)).collect();
         if missed.is_empty() {
             return Ok(());
+        }
+        if missed.iter().any(|row| Some(&row.key) == page.more_after.as_ref()) {
+            page.more_after = page.rows.last().map(|row| row.key.clone());
         }
         // One that the scan no longer gives was only deleted or edited meanwhile.
         let (missed, mut buffer) =

@@ -214,6 +214,10 @@ impl Shape {
         self.key.iter().map(|place| &self.columns[*place])
     }
 
+    pub fn has_exact_key(&self) -> bool {
+        self.key_columns().all(|column| column.is_exact)
+    }
+
     pub fn position(&self, name: &str, place: &Place) -> Result<usize> {
         find(name, self.names()).ok_or_else(|| {
             place.error(format!("`{}` has no column `{name}`. {}", self.name, suggest(name, self.names())))
