@@ -8,6 +8,13 @@
 //! println!("{}", pitcher.run_job("pitch", &Parameters::default())?);
 //! # Ok::<(), pitcher::Error>(())
 //! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | run the jobs of a config | [`Pitcher`] |
+//! | read their history | [`Repository::executions`] |
+//! | write a job of steps in Rust | [`Flow`], [`Step`] and [`Chunked`] |
+//! | bring your own end of a relay | [`Source`], [`Gateway`] and [`Broker`] |
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -43,6 +50,7 @@ mod stop;
 mod system;
 mod tls;
 
+pub use broker::{Broker, Subscription};
 pub use config::{Config, Mode};
 pub use error::{Error, Result};
 pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};

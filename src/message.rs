@@ -99,18 +99,30 @@ pub struct Message {
     pub row: Row,
     /// Its own payload, where a join or a recipient made it more than the row.
     own_payload: Option<Box<str>>,
-    /// The result that it sends again. Such a message has no row in the source.
-    pub(crate) replay_of: Option<Uuid>,
+    /// Such a message has no row in the source.
+    pub(crate) replays: Option<Box<Original>>,
+}
+
+/// The result that a message sends again.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Original {
+    pub id: Uuid,
+    /// The gateway that may have it already, and that alone could drop a repeat.
+    pub gateway: Option<Box<str>>,
 }
 
 impl Message {
     pub(crate) fn new(row: Row, own_payload: Option<Box<str>>) -> Self {
-        Self { id: Uuid::now_v7(), row, own_payload, replay_of: None }
+        Self { id: Uuid::now_v7(), row, own_payload, replays: None }
     }
 
     /// Its columns, as one compact JSON object.
     pub fn payload(&self) -> &str {
         self.own_payload.as_deref().unwrap_or(&self.row.payload)
+    }
+
+    pub(crate) fn replay_of(&self) -> Option<Uuid> {
+        self.replays.as_ref().map(|original| original.id)
     }
 
     pub(crate) fn size(&self) -> usize {

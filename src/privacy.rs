@@ -1,8 +1,9 @@
 //! What of a message may be seen: recipients are masked, and `redact` hides whole columns.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use aho_corasick::{AhoCorasick, MatchKind};
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
@@ -37,9 +38,6 @@ impl Redaction {
     pub fn censor<'a>(&self, payloads: impl Iterator<Item = &'a str>) -> Censor {
         /// Anything shorter is in every text by chance.
         const SHORTEST: usize = 3;
-        if self.0.is_empty() {
-            return Censor(None);
-        }
         let mut spellings = Vec::new();
         for value in payloads.flat_map(|payload| self.0.iter().filter_map(|field| field.text(payload))) {
             // However a gateway escapes or cuts a text, the code in it stays the same digits.
@@ -51,22 +49,27 @@ impl Redaction {
             spellings.push(value);
         }
         spellings.retain(|spelling| spelling.len() >= SHORTEST);
-        let mut builder = AhoCorasick::builder();
-        builder
-            .match_kind(MatchKind::LeftmostLongest)
-            .kind(Some(AhoCorasickKind::NoncontiguousNFA))
-            .prefilter(false);
-        Censor(Some(builder.build(spellings).expect("far below the limit of states")))
+        Censor { spellings, searcher: OnceCell::new() }
     }
 }
 
-pub(crate) struct Censor(Option<AhoCorasick>);
+pub(crate) struct Censor {
+    spellings: Vec<String>,
+    searcher: OnceCell<AhoCorasick>,
+}
 
 impl Censor {
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let Some(values) = &self.0 else { return text.into() };
+        // Building the searcher costs more than a request, and few replies echo anything.
+        if self.spellings.len() <= 32 && !self.spellings.iter().any(|spelling| text.contains(spelling)) {
+            return text.into();
+        }
+        let searcher = self.searcher.get_or_init(|| {
+            let built = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&self.spellings);
+            built.expect("far below the limit of states")
+        });
         let mut kept = String::new();
-        values.replace_all_with(text, &mut kept, |_, _, kept| {
+        searcher.replace_all_with(text, &mut kept, |_, _, kept| {
             kept.push_str(HIDDEN);
             true
         });

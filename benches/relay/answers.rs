@@ -6,10 +6,9 @@ use crate::contender::{Pitcher, median};
 use crate::rig::{Rig, Rows, numbers};
 use crate::support::{Kind, World, agent};
 
-const RESULTS: usize = 10_000_000;
 const EXECUTIONS: usize = 1_000_000;
 
-/// The row with the key 1234567 has this recipient, and is among the oldest.
+/// The row with the key 4567 has this recipient, and is among the oldest.
 const COMMANDS: [&str; 19] = [
     "status",
     "check",
@@ -21,9 +20,9 @@ const COMMANDS: [&str; 19] = [
     "executions nightly --status completed",
     "show 500000",
     "messages",
-    "messages --to 010-1123-4567",
+    "messages --to 010-1000-4567",
     "messages --to 010-9999-9999",
-    "messages --key 1234567",
+    "messages --key 4567",
     "messages --status rejected",
     "messages --status expired",
     "replay pitch --status failed",
@@ -35,7 +34,7 @@ const COMMANDS: [&str; 19] = [
 const PAGES: [(&str, &str); 6] = [
     ("api/overview?minutes=1440", ""),
     ("api/executions?job=pitch", ""),
-    ("api/messages", r#"{"to":"010-1123-4567"}"#),
+    ("api/messages", r#"{"to":"010-1000-4567"}"#),
     ("api/messages", r#"{"status":"REJECTED"}"#),
     ("metrics", ""),
     ("healthz", ""),
@@ -76,9 +75,10 @@ fn fill(rig: &Rig, kind: Kind) -> World {
         let restart = format!("ALTER SEQUENCE {counter} RESTART WITH {next}");
         db.run(&kind.pick(format!("INSERT INTO {counter} VALUES ({next})"), restart.clone(), restart));
     }
-    Rows::usual(RESULTS).fill(&world.source);
+    let results = std::env::var("BENCH_RESULTS").map_or(10_000_000, |count| count.parse().expect("a number"));
+    Rows::usual(results).fill(&world.source);
     assert!(world.command("run-job pitch").output().unwrap().status.success());
-    assert_eq!(db.count("pitcher_result"), RESULTS);
+    assert_eq!(db.count("pitcher_result"), results);
     // Autovacuum would, within a minute or so.
     if kind == Kind::Postgres {
         db.run("VACUUM ANALYZE");

@@ -14,16 +14,19 @@ use crate::repository::Ticket;
 /// For connecting, and for any answer that is not a wait for work.
 const DEADLINE: Duration = Duration::from_secs(4);
 
-/// There is a queue for each kind of ticket. An error drops the connection, and the next call
-/// makes a new one.
-pub(crate) trait Broker: Send + Sync {
+/// What tells workers of work. It has a queue for each kind of ticket, and may lose or repeat them.
+///
+/// After an error, pitcher simply calls again.
+pub trait Broker: Send + Sync {
     /// Returns once the broker has confirmed it.
     fn publish(&self, kind: &str, ticket: &str) -> Result<()>;
 
+    /// Joins those who share the tickets of this kind.
     fn subscribe(&self, kind: &str) -> Result<Box<dyn Subscription>>;
 }
 
-pub(crate) trait Subscription {
+/// One worker's end of a queue.
+pub trait Subscription {
     /// Acknowledges the last ticket, and waits up to `limit` for another. Until then the broker
     /// gives this subscriber no more, so a busy worker keeps none from an idle one.
     fn next(&mut self, limit: Duration) -> Result<Option<String>>;
@@ -32,9 +35,9 @@ pub(crate) trait Subscription {
 /// Its queues are named after the repository, so two installations never take each other's work.
 pub(crate) fn open(settings: &BrokerSettings, repository_id: &str) -> Result<Arc<dyn Broker>> {
     let prefix = format!("pitcher.{repository_id}");
-    Ok(match settings.url.starts_with("amqp") {
-        true => Arc::new(rabbitmq::RabbitMq::new(&settings.url, prefix)?),
-        false => Arc::new(redis::Redis::new(&settings.url, prefix)?),
+    Ok(match settings.url.scheme().starts_with("amqp") {
+        true => Arc::new(rabbitmq::RabbitMq::new(settings.url.as_str(), prefix)?),
+        false => Arc::new(redis::Redis::new(settings.url.as_str(), prefix)?),
     })
 }
 

@@ -225,7 +225,7 @@ pub(super) struct ReplayFilter {
     /// The results with this status
     #[arg(long, ignore_case = true, value_parser = Replay::STATUSES)]
     pub status: String,
-    /// Only those whose rows were read within this time
+    /// Only those that ended within this time
     #[arg(long, value_name = "AGE", value_parser = humantime::parse_duration)]
     pub since: Option<Duration>,
     /// Only this message

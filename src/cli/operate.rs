@@ -7,7 +7,7 @@ use super::run::stop_on_signal;
 use super::terminal::{Consent, say};
 use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
-use crate::job::{Console, Done, Order, ago};
+use crate::job::{Console, Directive, Done, ago};
 use crate::repository::{Action, Replay};
 
 /// Who the audit row names.
@@ -16,19 +16,19 @@ fn operator() -> String {
     format!("{:.100}@{:.150}", user.unwrap_or_default(), gethostname::gethostname().to_string_lossy())
 }
 
-fn order(console: &Console, job: &str, action: Action) -> Result<Done> {
+fn direct(console: &Console, job: &str, action: Action) -> Result<Done> {
     stop_on_signal(console.pitcher().stop())?;
-    console.carry_out(&Order { job, operator: &operator(), action })
+    console.carry_out(&Directive { job, operator: &operator(), action })
 }
 
 pub(super) fn pause(console: &Console, job: &str, except_urgent: bool) -> Result<()> {
-    order(console, job, Action::Pause { except_urgent })?;
+    direct(console, job, Action::Pause { except_urgent })?;
     say(&format!("{job} is paused{}", if except_urgent { ", except for its urgent rows" } else { "" }));
     Ok(())
 }
 
 pub(super) fn resume(console: &Console, job: &str) -> Result<()> {
-    order(console, job, Action::Resume).map(|_| say(&format!("{job} is resumed")))
+    direct(console, job, Action::Resume).map(|_| say(&format!("{job} is resumed")))
 }
 
 pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: Consent) -> Result<()> {
@@ -38,20 +38,15 @@ pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: C
         return Ok(());
     }
     consent.to(&format!("cancel {rows} row(s) of {job}"))?;
-    let done = order(console, job, Action::Cancel { condition })?;
+    let done = direct(console, job, Action::Cancel { condition })?;
     say(&format!("{job}: {} message(s) cancelled", done.affected));
     Ok(())
 }
 
 pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent: Consent) -> Result<()> {
     let ReplayFilter { status, since, id, again } = filter;
-    let replay = Replay {
-        status: status.to_uppercase(),
-        id,
-        read_since: since.and_then(ago),
-        ended_by: Utc::now(),
-        again,
-    };
+    let replay =
+        Replay { status: status.to_uppercase(), id, since: since.and_then(ago), ended_by: Utc::now(), again };
     let found = console.find_replayable(job, &replay)?;
     found.skipped.iter().for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
     if found.left() == 0 {
@@ -60,7 +55,7 @@ pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent
     }
     let caution = if replay.is_in_doubt() { ", which may have arrived already" } else { "" };
     consent.to(&format!("send {} {} message(s) of {job} again{caution}", found.left(), replay.status))?;
-    let Done { affected, summary } = order(console, job, Action::Replay(replay))?;
+    let Done { affected, summary } = direct(console, job, Action::Replay(replay))?;
     say(&format!("{job}: {affected} message(s) replayed"));
     summary.inspect(|summary| say(&summary.to_string())).and_then(|summary| summary.error).map_or(Ok(()), Err)
 }
@@ -79,7 +74,7 @@ pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
         },
     };
     let restarts = console.config().flows.get(&job).is_some_and(|flow| flow.restart == Restart::Auto);
-    say(&match order(console, &job, Action::Stop)?.affected {
+    say(&match direct(console, &job, Action::Stop)?.affected {
         0 => format!("{job} is not running"),
         _ if restarts => format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it"),
         _ => format!("{job} is stopping"),
@@ -96,7 +91,7 @@ pub(super) fn abandon(console: &Console, id: i64, consent: Consent) -> Result<()
             console.count_queued(&execution)?
         ))?;
     }
-    order(console, job, Action::Abandon { execution: id })
+    direct(console, job, Action::Abandon { execution: id })
         .map(|_| say(&format!("the instance of execution {id} is abandoned")))
 }
 

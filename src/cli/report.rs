@@ -75,13 +75,15 @@ fn statuses(all: &[JobStatus]) -> String {
 }
 
 pub(super) fn messages(console: &Console, job: Option<&str>, search: &Search, output: Output) -> Result<()> {
-    output.print(console.find_messages(job, search)?.as_slice(), sightings);
+    let found = console.find_messages(job, search)?;
+    output.print(found.sightings.as_slice(), sightings);
+    found.caveats.iter().for_each(|caveat| log::warn!("{caveat}"));
     Ok(())
 }
 
 fn sightings(found: &[Sighting]) -> String {
     if found.is_empty() {
-        return "no such message is in the source, the queue or the results".to_owned();
+        return "no such message was found".to_owned();
     }
     let row = |one: &Sighting| {
         let note = match one.no_replay.as_deref() {

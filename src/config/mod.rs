@@ -6,11 +6,11 @@ mod gateway;
 mod job;
 mod place;
 mod schedule;
+mod sections;
 mod values;
 mod window;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -22,8 +22,8 @@ pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
 pub(crate) use job::{JobSettings, Misfire, Ordered, Queue, SourceSettings};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
+pub(crate) use sections::{BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings};
 
-use crate::db::DatabaseUrl;
 use crate::error::{Error, Result, suggest};
 
 /// Everything in `pitcher.toml`, checked.
@@ -49,101 +49,8 @@ pub struct Config {
     pub(crate) folder: PathBuf,
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct BrokerSettings {
-    pub url: String,
-}
-
-/// Prints no password.
-impl std::fmt::Debug for BrokerSettings {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let scheme = self.url.split(':').next().unwrap_or_default();
-        write!(
-            out,
-            "{scheme}://{}",
-            self.url.rsplit(['@']).next().unwrap_or_default().rsplit("://").next().unwrap_or_default()
-        )
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ServerSettings {
-    pub listen: std::net::SocketAddr,
-    /// Where the outside world reaches `listen`.
-    pub public_url: Option<gateway::WebUrl>,
-    /// Opens the dashboard and the metrics.
-    pub token: Option<String>,
-}
-
-impl ServerSettings {
-    fn check(&self, place: &Place) -> Result<()> {
-        const ADVICE: &str = "`openssl rand -hex 16` makes one";
-        match &self.token {
-            None if !self.listen.ip().is_loopback() => Err(place
-                .child("listen")
-                .error(format!("other machines could reach the dashboard there. Add a `token`; {ADVICE}"))),
-            Some(token) if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
-                Err(place
-                    .child("token")
-                    .error(format!("it needs at least 8 ASCII characters, and no space; {ADVICE}")))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct RepositorySettings {
-    pub url: DatabaseUrl,
-    #[serde(deserialize_with = "values::duration::<1000, _>")]
-    pub lease: Duration,
-    pub migrate: bool,
-}
-
-impl Default for RepositorySettings {
-    fn default() -> Self {
-        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10), migrate: true }
-    }
-}
-
 const PATH_SEGMENT: &percent_encoding::AsciiSet =
     &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-const A_MONTH: Option<Duration> = Some(Duration::from_secs(30 * 86_400));
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct LogSettings {
-    pub dir: Option<PathBuf>,
-    #[serde(deserialize_with = "values::age")]
-    pub keep: Option<Duration>,
-}
-
-impl Default for LogSettings {
-    fn default() -> Self {
-        Self { dir: None, keep: A_MONTH }
-    }
-}
-
-/// How long what has finished is kept. `None` is forever.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct Retention {
-    #[serde(deserialize_with = "values::age")]
-    pub cycles: Option<Duration>,
-    #[serde(deserialize_with = "values::age")]
-    pub instances: Option<Duration>,
-    #[serde(deserialize_with = "values::age")]
-    pub results: Option<Duration>,
-}
-
-impl Default for Retention {
-    fn default() -> Self {
-        Self { cycles: A_MONTH, instances: None, results: None }
-    }
-}
 
 impl Config {
     /// Reads and checks a config file.
@@ -194,7 +101,6 @@ impl Config {
         }
         config.server.iter().try_for_each(|server| server.check(&place.child("server")))?;
         config.refuse_twin_jobs()?;
-        config.check_broker(&place)?;
         config.folder = folder.to_owned();
         for (name, mut flow) in flows {
             flow.settle(&name, place.child("jobs").child(&name), folder)?;
@@ -225,22 +131,6 @@ impl Config {
             Some(name) if self.flows.contains_key(name) => Ok(vec![name]),
             Some(name) => self.job(name).map(|_| vec![name]),
             None => Ok(self.job_names().collect()),
-        }
-    }
-
-    fn check_broker(&self, place: &Place) -> Result<()> {
-        let is_known = |url: &str| {
-            url::Url::parse(url).is_ok_and(|url| ["amqp", "amqps", "redis", "rediss"].contains(&url.scheme()))
-        };
-        match (&self.broker, self.jobs.values().find(|job| job.queue == Queue::Broker)) {
-            (Some(broker), _) if !is_known(&broker.url) => Err(place
-                .child("broker")
-                .child("url")
-                .error("expected amqp://, amqps://, redis:// or rediss://")),
-            (None, Some(job)) => {
-                Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"))
-            }
-            _ => Ok(()),
         }
     }
 

@@ -150,6 +150,10 @@ impl<'a> Sql<'a> {
         self
     }
 
+    pub fn binds_null(&self) -> bool {
+        self.binds.iter().any(|(_, value)| *value == Value::Null)
+    }
+
     pub fn into_owned(self) -> Sql<'static> {
         let binds = self.binds.into_iter().map(|(offset, value)| (offset, value.into_owned())).collect();
         Sql { text: self.text, binds, replan: self.replan }

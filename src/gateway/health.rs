@@ -62,6 +62,8 @@ pub(crate) struct Condition {
     pub latency_ms: Option<f64>,
     pub last_pass_ms_ago: Option<u64>,
     pub failure: Option<String>,
+    /// For how long it has been seen to fail.
+    pub failing_ms: u64,
 }
 
 pub(super) struct Health {
@@ -146,6 +148,9 @@ impl Health {
             latency_ms: self.latency.map(|latency| latency.as_secs_f64() * 1000.0),
             last_pass_ms_ago: self.last_pass().map(|time| time.elapsed().as_millis() as u64),
             failure: is_failing.then(|| self.last_failure.clone()),
+            failing_ms: self.failing().filter(|_| is_failing).map_or(0, |(since, last)| {
+                (last.max(self.not_before.min(Instant::now())) - since).as_millis() as u64
+            }),
         }
     }
 

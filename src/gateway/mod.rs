@@ -27,6 +27,10 @@ use crate::message::{Message, Receipt};
 use crate::privacy::Redaction;
 
 /// A protocol for handing messages to a service over HTTP.
+///
+/// ```no_run
+#[doc = include_str!("../../examples/own_gateway.rs")]
+/// ```
 pub trait Gateway: Send + Sync {
     /// The request for these messages: one, or up to `batch`. It is built anew for each try.
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt>;

@@ -5,35 +5,36 @@
 
 use std::collections::HashSet;
 
-use super::engine::{self, Ended};
+use super::engine::{self, Executed};
 use super::launch::Launch;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::message::{Key, Message};
 use crate::repository::{BatchStatus, Lease, OpenInstance, Origin};
 use crate::source::{Narrowing, Source};
-use crate::step::{self, Cancel, Cycle, Order, Reader, Relay, Waiting};
+use crate::step::{self, Cancel, Cycle, MOST_STUCK_ROWS, Order, Reader, Relay, Stage, Waiting};
 
 pub(super) struct Cancellation<'a> {
     relay: &'a Relay,
     lease: &'a Lease,
     reader: &'a Reader,
     order: Option<&'a Order>,
-    /// The pages that are left.
+    /// The pages that are left, once the queue and the urgent rows are done.
     rest: Option<Waiting>,
-    /// Rows that have their outcome, and could not be removed.
-    stuck: HashSet<Key>,
+    /// The rows of cycles that could not be settled. Each has its outcome, and is not read again.
+    held: HashSet<Key>,
+    /// Why some of the rows that it cancelled are among those.
+    pub leftover: Option<Error>,
     pub ended: usize,
 }
 
 impl<'a> Cancellation<'a> {
     pub fn new(relay: &'a Relay, lease: &'a Lease, reader: &'a Reader, order: Option<&'a Order>) -> Self {
-        Self { relay, lease, reader, order, rest: None, stuck: HashSet::new(), ended: 0 }
+        Self { relay, lease, reader, order, rest: None, held: HashSet::new(), leftover: None, ended: 0 }
     }
 
-    /// Cancels all that the instance of this execution has not sent, and closes it.
-    pub fn abandon(&mut self, execution_id: i64) -> Result<()> {
-        let open = self.lease.repository().open_instance_of(self.lease.job(), execution_id)?;
-        let Ended { mut execution, error } = self.clear(&open, None)?;
+    /// Cancels all that an instance has not sent, and closes it.
+    pub fn abandon(&mut self, open: &OpenInstance) -> Result<()> {
+        let Executed { mut execution, error } = self.clear(open, None)?;
         error.map_or(Ok(()), Err)?;
         execution.run.status = BatchStatus::Abandoned;
         self.lease.record(&open.instance, &mut execution, Default::default(), Default::default())
@@ -42,29 +43,21 @@ impl<'a> Cancellation<'a> {
     /// Deals with the queue and the urgent rows.
     pub fn begin(&mut self, condition: &str) -> Result<()> {
         let narrowed = self.relay.narrowed(&Narrowing::Where(condition))?;
-        let (repository, last_key) = (self.lease.repository(), narrowed.source.last_key()?);
-        for open in repository.open_instances(self.lease.job())? {
-            let Ended { execution, error } = self.clear(&open, Some(&*narrowed.source))?;
-            let was_cancelled = execution
-                .steps
-                .iter()
-                .all(|step| step.name != "cancel" || step.run.status != BatchStatus::Failed);
-            match error {
-                Some(error) if !was_cancelled || self.relay.patience.stop.is_requested() => {
-                    return Err(error);
-                }
-                Some(error) if !error.is_stop() => self.note_stuck(open.instance.id)?,
-                _ => {}
-            }
+        let Some(last_key) = narrowed.source.last_key()? else { return Ok(()) };
+        for open in self.lease.repository().open_instances(self.lease.job())? {
+            let ended = self.clear(&open, Some(&*narrowed.source))?;
+            self.get_over(ended)?;
         }
-        if last_key.is_some() {
-            if narrowed.source.has_urgent() {
-                Waiting::new(narrowed.clone(), Some(true), last_key.clone())
-                    .try_for_each(|page| self.cancel(page?))?;
-            }
-            self.rest = Some(Waiting::new(narrowed, Some(false), last_key));
+        if narrowed.source.has_urgent() {
+            Waiting::new(narrowed.clone(), Some(true), Some(last_key.clone()))
+                .try_for_each(|page| self.cancel(page?))?;
         }
+        self.rest = Some(Waiting::new(narrowed, Some(false), Some(last_key)));
         Ok(())
+    }
+
+    pub fn is_past_urgent(&self) -> bool {
+        self.rest.is_some()
     }
 
     /// Cancels another page. False if there is none.
@@ -75,9 +68,14 @@ impl<'a> Cancellation<'a> {
             .map_or(Ok(false), |page| self.cancel(page?).map(|()| true))
     }
 
-    fn clear(&mut self, open: &OpenInstance, among: Option<&dyn Source>) -> Result<Ended> {
+    fn clear(&mut self, open: &OpenInstance, among: Option<&dyn Source>) -> Result<Executed> {
         let launch = Launch::restart(self.lease.repository(), open.instance.clone())?;
-        let ended = self.execute(&launch, None, among, among.is_some() && !open.has_read)?;
+        let cancel = Cancel { among, has_unread: among.is_some() && !open.has_read };
+        let mut cycle =
+            Cycle::new(self.relay, self.lease, self.reader, open.instance.id, open.instance.origin);
+        cycle.is_restart = true;
+        let [_read, steps @ ..] = step::cancel_steps(&cancel);
+        let ended = self.execute(&launch, &steps, cycle)?;
         if let Some(order) = self.order {
             order.forget(open.instance.id);
             if ended.error.is_some() && !open.has_dispatched {
@@ -88,40 +86,55 @@ impl<'a> Cancellation<'a> {
     }
 
     fn cancel(&mut self, mut page: Vec<Message>) -> Result<()> {
-        page.retain(|message| !self.stuck.contains(&message.row.key));
+        page.retain(|message| !self.held.contains(&message.row.key));
         if page.is_empty() {
             return Ok(());
         }
-        let ended = self.execute(&Launch::cycle(self.lease, Origin::Poll)?, Some(page), None, false)?;
-        ended.error.map_or(Ok(()), |error| {
+        // The job's reader never held these keys, and would only pile them up.
+        let (launch, reader) = (Launch::cycle(self.lease, Origin::Poll)?, Reader::default());
+        let mut cycle = Cycle::new(self.relay, self.lease, &reader, launch.instance.id, Origin::Poll);
+        cycle.polled = Some(page);
+        let ended =
+            self.execute(&launch, &step::cancel_steps(&Cancel { among: None, has_unread: false }), cycle)?;
+        if ended.error.is_some() {
             self.reader.reload();
-            Err(error)
-        })
+            self.leftover = ended.error.clone();
+        }
+        self.get_over(ended)?;
+        self.leftover.clone().filter(|_| self.held.len() >= MOST_STUCK_ROWS).map_or(Ok(()), Err)
     }
 
-    fn execute(
+    fn execute<'c>(
         &mut self,
         launch: &Launch,
-        page: Option<Vec<Message>>,
-        among: Option<&dyn Source>,
-        has_unread: bool,
-    ) -> Result<Ended> {
-        let cancel = Cancel { among, has_unread, reason: "an operator cancelled it" };
-        let mut cycle =
-            Cycle::new(self.relay, self.lease, self.reader, launch.instance.id, launch.instance.origin);
-        (cycle.is_restart, cycle.polled) = (page.is_none(), page);
-        // An instance that was there before reads no further.
-        let steps = &step::cancel_steps(&cancel)[usize::from(cycle.is_restart)..];
+        steps: &[&dyn Stage<Cycle<'c>>],
+        mut cycle: Cycle<'c>,
+    ) -> Result<Executed> {
         let ended = engine::execute(self.lease, launch, steps, &mut cycle)?;
         self.ended += cycle.tally.outcomes.values().sum::<u64>() as usize;
         Ok(ended)
     }
 
-    fn note_stuck(&mut self, instance_id: i64) -> Result<()> {
-        for number in self.lease.repository().chunk_numbers(instance_id)? {
-            let Some(chunk) = self.lease.repository().load_chunk(instance_id, number)? else { continue };
-            self.stuck.extend(chunk.holders(false).map(|message| message.row.key.clone()));
+    /// Rows that cannot be removed do not keep the others from being cancelled.
+    fn get_over(&mut self, Executed { execution, error }: Executed) -> Result<()> {
+        let has_cancelled = execution
+            .steps
+            .iter()
+            .all(|step| step.name != "cancel" || step.run.status != BatchStatus::Failed);
+        match error {
+            Some(error) if !has_cancelled || self.relay.patience.stop.is_requested() => Err(error),
+            None | Some(Error::Stopped) => Ok(()),
+            Some(_) => {
+                let (repository, id) = (self.lease.repository(), execution.instance_id);
+                for number in repository.chunk_numbers(id)? {
+                    let Some(chunk) = repository.load_chunk(id, number)? else { continue };
+                    let ended = chunk.rows().filter(|row| {
+                        chunk.progress[row.start].outcome.is_some() && !chunk.progress[row.start].removed
+                    });
+                    self.held.extend(ended.map(|row| chunk.messages[row.start].row.key.clone()));
+                }
+                Ok(())
+            }
         }
-        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use crate::step::Stage;
 const RESTART: Backoff = Backoff { first: Duration::from_secs(5), most: Duration::from_secs(150) };
 const PROMPT_RESTARTS: u32 = 3;
 
-pub(super) struct Ended {
+pub(super) struct Executed {
     pub execution: JobExecution,
     /// Why it did not complete.
     pub error: Option<Error>,
@@ -24,7 +24,7 @@ pub(super) fn execute<C>(
     launch: &Launch,
     steps: &[&dyn Stage<C>],
     shared: &mut C,
-) -> Result<Ended> {
+) -> Result<Executed> {
     let instance = &launch.instance;
     let due: Vec<_> =
         steps.iter().filter(|step| step.always() || !has_finished(&launch.history, step.name())).collect();
@@ -61,7 +61,7 @@ pub(super) fn execute<C>(
         retry(instance.failures, error.as_ref()),
         writes.unwrap_or_default(),
     )?;
-    Ok(Ended { execution, error })
+    Ok(Executed { execution, error })
 }
 
 pub(super) fn new_execution(lease: &Lease, launch: &Launch, id: i64) -> JobExecution {

@@ -69,7 +69,13 @@ impl Trigger {
             Self::Done => return Ok(Found::Nothing),
             Self::Instance(_) => {
                 let Self::Instance(launch) = std::mem::replace(self, Self::Done) else { unreachable!() };
-                return Ok(Found::Work(*launch, None));
+                // A cancel may have run it since.
+                let launch = if launch.instance.is_new {
+                    *launch
+                } else {
+                    Launch::named(lease, launch.parameters, launch.instance.origin)?
+                };
+                return Ok(Found::Work(launch, None));
             }
             Self::Schedule(timetable) => {
                 return timetable.take_due().map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));

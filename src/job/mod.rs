@@ -32,7 +32,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 
-pub(crate) use self::console::{Console, Done, JobStatus, Order, Search, Sighting, ago};
+pub(crate) use self::console::{Console, Directive, Done, JobStatus, Search, Sighting, ago};
 use self::flow::FlowRun;
 pub use self::flow::{Finish, Flow, StepSpec};
 use self::launch::Launch;
@@ -109,6 +109,11 @@ impl Pitcher {
     pub fn with_gateway(mut self, name: &str, gateway: impl Gateway + 'static) -> Self {
         self.own_gateways.insert(name.to_owned(), Arc::new(gateway));
         self
+    }
+
+    /// Has the workers hear of their work through `broker`. The config then needs no `[broker]`.
+    pub fn with_broker(self, broker: impl Broker + 'static) -> Self {
+        Self { broker: Arc::new(Mutex::new(Some(Arc::new(broker)))), ..self }
     }
 
     /// Asking this for a stop lets the requests in flight finish, and ends the run.
@@ -233,7 +238,17 @@ impl Pitcher {
         Ok(last.is_none() || relay.source.read(&scan)?.rows.is_empty())
     }
 
-    /// Polls and fires every job until a stop, standing by where another node is master.
+    /// Polls and fires every job until a stop, standing by where another node is master. It does not listen on `[server]`.
+    ///
+    /// ```no_run
+    /// let pitcher = pitcher::Pitcher::new(pitcher::Config::load("pitcher.toml")?);
+    /// let stop = pitcher.stop().clone();
+    /// let daemon = std::thread::spawn(move || pitcher.serve());
+    /// // When the program shuts down:
+    /// stop.request();
+    /// daemon.join().expect("it does not panic")?;
+    /// # Ok::<(), pitcher::Error>(())
+    /// ```
     pub fn serve(&self) -> Result<()> {
         serve::serve(self)
     }

@@ -8,7 +8,7 @@ use std::ops::ControlFlow;
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
-use crate::message::{KeyPart, Message, Row};
+use crate::message::{KeyPart, Message, Original, Row};
 use crate::repository::{Lease, Replay, Repository, ResultFilter, StoredResult};
 use crate::step::Room;
 
@@ -72,11 +72,11 @@ impl Replaying {
 }
 
 fn filter(replay: &Replay) -> ResultFilter<'_> {
-    let Replay { id, read_since, ended_by, .. } = *replay;
+    let Replay { id, since, ended_by, .. } = *replay;
     ResultFilter {
         id,
         status: Some(&replay.status),
-        read_since,
+        since,
         ended_by: Some(ended_by),
         ..ResultFilter::default()
     }
@@ -94,10 +94,9 @@ fn message(replay: &Replay, result: StoredResult) -> Message {
         Row::new([KeyPart::Text(result.key.into())].into_iter().collect(), result.payload),
         None,
     );
-    message.replay_of = Some(result.id);
-    // One that may have arrived keeps its id, so that a gateway can drop the repeat. Any other gets
-    // a new one, so that a gateway does not.
-    if replay.is_in_doubt() {
+    message.replays =
+        Some(Original { id: result.id, gateway: replay.is_in_doubt().then(|| result.gateway.into()) }.into());
+    if !replay.was_turned_down() {
         message.id = result.id;
     }
     message

@@ -32,21 +32,27 @@ pub(super) struct Sentry {
 }
 
 impl Sentry {
+    fn forget(&mut self, console: &Console, job: &JobSettings) {
+        self.has_called = false;
+        let _ = console.repository().and_then(|repository| repository.clear_alarm(&job.name));
+    }
+
     pub fn look(&mut self, console: &Console, job: &JobSettings, is_serving: bool) {
         let Some(hook) = &job.on_failure else { return };
         let mut troubles = console.health(&job.name);
         troubles.retain(|trouble| is_serving || *trouble != Trouble::NoMaster);
         if troubles.is_empty() {
-            *self = Self::default();
-            let _ = console.repository().and_then(|repository| repository.clear_alarm(&job.name));
-            return;
+            self.troubled_since = None;
+            return self.forget(console, job);
         }
-        let has_lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed() >= job.stuck_after;
-        let Some(trouble) =
-            troubles.iter().find(|trouble| has_lasted || matches!(trouble, Trouble::Stuck(_)))
-        else {
-            return;
+        let lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed();
+        // An old message is proof enough, once a heartbeat has had time to tell of a relay that just resumed.
+        let is_settled =
+            !is_serving || lasted > console.config().repository.lease.min(Duration::from_secs(5));
+        let counts = |trouble: &&Trouble| {
+            lasted >= job.stuck_after || is_settled && matches!(trouble, Trouble::Stuck(_))
         };
+        let Some(trouble) = troubles.iter().find(counts) else { return };
         if std::mem::replace(&mut self.has_called, true)
             || !console.repository().and_then(|repository| repository.raise_alarm(&job.name)).unwrap_or(true)
         {
@@ -63,7 +69,8 @@ impl Sentry {
             data: json!({ "job": job.name, "reason": reason }),
         };
         if let Err(error) = hook::call(console.config(), hook, &event) {
-            log::error!("{}: its listener failed: {error}", job.name);
+            log::error!("{}: its listener failed, and will be called again: {error}", job.name);
+            self.forget(console, job);
         }
     }
 }

@@ -24,6 +24,8 @@ pub struct Summary {
     pub unsent: usize,
     /// For a job of steps: each execution's id and status. One that is `STARTED` is with the workers.
     pub executions: Vec<(i64, BatchStatus)>,
+    /// Whether an operator has paused the job.
+    pub paused: bool,
     /// How long it took.
     pub seconds: f64,
     /// The first reason why work is left, other than a stop.
@@ -65,6 +67,9 @@ pub(super) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> Strin
 
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.cycles.is_empty() && self.paused {
+            return write!(out, "{}: paused", self.job);
+        }
         if self.cycles.is_empty() {
             return write!(
                 out,

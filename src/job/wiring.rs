@@ -21,6 +21,9 @@ impl Pitcher {
             Some(own) => own.clone(),
             None => Arc::new(Table::open(job, patience, self.config.repository.lease)?),
         };
+        if job.queue == Queue::Broker && !self.has_broker() {
+            return Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"));
+        }
         let columns = Columns(source.columns());
         if let Some(Ordered::Column(field)) = &job.ordered {
             columns.require(field.name(), &job.place.child("ordered"))?;
@@ -95,6 +98,10 @@ impl Pitcher {
             relay.broker = self.broker(repository)?;
         }
         Ok(())
+    }
+
+    pub(super) fn has_broker(&self) -> bool {
+        self.config.broker.is_some() || self.broker.lock().is_some()
     }
 
     pub(super) fn broker(&self, repository: &Repository) -> Result<Option<Arc<dyn Broker>>> {

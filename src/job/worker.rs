@@ -38,7 +38,7 @@ pub(super) struct Worker<'a> {
 impl<'a> Worker<'a> {
     pub fn run(pitcher: &'a Pitcher) -> Result<()> {
         let missing = || Error::Usage("a worker needs a [broker] in the config".to_owned());
-        pitcher.config.broker.as_ref().ok_or_else(missing)?;
+        pitcher.has_broker().then_some(()).ok_or_else(missing)?;
         let patience = Patience { stop: pitcher.stop.clone(), endless: true };
         let repository = Repository::open(&pitcher.config.repository, &patience)?;
         let broker = pitcher.broker(&repository)?.ok_or_else(missing)?;
@@ -80,8 +80,8 @@ impl<'a> Worker<'a> {
         let (name, stop) = (Ticket::KINDS[kind], &self.patience.stop);
         let mut subscription = self.broker.subscribe(name)?;
         log::info!(
-            "taking {name}s from {:?}",
-            self.pitcher.config.broker.as_ref().expect("checked at the start")
+            "taking {name}s{}",
+            self.pitcher.config.broker.as_ref().map(|broker| format!(" from {broker:?}")).unwrap_or_default()
         );
         let mut swept = Instant::now();
         while !stop.is_requested() {

@@ -39,7 +39,7 @@ pub(crate) enum Action {
 pub(crate) struct Replay {
     pub status: String,
     pub id: Option<Uuid>,
-    pub read_since: Option<DateTime<Utc>>,
+    pub since: Option<DateTime<Utc>>,
     /// What ends later was not among those that the operator was shown.
     pub ended_by: DateTime<Utc>,
     /// Whether the results of an earlier replay count.
@@ -49,6 +49,12 @@ pub(crate) struct Replay {
 impl Replay {
     /// Any other message was sent, and would be doubled.
     pub const STATUSES: [&str; 6] = ["REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
+
+    /// Whether the gateway gave its final word on them. Any other keeps its id, so that the gateway can
+    /// drop a repeat; these get a new one, so that it does not.
+    pub fn was_turned_down(&self) -> bool {
+        ["REJECTED", "UNDELIVERED"].contains(&self.status.as_str())
+    }
 
     /// Whether its messages may have arrived after all.
     pub fn is_in_doubt(&self) -> bool {
@@ -61,6 +67,18 @@ impl Replay {
 pub(crate) struct Instruction {
     pub id: Uuid,
     pub action: Action,
+}
+
+impl Instruction {
+    /// For a pause: whether urgent rows still go out.
+    pub fn pause(&self) -> Option<bool> {
+        if let Action::Pause { except_urgent } = self.action { Some(except_urgent) } else { None }
+    }
+}
+
+/// Whether urgent rows still go out, if one of `open` is a pause.
+pub(crate) fn pause_among(open: &[Instruction]) -> Option<bool> {
+    open.iter().filter_map(Instruction::pause).min()
 }
 
 pub(crate) type Instructions = Arc<Watched<Vec<Instruction>>>;

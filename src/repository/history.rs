@@ -8,7 +8,7 @@ use super::{
     BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run, StepExecution,
     context,
 };
-use crate::db::{Cell, Connection, Record, Sql, sql};
+use crate::db::{Cell, Connection, Dialect, Record, Sql, sql};
 use crate::error::Result;
 
 /// Which executions to list.
@@ -45,11 +45,19 @@ impl Repository {
         };
         let finished = if filter.status.is_some() { "AND finished_ms + 0 > 0" } else { "" };
         let mut ids = vec![0];
-        for query in [
-            "SELECT JOB_INSTANCE_ID FROM BATCH_JOB_INSTANCE WHERE JOB_NAME BETWEEN ? AND ? ORDER BY JOB_NAME DESC, JOB_INSTANCE_ID".to_owned(),
-            format!("SELECT job_instance_id FROM pitcher_instance WHERE job_name BETWEEN ? AND ? {finished} ORDER BY job_name DESC, job_execution_id"),
+        for (rows, id) in [
+            ("BATCH_JOB_INSTANCE WHERE 1 = 1".to_owned(), "JOB_INSTANCE_ID"),
+            (format!("pitcher_instance WHERE 1 = 1 {finished}"), "job_execution_id"),
         ] {
-            let query = sql!(format!("{query} DESC LIMIT ?"), job, job, limit).replanned();
+            // Each spelling is the one that keeps its planner on the index of name and id.
+            let query = sql!(format!("SELECT JOB_INSTANCE_ID FROM {rows} AND JOB_NAME "));
+            let query = match self.db.dialect() {
+                Dialect::Postgres => {
+                    query.and("BETWEEN ? AND ? ORDER BY JOB_NAME DESC,", [job.into(), job.into()])
+                }
+                _ => query.and("= ? ORDER BY", [job.into()]),
+            };
+            let query = query.and(&format!(" {id} DESC LIMIT ?"), [limit.into()]).replanned();
             ids.extend(self.db.run(|connection| connection.all(&query, |row| row.int(0)))?);
         }
         Ok(Some(ids))
@@ -61,32 +69,42 @@ impl Repository {
     }
 
     /// Executions with their steps and parameters, the newest first.
+    ///
+    /// ```no_run
+    /// use pitcher::{BatchStatus, Config, ExecutionFilter, Pitcher};
+    ///
+    /// let repository = Pitcher::new(Config::load("pitcher.toml")?).repository()?;
+    /// let failed = ExecutionFilter { status: Some(BatchStatus::Failed), limit: Some(10), ..Default::default() };
+    /// for execution in repository.executions(&failed)? {
+    ///     println!("{} {}: {}", execution.job, execution.parameters, execution.run.exit_message);
+    /// }
+    /// # Ok::<(), pitcher::Error>(())
+    /// ```
     pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
         let mut query = sql!(format!(
             "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, {JOB_NAME} FROM BATCH_JOB_EXECUTION e \
              LEFT JOIN BATCH_JOB_EXECUTION_CONTEXT c ON c.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
              WHERE 1 = 1"
         ));
+        let instances = self.newest_instances(filter)?;
+        // A few instances have few executions. An expression keeps the planner off the indexes of all.
+        let (status, id) = match instances.is_some() || filter.instance_id.is_some() {
+            true => ("UPPER(e.STATUS)", "e.JOB_EXECUTION_ID + 0"),
+            false => ("e.STATUS", "e.JOB_EXECUTION_ID"),
+        };
         let conditions = [
             ("e.JOB_EXECUTION_ID", filter.id.map(Into::into)),
             ("e.JOB_INSTANCE_ID", filter.instance_id.map(Into::into)),
             (JOB_NAME, filter.job.as_ref().map(Into::into)),
-            ("e.STATUS", filter.status.map(|status| status.name().into())),
+            (status, filter.status.map(|status| status.name().into())),
         ];
         for (column, value) in conditions.into_iter().filter(|(_, value)| value.is_some()) {
             query = query.and(&format!(" AND {column} = ?"), value);
         }
-        let instances = self.newest_instances(filter)?;
         if let Some(ids) = &instances {
             query.push(" AND e.JOB_INSTANCE_ID IN ").list(ids.iter().copied());
         }
-        // A few instances have few executions, and the sum keeps the planner from walking all in order.
-        let is_few = instances.is_some() || filter.instance_id.is_some();
-        query.push(if is_few {
-            " ORDER BY e.JOB_EXECUTION_ID + 0 DESC"
-        } else {
-            " ORDER BY e.JOB_EXECUTION_ID DESC"
-        });
+        query.push(&format!(" ORDER BY {id} DESC"));
         if let Some(limit) = filter.limit {
             query.push(" LIMIT ").bind(limit);
         }

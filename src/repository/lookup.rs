@@ -6,15 +6,19 @@
 
 use std::collections::VecDeque;
 
+use chrono::{DateTime, TimeDelta, Utc};
 use md5::{Digest, Md5};
 use uuid::Uuid;
 
 use super::Repository;
-use super::result::{read_id, time_of};
+use super::result::{first_id_at, read_id, time_of};
 use crate::db::{Connection, Dialect, Sql, Values, sql};
 use crate::error::Result;
 
 const PAGE: usize = 1000;
+/// Nearly every message ends within this long of its id's time. Where some do not, a row under day 0
+/// spans from the oldest of them to the time they were stored.
+const PROMPT: TimeDelta = TimeDelta::seconds(5);
 
 /// What results can be found by.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -95,8 +99,15 @@ impl Entries {
     }
 
     pub fn insert(mut self, connection: &mut Connection, job: &str, instance_id: i64) -> Result<()> {
-        if self.0.is_empty() {
-            return Ok(());
+        let Some(oldest) = self.0.iter().map(|(_, run)| run.first).min() else { return Ok(()) };
+        if oldest < first_id_at(Utc::now() - PROMPT) {
+            connection.execute(&sql!(
+                "INSERT INTO pitcher_lookup VALUES (?, 0, 0, ?, ?, ?, 0)",
+                job,
+                Uuid::now_v7(),
+                instance_id,
+                oldest
+            ))?;
         }
         self.0.sort_unstable_by_key(|(term, _)| *term);
         let runs = self.0.iter().map(|(_, run)| run);
@@ -140,6 +151,18 @@ pub(super) fn prune(dialect: Dialect, job: &str, before: Uuid, limit: usize) -> 
     sql!(delete, job, day_of(before), before).replanned()
 }
 
+/// No result that ended since `time` has a lower id than this.
+pub(super) fn lowest_id_since(repository: &Repository, job: &str, time: DateTime<Utc>) -> Result<Uuid> {
+    let first = repository.db.dialect().as_text("first_id");
+    let query = format!(
+        "SELECT {first} AS id FROM pitcher_lookup WHERE job_name = ? AND day = 0 AND term = 0 AND last_id >= ? \
+         ORDER BY first_id LIMIT 1"
+    );
+    let query = sql!(query, job, first_id_at(time)).replanned();
+    let late = repository.db.run(|connection| connection.first(&query, |row| read_id(row, 0)))?;
+    Ok(first_id_at(time - PROMPT).min(late.unwrap_or(Uuid::max())))
+}
+
 /// The stretches that have one of some terms, by their last id and the newest first.
 pub(super) struct Stretches<'a> {
     repository: &'a Repository,
@@ -156,7 +179,8 @@ impl<'a> Stretches<'a> {
     pub fn new(repository: &'a Repository, job: &'a str, terms: &[Term<'_>], since: Uuid) -> Result<Self> {
         let day = |end: &str| {
             let query =
-                sql!(format!("SELECT {end}(day) FROM pitcher_lookup WHERE job_name = ?"), job).replanned();
+                sql!(format!("SELECT {end}(day) FROM pitcher_lookup WHERE job_name = ? AND day > 0"), job)
+                    .replanned();
             repository.db.run(|connection| connection.number(&query))
         };
         Ok(Self {

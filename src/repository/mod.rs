@@ -29,7 +29,7 @@ mod watch;
 
 use std::time::Duration;
 
-pub(crate) use audit::{Action, Instruction, Instructions, Replay};
+pub(crate) use audit::{Action, Instruction, Instructions, Replay, pause_among};
 pub use execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 pub use history::ExecutionFilter;
 pub(crate) use ids::Counter;

@@ -1,6 +1,6 @@
 //! Job parameters and the job key, spelled as Spring Batch spells them.
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::str::FromStr;
 
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Timelike};
@@ -146,10 +146,7 @@ impl Parameters {
                 Spring::Six => format!("JobParameter{{name='{name}', {body}}}"),
             });
         }
-        digest.finalize().iter().fold(String::new(), |mut hex, byte| {
-            write!(hex, "{byte:02x}").expect("writing to memory");
-            hex
-        })
+        hex::encode(digest.finalize())
     }
 }
 

@@ -62,7 +62,11 @@ impl Chunk {
             read_ms,
             progress: messages
                 .iter()
-                .map(|message| Progress { removed: message.replay_of.is_some(), ..Progress::default() })
+                .map(|message| Progress {
+                    removed: message.replays.is_some(),
+                    gateway: message.replays.as_ref().and_then(|original| original.gateway.clone()),
+                    ..Progress::default()
+                })
                 .collect(),
             messages: messages.into(),
             journal_entries: 0,
@@ -96,7 +100,7 @@ impl Chunk {
         self.rows()
             .filter(wanted)
             .map(|row| &self.messages[row.start])
-            .filter(|message| message.replay_of.is_none())
+            .filter(|message| message.replay_of().is_none())
     }
 
     /// The indices of the messages that have no outcome.

@@ -1,6 +1,7 @@
 //! `pitcher_result`: a row for each message that has ended.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 
 use chrono::{DateTime, Utc};
 use uuid::{Builder, Uuid};
@@ -10,7 +11,7 @@ use super::{Chunk, Lease};
 use crate::config::JobSettings;
 use crate::db::{Connection, Record, Sql, Value, Values};
 use crate::error::{Error, Result};
-use crate::message::{Ended, Key, Message, Outcome};
+use crate::message::{Ended, Key, Message, Outcome, Status};
 use crate::privacy::canonical;
 
 /// Larger statements fall out of the processor's caches, here and in the server.
@@ -22,8 +23,12 @@ impl Lease {
         self.settle(chunk, |connection, chunk| {
             let mut entries = Entries::default();
             for indices in indices.chunks(ROWS_A_STATEMENT) {
-                let ended: Vec<_> =
+                let mut ended: Vec<_> =
                     indices.iter().filter_map(|index| chunk.ended(*index, &job.gateway)).collect();
+                supersede(connection, &mut ended)?;
+                if ended.is_empty() {
+                    continue;
+                }
                 let keys: Vec<_> = ended.iter().map(|one| key_text(&one.message.row.key)).collect();
                 insert(connection, job, chunk.instance_id, &ended, &keys)?;
                 index(&mut entries, job, &ended, &keys);
@@ -41,11 +46,6 @@ fn insert(
     keys: &[String],
 ) -> Result<()> {
     let (messages, outcomes) = (ended.iter().map(|one| one.message), ended.iter().map(|one| one.outcome));
-    let superseded: Vec<_> =
-        messages.clone().filter(|message| keeps_its_id(message)).map(|message| message.id).collect();
-    for delete in Sql::for_ids("DELETE FROM pitcher_result WHERE message_id", &superseded) {
-        connection.execute(&delete)?;
-    }
     let payloads: Vec<_> = messages.clone().map(|message| job.redact.payload(message.payload())).collect();
     let no_replay: Vec<_> = ended
         .iter()
@@ -65,7 +65,7 @@ fn insert(
             ("response", Values::each(outcomes.clone().map(|outcome| &*outcome.response))),
             ("payload", Values::each(payloads.into_iter().map(Value::Text))),
             ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
-            ("replay_of", Values::alike(messages.map(|message| message.replay_of))),
+            ("replay_of", Values::alike(messages.map(|message| message.replay_of()))),
             ("no_replay", Values::alike(no_replay.into_iter())),
         ],
     )
@@ -82,18 +82,45 @@ fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
 
 /// Marks the results that `messages` send again.
 pub(super) fn mark_replayed(messages: &[Message]) -> Vec<Sql<'static>> {
-    let ids: Vec<_> = messages.iter().filter_map(|message| message.replay_of).collect();
+    let ids: Vec<_> = messages.iter().filter_map(|message| message.replay_of()).collect();
     Sql::for_ids("UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id", &ids).collect()
 }
 
-fn keeps_its_id(message: &Message) -> bool {
-    message.replay_of == Some(message.id)
+/// A replay that keeps its id takes the place of its old result, unless that says more: that the message
+/// arrived, or that it may have. It then leaves `ended`.
+fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<()> {
+    let ids = ended.iter().map(|one| one.message).filter(|message| message.replay_of() == Some(message.id));
+    let (ids, mut old) = (Vec::from_iter(ids.map(|message| message.id)), HashMap::new());
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let select = format!(
+        "SELECT {}, status FROM pitcher_result WHERE message_id",
+        connection.dialect().as_text("message_id")
+    );
+    for query in Sql::for_ids(&select, &ids) {
+        old.extend(connection.all(&query, |row| Ok((read_id(row, 0)?, row.text(1))))?);
+    }
+    let says_less = |one: &mut Ended<'_>| match old.get(&one.message.id).map(String::as_str) {
+        Some("DELIVERED") => true,
+        Some("UNKNOWN" | "FAILED") => {
+            !matches!(one.outcome.status, Status::Sent | Status::Unknown | Status::Failed)
+        }
+        _ => false,
+    };
+    let kept: Vec<_> = ended.extract_if(.., says_less).map(|one| one.message.id).collect();
+    let replaced: Vec<_> = ended.iter().map(|one| one.message.id).filter(|id| old.contains_key(id)).collect();
+    let reopen = "UPDATE pitcher_result SET no_replay = NULL, replay_of = message_id WHERE message_id";
+    let changes = Sql::for_ids(reopen, &kept)
+        .chain(Sql::for_ids("DELETE FROM pitcher_result WHERE message_id", &replaced));
+    connection.execute_all(&Vec::from_iter(changes))
 }
 
-fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], keys: &[String]) {
-    // An old id is no neighbour of any other.
-    let length = if ended.iter().any(|one| keeps_its_id(one.message)) { 1 } else { ROWS_A_STATEMENT };
-    for (ended, keys) in ended.chunks(length).zip(keys.chunks(length)) {
+fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys: &[String]) {
+    // The ids of a replay may lie far apart, with any number of other results between them.
+    let about_a_second = |one: &Ended<'_>| one.message.id.as_u128() >> 90;
+    for ended in ended.chunk_by(|a, b| about_a_second(a) == about_a_second(b)) {
+        let keys = keys.split_off(..ended.len()).expect("a key for each");
         let ids: Vec<_> = ended.iter().map(|one| one.message.id).collect();
         let recipient =
             |one: &Ended<'_>| job.recipient_of(one.message.payload()).map(|text| canonical(&text));

@@ -1,13 +1,14 @@
 //! Finding results.
 
 use std::ops::ControlFlow;
+use std::time::Instant;
 
 use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use super::Repository;
-use super::lookup::{Stretch, Stretches, Term};
-use super::result::{first_id_at, read_id};
+use super::lookup::{Stretch, Stretches, Term, lowest_id_since};
+use super::result::read_id;
 use crate::db::{Sql, Value};
 use crate::error::Result;
 
@@ -22,8 +23,10 @@ pub(crate) struct ResultFilter<'a> {
     pub status: Option<&'a str>,
     /// In its canonical spelling. It only narrows the search: the caller checks each payload.
     pub recipient: Option<&'a str>,
-    pub read_since: Option<DateTime<Utc>>,
+    pub since: Option<DateTime<Utc>>,
     pub ended_by: Option<DateTime<Utc>>,
+    /// When to give up.
+    pub deadline: Option<Instant>,
     /// Leaves `response`, `receipt` and `payload` empty.
     pub brief: bool,
 }
@@ -46,6 +49,7 @@ pub(crate) struct StoredResult {
     pub is_replay: bool,
     /// Why it cannot be replayed.
     pub no_replay: Option<String>,
+    pub gateway: String,
     pub response: String,
     pub receipt: String,
     pub payload: String,
@@ -63,7 +67,7 @@ impl Repository {
             self.results(job, filter, &[id])?.into_iter().for_each(|result| _ = visit(result));
             return Ok(());
         }
-        let since = filter.read_since.map_or(Uuid::nil(), first_id_at);
+        let since = filter.since.map_or(Ok(Uuid::nil()), |time| lowest_id_since(self, job, time))?;
         let mut stretches = Stretches::new(self, job, &filter.terms(), since)?;
         // Stretches may overlap. What lies from this id up has been visited.
         let mut covered = Uuid::max();
@@ -86,6 +90,9 @@ impl Repository {
                 return Ok(());
             }
             covered = covered.min(lowest);
+            if filter.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                return Ok(());
+            }
         }
     }
 
@@ -106,7 +113,7 @@ impl Repository {
         stretches: &[Stretch],
     ) -> Result<Vec<StoredResult>> {
         let mut query = Sql::raw(format!(
-            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, {} FROM pitcher_result WHERE (",
+            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {} FROM pitcher_result WHERE (",
             self.db.dialect().as_text("message_id"),
             if filter.brief { "NULL, NULL, NULL" } else { "response, receipt, payload" },
         ));
@@ -120,6 +127,7 @@ impl Repository {
         for (test, value) in [
             ("source_key = ", filter.key.map(Value::from)),
             ("status = ", filter.status.map(Value::from)),
+            ("completed_at >= ", filter.since.map(|time| Value::Instant(time.timestamp_micros()))),
             ("completed_at <= ", filter.ended_by.map(|time| Value::Instant(time.timestamp_micros()))),
         ] {
             value.map(|value| query.push(" AND ").push(test).bind(value));
@@ -127,8 +135,8 @@ impl Repository {
         let query = query.replanned();
         let mut found = self.db.run(|connection| {
             connection.all(&query, |row| {
-                let [key, status, no_replay, response, receipt, payload] =
-                    [1, 2, 4, 5, 6, 7].map(|column| row.text(column));
+                let [key, status, no_replay, gateway, response, receipt, payload] =
+                    [1, 2, 4, 5, 6, 7, 8].map(|column| row.text(column));
                 let (is_replay, no_replay) =
                     (row.int(3)? == 1, Some(no_replay).filter(|reason| !reason.is_empty()));
                 Ok(StoredResult {
@@ -137,6 +145,7 @@ impl Repository {
                     status,
                     is_replay,
                     no_replay,
+                    gateway,
                     response,
                     receipt,
                     payload,

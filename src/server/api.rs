@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::board::Board;
 use crate::error::{Error, Result};
-use crate::job::{Order, Search, ago};
+use crate::job::{Directive, Search, ago};
 use crate::privacy::mask_phones;
 use crate::repository::{Action, BatchStatus, ExecutionFilter, Node, Replay};
 
@@ -105,24 +105,25 @@ async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response 
             let found = board
                 .console
                 .find_messages(job.as_deref(), &Search { to, key, id, status, since, limit: ROWS })?;
-            Ok(Json(Value::from_iter(found.into_iter().map(|sighting| {
+            let sightings = Value::from_iter(found.sightings.into_iter().map(|sighting| {
                 let mut shown = json!(sighting);
                 shown["payload"] = sighting.payload.into();
                 shown
-            }))))
+            }));
+            Ok(Json(json!({ "sightings": sightings, "caveats": found.caveats })))
         })
         .await
 }
 
 /// Counts, and returns the order that would replay just those.
 async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Response {
-    let read_since = wanted.since().and_then(ago);
+    let since = wanted.since().and_then(ago);
     let Wanted { job, id, status, .. } = wanted;
     // Whoever picks one message means that one.
     let replay = Replay {
         status: status.unwrap_or_default(),
         id,
-        read_since,
+        since,
         ended_by: chrono::Utc::now(),
         again: id.is_some(),
     };
@@ -151,7 +152,8 @@ async fn order(State(board): Shared, Json(Asked { job, action }): Json<Asked>) -
                 _ => return Err(Error::Usage("that is only for the command line".to_owned())),
             }
             let carry_out = move || -> Result<()> {
-                let done = shared.console.set_going(&Order { job: &job, operator: "the dashboard", action });
+                let done =
+                    shared.console.set_going(&Directive { job: &job, operator: "the dashboard", action });
                 shared.forget_statuses();
                 done
             };

@@ -1,4 +1,4 @@
-//! What the dashboard and the monitors share: one console, and a recent look at every job.
+//! What answers the dashboard, or the monitors: a console, and a recent look at every job.
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
@@ -14,7 +14,7 @@ use crate::job::{Console, JobStatus, Pitcher};
 use crate::secret;
 
 /// The other threads stay free for receipts, even while a source hangs.
-const MOST_CALLS: usize = 4;
+const MOST_CALLS: usize = 3;
 
 pub(super) struct Board {
     pub console: Console,

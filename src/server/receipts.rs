@@ -61,7 +61,17 @@ impl Receipts {
 
     fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
         let repository = self.console.repository()?;
-        receipts.iter().try_for_each(|receipt| repository.store_receipt(gateway, receipt))
+        // The words after a receipt's code may quote the message, which is no longer at hand to compare.
+        let redacts = self
+            .console
+            .config()
+            .jobs
+            .values()
+            .any(|job| !job.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some()));
+        receipts.iter().cloned().try_for_each(|mut receipt| {
+            receipt.detail.truncate(receipt.detail.find(' ').filter(|_| redacts).unwrap_or(usize::MAX));
+            repository.store_receipt(gateway, &receipt)
+        })
     }
 
     /// A receipt may come before its result is written, by this node or by any other.

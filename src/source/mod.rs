@@ -41,6 +41,10 @@ pub struct Page {
 }
 
 /// A store of rows that ask for messages. pitcher calls it from several threads.
+///
+/// ```no_run
+#[doc = include_str!("../../examples/own_source.rs")]
+/// ```
 pub trait Source: Send + Sync {
     /// The names in each row's payload. Templates are checked against them at start-up.
     fn columns(&self) -> Vec<String>;

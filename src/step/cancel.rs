@@ -5,13 +5,12 @@ use std::time::Duration;
 use super::{Cycle, Stage};
 use crate::error::{Error, Result};
 use crate::message::{Event, Outcome, Status};
-use crate::repository::{Chunk, StepExecution, Ticket};
+use crate::repository::{Chunk, Progress, StepExecution, Ticket};
 use crate::source::Source;
 
 pub(crate) struct Cancel<'a> {
     /// Only the messages whose rows are waiting here, or else all.
     pub among: Option<&'a dyn Source>,
-    pub reason: &'a str,
     /// Whether the instance still has rows to read, and so must stay open.
     pub has_unread: bool,
 }
@@ -33,10 +32,7 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
             execution.counters.read += unwanted.len();
             cycle.tally.unsent += chunk.pending().len() - unwanted.len();
             for index in unwanted {
-                let progress = &chunk.progress[index];
-                let outcome = progress
-                    .doubt()
-                    .unwrap_or_else(|| Outcome::now(Status::Cancelled, progress.tries.attempts, self.reason));
+                let outcome = outcome(&chunk.progress[index]);
                 cycle.count(&mut execution.counters, outcome.status);
                 chunk.note(index, Event::Ended(outcome));
             }
@@ -51,7 +47,7 @@ impl Cancel<'_> {
     fn unwanted(&self, chunk: &Chunk) -> Result<Vec<usize>> {
         let mut pending = chunk.pending();
         let Some(source) = self.among else { return Ok(pending) };
-        pending.retain(|index| chunk.messages[*index].replay_of.is_none());
+        pending.retain(|index| chunk.messages[*index].replay_of().is_none());
         if pending.is_empty() {
             return Ok(pending);
         }
@@ -61,7 +57,18 @@ impl Cancel<'_> {
     }
 }
 
-/// A master that died may have left the chunk with a worker, who is halted too and soon lets go.
+fn outcome(progress: &Progress) -> Outcome {
+    progress.doubt().unwrap_or_else(|| match progress.tries.attempts {
+        0 => Outcome::now(Status::Cancelled, 0, "an operator cancelled it"),
+        tries => Outcome::now(
+            Status::Unknown,
+            tries,
+            "an operator cancelled it, but an earlier try may have arrived",
+        ),
+    })
+}
+
+/// A master that died may have left the chunk with a worker. That is halted too, or has only a few urgent messages.
 fn take_from_workers(cycle: &Cycle<'_>, number: usize) -> Result<()> {
     let (lease, ticket) = (cycle.lease, Ticket::Chunk { instance_id: cycle.instance_id, number });
     while cycle.is_restart

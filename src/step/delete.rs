@@ -7,6 +7,9 @@ use crate::error::{Error, Result};
 use crate::message::Event;
 use crate::repository::{Chunk, Counters, StepExecution};
 
+/// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
+pub(crate) const MOST_STUCK_ROWS: usize = 1000;
+
 pub(super) struct Delete;
 
 impl Stage<Cycle<'_>> for Delete {

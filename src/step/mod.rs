@@ -22,15 +22,18 @@ mod read;
 mod reader;
 mod relay;
 mod remote;
+mod scanner;
 pub(crate) mod task;
 
 pub(crate) use cancel::Cancel;
 pub(crate) use cycle::{Cycle, Tally};
+pub(crate) use delete::MOST_STUCK_ROWS;
 pub(crate) use dispatch::Dispatch;
 pub(crate) use order::Order;
 pub(crate) use outlets::{Outlet, Outlets};
-pub(crate) use reader::{Reader, Room, Waiting, Want};
+pub(crate) use reader::Reader;
 pub(crate) use relay::Relay;
+pub(crate) use scanner::{Room, Waiting, Want};
 
 use crate::error::Result;
 use crate::repository::{StepExecution, Writes};

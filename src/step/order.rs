@@ -16,7 +16,7 @@ use crate::repository::{Instance, Origin};
 use crate::template::Field;
 
 /// A message's instance, and its place there.
-type Ticket = (i64, Place);
+type Position = (i64, Place);
 
 pub(crate) struct Order {
     column: Option<Field>,
@@ -25,7 +25,7 @@ pub(crate) struct Order {
 
 #[derive(Default)]
 struct State {
-    lines: HashMap<String, BTreeSet<Ticket>>,
+    lines: HashMap<String, BTreeSet<Position>>,
     /// Each with whether it may have urgent messages.
     unlisted: BTreeMap<i64, bool>,
     unread: BTreeSet<i64>,
@@ -68,7 +68,7 @@ impl Order {
         let mut state = self.state.lock();
         state.unlisted.remove(&instance_id);
         state.unread.remove(&instance_id);
-        state.lines.values_mut().for_each(|tickets| tickets.retain(|(id, _)| *id != instance_id));
+        state.lines.values_mut().for_each(|positions| positions.retain(|(id, _)| *id != instance_id));
     }
 
     pub(super) fn listed(&self, instance_id: i64) {
@@ -86,19 +86,23 @@ impl Order {
         format!("{}{}", u8::from(message.row.urgent), value.unwrap_or_default())
     }
 
-    fn join(&self, line: &str, ticket: Ticket) {
-        self.state.lock().lines.entry(line.to_owned()).or_default().insert(ticket);
+    fn join(&self, line: &str, position: Position) {
+        self.state.lock().lines.entry(line.to_owned()).or_default().insert(position);
     }
 
-    fn leave(&self, line: &str, ticket: Ticket) {
+    fn leave(&self, line: &str, position: Position) {
         let mut state = self.state.lock();
-        if state.lines.get_mut(line).is_some_and(|tickets| tickets.remove(&ticket) && tickets.is_empty()) {
+        if state
+            .lines
+            .get_mut(line)
+            .is_some_and(|positions| positions.remove(&position) && positions.is_empty())
+        {
             state.lines.remove(line);
         }
     }
 
     /// Whose turn it is, or the instance that everyone waits for.
-    fn front(&self, line: &str) -> Option<Ticket> {
+    fn front(&self, line: &str) -> Option<Position> {
         let state = self.state.lock();
         let front = *state.lines.get(line)?.first()?;
         let earlier = state.unlisted_before(front.0, line.starts_with('1'));
@@ -111,7 +115,7 @@ pub(super) struct Turns<'a> {
     order: Option<&'a Order>,
     instance_id: i64,
     /// For each line: this step's messages in it, and who was last seen at its front.
-    lines: HashMap<String, (VecDeque<Place>, Option<Ticket>)>,
+    lines: HashMap<String, (VecDeque<Place>, Option<Position>)>,
     /// Those that leave their line once their outcome is committed.
     leaving: Vec<(String, Place)>,
     moved: Instant,

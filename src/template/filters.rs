@@ -36,7 +36,8 @@ pub(crate) fn e164(text: &str) -> Option<String> {
 }
 
 fn phone(value: &Value) -> Result<Phone, Error> {
-    let text: String = text_of(value).nfkc().collect();
+    let text = text_of(value);
+    let text = if text.is_ascii() { text } else { text.nfkc().collect() };
     // A number that went through a spreadsheet or a float column.
     let text = text.trim().strip_suffix(".0").unwrap_or(text.trim());
     let digits: String = text.chars().filter(char::is_ascii_digit).collect();

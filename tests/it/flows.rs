@@ -7,7 +7,11 @@ use ring::hmac;
 
 use crate::support::*;
 
-on_every_database!(a_restart_runs_only_what_did_not_complete, sql_is_one_transaction_with_bound_parameters);
+on_every_database!(
+    a_restart_runs_only_what_did_not_complete,
+    sql_is_one_transaction_with_bound_parameters,
+    a_timeout_ends_a_statement_and_a_request
+);
 
 /// A step that notes its name in the trace, and then runs `script`.
 pub fn step(name: &str, script: &str, more: &str) -> String {
@@ -222,4 +226,93 @@ fn a_wrong_job_is_refused() {
         flow_is(&world, &[steps.to_owned()]);
         assert_has(&world.run("run-job flow", 2), &[cause, "pitcher.toml, line"]);
     }
+}
+
+#[test]
+fn an_http_step_has_its_method_headers_and_rule_and_listeners_hear_of_each_end() {
+    let world = World::new(Kind::Sqlite);
+    let hook = r#"{ command = ['sh', '-c', 'echo "$PITCHER_STEP:$PITCHER_STATUS" >>trace'] }"#;
+    let call = format!(
+        r#"url = '{}', method = 'PUT', headers = {{ X-Day = '{{{{ day }}}}' }}, success = "body.code == 'yes'""#,
+        world.gateway.url()
+    );
+    flow_is(&world, &[format!("{{ name = 'a', http = {{ {call} }}, on_failure = {hook} }}")]);
+    world.set("jobs.flow", &format!("on_finish = {hook}"));
+    world.run("run-job flow day=7", 1);
+    world.gateway.answer_all(Answer::ok().body(r#"{"code":"yes"}"#));
+    world.run("run-job flow day=7", 0);
+    let request = &world.gateway.requests()[0];
+    assert_eq!(
+        [&request.method, &request.headers["x-day"], &trace(&world)],
+        ["PUT", "7", "a:FAILED :FAILED :COMPLETED"]
+    );
+}
+
+fn a_timeout_ends_a_statement_and_a_request(kind: Kind) {
+    let world = World::new(kind);
+    let _gate = world.gateway.stall();
+    let slow = kind.pick(
+        "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT max(i) FROM n",
+        "SELECT pg_sleep(600)",
+        "DO SLEEP(600)",
+    );
+    let (database, gateway) = (&world.source.url, world.gateway.url());
+    for step in [format!("url = '{database}', sql = '{slow}'"), format!("http = {{ url = '{gateway}' }}")] {
+        flow_is(&world, &[format!("{{ name = 'a', timeout = '1s', {step} }}")]);
+        assert_has(&world.run("run-job flow", 1), &["longer than its timeout"]);
+    }
+}
+
+/// Loses every ticket at first.
+#[derive(Clone, Default)]
+struct Forgetful(std::sync::Arc<parking_lot::Mutex<Vec<String>>>);
+
+impl pitcher::Broker for Forgetful {
+    fn publish(&self, _: &str, ticket: &str) -> pitcher::Result<()> {
+        self.0.lock().push(ticket.to_owned());
+        Ok(())
+    }
+
+    fn subscribe(&self, kind: &str) -> pitcher::Result<Box<dyn pitcher::Subscription>> {
+        Ok(Box::new(if kind == "step" { self.clone() } else { Self::default() }))
+    }
+}
+
+impl pitcher::Subscription for Forgetful {
+    fn next(&mut self, _: std::time::Duration) -> pitcher::Result<Option<String>> {
+        sleep_ms(10);
+        let mut tickets = self.0.lock();
+        Ok((tickets.len() > 1).then(|| tickets.drain(..).next_back()).flatten())
+    }
+}
+
+#[test]
+fn a_program_brings_its_own_broker_and_steps() {
+    use pitcher::{BatchStatus, Flow, Mode, StepRun, StepSpec};
+    let (world, ends) = (World::new(Kind::Sqlite), Dial::default());
+    let (endless, heard) = (
+        |run: &mut StepRun<'_>| loop {
+            run.check()?;
+            sleep_ms(5)
+        },
+        ends.clone(),
+    );
+    let flow = Flow::new("own")
+        .param("day", "{{ today }}")
+        .step(
+            StepSpec::sql("fill", &world.source.url, ["INSERT INTO send_request VALUES (1, '', :day)"])
+                .mode(Mode::Async),
+        )
+        .step(StepSpec::new("wait", endless).timeout(std::time::Duration::from_secs(1)).retries(1))
+        .listener(move |_| _ = heard.add(1));
+    let config = pitcher::Config::load(world.path("pitcher.toml")).unwrap();
+    let program = pitcher::Pitcher::new(config).with_broker(Forgetful::default()).with_flow(flow).unwrap();
+    let summary = std::thread::scope(|scope| {
+        scope.spawn(|| program.work());
+        let summary = program.run_job_to_its_end("own", &Default::default());
+        program.stop().request();
+        summary.unwrap()
+    });
+    assert_eq!((summary.executions[0].1, world.waiting(), ends.get()), (BatchStatus::Failed, 1, 3));
+    assert_has(&summary.error.unwrap().to_string(), &["wait: it took longer than its timeout"]);
 }

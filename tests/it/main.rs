@@ -15,6 +15,7 @@ mod config;
 mod crashes;
 mod dashboard;
 mod delivery;
+mod docs;
 mod duplicates;
 mod election;
 mod examples;

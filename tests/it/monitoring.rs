@@ -145,6 +145,18 @@ fn two_nodes_call_on_failure_once_for_each_time_that_a_relay_is_stuck() {
 }
 
 #[test]
+fn urgent_rows_that_are_stuck_during_a_pause_raise_the_alarm_until_it_is_heard() {
+    let world = World::new(Kind::Sqlite);
+    world.job_is("stuck_after = '1s'\non_failure = { command = ['sh', '-c', 'echo >>calls; [ $(wc -l <calls) = 2 ]'] }");
+    world.source_is("urgent = 'id = 1'");
+    world.run("pause pitch --except-urgent", 0);
+    world.gateway.answer_all(Answer::status(503));
+    world.insert([1]);
+    let _daemon = world.serve();
+    until("it is called again", || calls(&world).len() == 2);
+}
+
+#[test]
 fn runs_from_cron_call_on_failure_once() {
     let world = World::new(Kind::Sqlite);
     world.job_is(&format!("stuck_after = '1s'\n{NOTES_THE_CALL}"));

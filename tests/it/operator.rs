@@ -114,3 +114,20 @@ fn a_row_that_is_not_due_says_so(kind: Kind) {
     }
     assert!(found(&world, "--key two").is_empty());
 }
+
+#[test]
+fn since_goes_by_when_a_message_ended_and_a_search_says_what_it_could_not_see() {
+    let world = World::new(Kind::Sqlite);
+    world.job_is("save_results = false");
+    world.gateway.answer_all(Answer::status(503).header("retry-after", "60"));
+    world.insert([1]);
+    world.run("run-job pitch", 1);
+    sleep_ms(12_000);
+    world.gateway.answer_all(Answer::status(400));
+    world.run("run-job pitch", 0);
+    world.source_is("url = 'sqlite:gone.db'");
+    assert_has(
+        &world.run("messages --since 6s", 0),
+        &["REJECTED", "source was not searched", "keeps no result"],
+    );
+}

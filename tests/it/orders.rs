@@ -122,20 +122,74 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
     world.insert(1..=3000);
     world.cancel("id > 0", 0);
     world.gateway_is("rate = 100");
-    let mut replay = world.spawn("replay pitch --status cancelled --yes");
-    world.gateway.await_count(20);
-    replay.kill();
-    let mut daemon = world.serve();
-    world.gateway.await_count(200);
+    let kill_a_replay = || {
+        let (mut replay, sent) =
+            (world.spawn("replay pitch --status cancelled --again --yes"), world.gateway.count());
+        world.gateway.await_count(sent + 20);
+        replay.kill();
+        world.expire_leases();
+        sleep_ms(200);
+        world.gateway.count()
+    };
+    let sent = kill_a_replay();
     assert_has(&world.run("stop pitch", 0), &["stopping"]);
+    world.run("run-job pitch", 0);
+    assert_eq!(world.gateway.count(), sent);
+
+    let sent = kill_a_replay();
+    let mut daemon = world.serve();
+    world.gateway.await_count(sent + 200);
+    world.run("stop pitch", 0);
     assert_has(&world.run("stop pitch", 1), &["pitcher pause pitch"]);
-    world.await_drained();
     daemon.stop();
     assert!(world.gateway.count() < 3000);
     world.gateway_is("rate = 100000");
-    world.run("replay pitch --status cancelled --yes", 0);
-    assert!(world.gateway.repeats(1..=3000) < 20);
-    assert_eq!(world.results(), ["CANCELLED|3000", "SENT|3000"]);
+    world.run("replay pitch --status cancelled --again --yes", 0);
+    assert!(world.gateway.repeats(1..=3000) < 40);
+    assert_eq!(world.results(), ["SENT|3000"]);
+}
+
+#[test]
+fn rows_that_cannot_be_removed_never_let_the_rest_of_a_cancel_go_out() {
+    for (kept, outcome) in
+        [("OLD.id = 5", "all 3000 message(s) are cancelled, but"), ("1", "so `pitch` is paused")]
+    {
+        let world = World::new(Kind::Sqlite);
+        world.source.run(&format!("CREATE TRIGGER keeps BEFORE DELETE ON send_request WHEN {kept} BEGIN SELECT RAISE(ABORT, 'no'); END"));
+        world.insert(1..=3000);
+        assert_has(&world.cancel("id > 0", 1), &[outcome]);
+        world.source.run("DROP TRIGGER keeps");
+        world.run("run-job pitch", 0);
+        assert_eq!(world.gateway.count(), 0);
+    }
+}
+
+#[test]
+fn a_doubt_outlives_a_cancel_and_a_replay_that_is_rejected() {
+    let world = World::new(Kind::Sqlite);
+    let spare = world.add_gateway("spare");
+    world.job_is("fallback = 'spare'");
+    world.gateway.answer_all(Answer::status(400));
+    spare.answer_all(Answer::status(500).header("retry-after", "60"));
+    world.insert([1]);
+    world.run("run-job pitch", 1);
+    world.cancel("id = 1", 0);
+    assert_eq!(world.results(), ["UNKNOWN|1"]);
+    spare.answer_all(Answer::status(400));
+    world.run("replay pitch --status unknown --yes", 0);
+    assert_eq!(world.results(), ["UNKNOWN|1"]);
+    spare.answer_all(Answer::ok());
+    world.run("replay pitch --status unknown --again --yes", 0);
+    assert_eq!((world.gateway.count(), world.stored("status, gateway")), (1, vec!["SENT|spare".to_owned()]));
+    assert!(spare.requests().windows(2).all(|pair| pair[0].messages() == pair[1].messages()));
+}
+
+#[test]
+fn a_named_run_says_that_a_pause_kept_it_from_its_work() {
+    let world = World::new(Kind::Sqlite);
+    world.run("pause pitch", 0);
+    assert_has(&world.run("run-job pitch day=1", 1), &["paused, so this instance is not complete"]);
+    assert_has(&world.run("pause pitch --except-urgent", 2), &["`urgent`"]);
 }
 
 #[test]

@@ -25,8 +25,20 @@ fn a_redacted_value_reaches_the_gateway_and_nothing_else() {
         &["1 left out: redacted", "nothing to replay"],
     );
 
-    let (_daemon, url) = world.listen();
-    let page = agent().post(format!("{url}/api/messages")).content_type("application/json").send("{}");
+    world.set("server", "token = 'open-sesame'");
+    world.gateway_is("receipt_secret = 'open-sesame'");
+    world.repository.run("UPDATE pitcher_result SET status = 'SENT'");
+    let ((_daemon, url), id) = (world.listen(), &world.stored("message_id")[0]);
+    agent()
+        .get(format!("{url}/receipts/main?secret=open-sesame&id={id}&status=failed&detail=481516"))
+        .call()
+        .unwrap();
+    assert_eq!(world.stored("receipt"), ["failed"]);
+    let page = agent()
+        .post(format!("{url}/api/messages"))
+        .header("authorization", "Bearer open-sesame")
+        .content_type("application/json")
+        .send("{}");
     seen += &page.unwrap().body_mut().read_to_string().unwrap();
     seen += &(world.json("messages").to_string()
         + &world.json("executions").to_string()

@@ -8,7 +8,7 @@ on_every_database!(t10_keys_of_every_type_find_their_own_row, an_oversized_row_h
 
 #[test]
 #[ignore = "needs MariaDB and MySQL: run scripts/test"]
-fn a_row_that_its_key_does_not_find_is_reported_and_never_sent() {
+fn a_mysql_row_that_its_key_does_not_find_is_reported_and_never_sent() {
     for kind in [Kind::Mariadb, Kind::Mysql] {
         let world = World::new(kind);
         // The second has no Unicode character, and reads as `?`.

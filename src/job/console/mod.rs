@@ -2,7 +2,7 @@
 //! that reaches the databases, whether or not a daemon is running.
 
 mod check;
-mod orders;
+mod directives;
 mod search;
 mod status;
 
@@ -10,7 +10,7 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-pub(crate) use self::orders::{Done, Order};
+pub(crate) use self::directives::{Directive, Done};
 pub(crate) use self::search::{Search, Sighting, ago};
 pub(crate) use self::status::{JobStatus, Trouble};
 use super::Pitcher;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Local, Utc};
 use serde::Serialize;
@@ -13,12 +13,15 @@ use crate::config::JobSettings;
 use crate::error::Result;
 use crate::message::{Key, Message, Status};
 use crate::privacy::{canonical, mask, mask_in, mask_phones};
-use crate::repository::{Action, Overview, Repository, ResultFilter, time_of};
+use crate::repository::{Overview, Repository, ResultFilter, pause_among, time_of};
+use crate::secret;
 use crate::source::Narrowing;
 use crate::step::{Relay, Waiting};
 
 const WAITING: &str = "WAITING";
 const QUEUED: &str = "QUEUED";
+/// For the few searches that no index serves.
+const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Search {
@@ -34,7 +37,7 @@ pub(crate) struct Search {
     /// Only those with this status
     #[arg(long, ignore_case = true, value_parser = statuses())]
     pub status: Option<String>,
-    /// How far back to look in the results [default: all of them]
+    /// Of the results, only those that ended within this time
     #[arg(long, value_parser = humantime::parse_duration)]
     pub since: Option<Duration>,
     /// How many to list from each of the source, the queue and the results
@@ -75,9 +78,16 @@ pub(crate) struct Sighting {
     pub payload: Option<String>,
 }
 
+#[derive(Debug, Default)]
+pub(crate) struct Found {
+    pub sightings: Vec<Sighting>,
+    /// Why there may be more than these.
+    pub caveats: Vec<String>,
+}
+
 impl Console {
     /// Searches one relay, or all.
-    pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<Vec<Sighting>> {
+    pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<Found> {
         let config = self.config();
         let jobs = job
             .map_or_else(|| Ok(config.jobs.values().collect()), |job| config.job(job).map(|job| vec![job]))?;
@@ -86,7 +96,7 @@ impl Console {
                 "--to needs the column that holds the recipient. Set `recipient`, or name another job",
             ));
         }
-        let (repository, mut found) = (self.repository()?, Vec::new());
+        let (repository, mut found, mut caveats) = (self.repository()?, Vec::new(), Vec::new());
         for job in jobs {
             let finder = Finder {
                 search,
@@ -99,25 +109,41 @@ impl Console {
             let mut held = HashSet::new();
             let queued = finder.in_queue(&mut held)?;
             if finder.wants(WAITING) && search.id.is_none() {
-                found.extend(self.with_relay(&job.name, |relay| finder.in_source(relay, &held))?);
+                match self.with_relay(&job.name, |relay| finder.in_source(relay, &held)) {
+                    Ok(waiting) => found.extend(waiting),
+                    Err(error) => caveats.push(format!(
+                        "{}: its source was not searched: {}",
+                        job.name,
+                        secret::mask(&error.to_string())
+                    )),
+                }
             }
             // The results come last, so that a message on its way there is not missed.
-            let stored = finder.in_results()?;
+            let deadline = Instant::now() + LONGEST_SEARCH;
+            let stored = finder.in_results(deadline)?;
+            if Instant::now() > deadline {
+                caveats.push(format!(
+                    "{}: its older results were not searched, since that took too long. Name a key or an id",
+                    job.name
+                ));
+            }
+            if !job.save_results {
+                caveats.push(format!("{}: it keeps no result of a message that was sent", job.name));
+            }
             let is_stored = |one: &Sighting| {
                 !one.is_replay && stored.iter().any(|stored| stored.message_id == one.message_id)
             };
             found.extend(queued.into_iter().filter(|one| !is_stored(one)));
             found.extend(stored);
         }
-        Ok(found)
+        Ok(Found { sightings: found, caveats })
     }
 }
 
 /// Why a message that has no outcome waits.
 fn hold_up(job: &JobSettings, overview: Overview) -> String {
-    let is_paused = overview.instructions.iter().any(|open| matches!(open.action, Action::Pause { .. }));
     match overview.failure {
-        _ if is_paused => "the job is paused".to_owned(),
+        _ if pause_among(&overview.instructions).is_some() => "the job is paused".to_owned(),
         _ if job.is_outside_window() => "the sending window is closed".to_owned(),
         Some((_, error)) => error,
         None if overview.nodes.is_empty() => "no node is running the job".to_owned(),
@@ -160,7 +186,7 @@ impl Finder<'_> {
                     status,
                     &detail,
                 )?;
-                Some(Sighting { is_replay: message.replay_of.is_some(), ..sighting })
+                Some(Sighting { is_replay: message.replay_of().is_some(), ..sighting })
             });
             found.extend(sightings.take(self.search.limit - found.len()));
         }
@@ -194,14 +220,15 @@ impl Finder<'_> {
         Ok(found)
     }
 
-    fn in_results(&self) -> Result<Vec<Sighting>> {
+    fn in_results(&self, deadline: Instant) -> Result<Vec<Sighting>> {
         let mut found = Vec::new();
         let filter = ResultFilter {
             id: self.search.id,
             key: self.search.key.as_deref(),
             status: self.status.as_deref(),
             recipient: self.to.as_deref(),
-            read_since: self.search.since.and_then(ago),
+            since: self.search.since.and_then(ago),
+            deadline: Some(deadline),
             ..ResultFilter::default()
         };
         self.repository.each_result(&self.job.name, &filter, |result| {

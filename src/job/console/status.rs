@@ -10,7 +10,7 @@ use crate::config::JobSettings;
 use crate::error::Result;
 use crate::gateway::Condition;
 use crate::job::serve;
-use crate::repository::{Action, NodeView, Overview, Repository};
+use crate::repository::{NodeView, Overview, Repository, pause_among};
 use crate::secret;
 
 #[derive(Debug, Clone, Serialize)]
@@ -89,10 +89,7 @@ impl Console {
         let overview = repository.overview(job, &serve::schedule_lease(job))?;
         let last_minute = repository.throughput(job, 60_000, 1)?[0];
         let master = overview.nodes.iter().find(|node| node.role == "master");
-        let pause = overview.instructions.iter().rev().find_map(|open| match open.action {
-            Action::Pause { except_urgent } => Some(except_urgent),
-            _ => None,
-        });
+        let pause = pause_among(&overview.instructions);
         let relay = self.config().jobs.get(job);
         let mut status = JobStatus {
             job: job.to_owned(),
@@ -166,11 +163,15 @@ impl Console {
         // Between the fires of a schedule, rows are meant to wait.
         let is_late =
             is_over(status.oldest_wait_ms, max_age) && (settings.schedule.is_none() || status.queued > 0);
+        // A pause or a window may let some rows through, and the age of the others says nothing about those.
+        let is_cut_off = status.queued > 0
+            && (!status.paused || status.except_urgent)
+            && status.gateways.iter().any(|gateway| is_over(Some(gateway.failing_ms as i64), max_age));
         status.troubles = Vec::from_iter(
             [
                 status.paused.then_some(Trouble::Paused),
                 status.master.is_none().then_some(Trouble::NoMaster),
-                (should_send && is_late).then_some(if is_stuck {
+                (should_send && is_late || is_cut_off).then_some(if is_stuck || is_cut_off {
                     Trouble::Stuck(max_age)
                 } else {
                     Trouble::Late(max_age)

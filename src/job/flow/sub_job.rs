@@ -35,7 +35,7 @@ impl SubJob<'_> {
     /// A sub-job on the workers outlives whoever waited for it. Taking that wait over must not restart it.
     fn follow(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
         let config = &self.pitcher.config;
-        if config.broker.is_none() || !config.flows.contains_key(&self.job) {
+        if !self.pitcher.has_broker() || !config.flows.contains_key(&self.job) {
             return Ok(());
         }
         let (repository, execution_id) = (run.lease.repository(), run.execution_id);

@@ -9,7 +9,7 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use self::obeying::Duties;
-use super::engine::{self, Ended};
+use super::engine::{self, Executed};
 use super::intake::{Found, Trigger};
 use super::launch::Launch;
 use super::pacing::{Admission, CYCLE, Pacing};
@@ -18,14 +18,12 @@ use super::summary::{self, Summary};
 use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::repository::{BatchStatus, Lease, Origin};
-use crate::step::{self, Cycle, Order, Reader, Relay, Room, Tally, Want};
+use crate::step::{self, Cycle, MOST_STUCK_ROWS, Order, Reader, Relay, Room, Tally, Want};
 
 /// The payloads of all running cycles together.
 const MOST_BYTES: usize = 32 << 20;
 const MOST_CYCLES: usize = 64;
 const MOST_RESTARTS: usize = 8;
-/// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
-const MOST_STUCK_ROWS: usize = 1000;
 /// How long a daemon's restart goes on probing a gateway that is away.
 pub(super) const LONG_ENDURANCE: Duration = Duration::from_secs(60);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(3);
@@ -53,7 +51,7 @@ struct Running {
 }
 
 /// An instance's id, and how its execution ended.
-type Report = (i64, Result<Ended>, Tally);
+type Report = (i64, Result<Executed>, Tally);
 
 const USUAL: usize = 0;
 const URGENT: usize = 1;
@@ -166,6 +164,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             let goes = [USUAL, URGENT, REPLAY]
                 .map(|intake| self.allowance > 0 && !self.relay.is_halted(intake == URGENT));
             self.restarts.only_urgent = !goes[USUAL];
+            if !goes[USUAL] {
+                // It is told not to poll, and is not late.
+                self.lease.node().note_poll();
+            }
             let mut started = goes[URGENT] && self.start_restart()?;
             for intake in [URGENT, USUAL, REPLAY].into_iter().filter(|intake| goes[*intake]) {
                 started |= self.start_new(intake)?;
@@ -342,7 +344,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
 
     fn collect(&mut self, (id, ended, tally): Report) -> Result<()> {
         self.running.remove(&id);
-        let Ended { execution, error } = ended?;
+        let Executed { execution, error } = ended?;
         let (status, run) = (execution.run.status, &execution.run);
         let took = run.end_time.zip(run.start_time).and_then(|(end, start)| (end - start).to_std().ok());
         log::log!(
@@ -372,7 +374,16 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         match result {
             Err(error) if serving || self.summary.cycles.is_empty() => return Err(error),
             Err(error) => self.summary.fail(error),
-            Ok(()) if self.relay.is_halted(false) => return Ok(self.summary),
+            Ok(()) if self.relay.is_halted(false) => {
+                self.summary.paused = self.duties.is_paused();
+                if self.summary.paused
+                    && self.duties.is_for_one_instance
+                    && !self.summary.cycles.contains_key(&BatchStatus::Completed)
+                {
+                    self.summary.fail(Error::Failed("the job is paused, so this instance is not complete. Run it again after `pitcher resume`".to_owned()));
+                }
+                return Ok(self.summary);
+            }
             Ok(()) => {}
         }
         if let count @ 1.. = self.restarts.failed() {

@@ -9,59 +9,69 @@ use crate::error::{Error, Result};
 use crate::job::cancellation::Cancellation;
 use crate::job::intake::Trigger;
 use crate::job::replay::Replaying;
-use crate::repository::{Action, Instruction, Origin};
+use crate::repository::{Action, Instruction, Origin, pause_among};
 
-/// The instructions that take a while, and are under way.
+/// The instructions that take a while and are under way, and what kind of master has them.
+#[derive(Default)]
 pub(super) struct Duties<'e> {
     cancellation: Option<(Uuid, Cancellation<'e>)>,
     replay: Option<Uuid>,
-    /// The pause that the log has told of.
-    pause: Option<Uuid>,
+    pause: Option<bool>,
     is_daemon: bool,
     has_own_work: bool,
+    pub is_for_one_instance: bool,
 }
 
 impl Duties<'_> {
     pub fn new(goal: &Goal<'_>) -> Self {
-        let (is_daemon, has_own_work) = (matches!(goal, Goal::Serve(_)), !matches!(goal, Goal::Obey));
-        Self { cancellation: None, replay: None, pause: None, is_daemon, has_own_work }
+        Self {
+            is_daemon: matches!(goal, Goal::Serve(_)),
+            has_own_work: !matches!(goal, Goal::Obey),
+            is_for_one_instance: matches!(goal, Goal::Instance(_)),
+            ..Self::default()
+        }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pause.is_some()
     }
 }
 
-impl Supervisor<'_, '_> {
+impl<'e> Supervisor<'_, 'e> {
     /// Does a little of what is open. Says whether there was anything that it could do.
     pub(super) fn obey(&mut self) -> Result<bool> {
-        let open = self.relay.instructions.as_ref().map(|open| open.get().clone()).unwrap_or_default();
-        self.announce_pause(&open);
+        let mut open = self.relay.instructions.as_ref().map(|open| open.get().clone()).unwrap_or_default();
+        self.note_pause(pause_among(&open));
         if let Some((id, mut cancellation)) = self.duties.cancellation.take() {
-            self.lease.node().note_poll();
             match cancellation.go_on() {
                 Ok(true) => self.duties.cancellation = Some((id, cancellation)),
-                done => self.conclude_cancellation(id, done.map(|_| cancellation.ended))?,
+                done => self.conclude_cancel(id, cancellation, done.err())?,
             }
             return Ok(true);
         }
-        for Instruction { id, action } in open {
+        // What sends comes after what could keep it from sending.
+        open.sort_by_key(|open| matches!(open.action, Action::Replay(_) | Action::Restart));
+        for Instruction { id, action } in &open {
             match action {
-                Action::Cancel { .. } | Action::Abandon { .. } => {
-                    return self.begin_cancellation(id, &action);
+                Action::Cancel { condition } => {
+                    return self.in_quiet(|this, cancellation| this.cancel(*id, condition, cancellation));
                 }
+                Action::Abandon { execution } => {
+                    return self.in_quiet(|this, cancellation| this.abandon(*id, *execution, cancellation));
+                }
+                Action::Stop => return self.stop(*id, &open),
                 Action::Replay(replay) if self.duties.replay.is_none() => {
-                    match Replaying::find(self.lease.repository(), self.lease.job(), &replay) {
+                    match Replaying::find(self.lease.repository(), self.lease.job(), replay) {
                         Ok(found) => {
                             (self.duties.replay, self.intakes[REPLAY].trigger) =
-                                (Some(id), Trigger::Replay(found.into()))
+                                (Some(*id), Trigger::Replay(found.into()))
                         }
-                        Err(error) => self.conclude(id, Err(error))?,
+                        Err(error) => self.conclude(*id, Err(error))?,
                     }
                 }
                 Action::Restart => {
                     let restarted = self.restarts.hurry();
-                    self.conclude(id, Ok(restarted))?;
-                }
-                Action::Stop => {
-                    let stopped = self.stop()?;
-                    self.conclude(id, stopped)?;
+                    self.conclude(*id, Ok(restarted))?;
                 }
                 _ => continue,
             }
@@ -70,43 +80,67 @@ impl Supervisor<'_, '_> {
         self.conclude_replay(false)
     }
 
-    fn announce_pause(&mut self, open: &[Instruction]) {
-        let (job, pause) =
-            (self.lease.job(), open.iter().rfind(|open| matches!(open.action, Action::Pause { .. })));
-        let id = pause.map(|pause| pause.id);
-        if self.duties.has_own_work && std::mem::replace(&mut self.duties.pause, id) != id {
-            match pause {
-                Some(_) => log::warn!("{job}: paused until `pitcher resume {job}`"),
-                None => log::info!("{job}: resumed"),
+    fn note_pause(&mut self, pause: Option<bool>) {
+        if std::mem::replace(&mut self.duties.pause, pause) != pause && self.duties.has_own_work {
+            match (self.lease.job(), pause) {
+                (job, Some(_)) => log::warn!("{job}: paused until `pitcher resume {job}`"),
+                (job, None) => log::info!("{job}: resumed"),
             }
         }
     }
 
-    fn begin_cancellation(&mut self, id: Uuid, action: &Action) -> Result<bool> {
+    /// Halts every cycle, and does `work` once none runs.
+    fn in_quiet(&mut self, work: impl FnOnce(&mut Self, Cancellation<'e>) -> Result<()>) -> Result<bool> {
         self.relay.is_clearing.store(true, Ordering::SeqCst);
         if !self.running.is_empty() {
             return Ok(false);
         }
         self.claim()?;
-        let mut cancellation = Cancellation::new(self.relay, self.lease, self.reader, self.order);
-        let begun = match action {
-            Action::Abandon { execution } => cancellation.abandon(*execution),
-            Action::Cancel { condition } => cancellation.begin(condition),
-            _ => Ok(()),
-        };
-        match begun {
-            Ok(()) => self.duties.cancellation = Some((id, cancellation)),
-            Err(error) => self.conclude(id, Err(error))?,
-        }
+        work(self, Cancellation::new(self.relay, self.lease, self.reader, self.order))?;
         self.restarts.start_over(self.lease, |_| false)?;
         self.stuck_rows.clear();
         self.relay.is_clearing.store(false, Ordering::SeqCst);
         Ok(true)
     }
 
-    fn conclude_cancellation(&mut self, id: Uuid, outcome: Result<usize>) -> Result<()> {
+    fn cancel(&mut self, id: Uuid, condition: &str, mut cancellation: Cancellation<'e>) -> Result<()> {
+        match cancellation.begin(condition) {
+            Ok(()) => self.duties.cancellation = Some((id, cancellation)),
+            Err(error) => self.conclude_cancel(id, cancellation, Some(error))?,
+        }
+        Ok(())
+    }
+
+    /// A cancel that fails halfway pauses the job, or the rest would go out.
+    fn conclude_cancel(
+        &mut self,
+        id: Uuid,
+        cancellation: Cancellation<'_>,
+        error: Option<Error>,
+    ) -> Result<()> {
+        let (job, ended) = (self.lease.job(), cancellation.ended);
+        let outcome = match (error, &cancellation.leftover) {
+            (Some(error), _) if !self.is_final(&error) => Err(error),
+            (Some(error), _) => {
+                let pause = Action::Pause { except_urgent: cancellation.is_past_urgent() };
+                self.lease.repository().instruct(job, &pause, "a cancel that failed")?;
+                Err(Error::Failed(format!(
+                    "{ended} message(s) are cancelled and the others are not, so `{job}` is paused: {error}"
+                )))
+            }
+            (None, Some(cause)) => {
+                Err(Error::Failed(format!("all {ended} message(s) are cancelled, but: {cause}")))
+            }
+            (None, None) => Ok(ended),
+        };
         self.conclude(id, outcome)?;
         self.restarts.start_over(self.lease, |id| self.running.contains_key(&id))
+    }
+
+    fn abandon(&mut self, id: Uuid, execution: i64, mut cancellation: Cancellation<'_>) -> Result<()> {
+        let open = self.lease.repository().open_instance_of(self.lease.job(), execution);
+        let abandoned = open.and_then(|open| cancellation.abandon(&open));
+        self.conclude(id, abandoned.map(|()| cancellation.ended))
     }
 
     /// A replay is done once its last cycle has ended, or at once when it is `cut_short`.
@@ -125,30 +159,50 @@ impl Supervisor<'_, '_> {
         Ok(true)
     }
 
-    /// Ends a replay if there is one, and otherwise a one-shot run. Counts what it ended.
-    fn stop(&mut self) -> Result<Result<usize>> {
+    /// Ends the replays if there are any, and otherwise a one-shot run.
+    fn stop(&mut self, id: Uuid, open: &[Instruction]) -> Result<bool> {
         let job = self.lease.job();
-        Ok(match (self.conclude_replay(true)?, &self.duties) {
-            (true, _) => Ok(1),
-            (_, Duties { is_daemon: true, .. }) => Err(Error::Usage(format!(
-                "`serve` would go on with `{job}` at once. Use `pitcher pause {job}`"
-            ))),
-            (_, Duties { has_own_work: false, .. }) => Ok(0),
-            _ => {
+        let replays: Vec<_> = open.iter().filter(|open| matches!(open.action, Action::Replay(_))).collect();
+        let mut cycles = self.lease.repository().open_instances(job)?;
+        cycles.retain(|open| open.instance.origin == Origin::Replay);
+        if !replays.is_empty() || !cycles.is_empty() || self.relay.is_clearing.load(Ordering::SeqCst) {
+            return self.in_quiet(|this, mut cancellation| {
+                this.conclude_replay(true)?;
+                replays.iter().try_for_each(|replay| this.conclude(replay.id, Ok(0)))?;
+                this.conclude(id, cycles.iter().try_for_each(|open| cancellation.abandon(open)).map(|()| 1))
+            });
+        }
+        let Duties { is_daemon, has_own_work, .. } = self.duties;
+        if is_daemon {
+            self.conclude(
+                id,
+                Err(Error::Usage(format!(
+                    "`serve` would go on with `{job}` at once. Use `pitcher pause {job}`"
+                ))),
+            )?;
+        } else {
+            self.conclude(id, Ok(has_own_work.into()))?;
+            if has_own_work {
                 self.relay.patience.stop.request();
-                Ok(1)
             }
-        })
+        }
+        Ok(true)
     }
 
-    /// An outage or a stop is no outcome: the instruction then stays open for the next try.
+    /// An outage, a stop or a takeover is no outcome: the instruction then stays open for the next try.
+    fn is_final(&self, error: &Error) -> bool {
+        !error.is_stop()
+            && !matches!(error, Error::Unavailable(_) | Error::LeaseLapsed)
+            && self.lease.check().is_ok()
+    }
+
     fn conclude(&mut self, id: Uuid, outcome: Result<usize>) -> Result<()> {
         match outcome {
-            Ok(_) | Err(Error::Usage(_) | Error::Failed(_) | Error::AlreadyComplete(_)) => {
+            Err(error) if !self.is_final(&error) => Err(error),
+            outcome => {
                 self.lease.repository().conclude(id, &outcome)?;
                 self.relay.instructions.iter().try_for_each(|instructions| instructions.refresh())
             }
-            Err(error) => Err(error),
         }
     }
 }

@@ -7,12 +7,15 @@ import { replay } from "./orders.js";
 
 const REPLAYABLE = ["REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
 const STATUSES = ["WAITING", "QUEUED", "SENT", "DELIVERED", ...REPLAYABLE];
+
+/** @param {unknown} error @returns {Found} */
+const nothing = (error) => ({ sightings: [], caveats: [reason(error)] });
 /** @type {[string, string][]} */
 const AGES = [["", "any time"], ["2", "2 hours"], ["24", "24 hours"], ["168", "7 days"]];
 
 /** @type {Record<string, string>} */
 let search = {};
-/** A search may read a whole table, so a slow one is repeated rarely. @type {{found: Sighting[] | string, until: number} | null} */
+/** A search may read a whole table, so a slow one is repeated rarely. @type {{found: Found, until: number} | null} */
 let last = null;
 
 addEventListener("refresh", () => (last = null));
@@ -22,8 +25,8 @@ export async function messagesPage(overview) {
   const relays = overview.jobs.filter((job) => job.is_relay).map(({ job }) => job);
   const since_hours = Number(search.since_hours) || undefined;
   const [asked, started] = [search, Date.now()];
-  /** @type {Sighting[] | string} */
-  const found = last && last.until > started ? last.found : await ask("messages", { ...asked, since_hours }).catch(reason);
+  /** @type {Found} */
+  const found = last && last.until > started ? last.found : await ask("messages", { ...asked, since_hours }).catch(nothing);
   if (asked === search && found !== last?.found) last = { found, until: started + 20 * (Date.now() - started) };
   const job = asked.job ?? (relays.length === 1 ? relays[0] : "");
   const isBulk = job && REPLAYABLE.includes(asked.status) && !(asked.to || asked.key || asked.id);
@@ -40,9 +43,8 @@ export async function messagesPage(overview) {
         h("button.primary", {}, "Search"),
         isBulk && replay(`Replay all ${asked.status.toLowerCase()}`, { job, status: asked.status, since_hours }),
       ),
-      typeof found === "string"
-        ? h("p.notice.bad", {}, found)
-        : table(["Read", "Job", "Key", "To", "Status", "Answer, and content", ""], found.map(row), "No such message is in the source, the queue or the results."),
+      h("div", {}, ...found.caveats.map((caveat) => h("p.notice.warn", {}, caveat))),
+      table(["Read", "Job", "Key", "To", "Status", "Answer, and content", ""], found.sightings.map(row), "No such message was found."),
     ),
   ];
 }

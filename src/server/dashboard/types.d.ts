@@ -86,6 +86,11 @@ interface Sighting {
   payload: string | null;
 }
 
+interface Found {
+  sightings: Sighting[];
+  caveats: string[];
+}
+
 interface Replayable {
   count: number;
   skipped: Record<string, number>;

@@ -13,7 +13,7 @@ use super::enclosed;
 use super::shape::{Column, Shape};
 use super::statement::Statement;
 use crate::config::{Place, SourceSettings};
-use crate::db::{BAD_VALUE, Connection, Database, Sql};
+use crate::db::{BAD_VALUE, Bulk, Connection, Database, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Key, Row};
 
@@ -100,6 +100,13 @@ impl Expansion {
         for rows in rows.chunks_mut(256) {
             // Where one query for all of them will not do, one for each finds the culprit.
             let mut together = self.selected(connection, rows)?.ok();
+            let mut recipients = match &together {
+                Some(bases) => self.recipients_of_all(
+                    connection,
+                    rows.iter().filter_map(|row| bases.get(&row.key)).flatten(),
+                )?,
+                None => HashMap::new(),
+            };
             for row in rows {
                 let selected = match &mut together {
                     Some(together) => Ok(together.remove(&row.key)),
@@ -113,7 +120,12 @@ impl Expansion {
                     ..Payloads::default()
                 };
                 for base in selected.ok().flatten().unwrap_or_default() {
-                    let added = fault_of_row(self.add_recipients(connection, base.payload, &mut payloads))?;
+                    let added = fault_of_row(self.add_recipients(
+                        connection,
+                        base.payload,
+                        &mut recipients,
+                        &mut payloads,
+                    ))?;
                     payloads.defect = payloads.defect.or(base.defect).or(added.err());
                 }
                 // A row that left the query since it was read is not waiting after all.
@@ -154,26 +166,82 @@ impl Expansion {
             .and_then(|()| if bytes > MOST_BYTES { Err(TOO_MANY.into()) } else { Ok(found) }))
     }
 
+    /// The recipients of many payloads, in few round trips. It leaves out those that it is safer to ask for
+    /// alone: from a fault or a great many recipients on, and where a NULL would make a new statement.
+    fn recipients_of_all<'r>(
+        &self,
+        connection: &mut Connection,
+        bases: impl Iterator<Item = &'r Row>,
+    ) -> Result<HashMap<Box<str>, Vec<Row>>> {
+        let mut all = HashMap::new();
+        let Some((_, shape)) = &self.recipients else { return Ok(all) };
+        let queries = bases.filter_map(|base| Some((&base.payload, self.recipients_query(&base.payload)?)));
+        let (queries, mut buffer, mut bytes) =
+            (Vec::from_iter(queries.filter(|(_, query)| !query.binds_null())), Vec::new(), 0);
+        for piece in queries.chunks(32).flat_map(Bulk::pieces) {
+            let (mut union, mut found) = (Sql::default(), vec![Vec::new(); piece.len()]);
+            for (place, (_, query)) in piece.iter().enumerate() {
+                union
+                    .push(if place == 0 { "" } else { " UNION ALL " })
+                    .push(&shape.select_list(&format!(", {place}")))
+                    .append(query);
+            }
+            let read = connection.each(union.push(&format!(" LIMIT {MOST_MESSAGES}")), |record| {
+                if bytes <= MOST_BYTES {
+                    let recipient = shape.row_of(shape.key_of(record), record, &mut buffer);
+                    bytes += recipient.payload.len();
+                    found[record.int(shape.width()).unwrap_or_default() as usize].push(recipient);
+                }
+            });
+            if fault_of_row(read)?.is_err()
+                || bytes > MOST_BYTES
+                || found.iter().map(Vec::len).sum::<usize>() == MOST_MESSAGES
+            {
+                break;
+            }
+            all.extend(piece.iter().map(|(base, _)| (*base).clone()).zip(found));
+        }
+        Ok(all)
+    }
+
+    /// From `FROM` on.
+    fn recipients_query(&self, base: &str) -> Option<Sql<'static>> {
+        let (statement, shape) = self.recipients.as_ref()?;
+        let mut query = Sql::raw(" FROM (");
+        query
+            .append(&statement.bound(
+                shape.dialect,
+                &statement.variables.over(base, Uuid::nil()),
+                str::to_owned,
+            ))
+            .push(") pitcher_query");
+        Some(query)
+    }
+
     fn add_recipients(
         &self,
         connection: &mut Connection,
         base: Box<str>,
+        known: &mut HashMap<Box<str>, Vec<Row>>,
         payloads: &mut Payloads,
     ) -> Result<()> {
-        let Some((statement, shape)) = &self.recipients else {
+        let Some((_, shape)) = &self.recipients else {
             payloads.push(base);
             return Ok(());
         };
-        let inner =
-            statement.bound(shape.dialect, &statement.variables.over(&base, Uuid::nil()), str::to_owned);
-        let mut query = Sql::raw(format!("{} FROM (", shape.select_list("")));
-        query.append(&inner).push(&format!(") pitcher_query LIMIT {}", MOST_MESSAGES + 1));
-        let mut buffer = Vec::new();
-        connection.each(&query, |record| {
-            let recipient = shape.row_of(shape.key_of(record), record, &mut buffer);
+        let mut add = |recipient: Row| {
             payloads.defect = payloads.defect.take().or(recipient.defect);
             payloads.push(merged(&base, &recipient.payload));
-        })
+        };
+        if let Some(recipients) = known.remove(&base) {
+            recipients.into_iter().for_each(add);
+            return Ok(());
+        }
+        let (mut query, mut buffer) = (Sql::raw(shape.select_list("")), Vec::new());
+        query
+            .append(&self.recipients_query(&base).unwrap_or_default())
+            .push(&format!(" LIMIT {}", MOST_MESSAGES + 1));
+        connection.each(&query, |record| add(shape.row_of(shape.key_of(record), record, &mut buffer)))
     }
 }
 

@@ -74,8 +74,13 @@ impl Table {
         let moment = Moment::new(if needs_time { self.clock.now(connection)? } else { Default::default() });
         let marked =
             self.mark.as_ref().map(|mark| mark.apply(connection, &self.shape, &rows, &moment)).transpose()?;
-        for ended in rows.iter().copied().flatten() {
-            self.on_result.iter().try_for_each(|statement| statement.run(connection, ended, &moment))?;
+        for rows in rows.chunks(128).filter(|_| !self.on_result.is_empty()) {
+            let (dialect, moment) = (self.shape.dialect, &moment);
+            let of_message = |ended| {
+                self.on_result.iter().map(move |statement| statement.for_message(dialect, ended, moment))
+            };
+            let statements: Vec<_> = rows.iter().copied().flatten().flat_map(of_message).collect();
+            connection.execute_all(&statements).map_err(|error| error.about("on_result"))?;
         }
         let statements = match marked {
             Some(_) => Vec::new(),

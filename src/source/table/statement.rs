@@ -141,14 +141,10 @@ impl OnResult {
         texts.iter().map(one).collect()
     }
 
-    pub fn run(&self, connection: &mut Connection, ended: &Ended<'_>, moment: &Moment) -> Result<()> {
+    pub fn for_message(&self, dialect: Dialect, ended: &Ended<'_>, moment: &Moment) -> Sql<'static> {
         let extras = moment.for_statements(ended);
         let fields = self.statement.variables.over(&ended.message.row.payload, ended.message.id);
-        let fields = fields.with(ended.message.payload()).with(&extras);
-        connection
-            .execute(&self.bound(connection.dialect(), &fields, moment))
-            .map(drop)
-            .map_err(|error| error.about("on_result"))
+        self.bound(dialect, &fields.with(ended.message.payload()).with(&extras), moment)
     }
 
     pub fn explain(&self, connection: &mut Connection, moment: &Moment) -> Result<()> {

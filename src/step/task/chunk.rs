@@ -20,6 +20,10 @@ pub trait ItemReader {
 ///
 /// Its position is committed after each chunk is written. A crash between the two writes that
 /// chunk again, so make the writer safe to repeat.
+///
+/// ```no_run
+#[doc = include_str!("../../../examples/import_payments.rs")]
+/// ```
 pub struct Chunked<Open, Process, Write> {
     open: Open,
     process: Process,

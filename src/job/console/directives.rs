@@ -14,17 +14,17 @@ use crate::job::flow::FlowRun;
 use crate::job::replay::Replaying;
 use crate::job::supervisor::{Goal, Supervisor};
 use crate::job::{Summary, tenure};
-use crate::repository::{Action, Bid, ExecutionFilter, JobExecution, Node, Replay};
+use crate::repository::{Action, Bid, ExecutionFilter, JobExecution, Node, Replay, pause_among};
 use crate::source::{Narrowing, Source};
 
 /// An action on a job, and who asks for it.
-pub(crate) struct Order<'a> {
+pub(crate) struct Directive<'a> {
     pub job: &'a str,
     pub operator: &'a str,
     pub action: Action,
 }
 
-/// What came of an order.
+/// What came of a directive.
 pub(crate) struct Done {
     pub affected: usize,
     /// What was sent, if this process did the sending.
@@ -58,69 +58,65 @@ impl Console {
         Replaying::find(&self.repository()?, job, replay)
     }
 
-    /// Carries an order out, or sees it carried out.
-    pub fn carry_out(&self, order: &Order<'_>) -> Result<Done> {
-        match self.is_for_master(order) {
-            true => self.await_master(order.job, self.hand_over(order)?),
-            false => {
-                self.audited(order, || self.do_here(order)).map(|affected| Done { affected, summary: None })
-            }
+    /// Carries a directive out, or sees it carried out.
+    pub fn carry_out(&self, directive: &Directive<'_>) -> Result<Done> {
+        match self.is_for_master(directive) {
+            true => self.await_master(directive.job, self.hand_over(directive)?),
+            false => self
+                .audited(directive, || self.do_here(directive))
+                .map(|affected| Done { affected, summary: None }),
         }
     }
 
     /// As [`Self::carry_out`], for a daemon: it leaves to the job's master whatever is the master's.
-    pub fn set_going(&self, order: &Order<'_>) -> Result<()> {
-        if self.is_for_master(order) {
-            self.hand_over(order).map(drop)
+    pub fn set_going(&self, directive: &Directive<'_>) -> Result<()> {
+        if self.is_for_master(directive) {
+            self.hand_over(directive).map(drop)
         } else {
-            self.carry_out(order).map(drop)
+            self.carry_out(directive).map(drop)
         }
     }
 
     pub fn prune(&self, job: &str, operator: &str, retention: &Retention) -> Result<usize> {
         let go_on = || !self.pitcher.stop.is_requested();
-        self.audited(&Order { job, operator, action: Action::Prune }, || {
+        self.audited(&Directive { job, operator, action: Action::Prune }, || {
             self.repository()?.prune(job, retention, go_on)
         })
     }
 
-    fn is_for_master(&self, order: &Order<'_>) -> bool {
-        !self.config().flows.contains_key(order.job)
-            && !matches!(order.action, Action::Pause { .. } | Action::Resume)
+    fn is_for_master(&self, directive: &Directive<'_>) -> bool {
+        !self.config().flows.contains_key(directive.job)
+            && !matches!(directive.action, Action::Pause { .. } | Action::Resume)
     }
 
-    fn audited(&self, order: &Order<'_>, work: impl FnOnce() -> Result<usize>) -> Result<usize> {
-        self.refuse_pointless(order)?;
+    fn audited(&self, directive: &Directive<'_>, work: impl FnOnce() -> Result<usize>) -> Result<usize> {
+        self.refuse_pointless(directive)?;
         let repository = self.repository()?;
-        let earlier = repository.instructions(order.job)?;
-        let id = repository.instruct(order.job, &order.action, order.operator)?;
-        if let Action::Pause { .. } | Action::Resume = order.action {
+        let earlier = repository.instructions(directive.job)?;
+        let id = repository.instruct(directive.job, &directive.action, directive.operator)?;
+        if let Action::Pause { .. } | Action::Resume = directive.action {
             // Only now, so that one pause follows another with no gap.
-            let mut pauses = earlier.iter().filter(|open| matches!(open.action, Action::Pause { .. }));
+            let mut pauses = earlier.iter().filter(|open| open.pause().is_some());
             pauses.try_for_each(|pause| repository.conclude(pause.id, &Ok(0)))?;
         }
         let outcome = work();
-        if !matches!(order.action, Action::Pause { .. }) {
+        if !matches!(directive.action, Action::Pause { .. }) {
             repository.conclude(id, &outcome)?;
         }
         outcome
     }
 
-    fn refuse_pointless(&self, order: &Order<'_>) -> Result<()> {
-        let job = order.job;
+    fn refuse_pointless(&self, directive: &Directive<'_>) -> Result<()> {
+        let job = directive.job;
         self.config().jobs_named(Some(job))?;
-        match order.action {
+        match directive.action {
             Action::Pause { except_urgent: true } if !self.config().job(job)?.polls_for_urgent() => {
                 return Err(Error::Usage(format!(
                     "--except-urgent needs a relay that polls, and has `urgent`. `{job}` is not paused"
                 )));
             }
             Action::Replay(_) => {
-                let is_paused = self
-                    .repository()?
-                    .instructions(job)?
-                    .iter()
-                    .any(|open| matches!(open.action, Action::Pause { .. }));
+                let is_paused = pause_among(&self.repository()?.instructions(job)?).is_some();
                 if is_paused || self.config().job(job)?.is_outside_window() {
                     return Err(Error::Usage(format!(
                         "`{job}` is paused, or outside its window. Replay once it sends again"
@@ -134,18 +130,20 @@ impl Console {
     }
 
     /// A job of steps has no master that could be asked.
-    fn do_here(&self, order: &Order<'_>) -> Result<usize> {
-        let (Some(flow), repository) = (self.config().flows.get(order.job), self.repository()?) else {
+    fn do_here(&self, directive: &Directive<'_>) -> Result<usize> {
+        let (Some(flow), repository) = (self.config().flows.get(directive.job), self.repository()?) else {
             return Ok(0);
         };
-        match order.action {
+        match directive.action {
             Action::Abandon { execution } => {
                 FlowRun::new(&self.pitcher, flow, &repository)?.abandon(execution).map(|()| 0)
             }
-            Action::Restart => self.pitcher.restart_failed(order.job).map(|summary| summary.executions.len()),
+            Action::Restart => {
+                self.pitcher.restart_failed(directive.job).map(|summary| summary.executions.len())
+            }
             Action::Stop => {
                 let last = ExecutionFilter {
-                    job: Some(order.job.to_owned()),
+                    job: Some(directive.job.to_owned()),
                     limit: Some(1),
                     ..ExecutionFilter::default()
                 };
@@ -159,9 +157,9 @@ impl Console {
         }
     }
 
-    fn hand_over(&self, order: &Order<'_>) -> Result<Uuid> {
-        self.refuse_pointless(order)?;
-        self.repository()?.instruct(order.job, &order.action, order.operator)
+    fn hand_over(&self, directive: &Directive<'_>) -> Result<Uuid> {
+        self.refuse_pointless(directive)?;
+        self.repository()?.instruct(directive.job, &directive.action, directive.operator)
     }
 
     fn await_master(&self, job: &str, id: Uuid) -> Result<Done> {

@@ -1,0 +1,108 @@
+//! `[broker]`, `[server]`, `[repository]`, `[logs]` and `[retention]`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+use url::{Position, Url};
+
+use super::gateway::WebUrl;
+use super::{Place, values};
+use crate::db::DatabaseUrl;
+use crate::error::Result;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct BrokerSettings {
+    #[serde(deserialize_with = "broker_url")]
+    pub url: Url,
+}
+
+fn broker_url<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Url, D::Error> {
+    let url = Url::parse(&String::deserialize(input)?).ok();
+    url.filter(|url| ["amqp", "amqps", "redis", "rediss"].contains(&url.scheme()))
+        .ok_or_else(|| serde::de::Error::custom("expected amqp://, amqps://, redis:// or rediss://"))
+}
+
+/// Prints no password.
+impl std::fmt::Debug for BrokerSettings {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}://{}", self.url.scheme(), &self.url[Position::BeforeHost..Position::AfterPath])
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ServerSettings {
+    pub listen: std::net::SocketAddr,
+    /// Where the outside world reaches `listen`.
+    pub public_url: Option<WebUrl>,
+    /// Opens the dashboard and the metrics.
+    pub token: Option<String>,
+}
+
+impl ServerSettings {
+    pub(super) fn check(&self, place: &Place) -> Result<()> {
+        const ADVICE: &str = "`openssl rand -hex 16` makes one";
+        match &self.token {
+            None if !self.listen.ip().is_loopback() => Err(place
+                .child("listen")
+                .error(format!("other machines could reach the dashboard there. Add a `token`; {ADVICE}"))),
+            Some(token) if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
+                Err(place
+                    .child("token")
+                    .error(format!("it needs at least 8 ASCII characters, and no space; {ADVICE}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct RepositorySettings {
+    pub url: DatabaseUrl,
+    #[serde(deserialize_with = "values::duration::<1000, _>")]
+    pub lease: Duration,
+    pub migrate: bool,
+}
+
+impl Default for RepositorySettings {
+    fn default() -> Self {
+        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10), migrate: true }
+    }
+}
+
+const A_MONTH: Option<Duration> = Some(Duration::from_secs(30 * 86_400));
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct LogSettings {
+    pub dir: Option<PathBuf>,
+    #[serde(deserialize_with = "values::age")]
+    pub keep: Option<Duration>,
+}
+
+impl Default for LogSettings {
+    fn default() -> Self {
+        Self { dir: None, keep: A_MONTH }
+    }
+}
+
+/// How long what has finished is kept. `None` is forever.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Retention {
+    #[serde(deserialize_with = "values::age")]
+    pub cycles: Option<Duration>,
+    #[serde(deserialize_with = "values::age")]
+    pub instances: Option<Duration>,
+    #[serde(deserialize_with = "values::age")]
+    pub results: Option<Duration>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { cycles: A_MONTH, instances: None, results: None }
+    }
+}
