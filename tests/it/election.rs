@@ -137,15 +137,16 @@ fn e3_the_lease_outlives_its_connections(kind: Kind) {
     let (_master, standby) = two_nodes(&world);
     world.gateway.delay(20);
     world.insert(1..=1000);
-    let (killer, started) = (world.source.another(), Instant::now());
-    while started.elapsed() < Duration::from_secs(4) {
-        let sessions = killer.rows(kind.pick(
+    let (killer, started, mut killed) = (world.source.another(), Instant::now(), 0);
+    while started.elapsed() < Duration::from_secs(4) || killed == 0 {
+        // MySQL fails to list them when one is in the middle of a statement with binary data.
+        let sessions = killer.try_rows(kind.pick(
             "",
             "SELECT 'SELECT pg_terminate_backend(' || pid || ')' FROM pg_stat_activity \
              WHERE datname = current_database() AND application_name = 'pitcher'",
             "SELECT CONCAT('KILL ', id) FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()",
         ));
-        sessions.iter().for_each(|kill| _ = killer.try_rows(kill));
+        killed += sessions.iter().flatten().filter(|kill| killer.try_rows(kill).is_ok()).count();
         sleep_ms(500);
     }
     world.await_drained();

@@ -26,6 +26,8 @@ pub struct Report {
     repeats_after_crash: usize,
     /// Under `hold`: never accepted, and stored as `UNKNOWN`.
     held: usize,
+    /// Of a relay that had work, after the last fault.
+    longest_silence: Duration,
     peak_megabytes: f64,
 }
 
@@ -34,7 +36,7 @@ impl fmt::Display for Report {
         let counts =
             self.figures.iter().chain([&self.repeats_in_doubt, &self.repeats_after_crash, &self.held]);
         counts.into_iter().try_for_each(|count| write!(out, "{count} | "))?;
-        write!(out, "{:.0}", self.peak_megabytes)
+        write!(out, "{:.1} | {:.0}", self.longest_silence.as_secs_f64(), self.peak_megabytes)
     }
 }
 
@@ -59,7 +61,13 @@ fn statuses(requests: &[&Request]) -> Vec<u16> {
     requests.iter().map(|request| request.status).collect()
 }
 
-pub fn check(cluster: &Cluster, ledger: &Ledger, faults: &[Struck], drained: bool) -> Report {
+pub fn check(
+    cluster: &Cluster,
+    ledger: &Ledger,
+    faults: &[Struck],
+    calm_since: Instant,
+    drained: bool,
+) -> Report {
     let requests = cluster.vendor.messages.requests();
     let figures = [ledger.rows as usize, ledger.edited.len(), faults.len(), requests.len()];
     let mut report = Report { figures, peak_megabytes: cluster.peak_megabytes, ..Report::default() };
@@ -78,6 +86,11 @@ pub fn check(cluster: &Cluster, ledger: &Ledger, faults: &[Struck], drained: boo
     every_row_arrives(&mut report, ledger, &tries, &results, faults);
     tries.iter().for_each(|(row, tries)| no_needless_repeat(&mut report, *row, tries, faults, &connections));
     results_tell_the_truth(&mut report, &tries, &results);
+    let mut last_heard = HashMap::new();
+    for request in requests.iter().filter(|request| request.arrived > calm_since) {
+        let before = last_heard.insert(lane(request.id()), request.arrived).unwrap_or(calm_since);
+        report.longest_silence = report.longest_silence.max(request.arrived - before);
+    }
     report.require(4, cluster.deaths.is_empty(), || format!("a process gave up: {:?}", cluster.deaths));
     let failed = cluster.world.repository.count("BATCH_JOB_EXECUTION WHERE STATUS = 'FAILED'");
     report.require(4, failed < 50 * faults.len(), || format!("{failed} failed executions fill the history"));

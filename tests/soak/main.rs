@@ -32,9 +32,9 @@ fn the_seven_promises_hold_through_random_faults() {
     let plan = faults::plan(seed, faults as usize);
     let mut broken = Vec::new();
     println!(
-        "| database, broker | rows | edits | faults | requests | repeats in doubt | repeats after a crash | held | peak MB |"
+        "| database, broker | rows | edits | faults | requests | repeats in doubt | repeats after a crash | held | longest silence, s | peak MB |"
     );
-    println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
+    println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
     for ((kind, broker), plan) in rounds.into_iter().zip(plan.chunks(plan.len().div_ceil(rounds.len()))) {
         let (mut cluster, struck) = (Cluster::start(kind, broker, seed), Dial::default());
         let (source, rows) = (cluster.world.source.another(), rows.div_ceil(3) as i64);
@@ -48,9 +48,8 @@ fn the_seven_promises_hold_through_random_faults() {
         });
         let calm_since = Instant::now();
         let drained = cluster.drain(Duration::from_secs(120));
-        let report = checker::check(&cluster, &ledger, &faults, drained);
+        let report = checker::check(&cluster, &ledger, &faults, calm_since, drained);
         println!("| {}, {broker} | {report} |", kind.name());
-        eprintln!("drained {:.0?} after the last fault", calm_since.elapsed());
         broken.extend(report.broken.into_iter().map(|promise| format!("{}: {promise}", kind.name())));
         if !broken.is_empty() {
             cluster.keep_logs();
