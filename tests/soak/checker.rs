@@ -136,7 +136,7 @@ fn every_row_arrives(
         }
         let promise = if tries.is_empty() { 1 } else { 4 };
         report.require(promise, has_ended, || {
-            format!("row {row:?} was given up as `{stored}` after {:?}", statuses(tries))
+            format!("row {row:?} never arrived. Its answers: {:?}. Its result: `{stored}`", statuses(tries))
         });
         report.require(if is_bad(id) { 3 } else { 1 }, !has_ended || !stored.is_empty(), || {
             format!("row {row:?} has no result")

@@ -11,6 +11,8 @@ use crate::vendor::{DOUBTS, Mood, REFUSALS};
 #[derive(Debug, Clone, Copy)]
 pub enum Fault {
     Kill,
+    /// Every process at once, in the middle of its cycles.
+    KillAll,
     Stop,
     Freeze,
     CrashDatabase,
@@ -41,7 +43,7 @@ pub fn plan(seed: u64, count: usize) -> Vec<Plan> {
             Gateway(Mood::Flaky),
         ];
         deck.extend(
-            [[Kill, Freeze]; 4]
+            [[Kill, Freeze, KillAll, Freeze]; 2]
                 .concat()
                 .into_iter()
                 .chain([[CrashDatabase, CutOffDatabase, LoseCommitAnswers]; 2].concat()),
@@ -72,7 +74,9 @@ pub fn strike(cluster: &mut Cluster, plan: &[Plan], progress: &Dial) -> Vec<Stru
         }
     };
     let one = |&(fault, process, millis): &Plan| {
-        pass(400);
+        let kills_all = matches!(fault, Fault::KillAll);
+        *cluster.vendor.mood.lock() = if kills_all { Mood::Slow } else { Mood::Well };
+        pass(if kills_all { 3000 } else { 400 });
         let started = Instant::now();
         eprintln!("{} {fault:?} {process} {millis}", chrono::Local::now().format("%T%.3f"));
         let aftermath = inflict(cluster, fault, process, || pass(millis), millis);
@@ -86,6 +90,12 @@ fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(),
     match (fault, &mut cluster.database) {
         (Fault::Kill, _) => {
             cluster.replace(process, Signal::SIGKILL);
+            last();
+            return Some(0);
+        }
+        (Fault::KillAll, _) => {
+            (0..4).for_each(|process| cluster.replace(process, Signal::SIGKILL));
+            *cluster.vendor.mood.lock() = Mood::Well;
             last();
             return Some(0);
         }

@@ -19,6 +19,8 @@ pub const DOUBTS: [u16; 7] = [CLOSES, UNREADABLE, 408, 409, 500, 502, 504];
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mood {
     Well,
+    /// So slow that a cycle outlasts many commits.
+    Slow,
     Answers(u16),
     /// Takes messages, and answers after the sender has given up.
     Hangs,
@@ -76,10 +78,10 @@ impl Vendor {
                 Mood::Flaky if roll < DOUBTS.len() => failure(DOUBTS[roll]),
                 Mood::Leaving => usual(request).header("connection", "close"),
                 _ => {
-                    sleep_ms(if mood == Mood::Hangs {
-                        TIMEOUT.as_millis() as u64 + 200
-                    } else {
-                        roll as u64 % 3
+                    sleep_ms(match mood {
+                        Mood::Hangs => TIMEOUT.as_millis() as u64 + 200,
+                        Mood::Slow => 100,
+                        _ => roll as u64 % 3,
                     });
                     usual(request)
                 }
