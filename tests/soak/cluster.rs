@@ -142,9 +142,10 @@ impl Cluster {
         let is_none = |db: &Db, rows| {
             db.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1")).is_ok_and(|rows| rows.is_empty())
         };
+        // Both are always asked, which renews the connections that a crash has broken.
         let relayed = within(limit, || {
             is_none(&self.world.source, "send_request WHERE lane <> 'foreign'")
-                && is_none(&self.world.repository, "pitcher_chunk")
+                & is_none(&self.world.repository, "pitcher_chunk")
         });
         self.world.unset("jobs.flow", "schedule");
         (0..2).for_each(|daemon| self.replace(daemon, Signal::SIGTERM));
