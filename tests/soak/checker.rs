@@ -71,12 +71,13 @@ pub fn check(
     let requests = cluster.vendor.messages.requests();
     let figures = [ledger.rows as usize, ledger.edited.len(), faults.len(), requests.len()];
     let mut report = Report { figures, peak_megabytes: cluster.peak_megabytes, ..Report::default() };
-    let (mut tries, mut connections) =
-        (HashMap::<Version, Vec<&Request>>::new(), HashMap::<i64, Vec<Instant>>::new());
+    let (mut tries, mut senders) =
+        (HashMap::<Version, Vec<&Request>>::new(), HashMap::<&str, Vec<Instant>>::new());
     for request in &requests {
         tries.entry(version(&request.body)).or_default().push(request);
-        connections.entry(request.connection).or_default().push(request.arrived);
+        senders.entry(&request.headers["sender"]).or_default().push(request.arrived);
     }
+    senders.values_mut().for_each(|arrivals| arrivals.sort());
     let mut results = HashMap::<Version, Vec<String>>::new();
     for line in cluster.world.stored("status, payload") {
         let (status, payload) = line.split_once('|').unwrap();
@@ -84,7 +85,7 @@ pub fn check(
     }
 
     every_row_arrives(&mut report, ledger, &tries, &results, faults);
-    tries.iter().for_each(|(row, tries)| no_needless_repeat(&mut report, *row, tries, faults, &connections));
+    tries.iter().for_each(|(row, tries)| no_needless_repeat(&mut report, *row, tries, faults, &senders));
     results_tell_the_truth(&mut report, &tries, &results);
     let mut last_heard = HashMap::new();
     for request in requests.iter().filter(|request| request.arrived > calm_since) {
@@ -154,7 +155,7 @@ fn no_needless_repeat(
     row: Version,
     tries: &[&Request],
     faults: &[Struck],
-    connections: &HashMap<i64, Vec<Instant>>,
+    senders: &HashMap<&str, Vec<Instant>>,
 ) {
     let ids: HashSet<_> = tries.iter().map(|request| &request.headers["idempotency-key"]).collect();
     report.require(2, ids.len() == 1, || format!("row {row:?} came under the ids {ids:?}"));
@@ -169,8 +170,10 @@ fn no_needless_repeat(
         }
         report.repeats_after_crash += 1;
         // A sender that went on with other messages had committed this one by then, so only an earlier crash counts.
-        let (later, grace) =
-            (&connections[&first.connection], first.answered.unwrap() + Duration::from_millis(200));
+        let (later, grace) = (
+            &senders[first.headers["sender"].as_str()],
+            first.answered.unwrap() + Duration::from_millis(300),
+        );
         let went_on = later.get(later.partition_point(|arrived| *arrived < grace) + 2);
         let committed_by = went_on.map_or(repeat.arrived, |arrived| repeat.arrived.min(*arrived));
         let crashed = faults

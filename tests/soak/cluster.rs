@@ -49,13 +49,13 @@ impl Cluster {
             deaths: Vec::new(),
         };
         cluster.configure();
-        cluster.world.run("executions", 0);
+        cluster.spawn("executions").exits(0);
         cluster.world.repository.run(
             "INSERT INTO BATCH_JOB_INSTANCE VALUES (-1, 0, 'pitch', 'another program'); \
              INSERT INTO BATCH_JOB_EXECUTION (JOB_EXECUTION_ID, VERSION, JOB_INSTANCE_ID, CREATE_TIME, STATUS) \
              VALUES (-1, 0, -1, '2020-01-01', 'STARTED')",
         );
-        cluster.processes = ROLES.map(|role| cluster.world.spawn(role)).into();
+        cluster.processes = ROLES.map(|role| cluster.spawn(role)).into();
         cluster
             .processes
             .iter()
@@ -86,8 +86,10 @@ impl Cluster {
             "url = '{}'\nconcurrency = {CONCURRENCY}\ntimeout = '{TIMEOUT:?}'\nsuccess = \"body.code == '0000'\"\nmax_attempts = 1000",
             self.vendor.messages.url()
         );
-        world.gateway_is(&gateway);
-        world.set("gateways.careful", &format!("{gateway}\non_unknown = 'hold'"));
+        for (name, more) in [("main", ""), ("careful", "on_unknown = 'hold'")] {
+            let sender = format!("headers = {{ sender = '{name} of ${{PROCESS}}' }}");
+            world.set(&format!("gateways.{name}"), &format!("{gateway}\n{sender}\n{more}"));
+        }
         for (lane, more) in LANES.into_iter().zip(["", "queue = 'broker'", "gateway = 'careful'"]) {
             world.set(
                 &format!("jobs.{lane}"),
@@ -114,6 +116,13 @@ impl Cluster {
         );
     }
 
+    /// Each process signs its requests, so that the checker can tell the senders apart.
+    fn spawn(&self, role: &str) -> Process {
+        let mut command = self.world.command(role);
+        command.env("PROCESS", fastrand::u64(..).to_string());
+        self.world.start(command)
+    }
+
     pub fn signal(&self, process: usize, signal: Signal) {
         self.processes[process].signal(signal);
     }
@@ -134,7 +143,7 @@ impl Cluster {
                 process.log().lines().last().unwrap_or_default()
             ));
         }
-        *process = self.world.spawn(ROLES[place]);
+        self.processes[place] = self.spawn(ROLES[place]);
     }
 
     /// Whether all the work gets done by itself, within `limit`.

@@ -75,7 +75,7 @@ pub fn strike(cluster: &mut Cluster, plan: &[Plan], progress: &Dial) -> Vec<Stru
     };
     let one = |&(fault, process, millis): &Plan| {
         let kills_all = matches!(fault, Fault::KillAll);
-        *cluster.vendor.mood.lock() = if kills_all { Mood::Slow } else { Mood::Well };
+        *cluster.vendor.mood.lock() = if kills_all { Mood::Uneven } else { Mood::Well };
         pass(if kills_all { 3000 } else { 400 });
         let started = Instant::now();
         eprintln!("{} {fault:?} {process} {millis}", chrono::Local::now().format("%T%.3f"));

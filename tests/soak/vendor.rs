@@ -19,8 +19,8 @@ pub const DOUBTS: [u16; 7] = [CLOSES, UNREADABLE, 408, 409, 500, 502, 504];
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mood {
     Well,
-    /// So slow that a cycle outlasts many commits.
-    Slow,
+    /// Some answers are so slow that their cycle outlasts many commits.
+    Uneven,
     Answers(u16),
     /// Takes messages, and answers after the sender has given up.
     Hangs,
@@ -80,7 +80,7 @@ impl Vendor {
                 _ => {
                     sleep_ms(match mood {
                         Mood::Hangs => TIMEOUT.as_millis() as u64 + 200,
-                        Mood::Slow => 100,
+                        Mood::Uneven if roll < 5 => 900,
                         _ => roll as u64 % 3,
                     });
                     usual(request)

@@ -17,8 +17,6 @@ pub struct Request {
     /// By lower-case name.
     pub headers: BTreeMap<String, String>,
     pub body: String,
-    /// Counted from one, in the order of their opening.
-    pub connection: i64,
     pub arrived: Instant,
     /// Zero until it is answered.
     pub status: u16,
@@ -87,7 +85,6 @@ pub struct Gateway {
     handler: Arc<Mutex<Handler>>,
     requests: Arc<Mutex<Vec<Request>>>,
     idle_limit: Arc<Mutex<Option<Duration>>>,
-    connections: super::Dial,
     deaf_for: Arc<Mutex<Option<Duration>>>,
 }
 
@@ -103,7 +100,6 @@ impl Gateway {
             handler: Arc::new(Mutex::new(Arc::new(|_| Answer::ok()))),
             requests: Arc::default(),
             idle_limit: Arc::default(),
-            connections: Default::default(),
             deaf_for: Arc::default(),
         };
         let accepting = gateway.clone();
@@ -214,9 +210,9 @@ impl Gateway {
     }
 
     fn serve(&self, stream: impl Read + Write) -> Option<()> {
-        let (mut stream, connection) = (BufReader::new(stream), self.connections.add(1));
+        let mut stream = BufReader::new(stream);
         loop {
-            let request = read_request(&mut stream, connection)?;
+            let request = read_request(&mut stream)?;
             let place = {
                 let mut requests = self.requests.lock();
                 requests.push(request.clone());
@@ -236,7 +232,7 @@ impl Gateway {
     }
 }
 
-fn read_request(stream: &mut impl BufRead, connection: i64) -> Option<Request> {
+fn read_request(stream: &mut impl BufRead) -> Option<Request> {
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         (stream.read_until(b'\n', &mut head).ok()? > 0).then_some(())?;
@@ -252,14 +248,5 @@ fn read_request(stream: &mut impl BufRead, connection: i64) -> Option<Request> {
     stream.read_exact(&mut body).ok()?;
     let (method, path, body) =
         (parsed.method?.to_owned(), parsed.path?.to_owned(), String::from_utf8(body).unwrap());
-    Some(Request {
-        method,
-        path,
-        headers,
-        body,
-        connection,
-        arrived: Instant::now(),
-        status: 0,
-        answered: None,
-    })
+    Some(Request { method, path, headers, body, arrived: Instant::now(), status: 0, answered: None })
 }
