@@ -137,11 +137,9 @@ impl Cluster {
         }
         let has_ended = within(Duration::from_secs(60), || !process.is_running());
         if !was_running || !has_ended || process.log().contains("panicked") {
-            self.deaths.push(format!(
-                "{}: {}",
-                ROLES[place],
-                process.log().lines().last().unwrap_or_default()
-            ));
+            let end = process.status().map_or("still running".to_owned(), |status| status.to_string());
+            let log = process.log();
+            self.deaths.push(format!("{} ({end}): {}", ROLES[place], log.lines().last().unwrap_or_default()));
         }
         self.processes[place] = self.spawn(ROLES[place]);
     }
