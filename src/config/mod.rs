@@ -77,7 +77,7 @@ impl Config {
         let absolute = std::path::absolute(file)?;
         let folder = absolute.parent().unwrap_or(&absolute);
         let mut place = Place::new(file, text);
-        let mut document = DeTable::parse(text).map_err(|error| place.explain(&error))?;
+        let mut document = DeTable::parse(text).map_err(|error| place.explain_syntax(&error, text))?;
         place.index(document.get_ref());
         expand::expand(document.get_mut(), folder, &place)?;
         let flows = take_flows(document.get_mut()).map_err(|error| place.explain(&error))?;

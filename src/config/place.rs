@@ -72,6 +72,19 @@ impl Place {
         self.file.settings.iter().any(|(path, _)| *path == child)
     }
 
+    /// Text that is pasted from a page, or typed with an IME, has characters that the eye cannot tell apart.
+    pub(super) fn explain_syntax(&self, error: &toml::de::Error, text: &str) -> Error {
+        let is_lookalike = |c: &char| !c.is_ascii() && c.is_whitespace() || "‘’“”\u{200B}".contains(*c);
+        let at_fault = error.span().and_then(|span| text.get(span.start..)?.chars().next());
+        match (at_fault.filter(is_lookalike), self.explain(error)) {
+            (Some(c), error) => Error::Usage(format!(
+                "{error}. There is U+{:04X}, where TOML needs a plain space or quote. Type it again",
+                u32::from(c)
+            )),
+            (None, error) => error,
+        }
+    }
+
     /// Rewords an error of the TOML parser or of serde.
     pub(super) fn explain(&self, error: &toml::de::Error) -> Error {
         let message = error.message().trim_end();

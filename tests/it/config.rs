@@ -8,6 +8,20 @@ on_every_database!(a_missing_table_or_column_lists_what_exists);
 on_servers!(an_unreachable_server_is_named_without_its_password);
 
 #[test]
+fn a_character_that_only_looks_right_is_named() {
+    for (line, code) in [
+        ("url =\u{A0}'http://a'", "U+00A0"),
+        ("url\u{3000}= 'http://a'", "U+3000"),
+        ("\u{A0}url = 'http://a'", "U+00A0"),
+        ("url = “http://a”", "U+201C"),
+    ] {
+        let error =
+            pitcher::Config::parse(&format!("[gateways.main]\n{line}"), "p.toml".as_ref()).unwrap_err();
+        assert!(["line 2", code].iter().all(|part| error.to_string().contains(part)), "{line}: {error}");
+    }
+}
+
+#[test]
 fn a_wrong_setting_is_named_with_its_line_and_its_fix() {
     let cases: &[(&str, &str, &[&str])] = &[
         (
