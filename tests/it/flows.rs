@@ -316,3 +316,20 @@ fn a_program_brings_its_own_broker_and_steps() {
     assert_eq!((summary.executions[0].1, world.waiting(), ends.get()), (BatchStatus::Failed, 1, 3));
     assert_has(&summary.error.unwrap().to_string(), &["wait: it took longer than its timeout"]);
 }
+
+#[test]
+fn a_process_runs_sixteen_steps_at_a_time() {
+    let (world, mode) = (World::new(Kind::Sqlite), "mode = 'detached'");
+    let url = world.gateway.url();
+    let steps: Vec<_> =
+        (0..20).map(|n| format!("{{ name = 's{n}', {mode}, http = {{ url = '{url}' }} }}")).collect();
+    flow_is(&world, &steps);
+    let gate = world.gateway.stall();
+    let mut run = world.spawn("run-job flow");
+    world.gateway.await_count(16);
+    sleep_ms(300);
+    assert_eq!(world.gateway.count(), 16);
+    gate.set(1);
+    run.exits(0);
+    assert_eq!(world.gateway.count(), 20);
+}

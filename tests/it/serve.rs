@@ -105,6 +105,26 @@ fn s3_a_fire_missed_while_down_runs_once_or_is_skipped() {
 }
 
 #[test]
+fn s3_a_job_of_steps_misses_a_fire_in_its_own_zone() {
+    for (misfire, runs) in [("once", 1), ("skip", 0)] {
+        let world = World::new(Kind::Sqlite);
+        let last = (Utc::now() - TimeDelta::hours(2)).with_nanosecond(0).unwrap();
+        let in_seoul = (last + TimeDelta::hours(9)).format("%-S %-M %-H * * *");
+        world.set("jobs.flow", "steps = [{ name = 'a', command = ['true'] }]\ntimezone = 'Asia/Seoul'");
+        world.set("jobs.flow", &format!("schedule = '{in_seoul}'\nmisfire = '{misfire}'"));
+        let mut first = world.serve();
+        first.await_log("fires next");
+        first.stop();
+        world.repository.run("UPDATE pitcher_schedule SET served_ms = served_ms - 400 * 86400000");
+        let mut daemon = world.serve();
+        daemon.await_log("missed the fire");
+        until("the missed fire has run", || world.executions() == vec!["COMPLETED"; runs]);
+        daemon.stop();
+        assert_eq!(fires(&world), vec![last; runs]);
+    }
+}
+
+#[test]
 fn a_second_signal_exits_at_once() {
     let world = World::new(Kind::Sqlite);
     world.gateway_is("timeout = '10m'");
