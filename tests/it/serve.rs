@@ -79,6 +79,17 @@ fn a_schedule_fires_by_the_clock_of_its_zone() {
     assert_eq!(fires(&world), [fire]);
 }
 
+/// A daemon that has noticed a fire which was missed while no node was master.
+fn serve_after_a_long_absence(world: &World) -> Process {
+    let mut first = world.serve();
+    first.await_log("fires next");
+    first.stop();
+    world.repository.run("UPDATE pitcher_schedule SET served_ms = served_ms - 400 * 86400000");
+    let second = world.serve();
+    second.await_log("missed the fire");
+    second
+}
+
 #[test]
 fn s3_a_fire_missed_while_down_runs_once_or_is_skipped() {
     for (misfire, runs) in [("once", 1), ("skip", 0)] {
@@ -89,12 +100,7 @@ fn s3_a_fire_missed_while_down_runs_once_or_is_skipped() {
             last.format("%-S %-M %-H * * *")
         ));
         world.insert(1..=1);
-        let mut first = world.serve();
-        first.await_log("fires next");
-        first.stop();
-        world.repository.run("UPDATE pitcher_schedule SET served_ms = served_ms - 400 * 86400000");
-        let mut second = world.serve();
-        second.await_log("missed the fire");
+        let mut second = serve_after_a_long_absence(&world);
         until("the missed fire has run", || world.waiting() == 1 - runs);
         second.stop();
         let mut third = world.serve();
@@ -112,12 +118,7 @@ fn s3_a_job_of_steps_misses_a_fire_in_its_own_zone() {
         let in_seoul = (last + TimeDelta::hours(9)).format("%-S %-M %-H * * *");
         world.set("jobs.flow", "steps = [{ name = 'a', command = ['true'] }]\ntimezone = 'Asia/Seoul'");
         world.set("jobs.flow", &format!("schedule = '{in_seoul}'\nmisfire = '{misfire}'"));
-        let mut first = world.serve();
-        first.await_log("fires next");
-        first.stop();
-        world.repository.run("UPDATE pitcher_schedule SET served_ms = served_ms - 400 * 86400000");
-        let mut daemon = world.serve();
-        daemon.await_log("missed the fire");
+        let mut daemon = serve_after_a_long_absence(&world);
         until("the missed fire has run", || world.executions() == vec!["COMPLETED"; runs]);
         daemon.stop();
         assert_eq!(fires(&world), vec![last; runs]);
