@@ -194,10 +194,13 @@ pub(super) enum Command {
     },
     /// Try the config against the real servers, and send nothing
     Check,
-    /// Print the script that makes a new repository, for `migrate = false`
+    /// Print the script that makes or upgrades a repository, for `migrate = false`
     Schema {
         /// The kind of database
         database: Flavour,
+        /// Upgrade a repository whose tables are of this version
+        #[arg(long, value_name = "VERSION")]
+        from: Option<usize>,
     },
     /// Print a shell's completions
     Completions {

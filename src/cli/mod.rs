@@ -83,8 +83,12 @@ fn execute(arguments: Arguments) -> Result<()> {
 
         Command::Init { source, table, gateway } => init::write(&arguments.config, &source, &table, &gateway),
         Command::Check => check::run(&console()?),
-        Command::Schema { database } => {
+        Command::Schema { database, from: None } => {
             say(&repository::ddl(database));
+            Ok(())
+        }
+        Command::Schema { database, from: Some(version) } => {
+            say(&repository::upgrade_ddl(database, version)?);
             Ok(())
         }
         Command::Completions { shell } => {

@@ -41,7 +41,7 @@ pub use parameters::{Parameter, Parameters};
 pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
 pub(crate) use result::time_of;
-pub(crate) use schema::{Flavour, ddl};
+pub(crate) use schema::{Flavour, ddl, upgrade_ddl};
 pub(crate) use search::{ResultFilter, StoredResult};
 pub(crate) use throughput::Throughput;
 pub(crate) use ticket::{Ticket, TicketState};

@@ -33,8 +33,8 @@ macro_rules! script {
 }
 
 /// In order. MySQL cannot roll DDL back, so each must be safe to run again.
-fn migrations(dialect: Dialect) -> [&'static str; 1] {
-    [script!(dialect, "0001_queue_and_results.sql")]
+fn migrations(dialect: Dialect) -> [&'static str; 2] {
+    [script!(dialect, "0001_queue_and_results.sql"), script!(dialect, "0002_brake_and_replay_limits.sql")]
 }
 
 /// MariaDB differs from MySQL in having sequences.
@@ -63,12 +63,28 @@ pub(crate) fn ddl(flavour: Flavour) -> String {
     format!("{spring_batch}\n{}\nINSERT INTO pitcher_schema VALUES ({}, '{id}');", own.join("\n"), own.len())
 }
 
+/// The script that brings a repository of `version` up to date.
+pub(crate) fn upgrade_ddl(flavour: Flavour, version: usize) -> Result<String> {
+    let own = migrations(spring_batch(flavour).0);
+    let latest = own.len();
+    if !(1..latest).contains(&version) {
+        return Err(Error::Usage(format!("--from takes a version from 1 to {}", latest - 1)));
+    }
+    Ok(format!("{}\nUPDATE pitcher_schema SET version = {latest};", own[version..].join("\n")))
+}
+
 pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<Schema> {
     let latest = migrations(connection.dialect()).len();
     let mut found = Found::read(connection)?;
     if found.version < latest {
         if !may_migrate {
-            return Err(Error::Usage("it lacks pitcher's tables, and `migrate` is false. Run the script that `pitcher schema` prints".to_owned()));
+            let (state, option) = match found.version {
+                0 => ("it lacks pitcher's tables".to_owned(), String::new()),
+                version => (format!("its tables are of version {version}"), format!(" --from {version}")),
+            };
+            return Err(Error::Usage(format!(
+                "{state}, and `migrate` is false. Run the script that `pitcher schema DATABASE{option}` prints"
+            )));
         }
         found = under_lock(connection, |connection| {
             migrate(connection)?;

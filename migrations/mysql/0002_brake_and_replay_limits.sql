@@ -1,0 +1,26 @@
+-- A row for each job and gateway whose latest messages all ended unsent. An accepted message removes it.
+CREATE TABLE IF NOT EXISTS pitcher_brake (
+  job_name VARCHAR(100) NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  unsent BIGINT NOT NULL,
+  unsafe_to_replay BIGINT NOT NULL,
+  since_ms BIGINT NOT NULL,
+  last_status VARCHAR(12) NOT NULL,
+  last_reason TEXT NOT NULL,
+  trial_cursor TEXT,
+  PRIMARY KEY (job_name, gateway)
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- The settings under which the queued rows of each job were read, as JSON.
+CREATE TABLE IF NOT EXISTS pitcher_source (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  settings TEXT NOT NULL
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
+-- A replay needs to know when a message expires, and whether the sending window leaves it alone (any_hour = 1).
+-- MySQL has no ADD COLUMN IF NOT EXISTS.
+SET @ddl = IF(EXISTS (SELECT 1 FROM information_schema.COLUMNS
+    WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = 'pitcher_result' AND COLUMN_NAME = 'expires_ms'),
+  'DO 0', 'ALTER TABLE pitcher_result ADD COLUMN expires_ms BIGINT, ADD COLUMN any_hour BIGINT');
+PREPARE ddl FROM @ddl;
+EXECUTE ddl;

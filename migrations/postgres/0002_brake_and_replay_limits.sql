@@ -1,0 +1,22 @@
+-- A row for each job and gateway whose latest messages all ended unsent. An accepted message removes it.
+CREATE TABLE IF NOT EXISTS pitcher_brake (
+  job_name VARCHAR(100) NOT NULL,
+  gateway VARCHAR(100) NOT NULL,
+  unsent BIGINT NOT NULL,
+  unsafe_to_replay BIGINT NOT NULL,
+  since_ms BIGINT NOT NULL,
+  last_status VARCHAR(12) NOT NULL,
+  last_reason TEXT NOT NULL,
+  trial_cursor TEXT,
+  PRIMARY KEY (job_name, gateway)
+);
+
+-- The settings under which the queued rows of each job were read, as JSON.
+CREATE TABLE IF NOT EXISTS pitcher_source (
+  job_name VARCHAR(100) NOT NULL PRIMARY KEY,
+  settings TEXT NOT NULL
+);
+
+-- A replay needs to know when a message expires, and whether the sending window leaves it alone (any_hour = 1).
+ALTER TABLE pitcher_result ADD COLUMN expires_ms BIGINT;
+ALTER TABLE pitcher_result ADD COLUMN any_hour BIGINT;
