@@ -42,6 +42,7 @@ mod db;
 mod template;
 
 mod backoff;
+mod charset;
 mod error;
 mod message;
 mod metrics;

@@ -41,6 +41,10 @@ impl Checklist {
                 ),
             );
         }
+        match console.source_warnings(name) {
+            Ok(warnings) => warnings.iter().for_each(|warning| line("warn", name, warning)),
+            Err(error) => self.tick(name, Err(error), |()| String::new())?,
+        }
         self.tick(name, console.backlog(name), |backlog| match backlog {
             (0, _) => "no row waits, so none tries the templates".to_owned(),
             (rows, Some(oldest)) => format!("{rows} row(s) wait, the oldest for {}", age(*oldest)),

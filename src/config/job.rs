@@ -9,8 +9,7 @@ use serde::Deserialize;
 
 use super::schedule::Zone;
 use super::window::Window;
-use super::{GatewaySettings, Hook, Place, Schedule, values};
-use crate::db::DatabaseUrl;
+use super::{GatewaySettings, Hook, Place, Schedule, SourceSettings, values};
 use crate::error::{Result, suggest};
 use crate::privacy::Redaction;
 use crate::template::{Document, Field, Template};
@@ -92,44 +91,6 @@ pub(crate) enum Misfire {
     Skip,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SourceSettings {
-    pub url: DatabaseUrl,
-    pub table: String,
-    #[serde(default, deserialize_with = "values::names")]
-    pub key: Vec<String>,
-    #[serde(default, deserialize_with = "values::names")]
-    pub columns: Vec<String>,
-    #[serde(rename = "where")]
-    pub filter: Option<String>,
-    pub send_at: Option<String>,
-    pub expires_at: Option<String>,
-    pub created_at: Option<String>,
-    pub urgent: Option<String>,
-    pub mark: Option<Document>,
-    pub select: Option<String>,
-    pub recipients: Option<String>,
-    #[serde(default, deserialize_with = "values::names")]
-    pub on_result: Vec<String>,
-    pub encoding: Option<Encoding>,
-    pub timezone: Option<Zone>,
-}
-
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Encoding(pub &'static encoding_rs::Encoding);
-
-impl TryFrom<String> for Encoding {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        let label = name.to_ascii_lowercase().replace("cp949", "windows-949").replace("euckr", "euc-kr");
-        let encoding = encoding_rs::Encoding::for_label(label.as_bytes());
-        encoding.map(Self).ok_or_else(|| format!("`{name}` is not an encoding. Use a name such as \"cp949\""))
-    }
-}
-
 /// What messages are sent one at a time, in key order.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(untagged, expecting = "expected a column's name, or true for the whole table")]
@@ -174,11 +135,7 @@ impl JobSettings {
         }
         values::require_table(self.body.as_ref(), &place.child("body"))?;
         if let Some(source) = &mut self.source {
-            values::require_table(source.mark.as_ref(), &place.child("source").child("mark"))?;
-            if source.select.is_some() {
-                place.child("source").refuse("columns", "`select` names the columns")?;
-            }
-            source.url.anchor(folder);
+            source.settle(&place.child("source"), folder)?;
         }
         self.ordered.take_if(|ordered| matches!(ordered, Ordered::Table(false)));
         (self.name, self.place) = (name.to_owned(), place);

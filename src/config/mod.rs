@@ -4,9 +4,11 @@ mod expand;
 mod flow;
 mod gateway;
 mod job;
+mod overlap;
 mod place;
 mod schedule;
 mod sections;
+mod source;
 mod values;
 mod window;
 
@@ -19,10 +21,11 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 pub use flow::Mode;
 pub(crate) use flow::{FlowSettings, Hook, HttpCall, Restart, StepSettings};
 pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
-pub(crate) use job::{JobSettings, Misfire, Ordered, Queue, SourceSettings};
+pub(crate) use job::{JobSettings, Misfire, Ordered, Queue};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
 pub(crate) use sections::{BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings};
+pub(crate) use source::SourceSettings;
 
 use crate::error::{Error, Result, suggest};
 
@@ -100,7 +103,7 @@ impl Config {
             job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
         }
         config.server.iter().try_for_each(|server| server.check(&place.child("server")))?;
-        config.refuse_twin_jobs()?;
+        overlap::resolve(&mut config.jobs)?;
         config.folder = folder.to_owned();
         for (name, mut flow) in flows {
             flow.settle(&name, place.child("jobs").child(&name), folder)?;
@@ -156,21 +159,6 @@ impl Config {
             path.push(name);
             self.check_sub_jobs(path)?;
             path.pop();
-        }
-        Ok(())
-    }
-
-    fn refuse_twin_jobs(&self) -> Result<()> {
-        let mut readers = std::collections::HashMap::new();
-        for job in self.jobs.values() {
-            let Some(source) = &job.source else { continue };
-            let rows = (source.url.to_string(), &source.table, &source.filter, &source.select);
-            if let Some(first) = readers.insert(rows, &job.name) {
-                return Err(job.place.child("source").error(format!(
-                    "job `{first}` reads the same rows, so each would be sent twice. \
-                     Give each job its own `where`"
-                )));
-            }
         }
         Ok(())
     }

@@ -233,6 +233,7 @@ impl Pitcher {
             bytes: 1,
             urgent: None,
             outside_window: false,
+            from_end: false,
             is_held: &|_| false,
         };
         Ok(last.is_none() || relay.source.read(&scan)?.rows.is_empty())

@@ -5,6 +5,7 @@
 
 mod alarm;
 mod audit;
+mod brake;
 mod context;
 mod execution;
 mod history;
@@ -23,6 +24,7 @@ mod result;
 mod schedule;
 mod schema;
 mod search;
+mod source;
 mod throughput;
 mod ticket;
 mod watch;

@@ -25,6 +25,8 @@ pub struct Scan<'a> {
     pub urgent: Option<bool>,
     /// Leave out the rows that the job's sending window applies to.
     pub outside_window: bool,
+    /// Give the last rows of the stretch, and not the first. A source may ignore this.
+    pub from_end: bool,
     /// Whether the row with this key is in the queue already, and must be left out.
     pub is_held: &'a dyn Fn(&Key) -> bool,
 }
@@ -73,6 +75,11 @@ pub trait Source: Send + Sync {
     /// How long the oldest of them has waited, if the rows tell.
     fn oldest_wait(&self) -> Result<Option<Duration>> {
         Ok(None)
+    }
+
+    /// What a person should act on, although rows can still be sent. `check`, `status` and the log show each.
+    fn warnings(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     /// For each message, whether its row is still waiting as it was read.

@@ -54,7 +54,16 @@ impl Scanner {
             let fitting = self.row_size.map_or(FIRST_PAGE, |row_size| bytes / row_size + 1);
             // Doubling gets past a long run of rows that are not for now in few statements.
             let rows = wanted.min(fitting).max(passed_over.min(10_000));
-            let scan = Scan { after: after.as_ref(), through, rows, bytes, urgent, outside_window, is_held };
+            let scan = Scan {
+                after: after.as_ref(),
+                through,
+                rows,
+                bytes,
+                urgent,
+                outside_window,
+                from_end: false,
+                is_held,
+            };
             let mut page = relay.source.read(&scan)?;
             if page.stranded.is_some() && page.stranded != self.stranded {
                 log::error!("{}: {}", relay.settings.name, page.stranded.as_deref().unwrap_or_default());

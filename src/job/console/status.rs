@@ -50,6 +50,8 @@ pub(crate) enum Trouble {
     Late(Duration),
     Unreachable(String),
     Failed(String),
+    /// Rows still go out, but something in the source needs a person.
+    Warning(String),
 }
 
 impl fmt::Display for Trouble {
@@ -62,6 +64,7 @@ impl fmt::Display for Trouble {
             Self::Stuck(age) => write!(out, "{}, and is stuck", waited(*age)),
             Self::Late(age) => write!(out, "{} behind others", waited(*age)),
             Self::Unreachable(cause) => write!(out, "{}", secret::mask(cause)),
+            Self::Warning(text) => write!(out, "{text}"),
             Self::Failed(cause) => write!(out, "it failed: {cause}"),
         }
     }
@@ -76,9 +79,9 @@ impl Serialize for Trouble {
 impl JobStatus {
     /// The troubles that show a relay that cannot get on, although nobody asked it to stop.
     pub fn faults(&self) -> impl Iterator<Item = &Trouble> {
-        self.troubles
-            .iter()
-            .filter(|trouble| !matches!(trouble, Trouble::Paused | Trouble::Late(_) | Trouble::Failed(_)))
+        self.troubles.iter().filter(|trouble| {
+            !matches!(trouble, Trouble::Paused | Trouble::Late(_) | Trouble::Failed(_) | Trouble::Warning(_))
+        })
     }
 }
 
@@ -138,6 +141,11 @@ impl Console {
         self.with_relay(job, |relay| Ok((relay.source.count()?, relay.source.oldest_wait()?)))
     }
 
+    /// What a person should mend in a relay's source before it does harm.
+    pub fn source_warnings(&self, job: &str) -> Result<Vec<String>> {
+        self.with_relay(job, |relay| relay.source.warnings())
+    }
+
     fn judge_relay(
         &self,
         status: &mut JobStatus,
@@ -183,6 +191,13 @@ impl Console {
             .into_iter()
             .flatten(),
         );
+        // A source that is away is among the troubles already.
+        if status.backlog.is_some() {
+            match self.source_warnings(&status.job) {
+                Ok(warnings) => status.troubles.extend(warnings.into_iter().map(Trouble::Warning)),
+                Err(error) => status.troubles.push(Trouble::Unreachable(error.to_string())),
+            }
+        }
     }
 }
 

@@ -137,7 +137,8 @@ impl Table {
                 self.shape.compare(query.push(" AND "), operator, key);
             }
         }
-        query.push(" ORDER BY ").push(&self.shape.order("")).push(" LIMIT ").bind(scan.rows);
+        let direction = if scan.from_end { " DESC" } else { "" };
+        query.push(" ORDER BY ").push(&self.shape.order(direction)).push(" LIMIT ").bind(scan.rows);
         let query = if scan.after.is_some() { query.replanned() } else { query };
 
         let (mut page, mut seen, mut bytes) = (Page::default(), 0, 0);
@@ -167,6 +168,10 @@ impl Table {
         }
         if !self.shape.has_exact_key() {
             self.drop_unfindable(connection, &query, &mut page)?;
+        }
+        if scan.from_end {
+            page.rows.reverse();
+            page.more_after = None;
         }
         if scan.after.is_none()
             && scan.urgent != Some(true)

@@ -1,0 +1,13 @@
+//! Character sets by the names that people and servers give them.
+
+use encoding_rs::Encoding;
+
+/// The web's list of names lacks those that Java, Windows and MySQL use for Korean.
+pub(crate) fn named(name: &str) -> Option<&'static Encoding> {
+    match name.trim().to_ascii_lowercase().as_str() {
+        "cp949" | "ms949" | "ms_949" | "x-windows-949" | "uhc" | "euckr" | "euc_kr" => {
+            Some(encoding_rs::EUC_KR)
+        }
+        label => Encoding::for_label(label.as_bytes()),
+    }
+}

@@ -1,0 +1,1 @@
+//! `pitcher_source`

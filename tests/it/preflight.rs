@@ -1,0 +1,1 @@
+//! `check` and start-up try what a run will do with its databases.

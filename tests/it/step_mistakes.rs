@@ -1,0 +1,1 @@
+//! Mistakes in a job of steps are found before it runs.

@@ -1,0 +1,1 @@
+//! Tables that are shared, inherited or without transactions.

@@ -1,0 +1,1 @@
+//! A value means the same in every column type and database.
