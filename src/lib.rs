@@ -46,6 +46,7 @@ mod charset;
 mod error;
 mod message;
 mod metrics;
+mod phone;
 mod secret;
 mod stop;
 mod system;

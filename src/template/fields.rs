@@ -9,27 +9,37 @@ use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
+use super::{filters, values};
 use crate::message::Message;
+use crate::phone::Region;
 
 /// The names that some templates use. Only those columns are ever decoded.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Variables(Vec<String>);
+pub(crate) struct Variables {
+    names: Vec<String>,
+    region: Region,
+}
 
 impl<'a> FromIterator<&'a String> for Variables {
     fn from_iter<I: IntoIterator<Item = &'a String>>(names: I) -> Self {
         let mut names: Vec<String> = names.into_iter().cloned().collect();
         names.sort();
         names.dedup();
-        Self(names)
+        Self { names, region: Region::default() }
     }
 }
 
 impl Variables {
-    /// Names that every message has. A column of the same name wins.
-    pub const BUILT_IN: [&str; 2] = ["message_id", "row"];
+    /// Names that every message has. `pitcher` holds the other two, for a table with columns of those names.
+    pub const BUILT_IN: [&str; 3] = ["message_id", "row", "pitcher"];
+
+    /// Has the phone filters read numbers as `region` does.
+    pub fn in_region(self, region: Region) -> Self {
+        Self { region, ..self }
+    }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.names.is_empty()
     }
 
     pub fn of<'a>(&'a self, message: &'a Message) -> Fields<'a> {
@@ -38,9 +48,9 @@ impl Variables {
 
     /// `payload` is a JSON object.
     pub fn over<'a>(&'a self, payload: &'a str, id: Uuid) -> Fields<'a> {
-        let mut columns = vec![None; self.0.len()];
-        pick(payload, &self.0, &mut columns);
-        Fields { names: &self.0, columns, payload, id, context: OnceCell::new() }
+        let mut columns = vec![None; self.names.len()];
+        pick(payload, &self.names, &mut columns);
+        Fields { names: &self.names, region: self.region, columns, payload, id, context: OnceCell::new() }
     }
 }
 
@@ -51,13 +61,13 @@ pub(crate) struct Field(Variables);
 
 impl From<String> for Field {
     fn from(name: String) -> Self {
-        Self(Variables(vec![name]))
+        Self([&name].into_iter().collect())
     }
 }
 
 impl Field {
     pub fn name(&self) -> &str {
-        &self.0.0[0]
+        &self.0.names[0]
     }
 
     pub fn text(&self, payload: &str) -> Option<String> {
@@ -67,6 +77,7 @@ impl Field {
 
 pub(crate) struct Fields<'a> {
     names: &'a [String],
+    region: Region,
     columns: Vec<Option<&'a RawValue>>,
     payload: &'a str,
     id: Uuid,
@@ -84,11 +95,21 @@ impl<'a> Fields<'a> {
     pub fn json(&self, name: &str) -> Option<Cow<'_, str>> {
         let position = self.names.iter().position(|known| known == name)?;
         match (self.columns[position], name) {
+            (None, "pitcher") => Some(self.own_names("}").into()),
+            // A `mark` adds names of its own to this object.
+            (Some(more), "pitcher") if more.get().starts_with("{\"") => {
+                Some(self.own_names(&format!(",{}", &more.get()[1..])).into())
+            }
             (Some(column), _) => Some(column.get().into()),
             (None, "row") => Some(Cow::Borrowed(self.payload)),
             (None, "message_id") => Some(format!("\"{}\"", self.id).into()),
             (None, _) => None,
         }
+    }
+
+    /// The object `pitcher`. `end` closes it.
+    fn own_names(&self, end: &str) -> String {
+        format!(r#"{{"message_id":"{}","row":{}{end}"#, self.id, self.payload)
     }
 
     /// The variable as text. NULL is empty, and a JSON column is its JSON.
@@ -105,9 +126,17 @@ impl<'a> Fields<'a> {
 
     pub(super) fn context(&self) -> &Value {
         self.context.get_or_init(|| {
-            Value::from_pairs(self.names.iter().filter_map(|name| {
-                Some((name.as_str(), serde_json::from_str::<Value>(&self.json(name)?).ok()?))
-            }))
+            let variables = self.names.iter().filter_map(|name| {
+                let json = self.json(name)?;
+                let value: Value = serde_json::from_str(&json).ok()?;
+                let value = if json.contains("null") {
+                    values::with_nulls_as(&value, &values::null())
+                } else {
+                    value
+                };
+                Some((name.as_str(), value))
+            });
+            Value::from_pairs(variables.chain([(filters::REGION, self.region.code().into())]))
         })
     }
 }

@@ -1,14 +1,23 @@
 //! Filters for what every Korean sender writes.
 
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use unicode_normalization::UnicodeNormalization;
+
+use super::values::text_of;
+use crate::phone::{Phone, Region};
 
 /// The longest SMS, in EUC-KR bytes.
 const SMS_BYTES: usize = 90;
+/// The variable that tells the phone filters the job's region. No template can spell it.
+pub(super) const REGION: &str = "phone region";
 
 pub(super) fn add_to(environment: &mut Environment<'static>) {
-    environment.add_filter("national", |number: Value| phone(&number).map(|phone| phone.national));
-    environment.add_filter("e164", |number: Value| phone(&number).map(|phone| phone.e164));
+    environment.add_filter("national", |state: &State, number: Value| {
+        phone(state, &number).map(|(phone, region)| phone.national(region))
+    });
+    environment.add_filter("e164", |state: &State, number: Value| {
+        phone(state, &number).map(|(phone, _)| phone.e164())
+    });
     environment.add_filter("nfc", |text: Value| composed(&text));
     environment.add_filter("euckr_bytes", |text: Value| euckr_bytes(&text));
     environment
@@ -21,46 +30,16 @@ fn wrong(cause: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause)
 }
 
-fn text_of(value: &Value) -> String {
-    if value.is_none() { String::new() } else { value.to_string() }
-}
-
-struct Phone {
-    national: String,
-    e164: String,
-}
-
-/// A number with no `+` is Korean. One of another country stays in E.164 form.
-pub(crate) fn e164(text: &str) -> Option<String> {
-    phone(&text.into()).ok().map(|phone| phone.e164)
-}
-
-fn phone(value: &Value) -> Result<Phone, Error> {
-    let text = text_of(value);
-    let text = if text.is_ascii() { text } else { text.nfkc().collect() };
-    // A number that went through a spreadsheet or a float column.
-    let text = text.trim().strip_suffix(".0").unwrap_or(text.trim());
-    let digits: String = text.chars().filter(char::is_ascii_digit).collect();
-    let is_mobile = |rest: &str| {
-        (9..=10).contains(&rest.len()) && ["10", "11", "12", "16", "17", "18", "19"].contains(&&rest[..2])
-    };
-    let is_service = |rest: &str| rest.len() == 8 && rest.starts_with('1');
-    let is_korean =
-        |rest: &&str| is_service(rest) || (8..=11).contains(&rest.len()) && !rest.starts_with('0');
-    let international = text.trim_start_matches('(').starts_with('+');
-    let rest = match (digits.strip_prefix("82"), digits.strip_prefix('0')) {
-        _ if text.chars().any(char::is_alphabetic) => None,
-        (Some(rest), _) if international || rest.len() > 8 => Some(rest.strip_prefix('0').unwrap_or(rest)),
-        _ if international && (8..=15).contains(&digits.len()) => {
-            return Ok(Phone { national: format!("+{digits}"), e164: format!("+{digits}") });
-        }
-        (_, Some(rest)) => Some(rest),
-        // An integer column has lost the leading zero.
-        _ => Some(digits.as_str()).filter(|rest| is_mobile(rest) || is_service(rest)),
-    };
-    let rest = rest.filter(is_korean).ok_or_else(|| wrong("not a phone number".to_owned()))?;
-    let national = if is_service(rest) { rest.to_owned() } else { format!("0{rest}") };
-    Ok(Phone { national, e164: format!("+82{rest}") })
+fn phone(state: &State, value: &Value) -> Result<(Phone, Region), Error> {
+    let region =
+        state.lookup(REGION).and_then(|code| Region::try_from(code.to_string()).ok()).unwrap_or_default();
+    match Phone::parse(&text_of(value), region) {
+        Some(phone) => Ok((phone, region)),
+        None => Err(wrong(format!(
+            "not a phone number of the region {}, nor one with + and its country",
+            region.code()
+        ))),
+    }
 }
 
 /// macOS writes Hangul decomposed, which EUC-KR cannot encode.
@@ -116,38 +95,6 @@ mod tests {
 
     fn eval(expression: &str) -> Option<String> {
         ENVIRONMENT.render_str(&format!("{{{{ {expression} }}}}"), ()).ok()
-    }
-
-    #[test]
-    fn every_spelling_of_a_number_gives_the_same() {
-        let spellings = [
-            "'010-1234-5678'",
-            "'010 1234 5678'",
-            "'010.1234.5678'",
-            "'+82 10-1234-5678'",
-            "'+82 010 1234 5678'",
-            "'+82 (0)10 1234 5678'",
-            "'821012345678'",
-            "1012345678",
-            "1012345678.0",
-            "'01012345678   '",
-            "'０１０－１２３４－５６７８'",
-            "'(+82) 10 1234 5678'",
-        ];
-        for spelling in spellings {
-            assert_eq!(eval(&format!("{spelling} | national")).as_deref(), Some("01012345678"), "{spelling}");
-            assert_eq!(eval(&format!("{spelling} | e164")).as_deref(), Some("+821012345678"), "{spelling}");
-        }
-        for (given, national) in
-            [("1544-1234", "15441234"), ("02-123-4567", "021234567"), ("+1 415 555 0100", "+14155550100")]
-        {
-            assert_eq!(eval(&format!("'{given}' | national")).as_deref(), Some(national));
-        }
-        for wrong in
-            ["''", "none", "'010-1234'", "'1.01235E+09'", "'4155550100'", "'010-1234-5678, 010-1111-2222'"]
-        {
-            assert_eq!(eval(&format!("{wrong} | national")), None, "{wrong}");
-        }
     }
 
     #[test]

@@ -3,33 +3,36 @@
 mod document;
 mod fields;
 mod filters;
+mod rule;
+mod values;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use minijinja::machinery::{Instruction, get_compiled_template};
-use minijinja::{Environment, ErrorKind, Expression, UndefinedBehavior, Value};
+use minijinja::machinery::{self, CompiledTemplate, Instruction, TemplateConfig, get_compiled_template};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior};
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 pub(crate) use document::Document;
 pub(crate) use fields::{Field, Fields, Variables};
-pub(crate) use filters::e164;
+pub(crate) use rule::{Missing, Rule};
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     // Debug errors would quote the row.
     environment.set_debug(false);
-    let syntax = minijinja::syntax::SyntaxConfig::builder().keep_trailing_newline(true).build();
-    environment.set_syntax(syntax.expect("the default delimiters"));
+    environment.set_syntax(syntax());
     filters::add_to(&mut environment);
-    // A NULL column must not reach a customer as the word "none".
-    environment.set_formatter(|out, state, value| match value.is_none() {
-        true => Ok(()),
-        false => minijinja::escape_formatter(out, state, value),
-    });
+    values::add_to(&mut environment);
     environment
 });
+
+fn syntax() -> SyntaxConfig {
+    SyntaxConfig::builder().keep_trailing_newline(true).build().expect("the default delimiters")
+}
 
 fn describe(error: &minijinja::Error) -> String {
     match error.detail() {
@@ -91,7 +94,7 @@ enum Form {
     Constant,
     /// Just `{{ name }}`, by far the most common, which needs no interpreter.
     Variable(String),
-    General(Arc<Environment<'static>>),
+    General(Arc<CompiledTemplate<'static>>),
 }
 
 impl TryFrom<String> for Template {
@@ -101,17 +104,16 @@ impl TryFrom<String> for Template {
         if !["{{", "{%"].iter().any(|opening| source.contains(opening)) {
             return Ok(Self { source, form: Form::Constant, variables: BTreeSet::new() });
         }
-        let mut environment = ENVIRONMENT.clone();
         let invalid = |error| format!("not a valid template: {}", describe(&error));
-        environment.add_template_owned("", source.clone()).map_err(invalid)?;
-        let compiled = environment.get_template("").map_err(invalid)?;
+        let compiled = ENVIRONMENT.template_from_str(&source).map_err(invalid)?;
         refuse_unknown_calls(&compiled)?;
         let variables = variables_of(&compiled);
         let inside = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
         let form = match inside.map(str::trim).filter(|name| variables.contains(*name)) {
             Some(name) => Form::Variable(name.to_owned()),
-            None => Form::General(Arc::new(environment)),
+            None => Form::General(Arc::new(compile(&source).map_err(invalid)?)),
         };
+        drop(compiled);
         Ok(Self { source, form, variables })
     }
 }
@@ -135,7 +137,7 @@ impl Template {
         match &self.form {
             Form::Constant => true,
             Form::Variable(name) => paths.contains(&name.as_str()),
-            Form::General(environment) => environment.get_template("").is_ok_and(|template| {
+            Form::General(_) => ENVIRONMENT.template_from_str(&self.source).is_ok_and(|template| {
                 !instructions(&template).any(|instruction| matches!(instruction, Instruction::Slice))
                     && template.undeclared_variables(true).iter().all(|path| paths.contains(&path.as_str()))
             }),
@@ -146,47 +148,90 @@ impl Template {
         match &self.form {
             Form::Constant => Ok(self.source.clone()),
             Form::Variable(name) => fields.text(name),
-            Form::General(environment) => environment
-                .get_template("")
-                .and_then(|template| template.render(fields.context()))
-                .map_err(|error| describe(&error)),
+            Form::General(compiled) => {
+                let (mut text, context) = (String::new(), fields.context().clone());
+                let out = &mut machinery::make_string_output(&mut text);
+                machinery::eval(
+                    &ENVIRONMENT,
+                    &compiled.instructions,
+                    context,
+                    &compiled.blocks,
+                    out,
+                    AutoEscape::None,
+                )
+                .map_err(|error| describe(&error))?;
+                Ok(text)
+            }
         }
     }
 }
 
-/// A yes-or-no expression.
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Rule {
-    expression: Arc<Expression<'static, 'static>>,
-    variables: BTreeSet<String>,
+/// Compiles `source` with the meaning of values that [`values`] describes.
+fn compile(source: &str) -> Result<CompiledTemplate<'static>, minijinja::Error> {
+    // The instructions borrow their source. Each different text is kept once, for the life of the process.
+    static SOURCES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+    let mut sources = SOURCES.lock();
+    let source = sources.get(source).copied().unwrap_or_else(|| source.to_owned().leak());
+    sources.insert(source);
+    let config =
+        TemplateConfig { syntax_config: syntax(), default_auto_escape: Arc::new(|_| AutoEscape::None) };
+    let mut compiled = CompiledTemplate::new("", source, &config)?;
+    for place in 0.. {
+        let Some(instruction) = compiled.instructions.get_mut(place) else { break };
+        values::adapt(instruction);
+    }
+    Ok(compiled)
 }
 
-impl TryFrom<String> for Rule {
-    type Error = String;
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    fn try_from(source: String) -> Result<Self, String> {
-        let invalid = |error| {
-            let example = "A rule looks like \"body.code == '0000'\", with no braces";
-            format!("not a valid rule: {}. {example}", describe(&error))
-        };
-        let as_template = format!("{{{{ {source} }}}}");
-        let expression = ENVIRONMENT.compile_expression_owned(source).map_err(invalid)?;
-        let template = ENVIRONMENT.template_from_str(&as_template).map_err(invalid)?;
-        refuse_unknown_calls(&template)?;
-        let variables = variables_of(&template);
-        Ok(Self { expression: Arc::new(expression), variables })
+    #[test]
+    fn null_is_empty_and_a_boolean_is_lower_case_wherever_they_stand() {
+        let row = r#"{"name":null,"blank":"","flag":true,"n":7,"vars":{"a":null,"b":[false]}}"#;
+        for (source, expected) in [
+            ("Hi {{ name | trim }}{{ name | upper }}{{ name[:3] }}{{ name | replace('N', 'x') }}", "Hi "),
+            (
+                "{{ 'Hi ' ~ name }}|{{ name + '!' }}|{{ [name, 'a'] | join('-') }}|{{ name | string }}",
+                "Hi |!|-a|",
+            ),
+            (
+                "{{ name | default('you') }} {{ name | trim | d('you') }} [{{ blank | default('you') }}]",
+                "you you []",
+            ),
+            (
+                "{{ name is none }} {{ name == none }} {{ name == '' }} {{ blank is none }}",
+                "true true true false",
+            ),
+            (
+                "{{ name | length }} {{ name | int }} {{ name > 3 }} {{ n > 3 }} {{ 'x' in name }}",
+                "0 0 false true false",
+            ),
+            ("{{ vars.a | trim }}{{ row.name | title }}{{ 'x' ~ ('y' if name) }}", "x"),
+            ("{{ flag }} {{ 'is ' ~ flag }} {{ vars }}", r#"true is true {"a":null,"b":[false]}"#),
+            (
+                "{{ (name if flag else 1) | tojson }} {{ blank | tojson }} {{ none | tojson }}",
+                r#"null "" null"#,
+            ),
+        ] {
+            let template = Template::try_from(source.to_owned()).unwrap();
+            let variables: Variables = template.variables().iter().collect();
+            assert_eq!(template.render(&variables.over(row, uuid::Uuid::nil())).as_deref(), Ok(expected));
+        }
     }
-}
 
-impl Rule {
-    pub fn variables(&self) -> &BTreeSet<String> {
-        &self.variables
-    }
-
-    /// `None` if the rule cannot read `context`.
-    pub fn holds(&self, context: &Value) -> Option<bool> {
-        let value = self.expression.eval(context).ok()?;
-        (!value.is_undefined()).then(|| value.is_true())
+    #[test]
+    fn a_misspelt_field_is_an_error_and_not_empty() {
+        for source in
+            ["{{ vars.nmae }}", "{{ 'a' ~ vars.nmae }}", "{{ vars.nmae > 1 }}", "{{ vars.nmae | string }}"]
+        {
+            let template = Template::try_from(source.to_owned()).unwrap();
+            let variables: Variables = template.variables().iter().collect();
+            assert!(
+                template.render(&variables.over(r#"{"vars":{}}"#, uuid::Uuid::nil())).is_err(),
+                "{source}"
+            );
+        }
     }
 }

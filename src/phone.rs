@@ -1,0 +1,155 @@
+//! Phone numbers, read the same way in templates, in searches and for masking.
+
+use phonenumber::country::Id;
+use phonenumber::metadata::DATABASE;
+use phonenumber::{Mode, PhoneNumber, Type};
+use serde::Deserialize;
+use unicode_normalization::UnicodeNormalization;
+
+/// The country that a number without `+` belongs to.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Region(Id);
+
+impl Default for Region {
+    fn default() -> Self {
+        Self(Id::KR)
+    }
+}
+
+impl TryFrom<String> for Region {
+    type Error = String;
+
+    fn try_from(code: String) -> Result<Self, String> {
+        let unknown =
+            |_| format!("`{code}` is not a region. Use a country's two letters, such as \"KR\" or \"GB\"");
+        code.trim().to_ascii_uppercase().parse().map(Self).map_err(unknown)
+    }
+}
+
+impl Region {
+    pub fn code(&self) -> &str {
+        self.0.as_ref()
+    }
+}
+
+pub(crate) struct Phone(PhoneNumber);
+
+impl Phone {
+    /// `None` unless `text` is a number that its country's plan has.
+    pub fn parse(text: &str, region: Region) -> Option<Self> {
+        Self::parse_unchecked(text, region).filter(|phone| phone.0.is_valid())
+    }
+
+    /// As [`Self::parse`], but the number need not be in its country's plan.
+    pub fn parse_unchecked(text: &str, region: Region) -> Option<Self> {
+        let text: String = if text.is_ascii() { text.to_owned() } else { text.nfkc().collect() };
+        // A spreadsheet or a float column adds `.0`.
+        let text = text.trim().strip_suffix(".0").unwrap_or(text.trim());
+        // The library would read letters as the digits that they share a key with.
+        if text.chars().any(char::is_alphabetic) {
+            return None;
+        }
+        if text.contains('+') {
+            return Self::parse_international(text);
+        }
+        let phone = Self(phonenumber::parse(Some(region.0), text).ok()?);
+        (!phone.is_doubtful_without_zero(text)).then_some(phone)
+    }
+
+    /// The library strips a trunk prefix even where it is the first digit of the number itself, as in
+    /// +7 812. Hong Kong has no such prefix, so reading the number from there takes it as it is written.
+    fn parse_international(text: &str) -> Option<Self> {
+        let as_written = phonenumber::parse(Some(Id::HK), text).ok().filter(PhoneNumber::is_valid);
+        as_written.or_else(|| phonenumber::parse(None, text).ok()).map(Self)
+    }
+
+    /// An integer column loses the leading zero of a mobile number. Any other number that lacks its zero is
+    /// more likely to be another country's.
+    fn is_doubtful_without_zero(&self, text: &str) -> bool {
+        digits(text) == self.significant_digits()
+            && self.0.number_type(&DATABASE) != Type::Mobile
+            && self.national_digits().starts_with('0')
+    }
+
+    /// As in `+821012345678`.
+    pub fn e164(&self) -> String {
+        self.0.format().mode(Mode::E164).to_string()
+    }
+
+    /// As it is dialled in `region`: `01012345678`, or the E.164 form for a number of another country.
+    pub fn national(&self, region: Region) -> String {
+        let home = DATABASE.by_id(region.code()).map(|country| country.country_code());
+        if home == Some(self.0.code().value()) { self.national_digits() } else { self.e164() }
+    }
+
+    /// The digits that every spelling ends with: those after the country's code and the trunk prefix.
+    pub fn significant_digits(&self) -> String {
+        self.0.national().to_string()
+    }
+
+    fn national_digits(&self) -> String {
+        digits(&self.0.format().mode(Mode::National).to_string())
+    }
+}
+
+fn digits(text: &str) -> String {
+    text.chars().filter(char::is_ascii_digit).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn region(code: &str) -> Region {
+        Region::try_from(code.to_owned()).unwrap()
+    }
+
+    #[test]
+    fn every_spelling_of_a_number_gives_the_same() {
+        for spelling in [
+            "010-1234-5678",
+            "010 1234 5678",
+            "010.1234.5678",
+            "+82 10-1234-5678",
+            "+82 010 1234 5678",
+            "+82 (0)10 1234 5678",
+            "821012345678",
+            "1012345678",
+            "1012345678.0",
+            "01012345678   ",
+            "０１０－１２３４－５６７８",
+            "(+82) 10 1234 5678",
+        ] {
+            let phone = Phone::parse(spelling, Region::default()).expect(spelling);
+            assert_eq!([phone.national(Region::default()), phone.e164()], ["01012345678", "+821012345678"]);
+        }
+    }
+
+    #[test]
+    fn a_number_is_right_or_refused_in_any_region() {
+        for (home, given, national, e164) in [
+            ("KR", "1544-1234", "15441234", "+8215441234"),
+            ("KR", "02-123-4567", "021234567", "+8221234567"),
+            ("KR", "+1 415 555 0100", "+14155550100", "+14155550100"),
+            ("KR", "+44 (0)7400 900123", "+447400900123", "+447400900123"),
+            ("KR", "+7 812 123 4567", "+78121234567", "+78121234567"),
+            ("KR", "+39 06 6988 4857", "+390669884857", "+390669884857"),
+            ("GB", "07400 900123", "07400900123", "+447400900123"),
+            ("US", "(415) 555-0100", "4155550100", "+14155550100"),
+        ] {
+            let phone = Phone::parse(given, region(home)).expect(given);
+            assert_eq!([phone.national(region(home)), phone.e164()], [national, e164]);
+        }
+        for wrong in [
+            "",
+            "010-1234",
+            "1.01235E+09",
+            "4155550100",
+            "010-1234-5678, 010-1111-2222",
+            "+44 (0)7700 900123",
+        ] {
+            assert!(Phone::parse(wrong, Region::default()).is_none(), "{wrong}");
+        }
+    }
+}
