@@ -11,8 +11,17 @@ static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// Has [`mask`] hide `secret` from now on.
 pub(crate) fn register(secret: &str) {
+    if secret.len() >= SHORTEST {
+        add(secret);
+        // A server may echo it as it stands in a URL, or in JSON that escapes slashes.
+        add(&String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes())));
+        add(&secret.replace('/', "\\/"));
+    }
+}
+
+fn add(secret: &str) {
     let mut secrets = SECRETS.write();
-    if secret.len() >= SHORTEST && !secrets.iter().any(|known| known == secret) {
+    if !secrets.iter().any(|known| known == secret) {
         secrets.push(secret.to_owned());
         // Longest first, so that a secret that holds another is hidden whole.
         secrets.sort_by_key(|known| std::cmp::Reverse(known.len()));

@@ -56,7 +56,7 @@ impl Checklist {
             Err(cause) => Err(Error::Failed(format!(
                 "row {}: {}",
                 message.row.key,
-                job.redact.censor([message.payload()].into_iter()).hide(&cause)
+                job.privacy.about(message.payload()).hide(&cause)
             ))),
         });
         self.tick(name, key, |key| format!("row {key} makes a request")).map(drop)

@@ -10,7 +10,7 @@ use axum::body::Bytes;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-use super::terminal::say;
+use super::terminal::say_verbatim as say;
 use super::{history, run};
 use crate::config::Config;
 use crate::db::{Connection, DatabaseUrl, Role};

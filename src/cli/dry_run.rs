@@ -2,19 +2,20 @@
 
 use ureq::http::Request;
 
-use super::terminal::say;
+use super::terminal::{say, say_verbatim};
 use crate::error::Result;
 use crate::job::Console;
 use crate::logs::one_line;
 use crate::secret;
 
 pub(super) fn print(console: &Console, job: &str, limit: usize) -> Result<()> {
-    let redaction = &console.config().job(job)?.redact;
+    let privacy = &console.config().job(job)?.privacy;
     for (message, request) in console.preview(job, limit)? {
-        let censor = redaction.censor([message.payload()].into_iter());
-        say(&one_line(&format!("# row {}", message.row.key)));
+        say(&one_line(&format!("# row {}", privacy.key_of(&message))));
+        // The recipient stays whole, since its spelling is much of what a dry run is there to show.
+        let censor = privacy.redacting([message.payload()]);
         let lines = request.as_ref().map_or_else(|cause| vec![format!("no request: {cause}")], lines_of);
-        lines.iter().for_each(|line| say(&one_line(&secret::mask(&censor.hide(line)))));
+        lines.iter().for_each(|line| say_verbatim(&one_line(&secret::mask(&censor.hide(line)))));
         say("");
     }
     say(&format!("{job}: {} row(s) wait. Nothing was sent.", console.backlog(job)?.0));

@@ -9,7 +9,7 @@ use indicatif::ProgressBar;
 
 use crate::error::{Error, Result};
 use crate::logs::one_line;
-use crate::secret;
+use crate::privacy;
 
 /// Log lines go round the progress bar. It is hidden unless a run shows it.
 pub(super) static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
@@ -23,10 +23,12 @@ pub(super) struct Output {
 
 impl Output {
     pub fn print<T: serde::Serialize + ?Sized>(self, value: &T, text: impl FnOnce(&T) -> String) {
-        say(&match self.json {
-            true => serde_json::to_string_pretty(value).expect("plain data"),
-            false => text(value),
-        });
+        if !self.json {
+            return say(&text(value));
+        }
+        let mut json = serde_json::to_value(value).expect("plain data");
+        privacy::clean_json(&mut json);
+        say_verbatim(&format!("{json:#}"));
     }
 }
 
@@ -51,13 +53,17 @@ impl Consent {
     }
 }
 
-/// A closed pipe, as after `| head`, is no reason to fail.
 pub(super) fn say(text: &str) {
+    say_verbatim(&privacy::clean(text));
+}
+
+/// For a script, or a text that is already as it may leave. A closed pipe, as after `| head`, is no reason to fail.
+pub(super) fn say_verbatim(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
 
 pub(super) fn complain(error: &Error) {
-    let _ = writeln!(std::io::stderr(), "error: {}", one_line(&secret::mask(&error.to_string())));
+    let _ = writeln!(std::io::stderr(), "error: {}", one_line(&privacy::clean(&error.to_string())));
 }
 
 pub(super) fn table<const N: usize>(
@@ -66,7 +72,7 @@ pub(super) fn table<const N: usize>(
 ) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&privacy::clean(&cell)))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }

@@ -86,9 +86,18 @@ fn note_secrets(key: &str, text: &str) {
         }
         let credentials = url.query_pairs().filter(|(name, _)| secret::is_credential(name));
         credentials.for_each(|(_, value)| secret::register(&value));
+        if url.scheme().starts_with("http") {
+            url.path().split('/').filter(|segment| is_token(segment)).for_each(secret::register);
+        }
     }
     // These two name columns and a file.
     if !["key", "client_key"].contains(&key) && secret::is_credential(key) && !text.contains("{{") {
         secret::register(text.split_once(' ').map_or(text, |(_scheme, token)| token));
     }
+}
+
+/// Whether a segment of a URL's path looks random, as the tokens of Slack's and Telegram's URLs do.
+fn is_token(segment: &str) -> bool {
+    let has_digit = segment.contains(|character: char| character.is_ascii_digit());
+    segment.len() >= 16 && has_digit || segment.len() >= 24 && !segment.contains(['.', '-', '_'])
 }

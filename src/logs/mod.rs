@@ -11,7 +11,7 @@ use self::daily::DailyFile;
 pub(crate) use self::traffic::Traffic;
 use crate::config::LogSettings;
 use crate::error::Result;
-use crate::secret;
+use crate::privacy;
 
 /// These libraries log whole requests and statements, whatever `RUST_LOG` asks for.
 const CAPPED: [&str; 7] = ["lapin", "redis", "ureq", "ureq_proto", "tokio_postgres", "mysql_async", "rustls"];
@@ -27,7 +27,12 @@ pub(crate) fn init(settings: &LogSettings, console: impl Fn(&[u8]) + Send + 'sta
             return Ok(());
         }
         let time = chrono::Local::now().format("%Y-%m-%dT%H:%M:%S%.3f%:z");
-        writeln!(out, "{time} {:<5} {}", record.level(), one_line(&secret::mask(&record.args().to_string())))
+        writeln!(
+            out,
+            "{time} {:<5} {}",
+            record.level(),
+            one_line(&privacy::clean(&record.args().to_string()))
+        )
     });
     // A program that embeds the commands may have a logger of its own.
     let _ = builder.try_init();

@@ -9,7 +9,7 @@ use super::daily::DailyFile;
 use crate::config::{JobSettings, LogSettings};
 use crate::error::Result;
 use crate::message::{Ended, Receipt, Status};
-use crate::privacy::{mask, mask_in};
+use crate::privacy::mask;
 
 pub(crate) struct Traffic {
     sent: Mutex<DailyFile>,
@@ -61,8 +61,8 @@ impl Traffic {
         let (mut sent, mut failed) = (Vec::new(), Vec::new());
         for Ended { message, outcome, gateway } in ended {
             let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
-            let to = job.recipient_of(message.payload());
-            let key = mask_in(message.row.key.to_string(), to.as_deref());
+            let to = job.privacy.recipient_of(message.payload());
+            let key = job.privacy.key_of(message);
             let line = Line {
                 time: time.to_rfc3339_opts(SecondsFormat::Millis, false),
                 job: &job.name,
@@ -73,8 +73,7 @@ impl Traffic {
                 status: outcome.status,
                 attempts: outcome.attempts,
                 to: to.as_deref().map(mask),
-                // What follows the colon is the gateway's own text, which may quote the message.
-                reason: outcome.response.split(':').next().filter(|_| outcome.status != Status::Sent),
+                reason: (outcome.status != Status::Sent).then(|| outcome.reason()),
             };
             let lines = if outcome.status == Status::Sent { &mut sent } else { &mut failed };
             serde_json::to_writer(&mut *lines, &line).expect("writing to memory");

@@ -4,7 +4,7 @@ use chrono::{Local, NaiveDateTime, SubsecRound};
 use serde::{Deserialize, Serialize};
 
 use super::Parameters;
-use crate::secret;
+use crate::privacy;
 
 /// Spring Batch's statuses, from the mildest to the most severe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
@@ -111,7 +111,7 @@ impl Run {
     }
 
     pub(crate) fn end(&mut self, status: BatchStatus, message: &str) {
-        self.exit_message = cut(&secret::mask(message).replace('\0', ""), SHORT_TEXT).to_owned();
+        self.exit_message = cut(&privacy::clean(message).replace('\0', ""), SHORT_TEXT).to_owned();
         (self.status, self.end_time) = (status, Some(now()));
     }
 

@@ -64,7 +64,7 @@ pub(crate) enum TicketState {
 }
 
 /// Tickets `t`, with their lease `l` and its live holder `n`.
-fn with_holders(dialect: Dialect) -> String {
+pub(super) fn with_holders(dialect: Dialect) -> String {
     format!(
         "pitcher_ticket t LEFT JOIN pitcher_lease l ON l.job_name = t.name \
          LEFT JOIN pitcher_node n ON n.job_name = t.name AND n.node_id = l.node_id AND n.expires_ms > {}",
@@ -156,8 +156,11 @@ impl Lease {
 
     /// Tells the master that this ticket's worker has done what it can.
     pub(crate) fn end(&self, ticket: Ticket, cause: &str) -> Result<()> {
-        let update =
-            sql!("UPDATE pitcher_ticket SET ending = ? WHERE name = ?", cause.to_owned(), ticket.to_string());
+        let update = sql!(
+            "UPDATE pitcher_ticket SET ending = ? WHERE name = ?",
+            crate::privacy::clean(cause),
+            ticket.to_string()
+        );
         self.dissolve(Writes(vec![update]))
     }
 }

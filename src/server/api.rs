@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::board::Board;
 use crate::error::{Error, Result};
 use crate::job::{Directive, Search, ago};
-use crate::privacy::mask_phones;
+use crate::privacy::clean_json;
 use crate::repository::{Action, BatchStatus, ExecutionFilter, Node, Replay};
 
 const ROWS: usize = 50;
@@ -32,17 +32,9 @@ pub(super) fn routes() -> Router<Arc<Board>> {
         .route("/api/orders", post(order))
 }
 
-/// An error, a reply or a command's output may quote a recipient.
-fn masked(mut value: Value) -> Json<Value> {
-    fn visit(value: &mut Value) {
-        match value {
-            Value::String(text) => *text = mask_phones(text),
-            Value::Array(items) => items.iter_mut().for_each(visit),
-            Value::Object(entries) => entries.values_mut().for_each(visit),
-            _ => {}
-        }
-    }
-    visit(&mut value);
+/// Every answer with text from the repository goes through here.
+fn cleaned(mut value: Value) -> Json<Value> {
+    clean_json(&mut value);
     Json(value)
 }
 
@@ -60,7 +52,13 @@ async fn overview(State(board): Shared, Query(span): Query<Span>) -> Response {
             job["throughput"] = json!(repository.throughput(&status.job, point_ms, POINTS)?);
             jobs.push(job);
         }
-        Ok(masked(json!({ "node": Node::this_process().label(), "point_ms": point_ms, "jobs": jobs, "audit": repository.audit(None)? })))
+        let audit = repository.audit(None)?;
+        let mut answer = cleaned(json!({ "node": Node::this_process().label(), "point_ms": point_ms, "jobs": jobs, "audit": audit }));
+        // An operator's user@host only looks like an e-mail address.
+        for (place, entry) in audit.into_iter().enumerate() {
+            answer["audit"][place]["operator"] = entry.operator.into();
+        }
+        Ok(answer)
     }).await
 }
 
@@ -76,7 +74,7 @@ async fn executions(State(board): Shared, Query(Listing { id, job, status }): Qu
     board
         .answer(move |board| {
             let now = chrono::Local::now().naive_local();
-            Ok(masked(json!({ "now": now, "executions": board.console.repository()?.executions(&filter)? })))
+            Ok(cleaned(json!({ "now": now, "executions": board.console.executions(&filter)? })))
         })
         .await
 }
@@ -110,7 +108,7 @@ async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response 
                 shown["payload"] = sighting.payload.into();
                 shown
             }));
-            Ok(Json(json!({ "sightings": sightings, "caveats": found.caveats })))
+            Ok(cleaned(json!({ "sightings": sightings, "caveats": found.caveats })))
         })
         .await
 }
@@ -126,6 +124,7 @@ async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Respons
         since,
         ended_by: chrono::Utc::now(),
         again: id.is_some(),
+        response: None,
     };
     board.answer(move |board| {
         let found = board.console.find_replayable(&job.unwrap_or_default(), &replay)?;

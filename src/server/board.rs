@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use crate::error::{Error, Result};
 use crate::job::{Console, JobStatus, Pitcher};
-use crate::secret;
+use crate::privacy;
 
 /// The other threads stay free for receipts, even while a source hangs.
 const MOST_CALLS: usize = 3;
@@ -78,5 +78,5 @@ impl Board {
 fn refusal(error: Error) -> (StatusCode, String) {
     let status =
         if error.exit_code() == 1 { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::BAD_REQUEST };
-    (status, secret::mask(&error.to_string()).into_owned())
+    (status, privacy::clean(&error.to_string()))
 }

@@ -5,6 +5,7 @@ use chrono::Utc;
 use super::{Cycle, Room, Stage};
 use crate::error::{Error, Result};
 use crate::message::Message;
+use crate::privacy::Privacy;
 use crate::repository::{Chunk, StepExecution, Writes};
 
 const CHUNK: Room = Room { rows: 5000, bytes: 1 << 20 };
@@ -19,7 +20,7 @@ impl Stage<Cycle<'_>> for Read {
     /// A poll has its rows already, so its cycle exists whole or not at all.
     fn run_in_memory(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Option<Writes> {
         let messages = cycle.polled.take()?;
-        count(&messages, execution);
+        count(&messages, &cycle.relay.settings.privacy, execution);
         let chunks = into_chunks(messages, cycle.instance_id, 0);
         let writes = cycle.lease.enqueue(&chunks);
         cycle.adopt(chunks);
@@ -35,7 +36,7 @@ impl Stage<Cycle<'_>> for Read {
             if relay.is_halted(false) {
                 return Err(Error::Stopped);
             }
-            count(&messages, execution);
+            count(&messages, &relay.settings.privacy, execution);
             let chunks = into_chunks(messages, id, next_number);
             next_number += chunks.len();
             lease.commit(&lease.enqueue(&chunks))
@@ -45,11 +46,11 @@ impl Stage<Cycle<'_>> for Read {
     }
 }
 
-fn count(messages: &[Message], execution: &mut StepExecution) {
+fn count(messages: &[Message], privacy: &Privacy, execution: &mut StepExecution) {
     let (Some(first), Some(last)) = (messages.first(), messages.last()) else { return };
     let (context, counters) = (&mut execution.run.context, &mut execution.counters);
-    context.entry("first_key").or_insert(first.row.key.to_string().into());
-    context.insert("last_key".to_owned(), last.row.key.to_string().into());
+    context.entry("first_key").or_insert(privacy.key_of(first).into());
+    context.insert("last_key".to_owned(), privacy.key_of(last).into());
     counters.read += messages.len();
     counters.write += messages.len();
     counters.commit += 1;

@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use super::{Step, StepRun};
 use crate::error::{Error, Result};
-use crate::secret;
+use crate::privacy;
 use crate::stop::Stop;
 use crate::template::{Template, Variables};
 
@@ -120,7 +120,7 @@ pub(crate) fn run_command(
         }
     })();
     let output = String::from_utf8_lossy(tail.lock().make_contiguous()).replace('\0', "");
-    (result, secret::mask(output.trim_end()).into_owned())
+    (result, privacy::clean(output.trim_end()))
 }
 
 fn supervise(

@@ -9,7 +9,7 @@ use crate::config::{Format, GatewaySettings, HttpCall, Method, Place};
 use crate::error::{Error, Result};
 use crate::gateway::{self, Judgement, Verdict};
 use crate::message::{Message, Row};
-use crate::secret;
+use crate::privacy;
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -39,7 +39,7 @@ impl Step for Http {
         let not_after = run.lease.permit().deadline(Instant::now()).ok_or(Error::LeaseLapsed)?;
         let reply = gateway::send_once(&self.0, request, not_after)?;
         let text: String =
-            secret::mask(&reply.text()).chars().filter(|character| *character != '\0').take(1000).collect();
+            privacy::clean(&reply.text()).chars().filter(|character| *character != '\0').take(1000).collect();
         run.context()
             .extend([("status".to_owned(), reply.status.into()), ("response".to_owned(), text.into())]);
         match gateway.judge(&reply, &[&message]) {
