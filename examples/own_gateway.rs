@@ -31,7 +31,7 @@ impl Gateway for LineProtocol {
             (Verdict::Sent, "OK") => Verdict::Sent,
             (Verdict::Sent, "ERR no credit") => Verdict::Refused,
             (Verdict::Sent, text) if text.starts_with("ERR") => Verdict::Rejected,
-            (Verdict::Sent, _) => Verdict::Unknown,
+            (Verdict::Sent, _) => Verdict::Unreadable,
             (verdict, _) => verdict,
         })
     }

@@ -11,3 +11,9 @@ pub(crate) fn named(name: &str) -> Option<&'static Encoding> {
         label => Encoding::for_label(label.as_bytes()),
     }
 }
+
+/// The `charset` parameter of a `Content-Type` header.
+pub(crate) fn label_of(content_type: &str) -> Option<String> {
+    let parsed: mime::Mime = content_type.trim().parse().ok()?;
+    Some(parsed.get_param(mime::CHARSET)?.to_string())
+}

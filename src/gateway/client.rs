@@ -11,7 +11,7 @@ use percent_encoding::percent_decode_str;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use ureq::config::Config;
-use ureq::http::{HeaderMap, HeaderValue, Request, Uri, header};
+use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
@@ -77,6 +77,7 @@ impl Clients {
             .max_idle_age(settings.keep_alive)
             .user_agent("")
             .accept("")
+            .accept_encoding("")
             .input_buffer_size(BUFFER)
             .output_buffer_size(BUFFER)
             .max_response_header_size(BUFFER - 1)
@@ -119,33 +120,59 @@ impl Client {
         let (mut head, body) = request.into_parts();
         let agent = HeaderValue::from_static(concat!("pitcher/", env!("CARGO_PKG_VERSION")));
         head.headers.entry(header::USER_AGENT).or_insert(agent);
-        let response = match body.is_empty() && head.method == ureq::http::Method::GET {
+        let response = match body.is_empty() && [Method::GET, Method::OPTIONS].contains(&head.method) {
             true => self.0.run(Request::from_parts(head, ())),
             false => self.0.run(Request::from_parts(head, body.as_slice())),
         };
-        let (head, body) = response
-            .map_err(|error| {
-                // In TLS 1.3 a server refuses a client's certificate only after the request is out.
-                let unwelcome = ["Certificate", "UnknownCA"]
-                    .iter()
-                    .any(|word| error.to_string().contains(&format!("alert: {word}")));
-                let may_have_arrived = Exchange::has_written() && !unwelcome;
-                let what = if may_have_arrived { "no reply" } else { "cannot connect" };
-                let cause = match error {
-                    ureq::Error::Timeout(_) => "timed out".to_owned(),
-                    ureq::Error::Io(cause) => cause.to_string(),
-                    other => other.to_string(),
-                };
-                Failure { may_have_arrived, cause: format!("{what}: {cause}") }
-            })?
-            .into_parts();
-        let mut bytes = Vec::with_capacity(body.content_length().unwrap_or(0).min(LARGEST_REPLY) as usize);
-        let read = body.into_reader().take(LARGEST_REPLY + 1).read_to_end(&mut bytes);
-        if !read.is_ok_and(|length| length as u64 <= LARGEST_REPLY) {
-            bytes.clear();
+        match (response, Exchange::status()) {
+            (Ok(response), _) => Ok(read_reply(response)),
+            (Err(error), Some(status)) => {
+                let flaw = Some(format!("its headers cannot be read: {error}"));
+                Ok(Reply { status, headers: HeaderMap::new(), body: Vec::new(), flaw })
+            }
+            (Err(error), None) => Err(Failure::of(error)),
         }
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: bytes })
     }
+}
+
+impl Failure {
+    fn of(error: ureq::Error) -> Self {
+        // In TLS 1.3 a server refuses a client's certificate only after the request is out.
+        let unwelcome = ["Certificate", "UnknownCA"]
+            .iter()
+            .any(|word| error.to_string().contains(&format!("alert: {word}")));
+        let may_have_arrived = Exchange::has_written() && !unwelcome;
+        let what = if may_have_arrived { "no reply" } else { "cannot connect" };
+        let cause = match error {
+            ureq::Error::Timeout(_) => "timed out".to_owned(),
+            ureq::Error::Io(cause) => cause.to_string(),
+            other => other.to_string(),
+        };
+        Self { may_have_arrived, cause: format!("{what}: {cause}") }
+    }
+}
+
+fn read_reply(response: Response<ureq::Body>) -> Reply {
+    let (head, body) = response.into_parts();
+    let mut bytes = Vec::with_capacity(body.content_length().unwrap_or(0).min(LARGEST_REPLY) as usize);
+    let is_decoded = |name: &&HeaderValue| {
+        ["identity", "gzip", "x-gzip"]
+            .iter()
+            .any(|known| name.as_bytes().eq_ignore_ascii_case(known.as_bytes()))
+    };
+    let flaw = match body.into_reader().take(LARGEST_REPLY + 1).read_to_end(&mut bytes) {
+        Err(error) => Some(format!("its body cannot be read: {error}")),
+        Ok(length) if length as u64 > LARGEST_REPLY => Some("its body is over 4 MiB".to_owned()),
+        Ok(_) => head
+            .headers
+            .get(header::CONTENT_ENCODING)
+            .filter(|name| !is_decoded(name))
+            .map(|name| format!("its body has the Content-Encoding {name:?}, and only gzip is decoded")),
+    };
+    if flaw.is_some() {
+        bytes.clear();
+    }
+    Reply { status: head.status.as_u16(), headers: head.headers, body: bytes, flaw }
 }
 
 /// ureq resolves for every request, on a new thread. This asks every few seconds, and keeps the

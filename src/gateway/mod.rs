@@ -8,23 +8,25 @@ mod dispatcher;
 mod health;
 mod kind;
 mod lane;
+mod reply;
 mod transport;
 mod worker;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
-use ureq::http::{HeaderMap, Request, header};
+use ureq::http::Request;
 
 pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation, Stall};
 pub(crate) use health::Condition;
 pub(crate) use kind::build;
 pub(crate) use lane::{Parcel, Place};
+pub use reply::Reply;
 
 use crate::config::GatewaySettings;
 use crate::error::{Error, Result};
 use crate::message::{Message, Receipt};
-use crate::privacy::Redaction;
+use crate::privacy::Privacy;
 
 /// A protocol for handing messages to a service over HTTP.
 ///
@@ -47,7 +49,7 @@ pub trait Gateway: Send + Sync {
 /// How one job speaks to a gateway, and what must not come back from it.
 pub(crate) struct Protocol {
     pub gateway: Arc<dyn Gateway>,
-    pub redaction: Redaction,
+    pub privacy: Privacy,
 }
 
 /// Why there is no request.
@@ -113,11 +115,20 @@ pub enum Verdict {
     Refused,
     /// As `Refused`, but a message that keeps getting this while others pass is rejected.
     RefusedOrWrong,
-    /// It may or may not have been taken.
+    /// It may or may not have been taken. `on_unknown` says whether it is sent again.
     Unknown,
+    /// It was not taken, and may be next time. A message that keeps getting this while others pass fails.
+    Retry,
+    /// The gateway seems to have taken it, but the reply does not show that. It is never sent again.
+    Unreadable,
 }
 
 impl Verdict {
+    /// Whether it shows a gateway that works.
+    fn is_pass(self) -> bool {
+        matches!(self, Self::Sent | Self::Rejected | Self::Unreadable)
+    }
+
     /// What an HTTP status means when nothing else is known.
     pub fn of_status(status: u16) -> Self {
         match status {
@@ -138,49 +149,4 @@ pub enum Judgement {
     All(Verdict),
     /// A verdict for each message in order, with the part of the reply that is about it.
     Each(Vec<(Verdict, String)>),
-}
-
-/// What a gateway answered.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Reply {
-    /// The HTTP status.
-    pub status: u16,
-    /// The headers.
-    pub headers: HeaderMap,
-    /// The body. It is empty if it broke off or was over 4 MiB.
-    pub body: Vec<u8>,
-}
-
-impl Reply {
-    /// The body as text, in the charset that the reply names.
-    pub fn text(&self) -> std::borrow::Cow<'_, str> {
-        if let Ok(text) = str::from_utf8(&self.body) {
-            return text.trim_start_matches('\u{FEFF}').trim().into();
-        }
-        let charset = self.header(header::CONTENT_TYPE).and_then(|kind| kind.rsplit_once('='));
-        let encoding =
-            charset.and_then(|(_, name)| encoding_rs::Encoding::for_label(name.trim_matches('"').as_bytes()));
-        encoding.unwrap_or(encoding_rs::UTF_8).decode(&self.body).0.trim().to_owned().into()
-    }
-
-    /// The body as JSON. It is null if it is none.
-    pub fn json(&self) -> serde_json::Value {
-        serde_json::from_str(&self.text()).unwrap_or_default()
-    }
-
-    /// How long the gateway asked to be left alone, capped in case it is mistaken.
-    fn retry_after(&self) -> Option<Duration> {
-        const LONGEST: Duration = Duration::from_secs(300);
-        let value = self.header(header::RETRY_AFTER)?.trim();
-        let wait = match value.parse() {
-            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-            Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok()?,
-        };
-        Some(wait.min(LONGEST))
-    }
-
-    fn header(&self, name: header::HeaderName) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
 }

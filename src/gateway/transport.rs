@@ -19,19 +19,34 @@ pub(super) const TOO_LATE: &str = "the lease ran out first";
 pub(super) struct Exchange {
     not_after: Option<Instant>,
     written: bool,
+    /// From the first line of the reply, which can be read even where its headers cannot.
+    status: Option<u16>,
 }
 
 thread_local! {
-    static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange { not_after: None, written: false }) };
+    static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange { not_after: None, written: false, status: None }) };
 }
 
 impl Exchange {
     pub fn begin(not_after: Instant) {
-        EXCHANGE.set(Self { not_after: Some(not_after), written: false });
+        EXCHANGE.set(Self { not_after: Some(not_after), written: false, status: None });
     }
 
     pub fn has_written() -> bool {
         EXCHANGE.get().written
+    }
+
+    pub fn status() -> Option<u16> {
+        EXCHANGE.get().status
+    }
+
+    /// Notes the status, if `input` starts with the status line of a final reply.
+    fn read(input: &[u8]) {
+        let exchange = EXCHANGE.get();
+        if exchange.status.is_none() && input.starts_with(b"HTTP/1.") {
+            let status = input.get(9..12).and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
+            EXCHANGE.set(Self { status: status.filter(|status| *status >= 200), ..exchange });
+        }
     }
 
     fn write() -> Result<(), Error> {
@@ -125,6 +140,7 @@ impl<T: Transport> Transport for Tuned<T> {
             std::thread::yield_now();
         }
         let progress = self.inner.await_input(rounded(timeout))?;
+        Exchange::read(self.inner.buffers().input());
         self.last_read = Instant::now();
         Ok(progress)
     }

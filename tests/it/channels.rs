@@ -91,7 +91,7 @@ fn ums_codes() {
         ("500", "SENT|2"),
     ];
     let mut firsts = Vec::from(codes.map(|(code, expected)| fixed(ums_reply(code), expected)));
-    firsts.extend([fixed(Answer::status(403), "SENT|1"), fixed(Answer::ok().body("<html>"), "SENT|2")]);
+    firsts.extend([fixed(Answer::status(403), "SENT|1"), fixed(Answer::ok().body("<html>"), "UNKNOWN|1")]);
     assert_codes(&world_of(UMS), firsts, |_| ums_reply("0000"));
 }
 
@@ -137,13 +137,13 @@ fn solapi_signs_each_batch_and_judges_each_message() {
 }
 
 #[test]
-fn a_thousand_rejections_in_batches_drop_to_probe_pace() {
+fn a_thousand_rejections_in_batches_apply_the_brake() {
     let world = world_of(SOLAPI);
     world.gateway_is("batch = 100");
     world.gateway.answer(|request| solapi_reply(request, |_| "1042"));
     world.insert(1..=20_000);
     let mut daemon = world.serve();
-    daemon.await_log("rejected 1000 messages in a row");
+    daemon.await_log("The brake holds");
     daemon.stop();
     assert!(world.waiting() > 15_000);
 }
@@ -162,7 +162,7 @@ fn solapi_codes() {
         each("1024", "SENT|2"),
         fixed(error(403, "SignatureDoesNotMatch"), "SENT|1"),
         fixed(error(400, "ValidationError"), "REJECTED|1"),
-        fixed(Answer::ok().body("<html>"), "SENT|2"),
+        fixed(Answer::ok().body("<html>"), "UNKNOWN|1"),
     ];
     assert_codes(&world_of(SOLAPI), firsts, |request| solapi_reply(request, |_| "2000"));
 }

@@ -146,7 +146,7 @@ impl Gateway for Fcm {
         let details = json["error"]["details"].as_array().into_iter().flatten();
         let code = details.filter_map(|detail| detail["errorCode"].as_str()).next();
         Judgement::All(match (Verdict::of_status(reply.status), code) {
-            (Verdict::Sent, _) if !json["name"].is_string() => Verdict::Unknown,
+            (Verdict::Sent, _) if !json["name"].is_string() => Verdict::Unreadable,
             (_, Some("UNREGISTERED" | "SENDER_ID_MISMATCH" | "INVALID_ARGUMENT")) => Verdict::Rejected,
             // The APNs certificate is wrong, which stops Apple's devices and no others.
             (_, Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR")) => Verdict::RefusedOrWrong,

@@ -17,6 +17,8 @@ pub(super) struct Http {
     format: Format,
     body: Option<Document>,
     is_batch: bool,
+    /// With no `success` rule, a 2xx is trusted unless it plainly is not a success.
+    guesses_success: bool,
     receipt_secret: Option<String>,
 }
 
@@ -38,6 +40,7 @@ impl Http {
             format: settings.format,
             body,
             is_batch: settings.batch > 1,
+            guesses_success: settings.success.is_none(),
             receipt_secret: settings.receipt_secret.clone(),
         })
     }
@@ -96,7 +99,12 @@ impl Gateway for Http {
     }
 
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
-        Judgement::All(Verdict::of_status(reply.status))
+        Judgement::All(match Verdict::of_status(reply.status) {
+            Verdict::Sent if self.guesses_success && (reply.is_web_page() || reply.reports_failure()) => {
+                Verdict::Unreadable
+            }
+            verdict => verdict,
+        })
     }
 
     /// `secret`, `id` and `status`, in the query or a form. The numbers are Kannel's.

@@ -2,6 +2,7 @@
 
 mod fcm;
 mod http;
+mod recoded;
 mod rules;
 mod solapi;
 mod twilio;
@@ -24,15 +25,21 @@ const FORM: &str = "application/x-www-form-urlencoded; charset=UTF-8";
 
 /// The gateway that `settings` describe, or `own` in its place, under the settings' rules.
 pub(crate) fn build(settings: &GatewaySettings, own: Option<Arc<dyn Gateway>>) -> Result<Arc<dyn Gateway>> {
-    let kind: Arc<dyn Gateway> = match (own, settings.kind) {
-        (Some(own), _) => own,
-        (_, Kind::Http) => Arc::new(http::Http::new(settings)?),
-        (_, Kind::Ums) => Arc::new(ums::Ums::new(settings)?),
-        (_, Kind::Solapi) => Arc::new(solapi::Solapi::new(settings)?),
-        (_, Kind::Twilio) => Arc::new(twilio::Twilio::new(settings)?),
-        (_, Kind::Fcm) => Arc::new(fcm::Fcm::new(settings)?),
+    let kind = match own {
+        Some(own) => own,
+        None => recoded::wrap(built_in(settings)?, settings)?,
     };
     Ok(if settings.rules().next().is_some() { Arc::new(rules::Ruled::new(kind, settings)) } else { kind })
+}
+
+fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+    Ok(match settings.kind {
+        Kind::Http => Arc::new(http::Http::new(settings)?),
+        Kind::Ums => Arc::new(ums::Ums::new(settings)?),
+        Kind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
+        Kind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
+        Kind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
+    })
 }
 
 /// The address and headers of a gateway's requests.
@@ -64,8 +71,9 @@ impl Endpoint {
                 None => header_templates.push((name, template.clone())),
             }
         }
-        let variables = settings.templates().iter().flat_map(|(_, template)| template.variables()).collect();
-        Ok(Self { uri, fixed_headers, header_templates, variables })
+        let variables: Variables =
+            settings.templates().iter().flat_map(|(_, template)| template.variables()).collect();
+        Ok(Self { uri, fixed_headers, header_templates, variables: variables.in_region(settings.region) })
     }
 
     /// A batch has no `fields`, and no header templates either.

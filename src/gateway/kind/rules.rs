@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use minijinja::Value;
+use minijinja::value::ValueKind;
 use ureq::http::{HeaderMap, Request};
 
 use crate::config::GatewaySettings;
 use crate::gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
-use crate::template::Rule;
+use crate::template::{Missing, Rule};
 
 pub(super) struct Ruled {
     kind: Arc<dyn Gateway>,
@@ -24,18 +25,43 @@ impl Ruled {
         Self { kind, settings: settings.clone(), variables }
     }
 
-    fn apply(&self, usual: Verdict, context: Context) -> Verdict {
-        let (is_2xx, context) =
-            (Verdict::of_status(context.status) == Verdict::Sent, Value::from_object(context));
-        let holds = |rule: &Option<Rule>| rule.as_ref().and_then(|rule| rule.holds(&context)) == Some(true);
+    fn apply(&self, usual: Verdict, reply: &Reply, context: Context) -> Verdict {
+        let is_2xx = Verdict::of_status(reply.status) == Verdict::Sent;
+        let is_json = matches!(context.body.kind(), ValueKind::Map | ValueKind::Seq);
+        // An error page lacks every field, and that must not make a rule such as `not body.id` hold.
+        let missing = if is_2xx && is_json { Missing::False } else { Missing::Unreadable };
+        let context = Value::from_object(context);
+        let holds = |rule: &Option<Rule>| {
+            rule.as_ref().is_some_and(|rule| rule.holds(&context, missing) == Some(true))
+        };
         let settings = &self.settings;
-        match settings.success.as_ref().filter(|_| is_2xx).map(|success| success.holds(&context)) {
-            _ if holds(&settings.pause) => Verdict::Refused,
-            _ if holds(&settings.retry) => Verdict::Unknown,
-            _ if holds(&settings.reject) => Verdict::Rejected,
-            Some(Some(true)) => Verdict::Sent,
-            Some(Some(false)) if usual == Verdict::Sent => Verdict::Rejected,
-            Some(None) if usual == Verdict::Sent => Verdict::Unknown,
+        if holds(&settings.pause) {
+            return Verdict::Refused;
+        }
+        if holds(&settings.retry) {
+            return Verdict::Retry;
+        }
+        if holds(&settings.reject) {
+            return Verdict::Rejected;
+        }
+        let Some(success) = &settings.success else { return usual };
+        if !is_2xx {
+            let says_yes =
+                success.variables().contains("status") && success.holds(&context, missing) == Some(true);
+            return if says_yes { Verdict::Sent } else { usual };
+        }
+        // `body.code != 'E'` holds where there is no code. But `body.code == '0'` then says nothing: the name
+        // may be misspelt, and rejecting a message that was accepted would have a fallback send it again.
+        let answer = success
+            .holds(&context, missing)
+            .or_else(|| success.holds(&context, Missing::Empty).filter(|holds| *holds && is_json));
+        // Text has no fields, and `body.error is undefined` must not take a login page for a success.
+        let answer =
+            answer.filter(|_| is_json || !success.reads_json() || reply.body.is_empty() && reply.is_whole());
+        match (answer, usual) {
+            (Some(true), _) => Verdict::Sent,
+            (Some(false), Verdict::Sent | Verdict::Unreadable) if reply.is_whole() => Verdict::Rejected,
+            (_, Verdict::Sent) => Verdict::Unreadable,
             _ => usual,
         }
     }
@@ -56,7 +82,11 @@ impl Gateway for Ruled {
         };
         let verdict = |usual, index: usize| {
             let (status, id) = (reply.status, messages[index].id);
-            self.apply(usual, Context { status, body: body.clone(), headers: headers.clone(), index, id })
+            self.apply(
+                usual,
+                reply,
+                Context { status, body: body.clone(), headers: headers.clone(), index, id },
+            )
         };
         let for_each = (uses("index") || uses("message_id")) && self.settings.batch > 1;
         match self.kind.judge(reply, messages) {
@@ -99,8 +129,7 @@ fn body_value(reply: &Reply) -> Value {
 /// The list in `body` that has an item for each message.
 fn parts_of(body: &Value, count: usize) -> Option<Value> {
     let fields = body.try_iter().ok()?.filter_map(|name| body.get_item(&name).ok());
-    let is_list =
-        |value: &Value| value.kind() == minijinja::value::ValueKind::Seq && value.len() == Some(count);
+    let is_list = |value: &Value| value.kind() == ValueKind::Seq && value.len() == Some(count);
     std::iter::once(body.clone()).chain(fields).find(is_list)
 }
 

@@ -50,6 +50,9 @@ impl Solapi {
         {
             item.as_object_mut().and_then(|item| item.shift_remove("kakaoOptions"));
         }
+        if !item["customFields"].is_object() && !item["customFields"].is_null() {
+            return Err("customFields is not an object. End its template with `| tojson`".to_owned());
+        }
         item["customFields"][ID_FIELD] = message.id.to_string().into();
         Ok(item)
     }
@@ -58,7 +61,8 @@ impl Solapi {
 fn verdict(code: &str) -> Verdict {
     match code {
         "2000" | "3000" | "4000" => Verdict::Sent,
-        "" | "1024" | "2024" | "3024" => Verdict::Unknown,
+        "" => Verdict::Unreadable,
+        "1024" | "2024" | "3024" => Verdict::Unknown,
         // An unknown or blocked account, and no balance.
         "1020" | "2063" | "1030" | "2230" => Verdict::Refused,
         // The sender's number is not registered, which is usually true of every row.
@@ -100,7 +104,7 @@ impl Gateway for Solapi {
         let judge = |message: &&Message| match items.get(&message.id.to_string()) {
             Some(item) => (verdict(&text(&item["statusCode"])), item.to_string()),
             None => (
-                if none_failed { Verdict::Sent } else { Verdict::Unknown },
+                if none_failed { Verdict::Sent } else { Verdict::Unreadable },
                 "the reply does not list it".to_owned(),
             ),
         };

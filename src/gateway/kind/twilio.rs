@@ -63,7 +63,7 @@ impl Gateway for Twilio {
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
         let json = reply.json();
         Judgement::All(match (Verdict::of_status(reply.status), json["code"].as_u64()) {
-            (Verdict::Sent, _) if !json["sid"].is_string() => Verdict::Unknown,
+            (Verdict::Sent, _) if !json["sid"].is_string() => Verdict::Unreadable,
             // An inactive account, wrong credentials, a full queue, too many requests.
             (_, Some(10001 | 20003 | 20005 | 21611 | 20429)) | (Verdict::RefusedOrWrong, _) => {
                 Verdict::Refused

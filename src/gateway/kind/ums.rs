@@ -73,8 +73,9 @@ impl Gateway for Ums {
             (Verdict::Sent, "1001" | "1002" | "1200" | "4400") => Verdict::Rejected,
             // The licence, and an address that is not on the allow-list.
             (Verdict::Sent, "1100" | "9404") | (Verdict::RefusedOrWrong, _) => Verdict::Refused,
-            // With 500, one channel may have been queued before another failed.
-            (Verdict::Sent, _) => Verdict::Unknown,
+            // One channel may have been queued before another failed.
+            (Verdict::Sent, "500") => Verdict::Unknown,
+            (Verdict::Sent, _) => Verdict::Unreadable,
             (verdict, _) => verdict,
         })
     }

@@ -56,7 +56,7 @@ pub struct Answer {
     /// Zero closes the connection without a word.
     status: u16,
     headers: String,
-    body: String,
+    body: Vec<u8>,
 }
 
 impl Answer {
@@ -65,11 +65,23 @@ impl Answer {
     }
 
     pub fn status(status: u16) -> Self {
-        Self { status, headers: String::new(), body: String::new() }
+        Self { status, headers: String::new(), body: Vec::new() }
     }
 
     pub fn body(self, body: &str) -> Self {
-        Self { body: body.to_owned(), ..self }
+        self.bytes(body.as_bytes())
+    }
+
+    pub fn bytes(self, body: &[u8]) -> Self {
+        Self { body: body.to_vec(), ..self }
+    }
+
+    /// `None` if the connection is to be closed.
+    fn write_to(&self, stream: &mut impl Write) -> Option<()> {
+        let Self { status, headers, body } = self;
+        (*status != 0).then_some(())?;
+        let head = format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n{headers}\r\n", body.len());
+        stream.write_all(&[head.as_bytes(), body].concat()).ok()
     }
 
     pub fn header(self, name: &str, value: &str) -> Self {
@@ -86,6 +98,9 @@ pub struct Gateway {
     requests: Arc<Mutex<Vec<Request>>>,
     idle_limit: Arc<Mutex<Option<Duration>>>,
     deaf_for: Arc<Mutex<Option<Duration>>>,
+    /// `OPTIONS` requests, which carry no message and so are kept apart.
+    checks: Arc<Mutex<Vec<Request>>>,
+    check_status: super::Dial,
 }
 
 impl Gateway {
@@ -101,6 +116,8 @@ impl Gateway {
             requests: Arc::default(),
             idle_limit: Arc::default(),
             deaf_for: Arc::default(),
+            checks: Arc::default(),
+            check_status: super::Dial::at(405),
         };
         let accepting = gateway.clone();
         thread::spawn(move || {
@@ -135,6 +152,15 @@ impl Gateway {
 
     pub fn answer_all(&self, answer: Answer) {
         self.answer(move |_| answer.clone());
+    }
+
+    /// What `OPTIONS` gets: 405 as from most servers, or a 5xx as from a proxy whose server is away.
+    pub fn answer_checks(&self, status: u16) {
+        self.check_status.set(status.into());
+    }
+
+    pub fn checks(&self) -> Vec<Request> {
+        self.checks.lock().clone()
     }
 
     /// Answers each request after `millis`.
@@ -213,21 +239,23 @@ impl Gateway {
         let mut stream = BufReader::new(stream);
         loop {
             let request = read_request(&mut stream)?;
+            if request.method == "OPTIONS" {
+                self.checks.lock().push(request);
+                Answer::status(self.check_status.get() as u16).write_to(stream.get_mut())?;
+                continue;
+            }
             let place = {
                 let mut requests = self.requests.lock();
                 requests.push(request.clone());
                 requests.len() - 1
             };
             let handler = self.handler.lock().clone();
-            let Answer { status, headers, body } = handler(&request);
+            let answer = handler(&request);
             {
                 let request = &mut self.requests.lock()[place];
-                (request.status, request.answered) = (status, Some(Instant::now()));
+                (request.status, request.answered) = (answer.status, Some(Instant::now()));
             }
-            (status != 0).then_some(())?;
-            let reply =
-                format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n{headers}\r\n{body}", body.len());
-            stream.get_mut().write_all(reply.as_bytes()).ok()?;
+            answer.write_to(stream.get_mut())?;
         }
     }
 }
