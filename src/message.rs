@@ -3,6 +3,7 @@
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use uuid::Uuid;
@@ -130,6 +131,12 @@ impl Message {
     }
 }
 
+/// When the message with this id was read.
+pub(crate) fn time_of(id: Uuid) -> Option<DateTime<Utc>> {
+    let (seconds, nanos) = id.get_timestamp()?.to_unix();
+    DateTime::from_timestamp(seconds as i64, nanos)
+}
+
 /// The messages of one row stand next to each other. This gives the indices of each row's.
 pub(crate) fn rows(messages: &[Message]) -> impl Iterator<Item = std::ops::Range<usize>> {
     messages.chunk_by(|a, b| a.row.key == b.row.key).scan(0, |end, siblings| {
@@ -147,7 +154,7 @@ pub enum Status {
     Sent,
     /// The message itself is wrong.
     Rejected,
-    /// It used up its attempts while other messages got through.
+    /// The gateway kept asking for a retry while other messages got through.
     Failed,
     /// Its time ran out before it was sent.
     Expired,
@@ -186,6 +193,34 @@ pub(crate) struct Tries {
     pub attempts: u32,
     /// Those that failed while other messages got through.
     pub blamed: u32,
+    /// Those that may have been accepted, although no reply said so.
+    pub in_doubt: u32,
+    /// Whether a request that is not counted here may have been accepted: one that was under way at a crash,
+    /// or one for the result that this message replays.
+    pub uncounted_doubt: bool,
+}
+
+impl Tries {
+    /// Whether the gateway may have the message.
+    pub fn may_have_arrived(self) -> bool {
+        self.in_doubt > 0 || self.uncounted_doubt
+    }
+
+    /// How a message with these tries ends, when its last event alone would give it `status`.
+    ///
+    /// Every outcome is made here, so that a message that may have arrived never ends as one that did not.
+    pub fn outcome_at(self, status: Status, response: Box<str>, at: i64) -> Outcome {
+        if self.may_have_arrived() && !matches!(status, Status::Sent | Status::Unknown) {
+            let response = format!("{response}; but an earlier try may have arrived").into();
+            return Outcome { status: Status::Unknown, attempts: self.attempts, response, at };
+        }
+        Outcome { status, attempts: self.attempts, response, at }
+    }
+
+    /// As [`Self::outcome_at`], for a message that ends now.
+    pub fn outcome(self, status: Status, response: &str) -> Outcome {
+        self.outcome_at(status, response.into(), Utc::now().timestamp_micros())
+    }
 }
 
 /// The final word on a message.
@@ -205,20 +240,21 @@ impl Outcome {
     /// The response of a message that the application itself took back.
     pub(crate) const WITHDRAWN: &str = "its row was deleted or edited while it waited";
 
-    pub(crate) fn now(status: Status, attempts: u32, response: impl Into<Box<str>>) -> Self {
-        let at = chrono::Utc::now().timestamp_micros();
-        Self { status, attempts, response: response.into(), at }
+    /// The start of the response, which is in pitcher's own words. What follows may quote the message.
+    pub(crate) fn reason(&self) -> &str {
+        self.response.split(':').next().unwrap_or_default()
     }
 }
 
 /// One step in the life of a queued message. Applying an event twice is harmless.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Event {
-    /// A request may start. Written only under `on_unknown = "hold"`.
+    /// A request may start. After a crash, a message with this and no later event may have been sent.
     Intended,
-    /// It is still to be sent, and no request for it is under way.
-    Waiting {
-        tries: Tries,
+    /// `Waiting` as format 1 stored it, where each attempt had left doubt. It is only ever read.
+    WaitingInFormat1 {
+        attempts: u32,
+        blamed: u32,
         reason: Box<str>,
     },
     Ended(Outcome),
@@ -226,8 +262,17 @@ pub(crate) enum Event {
     Removed,
     /// Its result is written.
     Recorded,
-    /// It goes through this gateway, and not the job's own.
+    /// It goes through this gateway, whatever the job's settings say from now on.
     Routed(Box<str>),
+    /// It is still to be sent, and no request for it is under way.
+    Waiting {
+        tries: Tries,
+        reason: Box<str>,
+    },
+    /// The request that was intended did not start.
+    NotStarted,
+    /// It leaves the queue with no result, and its row stays in the source to be read again.
+    Returned,
 }
 
 /// A message that has ended, as a source is told of it.

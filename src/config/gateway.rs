@@ -10,6 +10,7 @@ use url::Url;
 
 use super::{Place, values};
 use crate::error::{Result, suggest};
+use crate::phone::Region;
 use crate::template::{Document, Rule, Template};
 
 #[derive(Debug, Clone, Deserialize)]
@@ -64,6 +65,9 @@ pub(crate) struct GatewaySettings {
     /// Where the outside world reaches this gateway's receipts.
     #[serde(skip)]
     pub receipt_url: Option<String>,
+    /// That of the job which is using the gateway.
+    #[serde(skip)]
+    pub region: Region,
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
@@ -119,6 +123,10 @@ impl Kind {
         "credentials",
     ];
 
+    pub fn sends_forms(self) -> bool {
+        matches!(self, Self::Ums | Self::Twilio)
+    }
+
     /// The settings that this kind needs, those of `PARTICULAR` that it may have, and its vendor's URL.
     fn settings(self) -> (&'static [&'static str], &'static [&'static str], Option<&'static str>) {
         match self {
@@ -156,9 +164,24 @@ pub(crate) enum Method {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum OnUnknown {
+    /// It is sent once more.
     #[default]
     Resend,
+    /// It is not sent again.
     Hold,
+    /// It is sent until the gateway accepts it, which is safe where the gateway drops repeats.
+    Retry,
+}
+
+impl OnUnknown {
+    /// How many requests for one message may leave doubt before it ends as `UNKNOWN`.
+    pub fn most_in_doubt(self) -> u32 {
+        match self {
+            Self::Hold => 1,
+            Self::Resend => 2,
+            Self::Retry => u32::MAX,
+        }
+    }
 }
 
 #[derive(Clone, Deserialize)]

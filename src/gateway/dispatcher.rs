@@ -8,9 +8,9 @@ use prometheus::Histogram;
 
 use super::client::Clients;
 use super::health::{Condition, Health};
-use super::lane::{Lane, Parcel, Place, Round};
+use super::lane::{Allowance, Lane, Parcel, Place, Round};
 use super::{Protocol, worker};
-use crate::config::GatewaySettings;
+use crate::config::{GatewaySettings, OnUnknown};
 use crate::error::Result;
 use crate::stop::{Permit, Stop};
 
@@ -33,6 +33,8 @@ pub(super) struct State {
     pub lanes: Vec<Lane>,
     pub health: Health,
     pub requests: usize,
+    /// Whether one of those is a health check.
+    pub is_checking: bool,
     pub workers: usize,
     pub idle_workers: usize,
     /// Messages of cycles that have not reached `dispatch` yet: the usual, and the urgent.
@@ -75,16 +77,50 @@ impl State {
         if self.requests >= self.health.limit() || self.lanes.iter().any(overdue) {
             return Turn::Later;
         }
-        let mut ready =
-            self.lanes.iter().enumerate().filter(|(_, lane)| lane.is_ready()).filter_map(|(place, lane)| {
-                Some((place, lane.permit.deadline(now)?, lane.untried.is_empty()))
-            });
-        let first =
-            if self.health.is_probing() { ready.min_by_key(|(.., tried)| *tried) } else { ready.next() };
+        let needs_check = self.health.needs_check(now);
+        let is_ready = |lane: &Lane| match needs_check {
+            true => !self.is_checking && lane.any_parcel().is_some(),
+            false => lane.is_ready(self.health.is_probing()),
+        };
+        let mut ready = self.lanes.iter().enumerate().filter(|(_, lane)| is_ready(lane));
+        let first = ready.find_map(|(place, lane)| Some((place, lane.permit.deadline(now)?)));
         match first {
             None => Turn::Later,
             Some(_) if self.opens_at() > now => Turn::At(self.opens_at()),
-            Some((lane, not_after, _)) => Turn::Now { lane, not_after },
+            Some((lane, not_after)) => Turn::Now { lane, not_after },
+        }
+    }
+
+    /// What the lane at `place` may make ready. All lanes together may have `window` messages ready, and a lane
+    /// gets its share once those before it have no untried message left.
+    fn allowance(&self, place: usize, window: usize, batch: usize, now: Instant) -> Allowance {
+        let (lane, health) = (&self.lanes[place], &self.health);
+        let has_untried = |lanes: &[Lane]| {
+            lanes.iter().any(|other| other.has_untried() && other.permit.deadline(now).is_some())
+        };
+        if health.opens_at() > now || has_untried(&self.lanes[..place]) {
+            return Allowance::Messages(0);
+        }
+        if !health.is_probing() {
+            let others = self
+                .lanes
+                .iter()
+                .filter(|other| (other.urgent || !lane.urgent) && other.permit.deadline(now).is_some());
+            return Allowance::Messages(window.saturating_sub(others.map(Lane::intended).sum()));
+        }
+        let is_best = lane.has_untried() || !has_untried(&self.lanes);
+        if health.needs_check(now) || !is_best || self.lanes.iter().any(Lane::has_probe) {
+            return Allowance::Messages(0);
+        }
+        Allowance::Probe { batch, may_be_last_try: self.requests == 0 && health.allows_last_try(now) }
+    }
+
+    /// A repeat waits for another message to pass. With none to try, the repeat itself has to be a probe.
+    fn probe_for_repeats(&mut self, place: usize, now: Instant) {
+        let Some(since) = self.lanes[place].doubt_since(now) else { return };
+        let is_idle = self.requests == 0 && self.lanes.iter().all(|lane| lane.in_line() == 0);
+        if !self.health.has_passed_since(Some(since)) && (is_idle || self.health.last_pass().is_none()) {
+            self.health.suspect(since, now);
         }
     }
 }
@@ -105,8 +141,9 @@ impl Dispatcher {
         let name = format!("gateway {} at {:?}", settings.name, settings.url);
         let state = State {
             lanes: Vec::new(),
-            health: Health::new(name, settings.concurrency, Instant::now()),
+            health: Health::new(name, settings.concurrency, settings.on_unknown, Instant::now()),
             requests: 0,
+            is_checking: false,
             workers: 0,
             idle_workers: 0,
             reserved: [0; 2],
@@ -146,6 +183,28 @@ impl Dispatcher {
         self.settings().rate.map_or(usize::MAX, |rate| self.batch().max((rate * seconds) as usize))
     }
 
+    /// How many messages may have their intent committed ahead of their requests.
+    ///
+    /// A crash leaves them all in doubt. Under `hold` that ends them, so there it is one for each sender.
+    /// Otherwise it is enough to keep the senders busy while the next commit is under way.
+    fn window(&self, health: &Health) -> usize {
+        const AHEAD_SECONDS: f64 = 0.08;
+        const MOST_AHEAD: usize = 4000;
+        let for_each_sender = health.limit() * self.batch();
+        let pace =
+            health.pace().filter(|_| health.is_accepting() && self.settings().on_unknown != OnUnknown::Hold);
+        let ahead = pace.map_or(0, |pace| (pace * AHEAD_SECONDS) as usize).saturating_mul(self.batch());
+        for_each_sender.max(ahead.min(MOST_AHEAD * self.batch())).min(self.allowed_in(0.05))
+    }
+
+    /// Has the first requests be probes, since the last message that an earlier process sent was left in doubt.
+    pub fn suspect(&self, since: Instant) {
+        let mut state = self.0.state.lock();
+        if state.health.last_pass().is_none() {
+            state.health.suspect(since, Instant::now());
+        }
+    }
+
     /// Urgent messages wait behind no others, so their demand counts only their own.
     pub fn demand(&self, urgent: bool) -> Demand {
         let state = self.0.state.lock();
@@ -153,12 +212,7 @@ impl Dispatcher {
         let requests = state.health.pace().map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
         Demand {
             untried: state.reserved[usize::from(urgent)]
-                + state
-                    .lanes
-                    .iter()
-                    .filter(|lane| lane.urgent || !urgent)
-                    .map(|lane| lane.untried.len())
-                    .sum::<usize>(),
+                + state.lanes.iter().filter(|lane| lane.urgent || !urgent).map(Lane::in_line).sum::<usize>(),
             portion: requests.saturating_mul(self.batch()).min(self.allowed_in(0.5)),
             last_pass: state.health.last_pass(),
             failing_since: state.health.failing().map(|(since, _)| since),
@@ -232,18 +286,10 @@ impl LaneHandle {
     }
 
     pub fn round(&self) -> Round {
-        let (batch, paced) = (self.dispatcher.batch(), self.dispatcher.allowed_in(0.05));
         self.with(|state, lane, now| {
-            let wanted = match state.health.is_probing() {
-                _ if state.health.opens_at() > now => 0,
-                true => batch,
-                false => paced.min(state.health.limit() * batch),
-            };
-            let urgent = state.lanes[lane].urgent;
-            let intended: usize =
-                state.lanes.iter().filter(|other| other.urgent || !urgent).map(Lane::intended).sum();
-            let is_next = !state.lanes[..lane].iter().any(|earlier| !earlier.untried.is_empty());
-            let allowance = if is_next { wanted.saturating_sub(intended) } else { 0 };
+            state.probe_for_repeats(lane, now);
+            let allowance =
+                state.allowance(lane, self.dispatcher.window(&state.health), self.dispatcher.batch(), now);
             state.lanes[lane].round(&state.health, allowance, now)
         })
     }
@@ -269,7 +315,7 @@ impl LaneHandle {
         self.with(|state, lane, now| {
             let (lane, health) = (&state.lanes[lane], &state.health);
             // A lane that waits its turn behind others makes progress when they do.
-            let in_line = !lane.untried.is_empty();
+            let in_line = lane.in_line() > 0 || lane.doubt_since(now).is_some();
             let progress = lane.last_pass.max(health.last_pass().filter(|_| in_line)).unwrap_or(lane.opened);
             let failure = lane
                 .last_failure

@@ -4,6 +4,9 @@
 //! Any failure turns the gateway to probing, one request at a time with growing gaps, and any
 //! message that gets through turns it back. So an outage costs few requests, and a stray failure
 //! among many passes costs no time.
+//!
+//! A failure that leaves doubt uses up one of a message's few tries. So after one, the probes are health
+//! checks: `OPTIONS` requests, which send nothing. Messages are tried again once a check is answered.
 
 use std::time::{Duration, Instant};
 
@@ -12,9 +15,12 @@ use uuid::Uuid;
 
 use super::Verdict;
 use crate::backoff::Backoff;
+use crate::config::OnUnknown;
 
-/// After this many rejections in a row, the fault is probably the account's.
-const REJECTIONS_FOR_ALARM: u32 = 1000;
+/// How long failing health checks keep messages back. Some gateways fail every `OPTIONS` request.
+const TRUST_CHECKS_FOR: Duration = Duration::from_secs(60);
+/// The wait before a probe that is its message's last try. It doubles with each that fails.
+const BEFORE_LAST_TRY: Backoff = Backoff { first: Duration::from_secs(1), most: Duration::from_secs(150) };
 /// The number of different failing messages at which the gap between probes is at its longest.
 const MOST_SUSPECTS: usize = 8;
 const GROWTH_INTERVAL: Duration = Duration::from_millis(100);
@@ -22,8 +28,8 @@ const GROWTH_INTERVAL: Duration = Duration::from_millis(100);
 /// One request and what came of it.
 pub(super) struct Sample<'a> {
     pub verdict: Verdict,
-    /// How many messages got a verdict of their own.
-    pub judged: usize,
+    /// Whether the request was the last that its message may have, if it leaves doubt.
+    pub last_try: bool,
     pub message_id: Uuid,
     pub first_try: bool,
     pub started: Instant,
@@ -48,6 +54,38 @@ struct Trouble {
     suspects: Vec<Uuid>,
     last_suspect_at: Instant,
     announced: bool,
+    doubt: Option<Doubt>,
+}
+
+impl Trouble {
+    fn new(now: Instant) -> Self {
+        Self {
+            since: now,
+            last: now,
+            suspects: Vec::new(),
+            last_suspect_at: now,
+            announced: false,
+            doubt: None,
+        }
+    }
+}
+
+/// What is known since the last request that left doubt.
+struct Doubt {
+    at: Instant,
+    /// Whether a health check has been answered.
+    is_checked: bool,
+    failed_checks: u32,
+    /// How many probes in a row were their message's last try, and failed.
+    lost_probes: u32,
+    last_tries_from: Instant,
+}
+
+impl Doubt {
+    fn new(at: Instant, lost_probes: u32) -> Self {
+        let last_tries_from = at + BEFORE_LAST_TRY.after(lost_probes + 1);
+        Self { at, is_checked: false, failed_checks: 0, lost_probes, last_tries_from }
+    }
 }
 
 /// A gateway as an operator sees it.
@@ -75,7 +113,10 @@ pub(super) struct Health {
     next_probe: Instant,
     /// From `Retry-After`. Messages that were already under way do not lift it.
     not_before: Instant,
-    rejections_in_a_row: u32,
+    /// False for a gateway that drops repeats, and once one has taken a message while its checks failed.
+    uses_checks: bool,
+    /// Whether the last reply that ended a message accepted it.
+    is_accepting: bool,
     latency: Option<Duration>,
     /// When the latest request that got through started, and when the last one ended.
     last_pass: Option<(Instant, Instant)>,
@@ -87,7 +128,7 @@ pub(super) struct Health {
 }
 
 impl Health {
-    pub fn new(name: String, concurrency: usize, now: Instant) -> Self {
+    pub fn new(name: String, concurrency: usize, on_unknown: OnUnknown, now: Instant) -> Self {
         Self {
             name,
             concurrency,
@@ -96,7 +137,8 @@ impl Health {
             trouble: None,
             next_probe: now,
             not_before: now,
-            rejections_in_a_row: 0,
+            uses_checks: on_unknown != OnUnknown::Retry,
+            is_accepting: false,
             latency: None,
             last_pass: None,
             first_failures: 0,
@@ -165,33 +207,56 @@ impl Health {
         }
     }
 
-    pub fn record(&mut self, sample: &Sample<'_>) {
-        let was_calm = self.rejections_in_a_row < REJECTIONS_FOR_ALARM;
-        self.rejections_in_a_row = match sample.verdict {
-            Verdict::Sent => 0,
-            Verdict::Rejected => self.rejections_in_a_row.saturating_add(sample.judged.max(1) as u32),
-            _ => self.rejections_in_a_row,
-        };
-        if was_calm && self.rejections_in_a_row >= REJECTIONS_FOR_ALARM {
-            log::error!(
-                "{} rejected {REJECTIONS_FOR_ALARM} messages in a row ({}), so it is down to probe pace. \
-                 Check the account and the `success` rule",
-                self.name,
-                sample.summary
-            );
+    pub fn is_accepting(&self) -> bool {
+        self.is_accepting
+    }
+
+    /// Whether the next request must be a health check.
+    pub fn needs_check(&self, now: Instant) -> bool {
+        self.uses_checks
+            && self.doubt().is_some_and(|doubt| !doubt.is_checked && now < doubt.at + TRUST_CHECKS_FOR)
+    }
+
+    /// Whether a probe may be its message's last try.
+    pub fn allows_last_try(&self, now: Instant) -> bool {
+        self.doubt().is_none_or(|doubt| doubt.last_tries_from <= now)
+    }
+
+    /// Whether a request that started after `time` got through. With no `time`, whether any did.
+    pub fn has_passed_since(&self, time: Option<Instant>) -> bool {
+        self.last_pass.is_some_and(|(started, _)| Some(started) > time)
+    }
+
+    fn doubt(&self) -> Option<&Doubt> {
+        self.trouble.as_ref()?.doubt.as_ref()
+    }
+
+    /// Goes on as if a request had left doubt at `at`, for doubt that no pass has followed. It may be from an
+    /// earlier process, or a request that was already under way may have passed after it.
+    pub fn suspect(&mut self, at: Instant, now: Instant) {
+        self.trouble.get_or_insert_with(|| Trouble::new(now)).doubt.get_or_insert_with(|| Doubt::new(at, 0));
+    }
+
+    /// Notes a health check, with why it failed if it did.
+    pub fn checked(&mut self, failure: Option<&str>, now: Instant) {
+        let Some(doubt) = self.trouble.as_mut().and_then(|trouble| trouble.doubt.as_mut()) else { return };
+        match failure {
+            None => (doubt.is_checked, self.next_probe) = (true, now),
+            Some(summary) => {
+                doubt.failed_checks += 1;
+                self.next_probe = now + Backoff::PROBE.after(doubt.failed_checks);
+                self.note_failure(summary, now);
+            }
         }
-        let passed = self.is_pass(sample.verdict);
+    }
+
+    pub fn record(&mut self, sample: &Sample<'_>) {
+        let passed = sample.verdict.is_pass();
         if sample.first_try {
             self.first_failures = self.first_failures << 1 | u16::from(!passed);
             self.first_tries = (self.first_tries + 1).min(u16::BITS);
         }
         if passed { self.passed(sample) } else { self.failed(sample) }
-    }
-
-    /// Whether this verdict shows a gateway that works.
-    pub fn is_pass(&self, verdict: Verdict) -> bool {
-        verdict == Verdict::Sent
-            || verdict == Verdict::Rejected && self.rejections_in_a_row < REJECTIONS_FOR_ALARM
     }
 
     /// What to remember of a message's first failure, to judge it by later.
@@ -210,6 +275,12 @@ impl Health {
     }
 
     fn passed(&mut self, sample: &Sample<'_>) {
+        self.is_accepting = sample.verdict == Verdict::Sent;
+        if self.doubt().is_some_and(|doubt| {
+            !doubt.is_checked && sample.started >= doubt.at + TRUST_CHECKS_FOR && doubt.failed_checks > 0
+        }) {
+            self.uses_checks = false;
+        }
         if let Some(trouble) = self.trouble.as_mut().filter(|_| sample.ended < self.not_before) {
             // It was under way when the gateway asked for a pause, and says nothing about now.
             trouble.last = sample.ended;
@@ -232,27 +303,33 @@ impl Health {
         if sample.verdict == Verdict::Refused && !self.is_probing() && sample.started >= self.limit_changed {
             (self.limit, self.limit_changed) = (self.limit.div_ceil(2), now);
         }
-        let trouble = self.trouble.get_or_insert_with(|| Trouble {
-            since: now,
-            last: now,
-            suspects: vec![sample.message_id],
-            last_suspect_at: now,
-            announced: false,
-        });
-        trouble.last = now;
+        let trouble = self.trouble.get_or_insert_with(|| Trouble::new(now));
         let new_round = sample.started >= trouble.last_suspect_at && trouble.suspects.len() < MOST_SUSPECTS;
-        if new_round && !trouble.suspects.contains(&sample.message_id) {
+        if trouble.suspects.is_empty() || new_round && !trouble.suspects.contains(&sample.message_id) {
             trouble.suspects.push(sample.message_id);
             trouble.last_suspect_at = now;
         }
-        if now > trouble.since + Duration::from_secs(1) && !std::mem::replace(&mut trouble.announced, true) {
-            log::warn!("{} is not taking messages ({}); they wait for it", self.name, sample.summary);
+        if sample.verdict == Verdict::Unknown {
+            let lost_probes = trouble.doubt.as_ref().map_or(0, |earlier| {
+                let was_probe = sample.started >= earlier.at;
+                earlier.lost_probes + u32::from(was_probe && sample.last_try)
+            });
+            trouble.doubt = Some(Doubt::new(now, lost_probes));
         }
-        sample.summary.clone_into(&mut self.last_failure);
+        self.note_failure(sample.summary, now);
         self.next_probe =
             self.next_probe.max(sample.started + self.probe_gap()).max(now + Backoff::PROBE.first);
         if let Some(wait) = sample.retry_after {
             self.not_before = self.not_before.max(now + wait);
+        }
+    }
+
+    fn note_failure(&mut self, summary: &str, now: Instant) {
+        summary.clone_into(&mut self.last_failure);
+        let Some(trouble) = &mut self.trouble else { return };
+        trouble.last = now;
+        if now > trouble.since + Duration::from_secs(1) && !std::mem::replace(&mut trouble.announced, true) {
+            log::warn!("{} is not taking messages ({summary}); they wait for it", self.name);
         }
     }
 
@@ -274,7 +351,7 @@ mod tests {
     impl Bench {
         fn new() -> Self {
             let now = Instant::now();
-            Self { health: Health::new("test".into(), 64, now), now }
+            Self { health: Health::new("test".into(), 64, OnUnknown::Resend, now), now }
         }
 
         fn reply(&mut self, verdict: Verdict, id: u128) {
@@ -284,7 +361,7 @@ mod tests {
             let (message_id, ended) = (Uuid::from_u128(id), self.now);
             let sample = Sample {
                 verdict,
-                judged: 1,
+                last_try: true,
                 message_id,
                 first_try: true,
                 started,
@@ -312,6 +389,35 @@ mod tests {
             bench.reply(Verdict::Sent, 0);
         }
         assert!(bench.now - back < Duration::from_secs(2));
+    }
+
+    #[test]
+    fn failing_checks_keep_messages_back_for_a_minute_and_are_dropped_if_they_prove_wrong() {
+        let mut bench = Bench::new();
+        bench.reply(Verdict::Unknown, 1);
+        let doubted_at = bench.now;
+        while bench.health.needs_check(bench.now) {
+            bench.health.checked(Some("HTTP 500"), bench.now);
+            bench.now = bench.health.opens_at();
+        }
+        assert!((60..=64).contains(&(bench.now - doubted_at).as_secs()));
+        bench.reply(Verdict::Sent, 2);
+        bench.reply(Verdict::Unknown, 3);
+        assert!(!bench.health.needs_check(bench.now));
+    }
+
+    #[test]
+    fn an_hour_of_failing_last_tries_costs_few_messages() {
+        let mut bench = Bench::new();
+        let (end, mut lost) = (bench.now + Duration::from_secs(3600), 0);
+        while bench.now < end {
+            if bench.health.allows_last_try(bench.now) {
+                bench.reply(Verdict::Unknown, lost);
+                lost += 1;
+            }
+            bench.now += Duration::from_millis(100);
+        }
+        assert!((15..=35).contains(&lost), "{lost}");
     }
 
     #[test]

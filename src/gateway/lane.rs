@@ -2,6 +2,9 @@
 //!
 //! Workers take parcels from a lane and leave events in it. The step collects the events and
 //! commits them, and no worker starts a request while one has waited too long for that.
+//!
+//! The intent to send a parcel is committed before its request starts, a little ahead and many at a time.
+//! So after a crash it is known which messages may have gone out.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,14 +15,17 @@ use super::health::{FirstFailure, Health};
 use super::{Protocol, Verdict};
 use crate::backoff::Backoff;
 use crate::config::{GatewaySettings, OnUnknown};
-use crate::message::{Event, Message, Outcome, Status, Tries};
+use crate::message::{Event, Message, Status, Tries, time_of};
 use crate::stop::{Permit, Stop};
 
 /// How long events gather before they are committed together.
 const LINGER: Duration = Duration::from_millis(15);
+const TICK: Duration = Duration::from_millis(5);
+/// A gateway that has failed for this long has had more than a stray failure.
+const STRAY_FAILURE: Duration = Duration::from_millis(40);
 /// How often a 403 or 404 must be a message's own fault before it is rejected.
 const STRIKES: u32 = 3;
-/// Each retry of a message in doubt may reach the customer, so after this many they get rare.
+/// Under `on_unknown = "retry"` each try may reach the customer, so after this many they get rare.
 const QUICK_ATTEMPTS: u32 = 16;
 const RARELY: Backoff = Backoff { first: Duration::from_secs(30), most: Duration::from_secs(30) };
 
@@ -38,6 +44,7 @@ pub(crate) struct Parcel {
 /// What went wrong for a parcel in this lane.
 struct History {
     first_failure: FirstFailure,
+    last_failure: Instant,
     failures: u32,
     /// The largest batch it may travel in. Halving this finds a batch's culprit.
     width: usize,
@@ -58,17 +65,51 @@ impl Parcel {
         self.history.is_none() && self.tries.attempts == 0
     }
 
-    fn is_late(&self) -> bool {
-        self.deadline.is_some_and(|deadline| chrono::Utc::now().timestamp_micros() >= deadline)
+    /// Whether it ends as `UNKNOWN` if its next request leaves doubt.
+    pub(super) fn is_on_last_try(&self, on_unknown: OnUnknown) -> bool {
+        self.tries.in_doubt + 1 >= on_unknown.most_in_doubt()
     }
 
-    fn width(&self) -> usize {
-        self.history.as_ref().map_or(usize::MAX, |history| history.width)
+    /// Whether its next request is the one repeat that `on_unknown = "resend"` allows.
+    fn is_repeat(&self, on_unknown: OnUnknown) -> bool {
+        self.tries.in_doubt > 0 && self.is_on_last_try(on_unknown)
+    }
+
+    /// The largest batch it may travel in. A repeat goes alone, so that no other message can spoil it.
+    fn width(&self, on_unknown: OnUnknown) -> usize {
+        if self.is_repeat(on_unknown) {
+            1
+        } else {
+            self.history.as_ref().map_or(usize::MAX, |history| history.width)
+        }
+    }
+
+    /// `None` if it has not failed in this lane.
+    fn failed_at(&self) -> Option<Instant> {
+        self.history.as_ref().map(|history| history.last_failure)
+    }
+
+    /// Its message, for use outside the dispatcher's lock.
+    pub(super) fn copy(&self) -> Self {
+        Self::new(self.chunk.clone(), self.place, self.tries, self.deadline)
+    }
+
+    fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| chrono::Utc::now().timestamp_micros() >= deadline)
     }
 
     fn waiting(&self, reason: &str) -> (Place, Event) {
         (self.place, Event::Waiting { tries: self.tries, reason: reason.into() })
     }
+}
+
+/// Which parcels may have their intent committed now.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Allowance {
+    /// The gateway works, and this many may.
+    Messages(usize),
+    /// The gateway is failing, and one request of up to `batch` messages may test it.
+    Probe { batch: usize, may_be_last_try: bool },
 }
 
 /// What came of a try, for one parcel.
@@ -101,20 +142,28 @@ pub(super) struct Lane {
     pub urgent: bool,
     stop: Stop,
     owner: Thread,
-    hold: bool,
+    on_unknown: OnUnknown,
     max_attempts: u32,
-    pub untried: VecDeque<Parcel>,
+    untried: VecDeque<Parcel>,
     retries: VecDeque<Parcel>,
+    /// Parcels that wait for the one repeat that `on_unknown = "resend"` allows, the oldest failure first.
+    repeats: VecDeque<Parcel>,
     delayed: Vec<(Instant, Parcel)>,
-    /// Under `hold`: parcels whose intent is being committed, and those whose intent is.
+    /// Parcels whose intent is being committed, and those whose intent is.
     staged: Vec<Parcel>,
     cleared: VecDeque<Parcel>,
+    /// Whether those were picked as a probe. Others do not start while the gateway is failing.
+    is_probe: bool,
+    /// With no more than this many cleared, the step is woken to clear more.
+    low_mark: usize,
     pub in_flight: usize,
     events: Vec<(Place, Event)>,
     /// When the first of `events` came, and the first of those that are being committed.
     gathering_since: Option<Instant>,
     committing_since: Option<Instant>,
     late: Vec<Place>,
+    /// The step decides on a parcel that has left by its events, so the next round must hand all of them over.
+    has_withdrawn: bool,
     swept: Instant,
     closed: bool,
     /// When a message of this lane last got through, and when one last failed.
@@ -139,13 +188,17 @@ impl Lane {
             stop,
             urgent,
             late: Vec::new(),
+            has_withdrawn: false,
             swept: Instant::now(),
             owner: std::thread::current(),
-            hold: settings.on_unknown == OnUnknown::Hold,
+            on_unknown: settings.on_unknown,
             max_attempts: settings.max_attempts as u32,
             untried: VecDeque::new(),
             retries: VecDeque::new(),
+            repeats: VecDeque::new(),
             delayed: Vec::new(),
+            is_probe: false,
+            low_mark: 0,
             staged: Vec::new(),
             cleared: VecDeque::new(),
             in_flight: 0,
@@ -161,7 +214,15 @@ impl Lane {
 
     pub fn add(&mut self, parcels: Vec<Parcel>) {
         for parcel in parcels {
-            if parcel.is_untried() { &mut self.untried } else { &mut self.retries }.push_back(parcel);
+            self.queue_of(&parcel).push_back(parcel);
+        }
+    }
+
+    fn queue_of(&mut self, parcel: &Parcel) -> &mut VecDeque<Parcel> {
+        match parcel.is_repeat(self.on_unknown) {
+            true => &mut self.repeats,
+            false if parcel.is_untried() => &mut self.untried,
+            false => &mut self.retries,
         }
     }
 
@@ -174,34 +235,55 @@ impl Lane {
         self.staged.len() + self.cleared.len()
     }
 
-    pub fn is_ready(&self) -> bool {
-        !self.stop.is_requested() && if self.hold { !self.cleared.is_empty() } else { self.has_queue() }
+    /// Whether a request may start from this lane.
+    pub fn is_ready(&self, probing: bool) -> bool {
+        !self.stop.is_requested() && !self.cleared.is_empty() && (self.is_probe || !probing)
     }
 
-    pub fn has_queue(&self) -> bool {
-        !self.untried.is_empty() || !self.retries.is_empty()
+    pub fn has_untried(&self) -> bool {
+        !self.untried.is_empty()
+    }
+
+    /// How many parcels are in line for a request, not counting those that wait for a retry.
+    pub fn in_line(&self) -> usize {
+        self.untried.len() + self.intended()
+    }
+
+    pub fn has_probe(&self) -> bool {
+        self.is_probe && self.intended() > 0
+    }
+
+    fn has_queue(&self) -> bool {
+        !self.untried.is_empty() || !self.retries.is_empty() || !self.repeats.is_empty()
+    }
+
+    /// Any parcel that waits. Its request shows where to send a health check.
+    pub fn any_parcel(&self) -> Option<&Parcel> {
+        self.parcels().next().filter(|_| !self.stop.is_requested())
+    }
+
+    /// When the first parcel that waits for its repeat was left in doubt, as far as that is known.
+    pub fn doubt_since(&self, now: Instant) -> Option<Instant> {
+        let parcel = self.repeats.front()?;
+        // One from an earlier execution was tried soon after it was read.
+        let age =
+            time_of(parcel.message().id).and_then(|read_at| (chrono::Utc::now() - read_at).to_std().ok());
+        Some(parcel.failed_at().or_else(|| now.checked_sub(age?)).unwrap_or(now))
     }
 
     /// Moves the parcels of one request to `batch`.
-    pub fn take(&mut self, most: usize, probing: bool, batch: &mut Vec<Parcel>) {
-        let queue = if self.hold { &mut self.cleared } else { self.next_queue(probing) };
-        let width = queue.front().map_or(0, Parcel::width);
-        let alike = queue.iter().take(most.min(width)).take_while(|parcel| parcel.width() >= width).count();
-        batch.extend(queue.drain(..alike));
+    pub fn take(&mut self, most: usize, batch: &mut Vec<Parcel>) {
+        let width = |parcel: &Parcel| parcel.width(self.on_unknown);
+        let first = self.cleared.front().map_or(0, width);
+        let alike =
+            self.cleared.iter().take(most.min(first)).take_while(|parcel| width(parcel) >= first).count();
+        batch.extend(self.cleared.drain(..alike));
         let late: Vec<_> =
             batch.extract_if(.., |parcel| parcel.is_late()).map(|parcel| parcel.place).collect();
         self.late.extend(late);
         self.in_flight += batch.len();
-        if self.hold && self.has_queue() || !self.late.is_empty() {
+        if self.intended() <= self.low_mark && self.has_queue() || !self.late.is_empty() {
             self.owner.unpark();
-        }
-    }
-
-    /// A probe should test the gateway, and not a message that may be bad.
-    fn next_queue(&mut self, probing: bool) -> &mut VecDeque<Parcel> {
-        match self.retries.is_empty() || probing && !self.untried.is_empty() {
-            true => &mut self.untried,
-            false => &mut self.retries,
         }
     }
 
@@ -215,24 +297,37 @@ impl Lane {
     ) {
         let Answer { verdict, response, shared_by, requested } = answer;
         self.in_flight -= 1;
+        let leaves_doubt = matches!(verdict, Verdict::Unknown | Verdict::Unreadable);
         let status = match verdict {
             Verdict::Sent => Some(Status::Sent),
             Verdict::Rejected if shared_by == 1 => Some(Status::Rejected),
-            Verdict::Unknown if self.hold => Some(Status::Unknown),
+            Verdict::Unreadable => Some(Status::Unknown),
+            Verdict::Unknown if parcel.is_on_last_try(self.on_unknown) => Some(Status::Unknown),
             _ => None,
         };
-        parcel.tries.attempts += u32::from(requested && (status.is_some() || verdict == Verdict::Unknown));
+        parcel.tries.in_doubt += u32::from(leaves_doubt);
+        parcel.tries.attempts +=
+            u32::from(requested && (status.is_some() || leaves_doubt || verdict == Verdict::Retry));
         if let Some(status) = status {
-            let outcome = Outcome { status, attempts: parcel.tries.attempts, response, at: wall_micros };
+            let outcome = parcel.tries.outcome_at(status, response, wall_micros);
             return self.report((parcel.place, Event::Ended(outcome)), now);
         }
         self.report(parcel.waiting(&response), now);
-        let attempts = parcel.tries.attempts;
-        let first = || Box::new(History { first_failure: mark, failures: 0, width: usize::MAX, alone: None });
+        let (attempts, is_repeat) = (parcel.tries.attempts, parcel.is_repeat(self.on_unknown));
+        let first = || {
+            Box::new(History {
+                first_failure: mark,
+                last_failure: now,
+                failures: 0,
+                width: usize::MAX,
+                alone: None,
+            })
+        };
         let history = parcel.history.get_or_insert_with(first);
         if verdict != Verdict::Refused {
             history.width = shared_by.div_ceil(2);
         }
+        history.last_failure = now;
         history.alone = (shared_by == 1).then_some((verdict, response));
         history.failures += u32::from(verdict != Verdict::Rejected);
         let delay = match verdict {
@@ -242,6 +337,7 @@ impl Lane {
         match verdict {
             _ if self.closed => {}
             Verdict::Rejected => self.retries.push_back(parcel),
+            Verdict::Unknown if is_repeat => self.repeats.push_back(parcel),
             _ => self.delayed.push((now + delay, parcel)),
         }
     }
@@ -256,11 +352,10 @@ impl Lane {
 
     /// No further event is coming soon, so there is no reason to linger.
     fn is_still(&self) -> bool {
-        self.in_flight == 0 && !self.is_ready()
+        self.in_flight == 0 && !self.is_ready(false)
     }
 
-    /// `allowance` is how many more parcels may have their intent committed.
-    pub fn round(&mut self, health: &Health, allowance: usize, now: Instant) -> Round {
+    pub fn round(&mut self, health: &Health, allowance: Allowance, now: Instant) -> Round {
         self.promote(health, now);
         // While the gateway is paused no worker comes by to notice.
         if now > self.swept + Duration::from_millis(500) {
@@ -268,24 +363,28 @@ impl Lane {
             let late = self.withdraw(Parcel::is_late);
             self.late.extend(late);
         }
-        // Waiting until half are gone makes each commit worth a good many requests.
-        if self.hold && allowance >= self.cleared.len() {
-            for _ in 0..allowance {
-                let Some(parcel) = self.next_queue(health.is_probing()).pop_front() else { break };
-                self.events.push((parcel.place, Event::Intended));
-                self.staged.push(parcel);
-            }
-        }
         let commit_at = self.gathering_since.map(|since| since + LINGER);
+        self.stage(health, allowance, commit_at.is_some_and(|at| at <= now), now);
         let mut events = Vec::new();
-        if !self.staged.is_empty() || self.is_still() || commit_at.is_some_and(|at| at <= now) {
+        if std::mem::take(&mut self.has_withdrawn)
+            || !self.late.is_empty()
+            || !self.staged.is_empty()
+            || self.is_still()
+            || commit_at.is_some_and(|at| at <= now)
+        {
             events = std::mem::take(&mut self.events);
             self.committing_since = self.gathering_since.take();
         }
-        let idle =
-            if self.hold && self.has_queue() { Duration::from_millis(5) } else { Duration::from_millis(100) };
+        // Nothing wakes the step when its turn comes, so it looks often while that may be soon.
+        let idle = match self.has_queue() || !self.cleared.is_empty() {
+            true if health.is_probing() => {
+                health.opens_at().saturating_duration_since(now).clamp(TICK * 4, TICK * 20)
+            }
+            true => TICK,
+            false => TICK * 20,
+        };
         let wake_at = self.delayed.iter().map(|(due, _)| *due).chain(commit_at).min();
-        let waiting = self.waiting().count();
+        let waiting = self.in_line() + self.retries.len() + self.repeats.len() + self.delayed.len();
         Round {
             is_empty: waiting == 0
                 && self.in_flight == 0
@@ -296,6 +395,53 @@ impl Lane {
             rest: wake_at.map_or(idle, |at| idle.min(at.saturating_duration_since(now))),
             events,
             waiting,
+        }
+    }
+
+    /// Picks the parcels whose intent the next commit has.
+    fn stage(&mut self, health: &Health, allowance: Allowance, commits_anyway: bool, now: Instant) {
+        let is_outage = health.failing().is_some_and(|(since, _)| now > since + STRAY_FAILURE);
+        if is_outage && (!self.is_probe || health.needs_check(now)) {
+            self.take_back_intents(now);
+        }
+        match allowance {
+            Allowance::Messages(count) => {
+                self.is_probe &= health.is_probing();
+                // Waiting until half are gone makes each commit worth a good many requests.
+                if count == 0 || count < self.cleared.len() && !commits_anyway {
+                    return;
+                }
+                let may_repeat = |parcel: &mut Parcel| health.has_passed_since(parcel.failed_at());
+                let next = || {
+                    self.repeats
+                        .pop_front_if(may_repeat)
+                        .or_else(|| self.retries.pop_front())
+                        .or_else(|| self.untried.pop_front())
+                };
+                self.staged.extend(std::iter::from_fn(next).take(count));
+                self.low_mark = self.intended() / 2;
+            }
+            Allowance::Probe { batch, may_be_last_try } if self.intended() == 0 => {
+                // A probe should test the gateway, and not a message that may be bad or has only one try left.
+                let on_unknown = self.on_unknown;
+                let queues = [&mut self.untried, &mut self.retries, &mut self.repeats];
+                let may_go = |parcel: &Parcel| may_be_last_try || !parcel.is_on_last_try(on_unknown);
+                if let Some(queue) = queues.into_iter().find(|queue| queue.front().is_some_and(may_go)) {
+                    let count = batch.min(queue[0].width(on_unknown)).min(queue.len());
+                    self.staged.extend(queue.drain(..count));
+                    self.is_probe = true;
+                }
+            }
+            Allowance::Probe { .. } => {}
+        }
+        self.events.extend(self.staged.iter().map(|parcel| (parcel.place, Event::Intended)));
+    }
+
+    /// Puts the cleared parcels back in line, so that a crash does not leave them in doubt.
+    fn take_back_intents(&mut self, now: Instant) {
+        while let Some(parcel) = self.cleared.pop_back() {
+            self.report((parcel.place, Event::NotStarted), now);
+            self.queue_of(&parcel).push_front(parcel);
         }
     }
 
@@ -310,28 +456,34 @@ impl Lane {
         let due: Vec<_> = self.delayed.extract_if(.., |(due, _)| *due <= now).collect();
         for (_, mut parcel) in due {
             let blamed = parcel.history.as_mut().filter(|history| health.blames(&history.first_failure));
-            let (status, most, response) = match blamed.and_then(|history| history.alone.take()) {
-                Some((Verdict::Unknown, response)) => (Status::Failed, self.max_attempts, response),
+            let verdict = blamed.and_then(|history| history.alone.take());
+            let (status, most, response) = match verdict {
+                Some((Verdict::Unknown | Verdict::Retry, response)) => {
+                    (Status::Failed, self.max_attempts, response)
+                }
                 Some((Verdict::RefusedOrWrong, response)) => (Status::Rejected, STRIKES, response),
                 _ => {
-                    self.retries.push_back(parcel);
+                    self.queue_of(&parcel).push_back(parcel);
                     continue;
                 }
             };
             parcel.tries.blamed += 1;
             if parcel.tries.blamed < most {
-                self.retries.push_back(parcel);
+                self.queue_of(&parcel).push_back(parcel);
             } else {
-                let outcome = Outcome::now(status, parcel.tries.attempts.max(parcel.tries.blamed), response);
-                self.report((parcel.place, Event::Ended(outcome)), now);
+                parcel.tries.attempts = parcel.tries.attempts.max(parcel.tries.blamed);
+                self.report((parcel.place, Event::Ended(parcel.tries.outcome(status, &response))), now);
             }
         }
     }
 
+    fn parcels(&self) -> impl Iterator<Item = &Parcel> {
+        let queued = self.untried.iter().chain(&self.retries).chain(&self.repeats);
+        queued.chain(&self.staged).chain(&self.cleared).chain(self.delayed.iter().map(|(_, parcel)| parcel))
+    }
+
     pub fn waiting(&self) -> impl Iterator<Item = Place> {
-        let delayed = self.delayed.iter().map(|(_, parcel)| parcel);
-        let queued = self.untried.iter().chain(&self.retries).chain(&self.staged).chain(&self.cleared);
-        queued.chain(delayed).map(|parcel| parcel.place)
+        self.parcels().map(|parcel| parcel.place)
     }
 
     /// Takes back those of the waiting parcels that `unwanted` picks.
@@ -342,18 +494,17 @@ impl Lane {
             withdrawn.extend(unwanted.then_some(parcel.place));
             !unwanted
         };
-        for queue in [&mut self.untried, &mut self.retries, &mut self.cleared] {
+        for queue in [&mut self.untried, &mut self.retries, &mut self.repeats, &mut self.cleared] {
             queue.retain(&mut keep);
         }
         self.delayed.retain(|(_, parcel)| keep(parcel));
+        self.has_withdrawn |= !withdrawn.is_empty();
         withdrawn
     }
 
     /// Starts nothing more. Intents that were never acted on are taken back.
     pub fn close(&mut self, now: Instant) {
-        for parcel in std::mem::take(&mut self.cleared) {
-            self.report(parcel.waiting("the run ended first"), now);
-        }
+        self.take_back_intents(now);
         self.withdraw(|_| true);
         self.closed = true;
     }

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
+use ureq::http::{HeaderName, Method, Request, header};
 
 use super::client::Client;
 use super::dispatcher::{Dispatcher, State, Turn};
@@ -13,6 +14,7 @@ use super::{Judgement, Protocol, Unbuilt, Verdict};
 use crate::message::Message;
 use crate::secret;
 
+const PANICKED: &str = "the gateway's code panicked";
 const STACK: usize = 1 << 20;
 /// How many bytes of a reply are kept with a result.
 const LONGEST_RESPONSE: usize = 1000;
@@ -33,9 +35,12 @@ fn work(dispatcher: &Dispatcher) {
     let (mut parcels, mut tried) = (Vec::new(), Tried::default());
     let mut state = shared.state.lock();
     while let Some((lane, not_after, started)) = await_turn(dispatcher, &mut state) {
-        let probing = state.health.is_probing();
+        if state.health.needs_check(started) {
+            check_health(&client, &mut state, lane, not_after);
+            continue;
+        }
         let lane = &mut state.lanes[lane];
-        lane.take(dispatcher.batch(), probing, &mut parcels);
+        lane.take(dispatcher.batch(), &mut parcels);
         if parcels.is_empty() {
             continue;
         }
@@ -48,7 +53,7 @@ fn work(dispatcher: &Dispatcher) {
             let messages: smallvec::SmallVec<[&Message; 1]> = parcels.iter().map(Parcel::message).collect();
             let attempt = AssertUnwindSafe(|| tried.attempt(&client, &protocol, &messages, not_after));
             if catch_unwind(attempt).is_err() {
-                tried.fill(Verdict::Unknown, "the gateway's code panicked".into(), messages.len(), true);
+                tried.fill(Verdict::Unreadable, PANICKED.into(), messages.len(), true);
             }
             let ended = Instant::now();
             if tried.verdict_on_gateway().is_some() {
@@ -63,10 +68,10 @@ fn work(dispatcher: &Dispatcher) {
         if let Some(verdict) = tried.verdict_on_gateway() {
             let (message_id, first_try) = (parcels[0].message().id, parcels[0].is_untried());
             let (retry_after, summary) = (tried.retry_after, tried.summary.as_str());
-            let judged = tried.answers.iter().filter(|answer| answer.shared_by == 1).count();
+            let last_try = parcels[0].is_on_last_try(shared.settings.on_unknown);
             health.record(&Sample {
                 verdict,
-                judged,
+                last_try,
                 message_id,
                 first_try,
                 started,
@@ -75,8 +80,7 @@ fn work(dispatcher: &Dispatcher) {
                 summary,
             });
             if let Some(lane) = &mut lane {
-                *if health.is_pass(verdict) { &mut lane.last_pass } else { &mut lane.last_failure } =
-                    Some(ended);
+                *if verdict.is_pass() { &mut lane.last_pass } else { &mut lane.last_failure } = Some(ended);
             }
         }
         for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
@@ -86,6 +90,49 @@ fn work(dispatcher: &Dispatcher) {
         }
     }
     state.workers -= 1;
+}
+
+/// Asks the gateway with `OPTIONS`, at the address of a waiting message. A proxy with nothing behind it answers
+/// that with a 5xx too, and any other answer comes from a server.
+fn check_health(client: &Client, state: &mut MutexGuard<'_, State>, lane: usize, not_after: Instant) {
+    let lane = &state.lanes[lane];
+    let (Some(parcel), protocol) = (lane.any_parcel().map(Parcel::copy), lane.protocol.clone()) else {
+        return;
+    };
+    state.is_checking = true;
+    state.requests += 1;
+    let failure = MutexGuard::unlocked(state, || {
+        // A message that makes no request cannot be left in doubt, so it may be tried at once.
+        let request = options_in_place_of(build(&protocol, &[parcel.message()]).ok()?)?;
+        match client.send(request, not_after) {
+            // 501 is how some servers say that they have no `OPTIONS`.
+            Ok(reply) => {
+                (reply.status >= 500 && reply.status != 501).then(|| format!("HTTP {}", reply.status))
+            }
+            Err(failure) => Some(failure.cause),
+        }
+    });
+    state.requests -= 1;
+    state.is_checking = false;
+    state.health.checked(failure.as_deref(), Instant::now());
+}
+
+/// It has no query and no body, so even a server that ignores the method gets no message. It keeps the
+/// credentials, which a proxy may want before it asks the server.
+fn options_in_place_of(request: Request<Vec<u8>>) -> Option<Request<Vec<u8>>> {
+    let (mut head, _) = request.into_parts();
+    head.method = Method::OPTIONS;
+    head.uri = head.uri.to_string().split('?').next()?.parse().ok()?;
+    let is_credential = |name: &HeaderName| secret::is_credential(name.as_str()) && name != "idempotency-key";
+    let kept = head.headers.iter().filter(|(name, _)| is_credential(name) || *name == header::HOST);
+    head.headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+    Some(Request::from_parts(head, Vec::new()))
+}
+
+/// A panic here leaves no doubt, since nothing has been sent.
+fn build(protocol: &Protocol, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+    catch_unwind(AssertUnwindSafe(|| protocol.gateway.request(messages)))
+        .unwrap_or_else(|_| Err(Unbuilt::Wrong(PANICKED.to_owned())))
 }
 
 /// `None` once this worker's connection is too old to use again.
@@ -122,14 +169,16 @@ struct Tried {
 
 impl Tried {
     fn attempt(&mut self, client: &Client, protocol: &Protocol, messages: &[&Message], not_after: Instant) {
-        let Protocol { gateway, redaction } = protocol;
-        let censor = redaction.censor(messages.iter().map(|message| message.payload()));
-        let kept = |response: &str| kept(&censor.hide(response));
+        let Protocol { gateway, privacy } = protocol;
+        let censor = privacy.redacting(messages.iter().map(|message| message.payload()));
+        let kept = |response: &str| {
+            kept(&censor.hide(&response[..response.floor_char_boundary(LONGEST_RESPONSE * 16)]))
+        };
         self.retry_after = None;
-        let request = match gateway.request(messages) {
+        let request = match build(protocol, messages) {
             Ok(request) => request,
             Err(Unbuilt::NotNow(cause)) => {
-                self.summary = secret::mask(&cause).into_owned();
+                self.summary = censor.clean(&cause);
                 return self.fill(Verdict::Refused, kept(&cause), messages.len(), true);
             }
             Err(Unbuilt::Wrong(cause)) => {
@@ -145,12 +194,16 @@ impl Tried {
             Ok(reply) => reply,
             Err(failure) => {
                 let verdict = if failure.may_have_arrived { Verdict::Unknown } else { Verdict::Refused };
-                self.summary = secret::mask(&failure.cause).into_owned();
+                self.summary = censor.clean(&failure.cause);
                 return self.fill(verdict, kept(&failure.cause), messages.len(), true);
             }
         };
         let described = |verdict, text: &str| match verdict {
             Verdict::Sent => kept(text),
+            Verdict::Unreadable => kept(
+                format!("HTTP {}, but {}: {text}", reply.status, reply.obstacle())
+                    .trim_end_matches([':', ' ']),
+            ),
             _ if text.is_empty() => format!("HTTP {}", reply.status).into(),
             _ => kept(&format!("HTTP {}: {text}", reply.status)),
         };
@@ -164,9 +217,12 @@ impl Tried {
                     requested: true,
                 }));
             }
-            Judgement::Each(_) => {
-                self.fill(Verdict::Unknown, described(Verdict::Unknown, &reply.text()), messages.len(), true)
-            }
+            Judgement::Each(_) => self.fill(
+                Verdict::Unreadable,
+                described(Verdict::Unreadable, &reply.text()),
+                messages.len(),
+                true,
+            ),
             Judgement::All(verdict) => {
                 self.fill(verdict, described(verdict, &reply.text()), messages.len(), true)
             }

@@ -11,9 +11,10 @@ use md5::{Digest, Md5};
 use uuid::Uuid;
 
 use super::Repository;
-use super::result::{first_id_at, read_id, time_of};
+use super::result::{first_id_at, read_id};
 use crate::db::{Connection, Dialect, Sql, Values, sql};
 use crate::error::Result;
+use crate::message::time_of;
 
 const PAGE: usize = 1000;
 /// Nearly every message ends within this long of its id's time. Where some do not, a row under day 0

@@ -11,9 +11,10 @@ use serde::de::DeserializeOwned;
 use super::{Lease, Repository, Writes, result};
 use crate::db::{Connection, Value, Values, sql};
 use crate::error::{Error, Result};
-use crate::message::{self, Ended, Event, Message, Outcome, Status, Tries};
+use crate::message::{self, Ended, Event, Message, Outcome, Tries};
 
-const FORMAT: u8 = 1;
+/// Format 2 only adds events, so the same code reads format 1.
+const FORMAT: u8 = 2;
 const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
 
 /// What the journal says about one message.
@@ -31,10 +32,15 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    /// How a message ends whose request may have started under an earlier process.
-    pub fn doubt(&self) -> Option<Outcome> {
-        const REASON: &str = "its request may have been under way when the process ended";
-        self.intended.then(|| Outcome::now(Status::Unknown, self.tries.attempts + 1, REASON))
+    /// Its tries, as someone who has just taken over the message must count them: a request that was intended
+    /// and has no outcome was cut off by a crash.
+    pub fn tries_at_takeover(&self) -> Tries {
+        Tries { uncounted_doubt: self.tries.uncounted_doubt || self.intended, ..self.tries }
+    }
+
+    /// Whether it went back to the source unsent.
+    pub fn is_returned(&self) -> bool {
+        self.outcome.is_none() && self.is_settled()
     }
 
     pub fn is_settled(&self) -> bool {
@@ -65,6 +71,13 @@ impl Chunk {
                 .map(|message| Progress {
                     removed: message.replays.is_some(),
                     gateway: message.replays.as_ref().and_then(|original| original.gateway.clone()),
+                    tries: Tries {
+                        uncounted_doubt: message
+                            .replays
+                            .as_ref()
+                            .is_some_and(|original| original.gateway.is_some()),
+                        ..Tries::default()
+                    },
                     ..Progress::default()
                 })
                 .collect(),
@@ -103,9 +116,10 @@ impl Chunk {
             .filter(|message| message.replay_of().is_none())
     }
 
-    /// The indices of the messages that have no outcome.
+    /// The indices of the messages that are still to be sent.
     pub fn pending(&self) -> Vec<usize> {
-        (0..self.progress.len()).filter(|index| self.progress[*index].outcome.is_none()).collect()
+        let is_pending = |progress: &Progress| progress.outcome.is_none() && !progress.is_settled();
+        (0..self.progress.len()).filter(|index| is_pending(&self.progress[*index])).collect()
     }
 
     pub fn unsettled(&self) -> usize {
@@ -123,12 +137,24 @@ impl Chunk {
             Event::Waiting { tries, reason } => {
                 (progress.tries, progress.intended, progress.last_response) = (tries, false, Some(reason))
             }
+            Event::WaitingInFormat1 { attempts, blamed, reason } => {
+                // However often it was tried before the upgrade, it keeps its one repeat.
+                let tries = Tries { attempts, blamed, in_doubt: attempts.min(1), ..progress.tries };
+                self.apply(index, Event::Waiting { tries, reason });
+            }
+            Event::NotStarted => progress.intended = false,
+            Event::Returned => (progress.removed, progress.recorded) = (true, true),
             Event::Ended(outcome) => progress.outcome = Some(outcome),
             Event::Removed => progress.removed = true,
             Event::Recorded => progress.recorded = true,
             Event::Routed(gateway) => {
-                *progress =
-                    Progress { gateway: Some(gateway), removed: progress.removed, ..Progress::default() }
+                let tries = Tries { uncounted_doubt: progress.tries.uncounted_doubt, ..Tries::default() };
+                *progress = Progress {
+                    gateway: Some(gateway),
+                    removed: progress.removed,
+                    tries,
+                    ..Progress::default()
+                }
             }
         }
     }
@@ -151,7 +177,7 @@ fn pack(bytes: &[u8]) -> Vec<u8> {
 
 fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Result<Vec<T>> {
     let damaged = |cause: &dyn std::fmt::Display| Error::Failed(format!("the queue is unreadable: {cause}"));
-    let Some((&FORMAT, compressed)) = packed.split_first() else {
+    let Some((1..=FORMAT, compressed)) = packed.split_first() else {
         return Err(damaged(&"it is in another release's format"));
     };
     let bytes = lz4_flex::block::decompress_size_prepended(compressed).map_err(|error| damaged(&error))?;

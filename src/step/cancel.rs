@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Cycle, Stage};
 use crate::error::{Error, Result};
-use crate::message::{Event, Outcome, Status};
-use crate::repository::{Chunk, Progress, StepExecution, Ticket};
+use crate::message::{Event, Status};
+use crate::repository::{Chunk, StepExecution, Ticket};
 use crate::source::Source;
 
 pub(crate) struct Cancel<'a> {
@@ -32,8 +32,10 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
             execution.counters.read += unwanted.len();
             cycle.tally.unsent += chunk.pending().len() - unwanted.len();
             for index in unwanted {
-                let outcome = outcome(&chunk.progress[index]);
-                cycle.count(&mut execution.counters, outcome.status);
+                let outcome = chunk.progress[index]
+                    .tries_at_takeover()
+                    .outcome(Status::Cancelled, "an operator cancelled it");
+                cycle.count(&mut execution.counters, &chunk.messages[index], &outcome);
                 chunk.note(index, Event::Ended(outcome));
             }
             execution.counters.commit += usize::from(cycle.lease.journal([&mut chunk])?);
@@ -55,17 +57,6 @@ impl Cancel<'_> {
             source.still_there(&Vec::from_iter(pending.iter().map(|index| &chunk.messages[*index])))?;
         Ok(pending.into_iter().zip(there).filter_map(|(index, there)| there.then_some(index)).collect())
     }
-}
-
-fn outcome(progress: &Progress) -> Outcome {
-    progress.doubt().unwrap_or_else(|| match progress.tries.attempts {
-        0 => Outcome::now(Status::Cancelled, 0, "an operator cancelled it"),
-        tries => Outcome::now(
-            Status::Unknown,
-            tries,
-            "an operator cancelled it, but an earlier try may have arrived",
-        ),
-    })
 }
 
 /// A master that died may have left the chunk with a worker. That is halted too, or has only a few urgent messages.

@@ -46,7 +46,7 @@ fn a_rejected_batch_is_split_to_find_the_culprits() {
 
 #[test]
 fn a_message_that_breaks_its_batch_fails_alone() {
-    let world = world_with(200, "max_attempts = 2");
+    let world = world_with(200, "max_attempts = 2\nretry = 'status == 500'");
     world.gateway.answer(|request| if has_row(request, 5) { Answer::status(500) } else { Answer::ok() });
     world.run("run-job pitch", 0);
     assert_eq!(world.results(), ["FAILED|1", "SENT|199"]);

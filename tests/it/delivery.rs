@@ -241,6 +241,7 @@ fn an_outage_does_not_give_up_the_message_at_the_front() {
     world.gateway_is("max_attempts = 2");
     world.insert(1..=20);
     world.gateway.answer(|request| if request.id() <= 10 { Answer::ok() } else { Answer::status(502) });
+    world.gateway.answer_checks(502);
     world.run("run-job pitch", 1);
     assert_eq!((world.results(), world.waiting()), (vec!["SENT|10".to_owned()], 10));
 }

@@ -94,9 +94,11 @@ fn e2_a_master_frozen_inside_a_transaction_does_not_block_its_successor(kind: Ki
     let world = World::new(kind);
     let (master, standby) = two_nodes(&world);
     let locker = world.repository.another();
-    locker.run(kind.pick("", "BEGIN; LOCK pitcher_journal", "LOCK TABLES pitcher_journal WRITE"));
+    let gate = world.gateway.stall();
     world.insert(1..=5);
     world.gateway.await_count(5);
+    locker.run(kind.pick("", "BEGIN; LOCK pitcher_journal", "LOCK TABLES pitcher_journal WRITE"));
+    gate.set(1);
     sleep_ms(300);
     master.signal(Signal::SIGSTOP);
     locker.run(kind.pick("", "COMMIT", "UNLOCK TABLES"));

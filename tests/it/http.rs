@@ -97,7 +97,10 @@ fn h2_rules_read_the_body_and_what_they_cannot_read_is_unknown() {
     });
     world.run("run-job pitch", 0);
     let results = world.repository.rows("SELECT status, attempts FROM pitcher_result ORDER BY source_key");
-    assert_eq!(results, ["REJECTED|1", "SENT|2", "SENT|2", "SENT|2", "SENT|1", "SENT|2", "REJECTED|1"]);
+    assert_eq!(
+        results,
+        ["REJECTED|1", "UNKNOWN|1", "UNKNOWN|1", "UNKNOWN|1", "SENT|1", "SENT|2", "REJECTED|1"]
+    );
 }
 
 #[test]
@@ -144,6 +147,7 @@ fn h6_an_outage_uses_up_no_attempts_and_few_requests() {
                 world.gateway.answer(move |_| {
                     if served.add(1) <= 100 { Answer::ok() } else { Answer::status(status) }
                 });
+                world.gateway.answer_checks(status);
                 let started = Instant::now();
                 world.run("run-job pitch", 1);
                 assert!(started.elapsed() > Duration::from_secs(5), "gave up on a short outage");
@@ -154,6 +158,7 @@ fn h6_an_outage_uses_up_no_attempts_and_few_requests() {
                     "{status}"
                 );
                 world.gateway.answer_all(Answer::ok());
+                world.gateway.answer_checks(405);
                 world.run("run-job pitch", 0);
                 world.assert_delivered(1..=1000);
             });
@@ -163,8 +168,8 @@ fn h6_an_outage_uses_up_no_attempts_and_few_requests() {
 
 #[test]
 fn a_message_that_fails_while_others_pass_is_given_up_alone() {
-    for (status, result) in [(500, "FAILED|4"), (404, "REJECTED|3")] {
-        let world = world_with(20, "max_attempts = 4");
+    for (status, result) in [(500, "UNKNOWN|2"), (507, "FAILED|4"), (404, "REJECTED|3")] {
+        let world = world_with(20, "max_attempts = 4\nretry = 'status == 507'");
         world.gateway.answer(move |request| {
             sleep_ms(20);
             if request.id() == 5 { Answer::status(status) } else { Answer::ok() }
@@ -177,14 +182,6 @@ fn a_message_that_fails_while_others_pass_is_given_up_alone() {
         let tries = world.gateway.requests().iter().filter(|request| request.id() == 5).count();
         assert!(result.ends_with(&tries.to_string()) && world.waiting() == 0);
     }
-}
-
-#[test]
-fn a_thousand_rejections_in_a_row_drop_to_probe_pace() {
-    let world = world_with(3000, "");
-    world.gateway.answer_all(Answer::status(400));
-    assert_has(&world.run("run-job pitch", 1), &["rejected 1000 messages in a row"]);
-    assert!((1900..=2000).contains(&world.waiting()), "{}", world.waiting());
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn a_message_in_doubt_is_replayed_under_its_id(kind: Kind) {
     assert_has(&world.run("replay pitch --status unknown --yes", 0), &["may have arrived already"]);
     assert_eq!((world.gateway.repeats(1..=3), world.results()), (1, vec!["SENT|3".to_owned()]));
     assert_eq!(world.json("messages --key 2").as_array().unwrap().len(), 1);
-    assert_has(&world.run("replay pitch --status sent --yes", 2), &["possible values"]);
+    assert_has(&world.run("replay pitch --status delivered --yes", 2), &["possible values"]);
 }
 
 #[test]
@@ -145,6 +145,9 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
     assert!(world.gateway.count() < 3000);
     world.gateway_is("rate = 100000");
     world.run("replay pitch --status cancelled --again --yes", 0);
+    // These were about to go out at the first crash.
+    assert!(world.repository.count("pitcher_result WHERE status = 'UNKNOWN'") < 20);
+    world.run("replay pitch --status unknown --again --yes", 0);
     assert!(world.gateway.repeats(1..=3000) < 40);
     assert_eq!(world.results(), ["SENT|3000"]);
 }

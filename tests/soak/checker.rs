@@ -1,15 +1,16 @@
-//! Holds pitcher to its seven promises. The truth is the application's ledger and the gateway's log:
+//! Holds pitcher to its promises. The truth is the application's ledger and the gateway's log:
 //! `pitcher_result` is only checked against them.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::application::{Ledger, lane};
 use crate::cluster::{CONCURRENCY, Cluster};
 use crate::faults::Struck;
 use crate::support::Request;
-use crate::vendor::{Fate, fate, is_bad};
+use crate::vendor::{Fate, REFUSALS, UNREADABLE, fate, is_bad};
 
 const MOST_MEGABYTES: f64 = 200.0;
 
@@ -24,7 +25,7 @@ pub struct Report {
     figures: [usize; 4],
     repeats_in_doubt: usize,
     repeats_after_crash: usize,
-    /// Under `hold`: never accepted, and stored as `UNKNOWN`.
+    /// Never accepted, and stored as `UNKNOWN`.
     held: usize,
     /// Of a relay that had work, after the last fault.
     longest_silence: Duration,
@@ -85,8 +86,14 @@ pub fn check(
     }
 
     every_row_arrives(&mut report, ledger, &tries, &results, faults);
-    tries.iter().for_each(|(row, tries)| no_needless_repeat(&mut report, *row, tries, faults, &senders));
-    results_tell_the_truth(&mut report, &tries, &results);
+    // Only a run of unreadable replies is long enough for the brake.
+    let braked_from =
+        requests.iter().filter(|request| request.status == UNREADABLE).nth(20).map(|request| request.arrived);
+    for (row, tries) in &tries {
+        no_needless_repeat(&mut report, *row, &without_trials(tries, braked_from), faults, &senders);
+        at_most_two_copies(&mut report, *row, tries, faults);
+    }
+    results_tell_the_truth(&mut report, &tries, &results, faults);
     let mut last_heard = HashMap::new();
     for request in requests.iter().filter(|request| request.arrived > calm_since) {
         let before = last_heard.insert(lane(request.id()), request.arrived).unwrap_or(calm_since);
@@ -121,7 +128,7 @@ fn every_row_arrives(
     results: &HashMap<Version, Vec<String>>,
     faults: &[Struck],
 ) {
-    let mut never_tried = 0;
+    let (mut never_tried, mut repeats_lost) = (0, 0);
     for id in (1..=ledger.rows).filter(|id| lane(*id) != "foreign") {
         let row = (id, 1 + i64::from(ledger.edited.contains(&id)));
         let (tries, stored) =
@@ -130,8 +137,11 @@ fn every_row_arrives(
         let has_ended = has(Fate::Accepted)
             || has(Fate::InDoubt { accepted: true })
             || tries.iter().any(|request| [400, 201].contains(&request.status));
-        if !has_ended && lane(id) == "hold" && stored == "UNKNOWN" {
+        let is_unreadable = tries.iter().any(|request| request.status == UNREADABLE);
+        let is_given_up = lane(id) == "hold" || has(Fate::InDoubt { accepted: false });
+        if !has_ended && is_given_up && stored == "UNKNOWN" {
             report.held += 1;
+            repeats_lost += usize::from(lane(id) != "hold" && !is_unreadable);
             never_tried += usize::from(!has(Fate::InDoubt { accepted: false }));
             continue;
         }
@@ -146,6 +156,36 @@ fn every_row_arrives(
     // A crash leaves in doubt what was about to go out, and so does a connection that is cut.
     report.require(1, never_tried <= faults.len() * CONCURRENCY, || {
         format!("{never_tried} rows were held, and never tried")
+    });
+    // A repeat is lost if it is in flight when a fault begins, or fails by chance while others pass.
+    let flaky = tries.values().filter(|tries| tries.len() > 1).count() / 5;
+    report.require(4, repeats_lost <= faults.len() * 2 + flaky, || {
+        format!("{repeats_lost} rows spent their repeat in vain")
+    });
+}
+
+/// While the brake holds, a message that surely was not accepted is tried again, or its row is read anew.
+fn without_trials<'a>(tries: &[&'a Request], braked_from: Option<Instant>) -> Vec<&'a Request> {
+    let was_braked = braked_from.is_some_and(|from| tries.iter().any(|request| request.arrived > from));
+    let not_accepted =
+        tries.iter().take_while(|request| matches!(fate(request), Fate::Refused | Fate::Rejected));
+    let trials = if was_braked { not_accepted.count().min(tries.len() - 1) } else { 0 };
+    tries[trials..].to_vec()
+}
+
+/// The crashes that may have struck a message between its first request and `until`.
+fn crashes(tries: &[&Request], until: Instant, faults: &[Struck]) -> usize {
+    let during = |crash: &&Range<Instant>| crash.start < until && tries[0].arrived < crash.end;
+    faults.iter().filter_map(|fault| fault.crash.as_ref()).filter(during).count()
+}
+
+/// Promise 2: the gateway may have a message twice, and once more for each crash that struck it.
+fn at_most_two_copies(report: &mut Report, row: Version, tries: &[&Request], faults: &[Struck]) {
+    let copies =
+        tries.iter().filter(|request| matches!(fate(request), Fate::Accepted | Fate::InDoubt { .. })).count();
+    let most = 2 + crashes(tries, tries[tries.len() - 1].arrived, faults);
+    report.require(2, copies <= most, || {
+        format!("row {row:?} may have arrived {copies} times: {:?}", statuses(tries))
     });
 }
 
@@ -164,7 +204,7 @@ fn no_needless_repeat(
         report.require(2, lane(row.0) != "hold", || {
             format!("row {row:?} was repeated under `hold`: {:?}", statuses(tries))
         });
-        if matches!(fate(first), Fate::InDoubt { .. }) {
+        if matches!(fate(first), Fate::InDoubt { .. }) && first.status != UNREADABLE {
             report.repeats_in_doubt += 1;
             continue;
         }
@@ -194,15 +234,23 @@ fn results_tell_the_truth(
     report: &mut Report,
     tries: &HashMap<Version, Vec<&Request>>,
     results: &HashMap<Version, Vec<String>>,
+    faults: &[Struck],
 ) {
+    let had_crash = faults.iter().any(|fault| fault.crash.is_some());
     for (row, stored) in results {
-        let answers = statuses(tries.get(row).map_or(&[], Vec::as_slice));
+        let tries = tries.get(row).map_or(&[][..], Vec::as_slice);
+        let (answers, fates) = (statuses(tries), Vec::from_iter(tries.iter().map(|request| fate(request))));
+        let is_in_doubt = fates.iter().any(|fate| matches!(fate, Fate::InDoubt { .. }));
+        // A slow rejection is in doubt only to the checker, which cannot tell whether the sender waited for it.
+        let surely_unsent =
+            answers.iter().all(|status| REFUSALS.contains(status) || [400, 201].contains(status));
         let is_true = match stored.iter().map(String::as_str).collect::<Vec<_>>()[..] {
             ["SENT"] => answers.contains(&200),
-            ["REJECTED"] => is_bad(row.0),
-            ["UNKNOWN"] => lane(row.0) == "hold",
+            ["REJECTED"] => is_bad(row.0) && surely_unsent,
+            // After a crash, a message that was about to go out is in doubt although the gateway never saw it.
+            ["UNKNOWN"] => lane(row.0) == "hold" || is_in_doubt || had_crash && (is_bad(row.0) || row.1 == 1),
             // The last version has been required to arrive.
-            ["CANCELLED"] => row.1 == 1,
+            ["CANCELLED"] => row.1 == 1 && surely_unsent,
             _ => false,
         };
         report.require(3, is_true, || format!("row {row:?} is stored as {stored:?} after {answers:?}"));

@@ -83,7 +83,7 @@ impl Cluster {
         );
         world.set("logs", "dir = 'logs'");
         let gateway = format!(
-            "url = '{}'\nconcurrency = {CONCURRENCY}\ntimeout = '{TIMEOUT:?}'\nsuccess = \"body.code == '0000'\"\nmax_attempts = 1000",
+            "url = '{}'\nconcurrency = {CONCURRENCY}\ntimeout = '{TIMEOUT:?}'\nsuccess = \"body.code == '0000'\"",
             self.vendor.messages.url()
         );
         for (name, more) in [("main", ""), ("careful", "on_unknown = 'hold'")] {

@@ -164,8 +164,13 @@ fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(),
                     Mood::Leaving
                 }
             };
+            // These are a proxy's answers, which it gives to any request.
+            if let Fault::Gateway(Mood::Answers(status @ 502..)) = fault {
+                cluster.vendor.messages.answer_checks(status);
+            }
             last();
             *cluster.vendor.mood.lock() = Mood::Well;
+            cluster.vendor.messages.answer_checks(405);
         }
     }
     None

@@ -25,14 +25,14 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 #[ignore = "needs the servers to be installed: run scripts/test or scripts/soak"]
-fn the_seven_promises_hold_through_random_faults() {
+fn the_promises_hold_through_random_faults() {
     let (seed, rows, faults) =
         (setting("SOAK_SEED", 1), setting("SOAK_ROWS", 30_000), setting("SOAK_FAULTS", 36));
     let rounds = [(Kind::Postgres, "rabbitmq"), (Kind::Mariadb, "redis"), (Kind::Sqlite, "redis")];
     let plan = faults::plan(seed, faults as usize);
     let mut broken = Vec::new();
     println!(
-        "| database, broker | rows | edits | faults | requests | repeats in doubt | repeats after a crash | held | longest silence, s | peak MB |"
+        "| database, broker | rows | edits | faults | requests | repeats in doubt | repeats after a crash | given up in doubt | longest silence, s | peak MB |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
     for ((kind, broker), plan) in rounds.into_iter().zip(plan.chunks(plan.len().div_ceil(rounds.len()))) {

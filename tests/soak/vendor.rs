@@ -11,7 +11,7 @@ use crate::support::{Answer, Gateway, Request, Server, sleep_ms};
 pub const TIMEOUT: Duration = Duration::from_secs(2);
 /// The checker tells a 2xx that fails the `success` rule, and one that the rule cannot read, by these.
 const FAILS_THE_RULE: u16 = 201;
-const UNREADABLE: u16 = 202;
+pub const UNREADABLE: u16 = 202;
 const CLOSES: u16 = 0;
 pub const REFUSALS: [u16; 8] = [302, 401, 402, 403, 404, 405, 429, 503];
 pub const DOUBTS: [u16; 7] = [CLOSES, UNREADABLE, 408, 409, 500, 502, 504];
