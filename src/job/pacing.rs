@@ -69,8 +69,7 @@ impl<'a> Pacing<'a> {
         };
         let not_for: Vec<usize> =
             self.cautions.iter_mut().zip(&demands).enumerate().filter_map(refusing).collect();
-        let can_pass_over =
-            settings.route.is_some() && settings.ordered.is_none() && not_for.len() < demands.len();
+        let can_pass_over = self.relay.can_pass_over() && not_for.len() < demands.len();
         let blocks = |outlet: &usize| {
             demands[*outlet].failing_since.is_none()
                 || !can_pass_over && (*outlet == 0 || settings.route.is_some())

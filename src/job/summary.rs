@@ -34,7 +34,7 @@ pub struct Summary {
 }
 
 fn as_text<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
-    error.as_ref().map(|error| crate::secret::mask(&error.to_string()).into_owned()).serialize(out)
+    error.as_ref().map(|error| crate::privacy::clean(&error.to_string())).serialize(out)
 }
 
 impl Summary {
@@ -47,7 +47,7 @@ impl Summary {
         for (status, count) in &tally.outcomes {
             *self.messages.entry(*status).or_default() += count;
         }
-        self.unsent += tally.unsent;
+        self.unsent += tally.unsent + tally.returned;
     }
 
     pub(super) fn fail(&mut self, error: Error) {

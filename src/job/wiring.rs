@@ -11,7 +11,7 @@ use crate::gateway::{self, Dispatcher, Gateway, Protocol};
 use crate::logs::Traffic;
 use crate::repository::Repository;
 use crate::source::{Source, Table};
-use crate::step::{Outlet, Outlets, Relay};
+use crate::step::{Brake, Outlet, Outlets, Relay};
 use crate::stop::Patience;
 use crate::template::{Template, Variables};
 
@@ -36,9 +36,12 @@ impl Pitcher {
             .iter()
             .try_for_each(|field| columns.require(field.name(), &job.place.child("recipient")))?;
         job.route.iter().try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
+        let outlets = Outlets::new(job, self.outlets(job, &columns)?);
         Ok(Relay {
-            outlets: Outlets::new(job, self.outlets(job, &columns)?),
+            brake: Arc::new(Brake::new(&job.name, outlets.names())),
+            outlets,
             broker: None,
+            observer: None,
             instructions: None,
             is_clearing: Arc::default(),
             settings: job.clone(),
@@ -87,7 +90,8 @@ impl Pitcher {
                 new.insert(Dispatcher::new(settings, self.metrics.latency(&settings.name))?).clone()
             }
         };
-        let protocol = Protocol { gateway: self.gateway(settings)?, redaction: job.redact.clone() };
+        let gateway = self.gateway(&GatewaySettings { region: job.region, ..settings.clone() })?;
+        let protocol = Protocol { gateway, privacy: job.privacy.clone() };
         Ok(Outlet { protocol: Arc::new(protocol), dispatcher })
     }
 
@@ -129,6 +133,14 @@ impl Columns {
     }
 
     fn fill(&self, template: &Template, place: &Place) -> Result<()> {
+        for (name, as_column) in [("message_id", "row.message_id"), ("row", "pitcher.row.row")] {
+            if template.variables().contains(name) && self.0.iter().any(|column| column == name) {
+                return Err(place.error(format!(
+                    "`{name}` is both a column and one of pitcher's names. Write `{as_column}` for the column, \
+                     or `pitcher.{name}` for pitcher's"
+                )));
+            }
+        }
         let mut names =
             template.variables().iter().filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
         names.try_for_each(|name| self.require(name, place))

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::flow::{FlowRun, MOST_STEPS};
 use super::pacing::CYCLE;
 use super::supervisor::LONG_ENDURANCE;
-use super::{Pitcher, engine, tenure};
+use super::{Pitcher, engine, source_change, tenure};
 use crate::backoff::Backoff;
 use crate::broker::{self, Broker};
 use crate::error::{Error, Result};
@@ -50,13 +50,23 @@ impl<'a> Worker<'a> {
             relays: Mutex::default(),
             busy: Default::default(),
         };
-        // A wrong config must be seen now, and not at the first ticket.
-        let mut relays = pitcher.config.jobs.values().filter(|job| job.queue == crate::config::Queue::Broker);
-        relays.try_for_each(|job| worker.relay(&job.name).map(drop))?;
+        // A wrong config must be seen now, and not at the first ticket. It ends a worker that has no other job.
+        let relays = pitcher.config.jobs.values().filter(|job| job.queue == crate::config::Queue::Broker);
+        let errors: Vec<Error> = relays.clone().filter_map(|job| worker.relay(&job.name).err()).collect();
+        if let Some(error) =
+            errors.first().filter(|_| errors.len() == relays.count() && pitcher.config.flows.is_empty())
+        {
+            return Err(error.clone());
+        }
+        errors.iter().for_each(|error| log::error!("{error}"));
         thread::scope(|scope| {
             for kind in 0..Ticket::KINDS.len() {
                 let worker = &worker;
-                scope.spawn(move || worker.keep_taking(scope, kind));
+                // If one of the two panics, the worker ends and does not go on with half its work.
+                scope.spawn(move || {
+                    let _stop = pitcher.stop.on_drop();
+                    worker.keep_taking(scope, kind);
+                });
             }
         });
         Ok(())
@@ -146,6 +156,7 @@ impl<'a> Worker<'a> {
             return Ok(known.clone());
         }
         let mut relay = self.pitcher.relay(self.pitcher.config.job(job)?, &self.patience)?;
+        source_change::check(&relay.settings, &self.repository)?;
         self.pitcher.attach(&mut relay, &self.repository)?;
         let relay = Arc::new(relay);
         self.relays.lock().insert(job.to_owned(), relay.clone());
@@ -156,6 +167,7 @@ impl<'a> Worker<'a> {
         let Ticket::Chunk { instance_id, number } = ticket else { return Ok(()) };
         let Some(lease) = self.repository.claim(ticket, &relay.settings.name)? else { return Ok(()) };
         tenure::hold(&lease, |lease| {
+            let relay = &relay.with_stored_brake(lease)?;
             let (reader, order) = (Reader::default(), relay.settings.ordered.as_ref().map(Order::new));
             relay.report_to(lease.node());
             let mut cycle =
@@ -183,7 +195,7 @@ impl<'a> Worker<'a> {
             match self.alone_on(&rated, lease, &mut send) {
                 Ok(()) => lease.end(ticket, ""),
                 Err(cause @ (Error::Unavailable(_) | Error::Failed(_) | Error::OutsideWindow(_))) => {
-                    lease.end(ticket, &crate::secret::mask(&cause.to_string()))
+                    lease.end(ticket, &cause.to_string())
                 }
                 // The ticket stays open for another worker.
                 Err(error) => Err(error),

@@ -33,9 +33,12 @@ impl Stage<Cycle<'_>> for Complete {
             cycle.lease.complete(&mut chunk, settings, &kept)?;
 
             cycle.reader.free(chunk.holders(true));
+            let endings = || ended.iter().filter_map(|index| chunk.ended(*index, &settings.gateway));
             if let Some(traffic) = &cycle.relay.traffic {
-                let ended = ended.iter().filter_map(|index| chunk.ended(*index, &settings.gateway));
-                traffic.messages(settings, chunk.instance_id, ended);
+                traffic.messages(settings, chunk.instance_id, endings());
+            }
+            if let Some(observer) = &cycle.relay.observer {
+                endings().for_each(&**observer);
             }
             counters.read += ended.len();
             counters.write += kept.len();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Order, Reader, Relay};
 use crate::error::Result;
 use crate::gateway::Reservation;
-use crate::message::{Message, Status};
+use crate::message::{Message, Outcome, Status};
 use crate::repository::{Chunk, Counters, Lease, Origin};
 use crate::stop::Patience;
 
@@ -18,6 +18,8 @@ const MOST_RESIDENT_CHUNKS: usize = 6;
 pub(crate) struct Tally {
     pub outcomes: BTreeMap<Status, u64>,
     pub unsent: usize,
+    /// Messages that went back to the source, because the brake held.
+    pub returned: usize,
     /// Rows that have an outcome and could not be removed.
     pub stuck: usize,
 }
@@ -71,7 +73,9 @@ impl<'a> Cycle<'a> {
     }
 
     /// Counts a message that has ended.
-    pub(super) fn count(&mut self, counters: &mut Counters, status: Status) {
+    pub(super) fn count(&mut self, counters: &mut Counters, message: &Message, outcome: &Outcome) {
+        let status = outcome.status;
+        self.tell_brake(message, outcome);
         *self.tally.outcomes.entry(status).or_default() += 1;
         self.relay.outcomes[status as usize].inc();
         self.lease.node().note_end(status);
@@ -80,6 +84,22 @@ impl<'a> Cycle<'a> {
             Status::Cancelled | Status::Expired => &mut counters.filter,
             _ => &mut counters.skip,
         } += 1;
+    }
+
+    /// Counts a message that went back to the source.
+    pub(super) fn count_returned(&mut self, counters: &mut Counters) {
+        self.tally.returned += 1;
+        counters.filter += 1;
+    }
+
+    pub(super) fn tell_brake(&self, message: &Message, outcome: &Outcome) {
+        let Relay { brake, outlets, settings, .. } = self.relay;
+        if outcome.status == Status::Sent && brake.has_streak() {
+            brake.note_accepted(outlets.entrance(message));
+        } else if outcome.status.is_failure() {
+            let can_replay = message.row.defect.is_none() && !settings.redact.applies_to(message.payload());
+            brake.note_unsent(outlets.entrance(message), outcome, can_replay);
+        }
     }
 
     /// Keeps the chunks that are all this instance has, and are about to be committed.

@@ -1,17 +1,20 @@
 //! `dispatch`: sends what has no outcome yet, and commits the outcomes in groups.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::ops::ControlFlow;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use chrono::Utc;
 
+use super::deferred::Deferred;
 use super::lanes::Lanes;
 use super::order::Turns;
-use super::{Cycle, Stage};
+use super::{Cycle, Relay, Stage};
+use crate::config::OnUnknown;
 use crate::error::{Error, Result};
 use crate::gateway::{Parcel, Place};
-use crate::message::{Event, Message, Outcome, Status};
+use crate::message::{Event, Message, Outcome, Status, Tries};
 use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution};
 
 /// A message that has waited this long is checked against the source before it is sent.
@@ -30,6 +33,8 @@ impl Stage<Cycle<'_>> for Dispatch {
             unopened: cycle.chunk_numbers()?.into(),
             lanes: Lanes::new(cycle.relay, cycle.lease.permit()),
             turns: Turns::new(cycle.order, cycle.instance_id),
+            deferred: Deferred::new(cycle.relay),
+            taken_back: Vec::new(),
             cycle,
             open: BTreeMap::new(),
             counters: Counters::default(),
@@ -39,6 +44,9 @@ impl Stage<Cycle<'_>> for Dispatch {
         };
         let result = run.send_all();
         let Run { cycle, counters, last_response, .. } = run;
+        let privacy = &cycle.relay.settings.privacy;
+        let last_response =
+            last_response.map(|(message, response)| privacy.about(message.payload()).clean(&response));
         report(cycle, counters, last_response, execution);
         result
     }
@@ -47,7 +55,7 @@ impl Stage<Cycle<'_>> for Dispatch {
 pub(super) fn report(
     cycle: &mut Cycle<'_>,
     counters: Counters,
-    last_response: Option<Box<str>>,
+    last_response: Option<String>,
     execution: &mut StepExecution,
 ) {
     cycle.tally.unsent = counters.read - counters.write - counters.skip - counters.filter;
@@ -58,9 +66,12 @@ pub(super) fn report(
     for (status, count) in &cycle.tally.outcomes {
         context.insert(status.name().to_lowercase(), (*count).into());
     }
+    if cycle.tally.returned > 0 {
+        context.insert("returned".to_owned(), cycle.tally.returned.into());
+    }
     if cycle.tally.unsent > 0 {
         context.insert("unsent".to_owned(), cycle.tally.unsent.into());
-        context.extend(last_response.map(|response| ("last_response".to_owned(), (*response).into())));
+        context.extend(last_response.map(|response| ("last_response".to_owned(), response.into())));
     }
 }
 
@@ -72,10 +83,23 @@ struct Run<'r, 'a> {
     open: BTreeMap<usize, (Chunk, usize)>,
     counters: Counters,
     checked: Instant,
-    last_response: Option<Box<str>>,
+    /// The last answer that left a message waiting.
+    last_response: Option<(Message, Box<str>)>,
     turns: Turns<'a>,
     /// Why some messages are left for a later execution, although no gateway failed.
     put_off: Option<Error>,
+    deferred: Deferred,
+    /// Messages that have left their lanes. They are dealt with after the lanes' next round, which may still
+    /// have an event about them, such as a try that left doubt.
+    taken_back: Vec<(Place, TakenBack)>,
+}
+
+#[derive(Clone, Copy)]
+enum TakenBack {
+    /// Its row was deleted or edited.
+    Withdrawn,
+    /// The brake holds for this outlet.
+    Braked(usize),
 }
 
 impl Run<'_, '_> {
@@ -90,12 +114,25 @@ impl Run<'_, '_> {
                 }
             }
             let round = self.lanes.round();
-            let is_quiet = round.events.is_empty() && round.late.is_empty() && !self.lanes.has_outgoing();
+            let is_quiet = round.events.is_empty()
+                && round.late.is_empty()
+                && self.taken_back.is_empty()
+                && !self.lanes.has_outgoing();
             round.events.into_iter().for_each(|(outlet, place, event)| self.receive(outlet, place, event));
             round.late.into_iter().for_each(|place| self.send(place));
+            for (place, why) in std::mem::take(&mut self.taken_back) {
+                match why {
+                    TakenBack::Withdrawn => self.cancel(place),
+                    TakenBack::Braked(outlet) => self.defer(outlet, place),
+                }
+            }
             self.commit()?;
             waiting = round.waiting;
             if !is_quiet {
+                continue;
+            }
+            if round.is_empty && ending.is_none() && !self.deferred.is_empty() {
+                ending = self.deal_with_deferred().err();
                 continue;
             }
             if round.is_empty && self.is_over(ending.is_some()) {
@@ -148,6 +185,7 @@ impl Run<'_, '_> {
         if self.checked.elapsed() > STALE_AFTER {
             self.cancel_withdrawn()?;
         }
+        self.follow_brake();
         let is_hungry = || waiting < relay.outlets.all[0].dispatcher.demand(false).portion.min(5000);
         if !self.unopened.is_empty() && self.open.len() < MOST_OPEN_CHUNKS && is_hungry() {
             self.open_next()?;
@@ -155,7 +193,7 @@ impl Run<'_, '_> {
         if let Some(order) = self.cycle.order.filter(|_| self.unopened.is_empty()) {
             order.listed(self.cycle.instance_id);
         }
-        self.turns.take_due().into_iter().for_each(|place| self.send(place));
+        self.turns.take_due().into_iter().for_each(|place| self.send_unless_braked(place));
         // The lanes start nothing without a permit, so a one-shot command must not wait for ever.
         if relay.patience.endless { Ok(()) } else { lease.await_permit(&relay.patience) }
     }
@@ -174,24 +212,109 @@ impl Run<'_, '_> {
 
         let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
         for place in pending {
-            let (message, progress) = self.at(place);
-            if let Some(doubt) = progress.doubt() {
-                self.note(place, Event::Ended(doubt));
-            } else if withdrawn.contains(&place) {
+            if self.at(place).1.intended && self.take_over_intent(place).is_break() {
+                continue;
+            }
+            if withdrawn.contains(&place) {
                 self.cancel(place);
-            } else if let Some(defect) = message.row.defect.clone() {
-                self.end(place, Status::Rejected, &defect);
             } else if !self.turns.join(&messages[place.1], place) {
-                self.send(place);
+                self.send_unless_braked(place);
             }
         }
         Ok(())
     }
 
-    /// Hands a message to its gateway, unless it is too late for that or too early.
+    /// Records the doubt about a message whose request an earlier process may have started. Breaks if that ends it.
+    fn take_over_intent(&mut self, place: Place) -> ControlFlow<()> {
+        const REASON: &str = "its request may have been under way when the process ended";
+        let (outlets, progress) = (&self.cycle.relay.outlets, self.at(place).1);
+        let tries = progress.tries_at_takeover();
+        let outlet = progress.gateway.as_deref().and_then(|name| outlets.find(name)).unwrap_or(0);
+        if outlets.all[outlet].dispatcher.settings().on_unknown == OnUnknown::Hold {
+            let tries = Tries { attempts: tries.attempts + 1, ..tries };
+            self.finish(place, tries.outcome(Status::Unknown, REASON));
+            return ControlFlow::Break(());
+        }
+        self.note(place, Event::Waiting { tries, reason: REASON.into() });
+        ControlFlow::Continue(())
+    }
+
+    fn send_unless_braked(&mut self, place: Place) {
+        match self.braked_outlet(place) {
+            Some(outlet) => self.defer(outlet, place),
+            None => self.send(place),
+        }
+    }
+
+    /// The outlet that a message goes to first, if the brake holds for that.
+    fn braked_outlet(&self, place: Place) -> Option<usize> {
+        let Relay { brake, outlets, .. } = self.cycle.relay;
+        brake.has_streak().then(|| outlets.entrance(self.at(place).0)).filter(|outlet| brake.holds(*outlet))
+    }
+
+    fn defer(&mut self, outlet: usize, place: Place) {
+        if self.at(place).1.intended {
+            self.note(place, Event::NotStarted);
+        }
+        self.deferred.add(outlet, place);
+    }
+
+    /// Takes messages out of the lanes when the brake begins to hold, and puts them back when it is released.
+    fn follow_brake(&mut self) {
+        let relay = self.cycle.relay;
+        for outlet in self.deferred.newly_held(relay.brake.holding()) {
+            let caught = |place: &Place| relay.outlets.entrance(self.at(*place).0) == outlet;
+            let caught: HashSet<Place> = self.lanes.waiting().into_iter().filter(caught).collect();
+            let taken = self.lanes.withdraw(|place| caught.contains(&place));
+            self.taken_back.extend(taken.into_iter().map(|place| (place, TakenBack::Braked(outlet))));
+        }
+        self.deferred.take_released().into_iter().for_each(|place| self.send_unless_braked(place));
+    }
+
+    /// With the lanes empty, tries a few of the messages that wait for the brake, or else gives up on them
+    /// for this execution. An error is the reason to open no further chunk.
+    fn deal_with_deferred(&mut self) -> Result<()> {
+        let relay = self.cycle.relay;
+        let can_open_more = !self.unopened.is_empty() && self.open.len() < MOST_OPEN_CHUNKS;
+        let Some(reason) = relay.brake.reason().filter(|_| !can_open_more) else { return Ok(()) };
+        let trial = self.deferred.take_trial();
+        if !trial.is_empty() {
+            trial.into_iter().for_each(|place| self.send(place));
+            return Ok(());
+        }
+        let deferred = self.deferred.take_all().into_iter().collect();
+        if self.can_return_rows() {
+            self.return_rows(&deferred);
+        }
+        let error = self.put_off.insert(Error::Unavailable(reason));
+        if relay.can_pass_over() || self.cycle.order.is_some() { Ok(()) } else { Err(error.clone()) }
+    }
+
+    /// Only a poll reads a row again. Under `ordered`, a later row could be read before it.
+    fn can_return_rows(&self) -> bool {
+        matches!(self.cycle.origin, Origin::Poll | Origin::Urgent) && self.cycle.order.is_none()
+    }
+
+    /// Gives back to the source each row whose messages are all among `deferred`, and surely were not accepted.
+    fn return_rows(&mut self, deferred: &HashSet<Place>) {
+        let mut returned = Vec::new();
+        for (&number, (chunk, _)) in &self.open {
+            let is_unsent = |index: usize| {
+                deferred.contains(&(number, index)) && !chunk.progress[index].tries.may_have_arrived()
+            };
+            let rows = chunk.rows().filter(|row| row.clone().all(is_unsent));
+            returned.extend(rows.flatten().map(|index| (number, index)));
+        }
+        returned.into_iter().for_each(|place| self.note(place, Event::Returned));
+    }
+
+    /// Hands a message to its gateway, unless it cannot be sent, or it is too late for that or too early.
     fn send(&mut self, place: Place) {
         let (relay, (message, progress)) = (self.cycle.relay, self.at(place));
         let (tries, urgent, expires_at) = (progress.tries, message.row.urgent, message.row.expires_at);
+        if let Some(defect) = message.row.defect.clone() {
+            return self.end(place, Status::Rejected, &defect);
+        }
         if expires_at.is_some_and(|expiry| expiry <= Utc::now().timestamp_micros()) {
             return self.end(place, Status::Expired, "it expired before it was sent");
         }
@@ -204,10 +327,26 @@ impl Run<'_, '_> {
             open => open.and_then(Result::ok).map(|closes| closes.timestamp_micros()),
         };
         let known = progress.gateway.as_deref().and_then(|name| relay.outlets.find(name));
-        let outlet = match known.map_or_else(|| relay.outlets.route(message), Ok) {
-            Ok(outlet) => outlet,
-            Err(cause) => return self.end(place, Status::Rejected, &cause),
+        // Only the gateway that may have a message can drop its repeat. A replay has an operator's consent.
+        let must_stay = tries.may_have_arrived() && message.replay_of().is_none();
+        let outlet = match known {
+            Some(outlet) => outlet,
+            None if must_stay && progress.gateway.is_some() => {
+                return self.end(
+                    place,
+                    Status::Unknown,
+                    "it may have reached a gateway that the job no longer has",
+                );
+            }
+            None if must_stay => 0,
+            None => match relay.outlets.route(message) {
+                Ok(outlet) => outlet,
+                Err(cause) => return self.end(place, Status::Rejected, &cause),
+            },
         };
+        if tries.in_doubt >= relay.outlets.all[outlet].dispatcher.settings().on_unknown.most_in_doubt() {
+            return self.end(place, Status::Unknown, "`on_unknown` allows it no further try");
+        }
         if known.is_none() && outlet != 0 {
             self.note(place, Event::Routed(relay.outlets.all[outlet].name().into()));
         }
@@ -220,12 +359,20 @@ impl Run<'_, '_> {
 
     fn receive(&mut self, outlet: usize, place: Place, event: Event) {
         let outlets = &self.cycle.relay.outlets;
-        match (&event, outlets.after(outlet)) {
+        match (event, outlets.after(outlet)) {
             (Event::Ended(Outcome { status: Status::Rejected, .. }), Some(next)) => {
                 self.note(place, Event::Routed(outlets.all[next].name().into()));
                 self.send(place);
             }
-            _ => self.note(place, event),
+            (Event::Ended(outcome), _) => self.finish(place, outcome),
+            (event, _) => {
+                // A message in doubt stays with its gateway, even if the job is given another.
+                let leaves_doubt = matches!(&event, Event::Waiting { tries, .. } if tries.in_doubt > 0);
+                if leaves_doubt && self.at(place).1.gateway.is_none() {
+                    self.note(place, Event::Routed(outlets.all[outlet].name().into()));
+                }
+                self.note(place, event);
+            }
         }
     }
 
@@ -242,7 +389,7 @@ impl Run<'_, '_> {
         };
         let mut cancelled = self.lanes.withdraw(|place| withdrawn.contains(&place));
         cancelled.extend(self.turns.withdraw(|place| withdrawn.contains(&place)));
-        cancelled.into_iter().for_each(|place| self.cancel(place));
+        self.taken_back.extend(cancelled.into_iter().map(|place| (place, TakenBack::Withdrawn)));
         self.checked = Instant::now();
         Ok(())
     }
@@ -269,7 +416,22 @@ impl Run<'_, '_> {
     }
 
     fn end(&mut self, place: Place, status: Status, reason: &str) {
-        self.note(place, Event::Ended(Outcome::now(status, self.at(place).1.tries.attempts, reason)));
+        self.finish(place, self.at(place).1.tries.outcome(status, reason));
+    }
+
+    /// Ends a message. While the brake holds, one that surely was not accepted waits instead, so that its row
+    /// stays. Under `ordered` it would block those behind it, and a replay has no row.
+    fn finish(&mut self, place: Place, outcome: Outcome) {
+        let may_wait = matches!(outcome.status, Status::Rejected | Status::Failed | Status::Expired)
+            && self.cycle.order.is_none()
+            && self.cycle.origin != Origin::Replay;
+        let Some(outlet) = may_wait.then(|| self.braked_outlet(place)).flatten() else {
+            return self.note(place, Event::Ended(outcome));
+        };
+        let (message, progress) = self.at(place);
+        self.cycle.tell_brake(message, &outcome);
+        self.note(place, Event::Waiting { tries: progress.tries, reason: outcome.response });
+        self.deferred.add(outlet, place);
     }
 
     fn note(&mut self, (number, index): Place, event: Event) {
@@ -277,12 +439,16 @@ impl Run<'_, '_> {
         match &event {
             Event::Ended(outcome) => {
                 *pending -= 1;
-                self.cycle.count(&mut self.counters, outcome.status);
+                self.cycle.count(&mut self.counters, &chunk.messages[index], outcome);
                 self.turns.ended(&chunk.messages[index], (number, index));
             }
+            Event::Returned => {
+                *pending -= 1;
+                self.cycle.count_returned(&mut self.counters);
+            }
             Event::Waiting { reason, tries } => {
-                self.last_response = Some(reason.clone());
-                // A long outage must not grow the journal.
+                self.last_response = Some((chunk.messages[index].clone(), reason.clone()));
+                // An event that changes nothing need not grow the journal.
                 let progress = &chunk.progress[index];
                 if *tries == progress.tries && !progress.intended && progress.last_response.is_some() {
                     return;

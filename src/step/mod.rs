@@ -10,9 +10,11 @@
 //! | `delete` | the removal of rows that have an outcome | runs again; a row that is gone is fine |
 //! | `complete` | the results, and the queue's release | runs again; both are one transaction |
 
+mod brake;
 mod cancel;
 mod complete;
 mod cycle;
+mod deferred;
 mod delete;
 mod dispatch;
 mod lanes;
@@ -25,6 +27,7 @@ mod remote;
 mod scanner;
 pub(crate) mod task;
 
+pub(crate) use brake::Brake;
 pub(crate) use cancel::Cancel;
 pub(crate) use cycle::{Cycle, Tally};
 pub(crate) use delete::MOST_STUCK_ROWS;
@@ -32,7 +35,7 @@ pub(crate) use dispatch::Dispatch;
 pub(crate) use order::Order;
 pub(crate) use outlets::{Outlet, Outlets};
 pub(crate) use reader::Reader;
-pub(crate) use relay::Relay;
+pub(crate) use relay::{Observer, Relay};
 pub(crate) use scanner::{Room, Waiting, Want};
 
 use crate::error::Result;

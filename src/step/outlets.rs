@@ -30,10 +30,22 @@ pub(crate) struct Outlets {
 
 impl Outlets {
     pub fn new(job: &JobSettings, all: Vec<Outlet>) -> Self {
-        let route = job.route.clone().map(|route| (route.clone(), route.variables().iter().collect()));
+        let route = job
+            .route
+            .clone()
+            .map(|route| (route.clone(), Variables::from_iter(route.variables()).in_region(job.region)));
         let mut outlets = Self { all, route, fallback: Vec::new() };
         outlets.fallback = job.fallback.iter().filter_map(|name| outlets.find(name)).collect();
         outlets
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.all.iter().map(|outlet| outlet.name().to_owned()).collect()
+    }
+
+    /// Where a message goes first. One that cannot be routed counts for the job's own gateway.
+    pub fn entrance(&self, message: &Message) -> usize {
+        self.route(message).unwrap_or(0)
     }
 
     pub fn has_route(&self) -> bool {

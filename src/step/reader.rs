@@ -94,6 +94,32 @@ impl Reader {
         Ok(Some(Poll { messages, more }))
     }
 
+    /// Takes a few rows to try while the brake holds, and holds their keys. A fifth are the newest, and the
+    /// others are from a sweep through the table, so that each row gets its chance. In order, it takes the first.
+    pub fn sample(&self, relay: &Relay, lease: &Lease, want: Want<'_>) -> Result<Vec<Message>> {
+        let mut messages = Vec::new();
+        let Some(mut state) = self.state.try_lock() else { return Ok(messages) };
+        if !self.catch_up(&mut state, relay, lease, None)? {
+            return Ok(messages);
+        }
+        let is_ordered = relay.settings.ordered.is_some();
+        let newest = if is_ordered { 0 } else { want.room.rows.div_ceil(5) };
+        let with_rows = |rows| Want { room: Room { rows, ..want.room }, ..want };
+        // The urgent rows are few, and must not move the sweep through the others.
+        let sweeps = !is_ordered && want.urgent != Some(true);
+        let after = relay.brake.trial_cursor().filter(|_| sweeps);
+        let next = state.scan(relay, after, with_rows(want.room.rows - newest), &mut messages)?;
+        if sweeps {
+            relay.brake.set_trial_cursor(next.as_ref());
+        }
+        state.hold(&messages);
+        let mut last = Vec::new();
+        state.scan(relay, None, Want { from_end: true, ..with_rows(newest) }, &mut last)?;
+        state.hold(&last);
+        messages.append(&mut last);
+        Ok(messages)
+    }
+
     /// Hands to `queue` every waiting row that `instance_id` has not queued yet, a page at a time.
     /// Up to a queueful of urgent rows come first. Only their keys are held in memory, so that a
     /// backlog of any size fits.
@@ -122,7 +148,13 @@ impl Reader {
         let Some(last) = relay.source.last_key()? else { return Ok(()) };
         loop {
             let mut messages = Vec::new();
-            let want = Want { room, urgent: urgent.then_some(true), through: Some(&last), not_for: &[] };
+            let want = Want {
+                room,
+                urgent: urgent.then_some(true),
+                through: Some(&last),
+                not_for: &[],
+                from_end: false,
+            };
             after = state.scan(relay, after, want, &mut messages)?;
             state.hold(if urgent { &messages } else { &[] });
             queue(messages)?;

@@ -4,24 +4,30 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::Outlets;
+use super::{Brake, Outlets};
 use crate::broker::Broker;
-use crate::config::JobSettings;
+use crate::config::{JobSettings, OnUnknown};
 use crate::error::Result;
 use crate::logs::Traffic;
+use crate::message::{Ended, Status};
 use crate::metrics::Outcomes;
-use crate::repository::{Action, Instruction, Instructions, Node};
+use crate::repository::{Action, Instruction, Instructions, Lease, Node};
 use crate::source::{Narrowing, Source, Table};
 use crate::stop::Patience;
+
+pub(crate) type Observer = Arc<dyn Fn(Ended<'_>) + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Relay {
     pub settings: JobSettings,
     pub source: Arc<dyn Source>,
     pub outlets: Outlets,
+    pub brake: Arc<Brake>,
     /// Where workers get its chunks, under `queue = "broker"`.
     pub broker: Option<Arc<dyn Broker>>,
     pub traffic: Option<Arc<Traffic>>,
+    /// Is told of each message that has ended.
+    pub observer: Option<Observer>,
     pub patience: Patience,
     pub outcomes: Outcomes,
     /// What operators have asked for. A relay that is only looked at follows none.
@@ -41,6 +47,28 @@ impl Relay {
         self.patience.stop.is_requested()
             || self.is_clearing.load(Ordering::SeqCst)
             || self.instructions.as_ref().is_some_and(|open| open.get().iter().any(halts))
+    }
+
+    /// Whether it can leave one gateway's rows in the table, and go on with those of the others.
+    pub fn can_pass_over(&self) -> bool {
+        self.settings.route.is_some() && self.settings.ordered.is_none()
+    }
+
+    /// The same job with a brake of its own, which goes on from what is stored.
+    pub fn with_stored_brake(&self, lease: &Lease) -> Result<Self> {
+        let brake = Brake::new(&self.settings.name, self.outlets.names());
+        brake.load(lease)?;
+        // Under `hold`, a run that starts at full pace in an outage loses a message for each sender.
+        for streak in brake.streaks().iter().filter(|streak| streak.last_status == Status::Unknown) {
+            let dispatcher =
+                self.outlets.find(&streak.gateway).map(|outlet| &self.outlets.all[outlet].dispatcher);
+            if let Some(dispatcher) =
+                dispatcher.filter(|dispatcher| dispatcher.settings().on_unknown == OnUnknown::Hold)
+            {
+                dispatcher.suspect(streak.since);
+            }
+        }
+        Ok(Self { brake: Arc::new(brake), ..self.clone() })
     }
 
     /// The same job over a part of its table, for finding rows.

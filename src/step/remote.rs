@@ -10,7 +10,7 @@ use super::dispatch::report;
 use super::{Cycle, Stage};
 use crate::broker;
 use crate::error::{Error, Result};
-use crate::repository::{Counters, Origin, StepExecution, Ticket, TicketState};
+use crate::repository::{Counters, Origin, Progress, StepExecution, Ticket, TicketState};
 
 const MOST_OUTSTANDING: usize = 64;
 
@@ -108,6 +108,8 @@ impl Run<'_, '_> {
         let pending = chunk.pending();
         self.counters.read += pending.len();
         let ticket = Ticket::Chunk { instance_id: chunk.instance_id, number };
+        // The worker goes by the brake as it is stored.
+        self.cycle.relay.brake.store(self.cycle.lease)?;
         self.cycle.lease.issue(ticket)?;
         self.cycle.relay.broker.iter().for_each(|broker| broker::offer(&**broker, [ticket]));
         self.outstanding.push(Outstanding { ticket, number, pending });
@@ -128,8 +130,14 @@ impl Run<'_, '_> {
             self.failure.get_or_insert(put_off.unwrap_or(Error::Unavailable(cause)));
         }
         let Some(chunk) = self.cycle.take(one.number)? else { return Ok(()) };
-        for outcome in one.pending.iter().filter_map(|index| chunk.progress[*index].outcome.as_ref()) {
-            self.cycle.count(&mut self.counters, outcome.status);
+        for &index in &one.pending {
+            match &chunk.progress[index] {
+                Progress { outcome: Some(outcome), .. } => {
+                    self.cycle.count(&mut self.counters, &chunk.messages[index], outcome)
+                }
+                progress if progress.is_returned() => self.cycle.count_returned(&mut self.counters),
+                _ => {}
+            }
         }
         self.cycle.put_back(chunk)
     }

@@ -24,6 +24,8 @@ pub(crate) struct Want<'a> {
     pub through: Option<&'a Key>,
     /// The outlets whose messages are passed over, so that their outage fills no queue.
     pub not_for: &'a [usize],
+    /// The last rows, and not the first.
+    pub from_end: bool,
 }
 
 #[derive(Default)]
@@ -46,7 +48,7 @@ impl Scanner {
         messages: &mut Vec<Message>,
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
-        let Want { room, urgent, through, not_for } = want;
+        let Want { room, urgent, through, not_for, from_end } = want;
         let outside_window = !self.ignores_window && relay.settings.is_outside_window();
         let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
         while messages.len() < room.rows && size < room.bytes {
@@ -61,7 +63,7 @@ impl Scanner {
                 bytes,
                 urgent,
                 outside_window,
-                from_end: false,
+                from_end,
                 is_held,
             };
             let mut page = relay.source.read(&scan)?;
@@ -82,9 +84,7 @@ impl Scanner {
                 let is_last = rows_left.len() > 0 && payloads.as_ref().is_some_and(|rest| rest.len() <= 1);
                 after = Some(row.key.clone());
                 add_messages(row, payloads.as_mut().and_then(Iterator::next), messages);
-                let goes_nowhere = |message: &Message| {
-                    relay.outlets.route(message).is_ok_and(|outlet| not_for.contains(&outlet))
-                };
+                let goes_nowhere = |message: &Message| not_for.contains(&relay.outlets.entrance(message));
                 if !not_for.is_empty() && messages[first..].iter().all(goes_nowhere) {
                     messages.truncate(first);
                 }
@@ -136,8 +136,10 @@ impl Iterator for Waiting {
         // Most callers want only the first few.
         self.rows = (self.rows * 4).clamp(32, 5000);
         let room = Room { rows: self.rows, bytes: 4 << 20 };
-        let (want, mut page) =
-            (Want { room, urgent: self.urgent, through: self.through.as_ref(), not_for: &[] }, Vec::new());
+        let (want, mut page) = (
+            Want { room, urgent: self.urgent, through: self.through.as_ref(), not_for: &[], from_end: false },
+            Vec::new(),
+        );
         Some(self.scanner.scan(&self.relay, self.next.take()?, want, &|_| false, &mut page).map(|after| {
             self.next = after.map(Some);
             page

@@ -1,6 +1,7 @@
 //! Decides when a relay's cycles start, and runs each on a thread of its own, so that they overlap.
 
 mod obeying;
+mod trials;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,15 +10,17 @@ use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use self::obeying::Duties;
+use self::trials::Trials;
 use super::engine::{self, Executed};
 use super::intake::{Found, Trigger};
 use super::launch::Launch;
 use super::pacing::{Admission, CYCLE, Pacing};
 use super::restarts::{Policy, Restarts};
+use super::source_change;
 use super::summary::{self, Summary};
 use crate::error::{Error, Result};
 use crate::message::Message;
-use crate::repository::{BatchStatus, Lease, Origin};
+use crate::repository::{Action, BatchStatus, Lease, Origin};
 use crate::step::{self, Cycle, MOST_STUCK_ROWS, Order, Reader, Relay, Room, Tally, Want};
 
 /// The payloads of all running cycles together.
@@ -77,6 +80,9 @@ pub(super) struct Supervisor<'s, 'e> {
     duties: Duties<'e>,
     /// A restart may find its row edited, and that row is read only once its key is free.
     second_pass: bool,
+    /// Whether it picks rows to try while the brake holds. Otherwise its rows are picked for it.
+    tries_rows: bool,
+    trials: Trials,
     restart_pacing: Pacing<'e>,
     order: Option<&'e Order>,
     stuck_rows: HashMap<i64, usize>,
@@ -88,6 +94,11 @@ impl<'s, 'e> Supervisor<'s, 'e> {
     /// A cycle that fails is in the summary. An error means that this master cannot go on.
     pub fn run(relay: &Relay, lease: &Lease, goal: Goal<'_>) -> Result<Summary> {
         let (started, reader) = (Instant::now(), Reader::default());
+        // `abandon` is the way on where the old settings can no longer work.
+        if !matches!(goal, Goal::Obey) || !only_abandons(lease)? {
+            source_change::adopt(&relay.settings, lease)?;
+        }
+        let relay = &relay.with_stored_brake(lease)?;
         lease.node().note_poll();
         relay.report_to(lease.node());
         // The last master may have carried some out since they were read.
@@ -127,6 +138,8 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 intakes: [(trigger, false), (urgent, true), (Trigger::Done, false)]
                     .map(|(trigger, urgent)| Intake { trigger, pacing: Pacing::new(relay, urgent) }),
                 allowance,
+                tries_rows: polls && allowance == usize::MAX,
+                trials: Trials::default(),
                 duties,
                 restart_pacing: Pacing::new(relay, false),
                 order: order.as_ref(),
@@ -160,15 +173,17 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 // A one-shot command does not wait out an outage.
                 break;
             }
+            self.follow_brake()?;
             let obeyed = self.obey()?;
             let goes = [USUAL, URGENT, REPLAY]
                 .map(|intake| self.allowance > 0 && !self.relay.is_halted(intake == URGENT));
             self.restarts.only_urgent = !goes[USUAL];
-            if !goes[USUAL] {
+            if !goes[USUAL] || self.is_braked() {
                 // It is told not to poll, and is not late.
                 self.lease.node().note_poll();
             }
             let mut started = goes[URGENT] && self.start_restart()?;
+            started |= goes[URGENT] && self.start_trial()?;
             for intake in [URGENT, USUAL, REPLAY].into_iter().filter(|intake| goes[*intake]) {
                 started |= self.start_new(intake)?;
             }
@@ -192,9 +207,8 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             self.intakes[USUAL].trigger = Trigger::Pass { through: None };
             self.intakes[URGENT].trigger.ring();
         }
-        let is_replaying = matches!(self.intakes[REPLAY].trigger, Trigger::Replay(_))
-            && !self.relay.settings.is_outside_window();
-        is_replaying || !matches!(self.intakes[USUAL].trigger, Trigger::Done)
+        let is_replaying = matches!(&self.intakes[REPLAY].trigger, Trigger::Replay(replaying) if replaying.has_due(&self.relay.settings));
+        is_replaying || !matches!(self.intakes[USUAL].trigger, Trigger::Done) && !self.is_braked()
     }
 
     /// How long it may sleep, while the intakes that `goes` says are not halted.
@@ -203,7 +217,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let intakes = self.intakes.iter().zip(goes).filter(|(_, goes)| *goes);
         let restart = self.restarts.next_due().filter(|_| goes[URGENT]);
         let due = intakes.filter_map(|(intake, _)| intake.trigger.due_at(now)).chain(restart).min();
-        let blocked = if self.restart_pacing.any_failing() || self.relay.settings.is_outside_window() {
+        let blocked = if self.restart_pacing.any_failing()
+            || self.relay.settings.is_outside_window()
+            || self.is_braked()
+        {
             TICK * 10
         } else {
             TICK
@@ -247,9 +264,12 @@ impl<'s, 'e> Supervisor<'s, 'e> {
 
     fn start_new(&mut self, intake: usize) -> Result<bool> {
         let urgent = intake == URGENT;
+        if intake != REPLAY && self.is_braked() {
+            return Ok(false);
+        }
         let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[intake]);
         let is_due = trigger.due_at(now).is_some_and(|due| due <= now);
-        let Some(Admission { room, not_for }) =
+        let Some(Admission { room, mut not_for }) =
             is_due.then(|| pacing.admit(self.running.is_empty())).flatten()
         else {
             return Ok(false);
@@ -265,7 +285,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
         let room = Room { rows: room.rows.min(self.allowance), ..room };
-        let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for };
+        if self.tries_rows {
+            not_for.extend(self.relay.brake.holding());
+        }
+        let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for, from_end: false };
         let found = if has_room {
             trigger.look(self.relay, self.lease, self.reader, want)?
         } else {
@@ -354,7 +377,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             execution.parameters,
             status.name(),
             execution.id,
-            summary::outcomes(&tally.outcomes, tally.unsent),
+            summary::outcomes(&tally.outcomes, tally.unsent + tally.returned),
             took.unwrap_or_default(),
             error.as_ref().map(|error| format!("; {error}")).unwrap_or_default(),
         );
@@ -370,6 +393,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
 
     fn finish(mut self, result: Result<()>, serving: bool) -> Result<Summary> {
         self.relay.is_clearing.store(false, Ordering::SeqCst);
+        let result = result.and_then(|()| self.relay.brake.store(self.lease));
         let result = result.and_then(|()| self.conclude_replay(false).map(drop));
         match result {
             Err(error) if serving || self.summary.cycles.is_empty() => return Err(error),
@@ -386,6 +410,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             }
             Ok(()) => {}
         }
+        if let Some(reason) = self.relay.brake.reason().filter(|_| self.duties.has_own_work) {
+            self.summary.fail(Error::Failed(reason));
+        }
         if let count @ 1.. = self.restarts.failed() {
             self.summary.fail(Error::Failed(format!(
                 "{count} failed cycle(s) are not due yet. restart-failed runs them now"
@@ -396,4 +423,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         }
         Ok(self.summary)
     }
+}
+
+fn only_abandons(lease: &Lease) -> Result<bool> {
+    let open = lease.repository().instructions(lease.job())?;
+    Ok(open.iter().all(|open| matches!(open.action, Action::Abandon { .. } | Action::Pause { .. })))
 }

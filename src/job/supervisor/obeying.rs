@@ -18,7 +18,7 @@ pub(super) struct Duties<'e> {
     replay: Option<Uuid>,
     pause: Option<bool>,
     is_daemon: bool,
-    has_own_work: bool,
+    pub has_own_work: bool,
     pub is_for_one_instance: bool,
 }
 
@@ -61,7 +61,7 @@ impl<'e> Supervisor<'_, 'e> {
                 }
                 Action::Stop => return self.stop(*id, &open),
                 Action::Replay(replay) if self.duties.replay.is_none() => {
-                    match Replaying::find(self.lease.repository(), self.lease.job(), replay) {
+                    match Replaying::find(self.lease.repository(), &self.relay.settings, replay) {
                         Ok(found) => {
                             (self.duties.replay, self.intakes[REPLAY].trigger) =
                                 (Some(*id), Trigger::Replay(found.into()))
