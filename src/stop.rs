@@ -59,6 +59,19 @@ impl Stop {
         self.0.sleepers.lock().retain(|other| other.id() != me.id());
     }
 
+    /// Calls `work` on a new thread, and again after each `interval`, until the stop is asked for. A panic ends
+    /// only that call, so that a daemon never goes on without one of its background tasks.
+    pub(crate) fn spawn_until_requested(&self, interval: Duration, mut work: impl FnMut() + Send + 'static) {
+        let stop = self.clone();
+        thread::spawn(move || {
+            while !stop.is_requested() {
+                // The panic has been printed.
+                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(&mut work));
+                stop.sleep(interval);
+            }
+        });
+    }
+
     /// Waits for `duration`, or until the stop is asked for. Returns whether to carry on.
     pub fn sleep(&self, duration: Duration) -> bool {
         let end = Instant::now() + duration;

@@ -107,7 +107,7 @@ pub(super) enum Command {
         #[arg(long)]
         except_urgent: bool,
     },
-    /// End a pause
+    /// End a pause, and release the brake
     Resume {
         /// A relay in the config
         job: String,
@@ -234,6 +234,9 @@ pub(super) struct ReplayFilter {
     /// Only this message
     #[arg(long)]
     pub id: Option<Uuid>,
+    /// Only those whose stored response contains this text
+    #[arg(long, value_name = "TEXT")]
+    pub response: Option<String>,
     /// Also those that an earlier replay ended with
     #[arg(long)]
     pub again: bool,

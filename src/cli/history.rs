@@ -7,7 +7,7 @@ use crate::logs::one_line;
 use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
 
 pub(super) fn list(console: &Console, filter: &ExecutionFilter, output: Output) -> Result<()> {
-    let executions = console.repository()?.executions(filter)?;
+    let executions = console.executions(filter)?;
     if executions.is_empty() {
         console.config().jobs_named(filter.job.as_deref())?;
     }

@@ -9,6 +9,7 @@ mod init;
 mod operate;
 mod report;
 mod run;
+mod sample;
 mod terminal;
 
 use std::io::Write;
@@ -18,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
-use self::terminal::{BAR, complain, say};
+use self::terminal::{BAR, complain, say_verbatim};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::job::{Console, Pitcher};
@@ -51,7 +52,7 @@ fn execute(arguments: Arguments) -> Result<()> {
         Command::RunJob { job, parameters, wait, limit, output, .. } => {
             let parameters = Parameters::new(parameters)?;
             run::once(load()?, output, |pitcher| match limit {
-                Some(rows) => pitcher.run_sample(&job, rows.get()),
+                Some(rows) => sample::run(pitcher, &job, rows.get()),
                 None if wait => pitcher.run_job_to_its_end(&job, &parameters),
                 None => pitcher.run_job(&job, &parameters),
             })
@@ -84,24 +85,24 @@ fn execute(arguments: Arguments) -> Result<()> {
         Command::Init { source, table, gateway } => init::write(&arguments.config, &source, &table, &gateway),
         Command::Check => check::run(&console()?),
         Command::Schema { database, from: None } => {
-            say(&repository::ddl(database));
+            say_verbatim(&repository::ddl(database));
             Ok(())
         }
         Command::Schema { database, from: Some(version) } => {
-            say(&repository::upgrade_ddl(database, version)?);
+            say_verbatim(&repository::upgrade_ddl(database, version)?);
             Ok(())
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "pitcher", &mut script);
-            say(&String::from_utf8_lossy(&script));
+            say_verbatim(&String::from_utf8_lossy(&script));
             Ok(())
         }
         Command::Trigger { job } => {
             let trigger = console()?.table(&job)?.notify_trigger();
             let missing =
                 || Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned());
-            trigger.map(|sql| say(sql.trim_end())).ok_or_else(missing)
+            trigger.map(|sql| say_verbatim(sql.trim_end())).ok_or_else(missing)
         }
         Command::Demo { dir: Some(folder), gateway: true } => demo::serve_gateway(&folder),
         Command::Demo { dir, .. } => demo::run(dir),

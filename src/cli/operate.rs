@@ -44,9 +44,15 @@ pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: C
 }
 
 pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent: Consent) -> Result<()> {
-    let ReplayFilter { status, since, id, again } = filter;
-    let replay =
-        Replay { status: status.to_uppercase(), id, since: since.and_then(ago), ended_by: Utc::now(), again };
+    let ReplayFilter { status, since, id, again, response } = filter;
+    let replay = Replay {
+        status: status.to_uppercase(),
+        id,
+        since: since.and_then(ago),
+        ended_by: Utc::now(),
+        again,
+        response,
+    };
     let found = console.find_replayable(job, &replay)?;
     found.skipped.iter().for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
     if found.left() == 0 {

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use indicatif::{ProgressDrawTarget, ProgressStyle};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::terminal::{BAR, Output, complain};
@@ -54,9 +54,14 @@ pub(super) fn until_stopped(pitcher: &Pitcher, daemon: fn(&Pitcher) -> Result<()
 }
 
 pub(super) fn stop_on_signal(stop: &Stop) -> Result<()> {
-    let (mut signals, stop) = (Signals::new([SIGINT, SIGTERM])?, stop.clone());
+    let (mut signals, stop) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, stop.clone());
     thread::spawn(move || {
         for signal in &mut signals {
+            // A terminal that closes sends this, and so do tools that rotate logs.
+            if signal == SIGHUP {
+                log::info!("SIGHUP is ignored. To apply a new config, restart pitcher");
+                continue;
+            }
             if stop.is_requested() {
                 signal_hook::low_level::exit(128 + signal);
             }

@@ -11,7 +11,8 @@ use super::schedule::Zone;
 use super::window::Window;
 use super::{GatewaySettings, Hook, Place, Schedule, SourceSettings, values};
 use crate::error::{Result, suggest};
-use crate::privacy::Redaction;
+use crate::phone::Region;
+use crate::privacy::{self, Privacy, Redaction};
 use crate::template::{Document, Field, Template};
 
 #[derive(Debug, Clone, Deserialize)]
@@ -42,11 +43,16 @@ pub(crate) struct JobSettings {
     pub save_results: bool,
     /// The column that says whom a message is for.
     pub recipient: Option<Field>,
+    #[serde(default)]
+    pub region: Region,
     #[serde(default, deserialize_with = "redaction")]
     pub redact: Redaction,
     pub on_failure: Option<Hook>,
     #[serde(default = "default_stuck_after", deserialize_with = "values::duration::<1000, _>")]
     pub stuck_after: Duration,
+    /// `recipient`, `region` and `redact` together.
+    #[serde(skip)]
+    pub privacy: Privacy,
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
@@ -125,6 +131,13 @@ impl JobSettings {
                 place.refuse("timezone", "it applies to a `schedule` or `window`; a source has its own")?;
             }
         }
+        if self.window.is_some() && !place.has("timezone") {
+            let cause = "it needs the job's `timezone`, since a server's own is often not its customers'. Add one, such as timezone = \"Asia/Seoul\"";
+            return Err(place.child("window").error(cause));
+        }
+        if self.schedule.is_some() {
+            self.timezone.require(&place)?;
+        }
         self.on_failure.iter().try_for_each(|hook| hook.check(&place.child("on_failure")))?;
         if self
             .recipient
@@ -138,12 +151,11 @@ impl JobSettings {
             source.settle(&place.child("source"), folder)?;
         }
         self.ordered.take_if(|ordered| matches!(ordered, Ordered::Table(false)));
+        self.privacy =
+            Privacy { redact: self.redact.clone(), recipient: self.recipient.clone(), region: self.region };
+        privacy::add_region(self.region);
         (self.name, self.place) = (name.to_owned(), place);
         Ok(())
-    }
-
-    pub fn recipient_of(&self, payload: &str) -> Option<String> {
-        self.recipient.as_ref()?.text(payload)
     }
 
     pub fn polls_for_urgent(&self) -> bool {

@@ -30,7 +30,7 @@ pub(crate) use source::SourceSettings;
 use crate::error::{Error, Result, suggest};
 
 /// Everything in `pitcher.toml`, checked.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     #[serde(default)]
@@ -50,6 +50,15 @@ pub struct Config {
     pub(crate) flows: IndexMap<String, FlowSettings>,
     #[serde(skip)]
     pub(crate) folder: PathBuf,
+}
+
+/// Prints only names, since any value may hold a secret.
+impl std::fmt::Debug for Config {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = out.debug_struct("Config");
+        fields.field("gateways", &self.gateways.keys()).field("jobs", &Vec::from_iter(self.job_names()));
+        fields.finish_non_exhaustive()
+    }
 }
 
 const PATH_SEGMENT: &percent_encoding::AsciiSet =
@@ -107,6 +116,9 @@ impl Config {
         config.folder = folder.to_owned();
         for (name, mut flow) in flows {
             flow.settle(&name, place.child("jobs").child(&name), folder)?;
+            if flow.schedule.is_some() || flow.params.values().any(|value| !value.variables().is_empty()) {
+                flow.timezone.require(&flow.place)?;
+            }
             config.flows.insert(name, flow);
         }
         config.flows.keys().try_for_each(|name| config.check_sub_jobs(&mut vec![name.as_str()]))?;

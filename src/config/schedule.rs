@@ -11,6 +11,8 @@ use croner::Cron;
 use croner::parser::{CronParser, Seconds, Year};
 use serde::Deserialize;
 
+use super::Place;
+
 /// A named time zone. The default is the machine's.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
@@ -25,14 +27,37 @@ impl TryFrom<String> for Zone {
     }
 }
 
+/// The machine's zone, or else why it has no name.
+static MACHINE: LazyLock<Result<Tz, String>> = LazyLock::new(|| {
+    let variable = std::env::var("TZ").ok().filter(|value| !value.ends_with("/etc/localtime"));
+    match variable {
+        // The C library takes both of these as UTC.
+        Some(value) if value.is_empty() => Ok(Tz::UTC),
+        None if std::fs::symlink_metadata("/etc/localtime").is_err() => Ok(Tz::UTC),
+        Some(value) => {
+            let name = value.rsplit("zoneinfo/").next().unwrap_or_default().trim_start_matches(':');
+            name.parse().map_err(|_| format!("TZ is `{value}`, which is not a zone's name"))
+        }
+        None => {
+            let name = iana_time_zone::get_timezone().ok().and_then(|name| name.parse().ok());
+            name.ok_or_else(|| "this machine's time zone has no name that pitcher knows".to_owned())
+        }
+    }
+});
+
 impl Zone {
+    /// Fails unless the zone is known. A job calls this if it goes by the clock, and only then calls [`Self::get`].
+    pub fn require(self, job: &Place) -> crate::error::Result<()> {
+        match self.0.is_none().then(|| MACHINE.as_ref().err()).flatten() {
+            Some(cause) => {
+                Err(job.error(format!("{cause}. Give the job a `timezone`, such as \"Asia/Seoul\"")))
+            }
+            None => Ok(()),
+        }
+    }
+
     pub fn get(self) -> Tz {
-        static MACHINE: LazyLock<Tz> = LazyLock::new(|| {
-            let named = |name: String| name.trim_start_matches(':').parse().ok();
-            let zone = std::env::var("TZ").ok().and_then(named);
-            zone.or_else(|| iana_time_zone::get_timezone().ok().and_then(named)).unwrap_or(Tz::UTC)
-        });
-        self.0.unwrap_or_else(|| *MACHINE)
+        self.0.unwrap_or_else(|| MACHINE.clone().unwrap_or(Tz::UTC))
     }
 }
 

@@ -80,9 +80,8 @@ impl Trigger {
             Self::Schedule(timetable) => {
                 return timetable.take_due().map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
             }
-            Self::Replay(_) if relay.settings.is_outside_window() => return Ok(Found::Nothing),
             Self::Replay(replaying) => {
-                return cycle(lease, Origin::Replay, replaying.take(lease, want.room)?);
+                return cycle(lease, Origin::Replay, replaying.take(&relay.settings, lease, want.room)?);
             }
             Self::Poll { at } => {
                 let started = Instant::now();

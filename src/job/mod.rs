@@ -18,6 +18,7 @@ mod replay;
 mod restarts;
 mod sentry;
 mod serve;
+mod source_change;
 mod summary;
 mod supervisor;
 mod tenure;
@@ -47,7 +48,7 @@ use crate::message::Key;
 use crate::metrics::Metrics;
 use crate::repository::{Origin, Parameters, Repository};
 use crate::source::{Scan, Source};
-use crate::step::Relay;
+use crate::step::{Observer, Relay};
 use crate::stop::{Patience, Stop};
 
 /// How far a run has come, for a progress bar.
@@ -143,8 +144,9 @@ impl Pitcher {
     }
 
     /// Sends the first `rows` waiting rows of a relay, and restarts nothing.
-    pub(crate) fn run_sample(&self, job: &str, rows: usize) -> Result<Summary> {
-        let (relay, repository) = self.connect(job)?;
+    pub(crate) fn run_sample(&self, job: &str, rows: usize, observer: Observer) -> Result<Summary> {
+        let (mut relay, repository) = self.connect(job)?;
+        relay.observer = Some(observer);
         tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Sample(rows)))
     }
 

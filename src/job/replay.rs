@@ -5,10 +5,12 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
+use chrono::Utc;
 use uuid::Uuid;
 
+use crate::config::JobSettings;
 use crate::error::{Error, Result};
-use crate::message::{KeyPart, Message, Original, Row};
+use crate::message::{KeyPart, Message, Original, Row, Status};
 use crate::repository::{Lease, Replay, Repository, ResultFilter, StoredResult};
 use crate::step::Room;
 
@@ -18,47 +20,79 @@ const RESULTS_A_QUERY: usize = 500;
 
 pub(crate) struct Replaying {
     replay: Replay,
-    /// Those that are left, the newest first.
-    ids: Vec<Uuid>,
+    /// The ids that are left, the newest first: those that the sending window applies to, and the others.
+    windowed: Vec<Uuid>,
+    any_hour: Vec<Uuid>,
     /// How many are left out, by reason.
     pub skipped: BTreeMap<String, usize>,
     pub(super) queued: usize,
 }
 
 impl Replaying {
-    pub fn find(repository: &Repository, job: &str, replay: &Replay) -> Result<Self> {
-        let (mut ids, mut skipped) = (Vec::new(), BTreeMap::new());
-        repository.each_result(job, &ResultFilter { brief: true, ..filter(replay) }, |result| {
-            match obstacle(replay, &result) {
-                Some(reason) => *skipped.entry(reason.to_owned()).or_default() += 1,
-                None => ids.push(result.id),
-            }
-            if ids.len() > MOST_RESULTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        })?;
-        if ids.len() > MOST_RESULTS {
+    pub fn find(repository: &Repository, job: &JobSettings, replay: &Replay) -> Result<Self> {
+        let mut found = Self {
+            replay: replay.clone(),
+            windowed: Vec::new(),
+            any_hour: Vec::new(),
+            skipped: BTreeMap::new(),
+            queued: 0,
+        };
+        let (is_closed, wanted) =
+            (job.is_outside_window() && job.window_for.is_some(), replay.response.as_deref());
+        repository.each_result(
+            &job.name,
+            &ResultFilter { brief: wanted.is_none(), ..filter(replay) },
+            |result| {
+                let obstacle = obstacle(replay, &result)
+                    .or((is_closed && !result.any_hour).then_some("outside the sending window"));
+                match obstacle {
+                    _ if wanted.is_some_and(|text| !result.response.contains(text)) => {}
+                    Some(reason) => *found.skipped.entry(reason.to_owned()).or_default() += 1,
+                    None if result.any_hour => found.any_hour.push(result.id),
+                    None => found.windowed.push(result.id),
+                }
+                if found.left() > MOST_RESULTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            },
+        )?;
+        if found.left() > MOST_RESULTS {
             return Err(Error::Usage(
                 "that is over 1,000,000 results. Start with a shorter --since".to_owned(),
             ));
         }
-        Ok(Self { replay: replay.clone(), ids, skipped, queued: 0 })
+        Ok(found)
     }
 
     pub fn left(&self) -> usize {
-        self.ids.len()
+        self.windowed.len() + self.any_hour.len()
     }
 
     pub(super) fn is_exhausted(&self) -> bool {
-        self.ids.is_empty()
+        self.left() == 0
+    }
+
+    /// Whether any of those that are left may be sent now.
+    pub(super) fn has_due(&self, job: &JobSettings) -> bool {
+        !self.any_hour.is_empty() || !self.windowed.is_empty() && !job.is_outside_window()
+    }
+
+    /// Takes up to `count` of the ids that may be sent now, the oldest first.
+    fn take_ids(&mut self, job: &JobSettings, count: usize) -> Vec<Uuid> {
+        let is_open = !job.is_outside_window();
+        let next = || match (self.windowed.last().filter(|_| is_open), self.any_hour.last()) {
+            (Some(windowed), other) if other.is_none_or(|other| windowed < other) => self.windowed.pop(),
+            _ => self.any_hour.pop(),
+        };
+        std::iter::from_fn(next).take(count).collect()
     }
 
     /// The next messages, the oldest first.
-    pub(super) fn take(&mut self, lease: &Lease, room: Room) -> Result<Vec<Message>> {
+    pub(super) fn take(&mut self, job: &JobSettings, lease: &Lease, room: Room) -> Result<Vec<Message>> {
         let (mut messages, mut bytes) = (Vec::new(), 0);
-        while messages.len() < room.rows && bytes < room.bytes && !self.is_exhausted() {
+        while messages.len() < room.rows && bytes < room.bytes && self.has_due(job) {
             // The first few show how large they are.
             let fitting = (room.bytes - bytes) / (bytes + (1 << 20)).div_ceil(messages.len() + 1) + 1;
             let wanted = (room.rows - messages.len()).min(fitting).min(RESULTS_A_QUERY);
-            let ids = self.ids.split_off(self.ids.len().saturating_sub(wanted));
+            let ids = self.take_ids(job, wanted);
             // A receipt may have changed a status since the search.
             for result in lease.repository().results(lease.job(), &filter(&self.replay), &ids)? {
                 bytes += result.payload.len();
@@ -83,17 +117,26 @@ fn filter(replay: &Replay) -> ResultFilter<'_> {
 }
 
 fn obstacle<'a>(replay: &Replay, result: &'a StoredResult) -> Option<&'a str> {
+    let has_expired = expiry(replay, result).is_some_and(|expiry| expiry <= Utc::now().timestamp_micros());
     result
         .no_replay
         .as_deref()
         .or((result.is_replay && !replay.again).then_some("from an earlier replay, which needs --again"))
+        .or(has_expired.then_some("expired"))
+}
+
+/// In microseconds since 1970. Whoever asks for the expired results wants them sent all the same.
+fn expiry(replay: &Replay, result: &StoredResult) -> Option<i64> {
+    result
+        .expires_ms
+        .filter(|_| replay.status != Status::Expired.name())
+        .map(|millis| millis.saturating_mul(1000))
 }
 
 fn message(replay: &Replay, result: StoredResult) -> Message {
-    let mut message = Message::new(
-        Row::new([KeyPart::Text(result.key.into())].into_iter().collect(), result.payload),
-        None,
-    );
+    let (expires_at, windowed) = (expiry(replay, &result), !result.any_hour);
+    let row = Row::new([KeyPart::Text(result.key.into())].into_iter().collect(), result.payload);
+    let mut message = Message::new(Row { expires_at, windowed, ..row }, None);
     message.replays =
         Some(Original { id: result.id, gateway: replay.is_in_doubt().then(|| result.gateway.into()) }.into());
     if !replay.was_turned_down() {

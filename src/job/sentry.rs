@@ -1,6 +1,5 @@
 //! A relay's `on_failure`: called once when the relay has been stuck for `stuck_after`.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
@@ -9,15 +8,17 @@ use super::Pitcher;
 use super::console::{Console, Trouble};
 use super::hook::{self, Event};
 use crate::config::JobSettings;
-use crate::secret;
+use crate::privacy;
 
 /// Every node keeps watch, since a relay that is stuck may have no master.
 pub(super) fn post(pitcher: &Pitcher) {
     for job in pitcher.config.jobs.values().filter(|job| job.on_failure.is_some()) {
-        let (console, job, stop) = (Console::new(pitcher), job.clone(), pitcher.stop.clone());
-        thread::spawn(move || {
-            let mut sentry = Sentry::default();
-            while stop.sleep((job.stuck_after / 4).min(Duration::from_secs(15))) {
+        let (console, job, mut sentry) = (Console::new(pitcher), job.clone(), Sentry::default());
+        let interval = (job.stuck_after / 4).min(Duration::from_secs(15));
+        // The job gets one interval to start before the first look.
+        let mut is_first = true;
+        pitcher.stop.spawn_until_requested(interval, move || {
+            if !std::mem::take(&mut is_first) {
                 sentry.look(&console, &job, true);
             }
         });
@@ -50,7 +51,8 @@ impl Sentry {
         let is_settled =
             !is_serving || lasted > console.config().repository.lease.min(Duration::from_secs(5));
         let counts = |trouble: &&Trouble| {
-            lasted >= job.stuck_after || is_settled && matches!(trouble, Trouble::Stuck(_))
+            lasted >= job.stuck_after
+                || is_settled && matches!(trouble, Trouble::Stuck(_) | Trouble::Unsent(_))
         };
         let Some(trouble) = troubles.iter().find(counts) else { return };
         if std::mem::replace(&mut self.has_called, true)
@@ -58,7 +60,7 @@ impl Sentry {
         {
             return;
         }
-        let reason = secret::mask(&trouble.to_string()).into_owned();
+        let reason = privacy::clean(&trouble.to_string());
         log::error!("{}: stuck: {reason}", job.name);
         let event = Event {
             kind: "relay.stuck",

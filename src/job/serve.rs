@@ -1,16 +1,19 @@
 //! The daemon: a thread for each job, which is its master or stands by.
 
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use chrono_tz::Tz;
+use parking_lot::Mutex;
 
 use super::flow::FlowRun;
 use super::supervisor::{Goal, Supervisor};
 use super::timetable::Timetable;
-use super::{Pitcher, alarm, sentry, tenure};
+use super::{Pitcher, alarm, sentry, source_change, tenure};
 use crate::backoff::Backoff;
 use crate::config::{Restart, Retention, Schedule};
 use crate::error::{Error, Result};
@@ -19,6 +22,7 @@ use crate::step::Relay;
 use crate::stop::{Patience, Stop};
 
 const AFTER_ERROR: Backoff = Backoff { first: Duration::from_secs(1), most: Duration::from_secs(30) };
+const WARNING_INTERVAL: Duration = Duration::from_secs(600);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
@@ -33,18 +37,22 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
     }
     sentry::post(pitcher);
     let patience = Patience { stop: stop.clone(), endless: true };
+    let unstarted = Unstarted { jobs: Mutex::default(), of: jobs.len() };
     let result = Repository::open(&config.repository, &patience).and_then(|repository| {
         thread::scope(|scope| {
             let serve_job = |job| {
-                let (repository, patience) = (&repository, &patience);
-                // A job that cannot start takes the others down: a wrong config must be seen.
+                let (repository, patience, unstarted) = (&repository, &patience, &unstarted);
                 scope.spawn(move || {
-                    serve_job(pitcher, repository, job, patience).inspect_err(|_| stop.request())
+                    let serve = AssertUnwindSafe(|| serve_job(pitcher, repository, job, patience, unstarted));
+                    // After a panic the job's state cannot be trusted, and a new process recovers from a crash.
+                    let result = catch_unwind(serve)
+                        .unwrap_or_else(|_| Err(Error::Failed(format!("job `{job}` panicked"))));
+                    result.inspect_err(|_| stop.request())
                 })
             };
             let threads: Vec<_> = jobs.into_iter().map(serve_job).collect();
             let results: Vec<_> =
-                threads.into_iter().map(|thread| thread.join().expect("a job's thread panicked")).collect();
+                threads.into_iter().map(|thread| thread.join().expect("it catches its panics")).collect();
             results.into_iter().filter(|result| !matches!(result, Err(Error::Unavailable(_)))).collect()
         })
     });
@@ -54,14 +62,37 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
     }
 }
 
-/// Fails only for what is wrong at start-up. Later it says what is wrong, once, and tries again.
-fn serve_job(pitcher: &Pitcher, repository: &Repository, name: &str, patience: &Patience) -> Result<()> {
+/// The jobs that have failed to start. While any other runs, they keep trying. With none, the config must be
+/// wrong, and the daemon ends so that this is seen.
+struct Unstarted {
+    jobs: Mutex<HashSet<String>>,
+    of: usize,
+}
+
+impl Unstarted {
+    /// Says whether that makes all of them.
+    fn add(&self, job: &str) -> bool {
+        let mut jobs = self.jobs.lock();
+        jobs.insert(job.to_owned());
+        jobs.len() == self.of
+    }
+}
+
+/// Fails only if no job can start. Otherwise it says what is wrong, once, and tries again.
+fn serve_job(
+    pitcher: &Pitcher,
+    repository: &Repository,
+    name: &str,
+    patience: &Patience,
+    unstarted: &Unstarted,
+) -> Result<()> {
     let stop = &patience.stop;
     let (mut first_start, mut failures, mut last_error) = (true, 0, String::new());
     while !stop.is_requested() {
         let began = Instant::now();
         let mut started = || {
             first_start = false;
+            unstarted.jobs.lock().remove(name);
             log::info!("{name}: this node is master");
         };
         let result = match pitcher.config.flows.get(name) {
@@ -74,6 +105,7 @@ fn serve_job(pitcher: &Pitcher, repository: &Repository, name: &str, patience: &
                 pitcher.attach(&mut relay, repository)?;
                 tenure::hold(&tenure::stand_by(repository, name, name, stop)?, |lease| {
                     relay.source.claim(&lease.owner())?;
+                    source_change::check(&relay.settings, repository)?;
                     started();
                     lead_relay(&relay, lease, &pitcher.config.retention)
                 })
@@ -82,7 +114,7 @@ fn serve_job(pitcher: &Pitcher, repository: &Repository, name: &str, patience: &
         match result {
             Ok(()) | Err(Error::Stopped) => {}
             Err(deposed @ Error::RunningElsewhere(_)) => log::warn!("{deposed}"),
-            Err(error) if first_start => return Err(error),
+            Err(error) if first_start && unstarted.add(name) => return Err(error),
             Err(error) => {
                 failures = if began.elapsed() > AFTER_ERROR.most { 1 } else { failures + 1 };
                 if std::mem::replace(&mut last_error, error.to_string()) != last_error || failures == 1 {
@@ -110,10 +142,9 @@ fn bell() -> (Arc<AtomicBool>, impl Fn() + Send) {
 
 fn set_alarm(schedule: &Schedule, zone: Tz, ring: impl Fn() + Send + 'static, until: &Stop) {
     let (schedule, until) = (schedule.clone(), until.clone());
-    thread::spawn(move || {
-        while let Err(error) = alarm::ring_on(&schedule, zone, &ring, &until) {
+    until.clone().spawn_until_requested(AFTER_ERROR.first, move || {
+        if let Err(error) = alarm::ring_on(&schedule, zone, &ring, &until) {
             log::error!("{error}");
-            until.sleep(AFTER_ERROR.first);
         }
     });
 }
@@ -158,18 +189,25 @@ fn lead_flow(run: &FlowRun<'_>, lease: &Lease) -> Result<()> {
 fn lead_relay(relay: &Relay, lease: &Lease, retention: &Retention) -> Result<()> {
     let ((bell, ring), deposed) = (bell(), Stop::default());
     let _deposed = deposed.on_drop();
-    // Neither thread is waited for: one that hangs on a server must not hold up a takeover.
+    // No thread is waited for: one that hangs on a server must not hold up a takeover.
     let (source, until) = (relay.source.clone(), deposed.clone());
     match &relay.settings.schedule {
         Some(schedule) => set_alarm(schedule, relay.settings.timezone.get(), ring, &deposed),
         None => _ = thread::spawn(move || source.watch(&ring, &until)),
     }
     let (pruner, retention, until) = (lease.clone(), *retention, deposed.clone());
-    thread::spawn(move || {
-        while !until.is_requested() {
-            prune(&pruner, &retention, || until.sleep(Duration::from_millis(50)));
-            until.sleep(PRUNE_INTERVAL);
-        }
+    deposed.spawn_until_requested(PRUNE_INTERVAL, move || {
+        prune(&pruner, &retention, || until.sleep(Duration::from_millis(50)))
+    });
+    let (watched, mut known) = (relay.clone(), Vec::new());
+    deposed.spawn_until_requested(WARNING_INTERVAL, move || {
+        // The poll reports a source that is away.
+        let Ok(warnings) = watched.source.warnings() else { return };
+        warnings
+            .iter()
+            .filter(|warning| !known.contains(*warning))
+            .for_each(|warning| log::warn!("{}: {warning}", watched.settings.name));
+        known = warnings;
     });
     Supervisor::run(relay, lease, Goal::Serve(&bell)).map(drop)
 }

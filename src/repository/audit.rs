@@ -9,10 +9,11 @@ use chrono::{DateTime, Local, Utc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::result::{read_id, time_of};
+use super::result::read_id;
 use super::{Repository, Watched};
 use crate::db::{Connection, Value, sql};
 use crate::error::{Error, Result};
+use crate::message::time_of;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "lowercase")]
@@ -44,11 +45,15 @@ pub(crate) struct Replay {
     pub ended_by: DateTime<Utc>,
     /// Whether the results of an earlier replay count.
     pub again: bool,
+    /// Text that a result's response must contain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub response: Option<String>,
 }
 
 impl Replay {
-    /// Any other message was sent, and would be doubled.
-    pub const STATUSES: [&str; 6] = ["REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
+    /// `SENT` is for messages that a gateway only seemed to accept. A `DELIVERED` one would surely be doubled.
+    pub const STATUSES: [&str; 7] =
+        ["SENT", "REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
 
     /// Whether the gateway gave its final word on them. Any other keeps its id, so that the gateway can
     /// drop a repeat; these get a new one, so that it does not.
@@ -58,7 +63,7 @@ impl Replay {
 
     /// Whether its messages may have arrived after all.
     pub fn is_in_doubt(&self) -> bool {
-        ["UNKNOWN", "FAILED"].contains(&self.status.as_str())
+        ["SENT", "UNKNOWN", "FAILED"].contains(&self.status.as_str())
     }
 }
 
@@ -137,7 +142,7 @@ impl Repository {
     /// Closes a row with how many things it concerned, or why it was not carried out.
     pub(crate) fn conclude(&self, id: Uuid, outcome: &Result<usize>) -> Result<()> {
         let error =
-            outcome.as_ref().err().map(|error| crate::secret::mask(&error.to_string()).replace('\0', ""));
+            outcome.as_ref().err().map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
         let update = sql!(
             "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
             now(),

@@ -198,9 +198,11 @@ pub(super) fn close(dialect: Dialect, id: i64, status: BatchStatus, retry: Retry
     update.and(" WHERE job_instance_id = ?", [id.into()])
 }
 
+/// The exit message of an execution that crashed.
+pub(crate) const CRASHED: &str = "its process died or lost its lease";
+
 /// Fails what an earlier master of `job` left running, and counts the executions.
 pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Result<usize> {
-    const MESSAGE: &str = "its process died or lost its lease";
     let query =
         sql!(format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN} AND handed_over = 0"), job);
     let time = time_value(connection.dialect(), Some(now()));
@@ -212,7 +214,7 @@ pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Res
                  END_TIME = ?, LAST_UPDATED = ?, VERSION = VERSION + 1 \
                  WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STARTING', 'STARTED', 'STOPPING')"
             );
-            connection.execute(&sql!(update, MESSAGE, time.clone(), time.clone(), id))
+            connection.execute(&sql!(update, CRASHED, time.clone(), time.clone(), id))
         };
         fail("BATCH_STEP_EXECUTION")?;
         failed += fail("BATCH_JOB_EXECUTION")?;

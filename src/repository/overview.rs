@@ -1,9 +1,11 @@
 //! How a job is doing, from the repository alone. Every age is by the database's clock.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::instance::OPEN;
-use super::{Instruction, Repository, audit, node};
+use super::{BatchStatus, Instruction, Repository, Streak, audit, brake, node, ticket};
 use crate::db::{Record, sql};
 use crate::error::Result;
 
@@ -13,9 +15,11 @@ pub(crate) struct Overview {
     pub nodes: Vec<NodeView>,
     /// Messages that are read and not yet settled.
     pub queued: i64,
+    /// Not counting those that wait for the sending window.
     pub oldest_queued_ms: Option<i64>,
     /// The last failed execution of an instance that is still open, and why it failed.
     pub failure: Option<(i64, String)>,
+    pub streaks: Vec<Streak>,
 }
 
 /// A live process, in one of its roles.
@@ -39,7 +43,12 @@ impl Repository {
              AND (job_name IN (?, ?) OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
              ORDER BY role, host, pid"
         );
-        let chunks = format!("SELECT unsettled, {now} - read_ms FROM pitcher_chunk WHERE job_name = ?");
+        // Only the sending window puts off an instance that has not failed.
+        let chunks = format!(
+            "SELECT unsettled, {now} - read_ms, (SELECT COUNT(*) FROM pitcher_instance p \
+             WHERE p.job_instance_id = c.job_instance_id AND p.failures = 0 AND p.retry_ms > {now}) \
+             FROM pitcher_chunk c WHERE job_name = ?"
+        );
         // LOWER and the sum keep the planner on the few open instances, and off all executions.
         let failure = format!(
             "SELECT e.JOB_EXECUTION_ID, e.EXIT_MESSAGE FROM pitcher_instance p \
@@ -47,16 +56,58 @@ impl Repository {
              WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
         );
         self.db.run(|connection| {
-            let chunks = connection.all(&sql!(chunks, job), |row| Ok((row.int(0)?, row.int(1)?.max(0))))?;
+            let chunks = connection.all(&sql!(chunks, job), |row| {
+                Ok((row.int(0)?, (row.int(2)? == 0).then_some(row.int(1)?.max(0))))
+            })?;
             Ok(Overview {
                 instructions: audit::open_instructions(connection, job)?,
                 nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
                 queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
-                oldest_queued_ms: chunks.iter().map(|(_, age)| *age).max(),
+                oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
+                streaks: brake::streaks(connection, job)?,
                 failure: connection
                     .first(&sql!(failure, job).replanned(), |row| Ok((row.int(0)?, row.text(1))))?,
             })
         })
+    }
+}
+
+/// An execution of an open instance that is not getting on, although it has not failed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Interrupted {
+    /// It counts as running, but no live process holds its job.
+    Crashed(i64),
+    Stopped(i64),
+}
+
+impl Repository {
+    pub(crate) fn interrupted(&self, job: &str) -> Result<Vec<Interrupted>> {
+        let query = format!(
+            "SELECT e.JOB_EXECUTION_ID, e.STATUS, p.handed_over + (SELECT COUNT(*) FROM pitcher_lease l \
+             JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
+             WHERE l.job_name = p.job_name AND n.expires_ms > {}) \
+             FROM pitcher_instance p JOIN BATCH_JOB_EXECUTION e ON e.JOB_EXECUTION_ID = p.job_execution_id WHERE {OPEN}",
+            self.db.dialect().now_millis()
+        );
+        let read = |row: &Record| {
+            Ok(match BatchStatus::parse(&row.text(1)) {
+                BatchStatus::Stopped => Some(Interrupted::Stopped(row.int(0)?)),
+                status if status.is_running() && row.int(2)? == 0 => Some(Interrupted::Crashed(row.int(0)?)),
+                _ => None,
+            })
+        };
+        Ok(self.db.run(|connection| connection.all(&sql!(query, job), read))?.into_iter().flatten().collect())
+    }
+
+    /// Whether a ticket of `job` has waited for `age`, and no worker has published it again or claimed it.
+    pub(crate) fn lacks_worker(&self, job: &str, age: Duration) -> Result<bool> {
+        let dialect = self.db.dialect();
+        let query = format!(
+            "SELECT COUNT(*) FROM {} WHERE t.job_name = ? AND t.ending IS NULL AND n.node_id IS NULL AND t.published_ms < {} - ?",
+            ticket::with_holders(dialect),
+            dialect.now_millis()
+        );
+        Ok(self.db.run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))? > 0)
     }
 }
 

@@ -12,7 +12,6 @@ use crate::config::JobSettings;
 use crate::db::{Connection, Record, Sql, Value, Values};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Message, Outcome, Status};
-use crate::privacy::canonical;
 
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;
@@ -46,7 +45,7 @@ fn insert(
     keys: &[String],
 ) -> Result<()> {
     let (messages, outcomes) = (ended.iter().map(|one| one.message), ended.iter().map(|one| one.outcome));
-    let payloads: Vec<_> = messages.clone().map(|message| job.redact.payload(message.payload())).collect();
+    let payloads: Vec<_> = messages.clone().map(|message| job.privacy.redacted(message.payload())).collect();
     let no_replay: Vec<_> = ended
         .iter()
         .zip(&payloads)
@@ -65,6 +64,16 @@ fn insert(
             ("response", Values::each(outcomes.clone().map(|outcome| &*outcome.response))),
             ("payload", Values::each(payloads.into_iter().map(Value::Text))),
             ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
+            (
+                "expires_ms",
+                Values::alike(
+                    messages.clone().map(|message| message.row.expires_at.map(|micros| micros / 1000)),
+                ),
+            ),
+            (
+                "any_hour",
+                Values::alike(messages.clone().map(|message| (!message.row.windowed).then_some(1_i64))),
+            ),
             ("replay_of", Values::alike(messages.map(|message| message.replay_of()))),
             ("no_replay", Values::alike(no_replay.into_iter())),
         ],
@@ -76,7 +85,7 @@ fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
     match ended.message.row.defect {
         _ if is_redacted => Some("redacted"),
         Some(_) => Some("unsendable"),
-        None => (&*ended.outcome.response == Outcome::WITHDRAWN).then_some("withdrawn"),
+        None => ended.outcome.response.starts_with(Outcome::WITHDRAWN).then_some("withdrawn"),
     }
 }
 
@@ -122,8 +131,9 @@ fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys
     for ended in ended.chunk_by(|a, b| about_a_second(a) == about_a_second(b)) {
         let keys = keys.split_off(..ended.len()).expect("a key for each");
         let ids: Vec<_> = ended.iter().map(|one| one.message.id).collect();
-        let recipient =
-            |one: &Ended<'_>| job.recipient_of(one.message.payload()).map(|text| canonical(&text));
+        let recipient = |one: &Ended<'_>| {
+            job.privacy.recipient_of(one.message.payload()).map(|text| job.privacy.canonical(&text))
+        };
         let recipients: Vec<_> = ended.iter().map(recipient).collect();
         entries.add(&ids, std::iter::repeat(Some(Term::Any)));
         entries.add(&ids, ended.iter().map(|one| Term::status(one.outcome.status.name())));
@@ -135,11 +145,6 @@ fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys
 /// An id starts with the time its row was read, so the primary key finds results by time.
 pub(super) fn first_id_at(time: DateTime<Utc>) -> Uuid {
     Builder::from_unix_timestamp_millis(time.timestamp_millis().max(0) as u64, &[0; 10]).into_uuid()
-}
-
-pub(crate) fn time_of(id: Uuid) -> Option<DateTime<Utc>> {
-    let (seconds, nanos) = id.get_timestamp()?.to_unix();
-    DateTime::from_timestamp(seconds as i64, nanos)
 }
 
 pub(super) fn read_id(row: &Record, column: usize) -> Result<Uuid> {

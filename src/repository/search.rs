@@ -49,6 +49,10 @@ pub(crate) struct StoredResult {
     pub is_replay: bool,
     /// Why it cannot be replayed.
     pub no_replay: Option<String>,
+    /// When its message expires, in milliseconds since 1970.
+    pub expires_ms: Option<i64>,
+    /// Whether the sending window leaves its message alone.
+    pub any_hour: bool,
     pub gateway: String,
     pub response: String,
     pub receipt: String,
@@ -113,7 +117,7 @@ impl Repository {
         stretches: &[Stretch],
     ) -> Result<Vec<StoredResult>> {
         let mut query = Sql::raw(format!(
-            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {} FROM pitcher_result WHERE (",
+            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {}, expires_ms, any_hour FROM pitcher_result WHERE (",
             self.db.dialect().as_text("message_id"),
             if filter.brief { "NULL, NULL, NULL" } else { "response, receipt, payload" },
         ));
@@ -145,6 +149,8 @@ impl Repository {
                     status,
                     is_replay,
                     no_replay,
+                    expires_ms: row.optional_int(9)?,
+                    any_hour: row.int(10)? == 1,
                     gateway,
                     response,
                     receipt,

@@ -32,11 +32,6 @@ pub(crate) struct Done {
 }
 
 impl Console {
-    pub fn execution(&self, id: i64) -> Result<JobExecution> {
-        let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
-        self.repository()?.execution(id)?.ok_or_else(missing)
-    }
-
     /// How many rows a `cancel` would end.
     pub fn count_matching(&self, job: &str, condition: &str) -> Result<u64> {
         self.table(job)?.narrowed(&Narrowing::Where(condition))?.count()
@@ -51,11 +46,14 @@ impl Console {
     }
 
     pub fn find_replayable(&self, job: &str, replay: &Replay) -> Result<Replaying> {
-        self.config().job(job)?;
+        let settings = self.config().job(job)?;
+        if replay.status == "SENT" && replay.since.is_none() && replay.id.is_none() {
+            return Err(Error::Usage("that would send every message again. Add --since or --id".to_owned()));
+        }
         if !Replay::STATUSES.contains(&replay.status.as_str()) {
             return Err(Error::Usage(format!("only these can be replayed: {}", Replay::STATUSES.join(", "))));
         }
-        Replaying::find(&self.repository()?, job, replay)
+        Replaying::find(&self.repository()?, settings, replay)
     }
 
     /// Carries a directive out, or sees it carried out.
@@ -117,7 +115,8 @@ impl Console {
             }
             Action::Replay(_) => {
                 let is_paused = pause_among(&self.repository()?.instructions(job)?).is_some();
-                if is_paused || self.config().job(job)?.is_outside_window() {
+                let settings = self.config().job(job)?;
+                if is_paused || settings.is_outside_window() && settings.window_for.is_none() {
                     return Err(Error::Usage(format!(
                         "`{job}` is paused, or outside its window. Replay once it sends again"
                     )));
@@ -131,8 +130,13 @@ impl Console {
 
     /// A job of steps has no master that could be asked.
     fn do_here(&self, directive: &Directive<'_>) -> Result<usize> {
-        let (Some(flow), repository) = (self.config().flows.get(directive.job), self.repository()?) else {
-            return Ok(0);
+        let repository = self.repository()?;
+        let Some(flow) = self.config().flows.get(directive.job) else {
+            return if directive.action == Action::Resume {
+                repository.release_brake(directive.job)
+            } else {
+                Ok(0)
+            };
         };
         match directive.action {
             Action::Abandon { execution } => {

@@ -3,6 +3,7 @@
 
 mod check;
 mod directives;
+mod executions;
 mod search;
 mod status;
 

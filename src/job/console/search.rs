@@ -11,10 +11,9 @@ use uuid::Uuid;
 use super::Console;
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::message::{Key, Message, Status};
-use crate::privacy::{canonical, mask, mask_in, mask_phones};
-use crate::repository::{Overview, Repository, ResultFilter, pause_among, time_of};
-use crate::secret;
+use crate::message::{Key, Message, Status, time_of};
+use crate::privacy::mask;
+use crate::repository::{Overview, Repository, ResultFilter, pause_among};
 use crate::source::Narrowing;
 use crate::step::{Relay, Waiting};
 
@@ -102,20 +101,18 @@ impl Console {
                 search,
                 job,
                 repository: &repository,
-                to: search.to.as_deref().map(canonical),
+                to: search.to.as_deref().map(|to| job.privacy.canonical(to)),
                 status: search.status.as_deref().map(str::to_uppercase),
-                hold_up: hold_up(job, repository.overview(&job.name, &job.name)?),
+                overview: repository.overview(&job.name, &job.name)?,
             };
             let mut held = HashSet::new();
             let queued = finder.in_queue(&mut held)?;
             if finder.wants(WAITING) && search.id.is_none() {
                 match self.with_relay(&job.name, |relay| finder.in_source(relay, &held)) {
                     Ok(waiting) => found.extend(waiting),
-                    Err(error) => caveats.push(format!(
-                        "{}: its source was not searched: {}",
-                        job.name,
-                        secret::mask(&error.to_string())
-                    )),
+                    Err(error) => {
+                        caveats.push(format!("{}: its source was not searched: {}", job.name, error))
+                    }
                 }
             }
             // The results come last, so that a message on its way there is not missed.
@@ -140,29 +137,35 @@ impl Console {
     }
 }
 
-/// Why a message that has no outcome waits.
-fn hold_up(job: &JobSettings, overview: Overview) -> String {
-    match overview.failure {
-        _ if pause_among(&overview.instructions).is_some() => "the job is paused".to_owned(),
-        _ if job.is_outside_window() => "the sending window is closed".to_owned(),
-        Some((_, error)) => error,
-        None if overview.nodes.is_empty() => "no node is running the job".to_owned(),
-        None => "its turn has not come".to_owned(),
-    }
-}
-
 struct Finder<'a> {
     search: &'a Search,
     job: &'a JobSettings,
     repository: &'a Repository,
     to: Option<String>,
     status: Option<String>,
-    hold_up: String,
+    overview: Overview,
 }
 
 impl Finder<'_> {
     fn wants(&self, status: &str) -> bool {
         self.status.as_ref().is_none_or(|wanted| wanted == status)
+    }
+
+    /// Why a message that has no outcome waits.
+    fn hold_up(&self, message: &Message) -> String {
+        let overview = &self.overview;
+        if pause_among(&overview.instructions).is_some() {
+            return "the job is paused".to_owned();
+        }
+        if message.row.windowed && self.job.is_outside_window() {
+            return "the sending window is closed".to_owned();
+        }
+        match (overview.streaks.iter().find(|streak| streak.holds()), &overview.failure) {
+            (Some(streak), _) => streak.to_string(),
+            (_, Some((_, error))) => error.clone(),
+            _ if overview.nodes.is_empty() => "no node is running the job".to_owned(),
+            _ => "its turn has not come".to_owned(),
+        }
     }
 
     /// Also gathers the keys of the rows that are queued.
@@ -176,8 +179,10 @@ impl Finder<'_> {
             let sightings = unrecorded.filter_map(|(message, progress)| {
                 let (status, detail) = match (&progress.outcome, &progress.last_response) {
                     (Some(outcome), _) => (outcome.status.name(), outcome.response.to_string()),
-                    (_, Some(response)) => (QUEUED, format!("{}; it was told: {response}", self.hold_up)),
-                    _ => (QUEUED, self.hold_up.clone()),
+                    (_, Some(response)) => {
+                        (QUEUED, format!("{}; it was told: {response}", self.hold_up(message)))
+                    }
+                    _ => (QUEUED, self.hold_up(message)),
                 };
                 let sighting = self.sight(
                     Some(message.id),
@@ -201,8 +206,13 @@ impl Finder<'_> {
             None => relay.clone(),
         };
         let sight = |message: Message| {
-            let sighting =
-                self.sight(None, message.row.key.to_string(), message.payload(), WAITING, &self.hold_up);
+            let sighting = self.sight(
+                None,
+                message.row.key.to_string(),
+                message.payload(),
+                WAITING,
+                &self.hold_up(&message),
+            );
             Some((sighting.filter(|_| !held.contains(&message.row.key))?, message))
         };
         let found = Waiting::messages(searched).filter_map(|message| message.map(sight).transpose());
@@ -262,25 +272,22 @@ impl Finder<'_> {
         {
             return None;
         }
-        let to = job.recipient_of(payload);
-        if self.to.is_some() && to.as_deref().map(canonical) != self.to {
+        let to = job.privacy.recipient_of(payload);
+        if self.to.is_some() && to.as_deref().map(|to| job.privacy.canonical(to)) != self.to {
             return None;
         }
         // `redact` may be newer than the result.
-        let censor = job.redact.censor([payload].into_iter());
-        let masked = |text: &str| mask_phones(&mask_in(censor.hide(text).into_owned(), to.as_deref()));
+        let censor = job.privacy.about(payload);
         Some(Sighting {
             job: job.name.clone(),
-            key: mask_in(key, to.as_deref()),
+            key: censor.clean(&key),
             message_id: id,
             read_at: id.and_then(time_of).map(Into::into),
             status: status.to_owned(),
-            detail: masked(detail),
+            detail: censor.clean(detail),
             is_replay: false,
             no_replay: None,
-            payload: to
-                .is_some()
-                .then(|| mask_phones(&mask_in(job.redact.payload(payload).into_owned(), to.as_deref()))),
+            payload: to.is_some().then(|| censor.clean(&job.privacy.redacted(payload))),
             to: to.as_deref().map(mask),
         })
     }

@@ -6,12 +6,13 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 
 use super::Console;
-use crate::config::JobSettings;
+use crate::config::{FlowSettings, JobSettings};
 use crate::error::Result;
 use crate::gateway::Condition;
 use crate::job::serve;
-use crate::repository::{NodeView, Overview, Repository, pause_among};
-use crate::secret;
+use crate::repository::{CRASHED, Interrupted, NodeView, Overview, Repository, Streak, pause_among};
+
+const LONGEST_WAIT_FOR_WORKER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct JobStatus {
@@ -48,7 +49,12 @@ pub(crate) enum Trouble {
     Stuck(Duration),
     /// A message has waited this long behind others.
     Late(Duration),
+    /// Its messages end unsent, and none is accepted.
+    Unsent(String),
     Unreachable(String),
+    NoWorker,
+    /// A job of steps was stopped in this execution, and has not been restarted.
+    Stopped(i64),
     Failed(String),
     /// Rows still go out, but something in the source needs a person.
     Warning(String),
@@ -63,8 +69,13 @@ impl fmt::Display for Trouble {
             Self::NotPolling => write!(out, "its master is not polling"),
             Self::Stuck(age) => write!(out, "{}, and is stuck", waited(*age)),
             Self::Late(age) => write!(out, "{} behind others", waited(*age)),
-            Self::Unreachable(cause) => write!(out, "{}", secret::mask(cause)),
-            Self::Warning(text) => write!(out, "{text}"),
+            Self::Unreachable(cause) => write!(out, "{cause}"),
+            Self::NoWorker => write!(out, "no worker takes its steps. Start `pitcher worker`"),
+            Self::Stopped(id) => write!(
+                out,
+                "execution {id} was stopped. Run `pitcher restart-failed`, or `pitcher abandon {id}`"
+            ),
+            Self::Warning(text) | Self::Unsent(text) => write!(out, "{text}"),
             Self::Failed(cause) => write!(out, "it failed: {cause}"),
         }
     }
@@ -79,9 +90,17 @@ impl Serialize for Trouble {
 impl JobStatus {
     /// The troubles that show a relay that cannot get on, although nobody asked it to stop.
     pub fn faults(&self) -> impl Iterator<Item = &Trouble> {
-        self.troubles.iter().filter(|trouble| {
-            !matches!(trouble, Trouble::Paused | Trouble::Late(_) | Trouble::Failed(_) | Trouble::Warning(_))
-        })
+        let is_fault = |trouble: &&Trouble| {
+            matches!(
+                trouble,
+                Trouble::NoMaster
+                    | Trouble::NotPolling
+                    | Trouble::Stuck(_)
+                    | Trouble::Unsent(_)
+                    | Trouble::Unreachable(_)
+            )
+        };
+        self.troubles.iter().filter(is_fault).filter(|_| self.is_relay)
     }
 }
 
@@ -119,11 +138,12 @@ impl Console {
             last_error: overview.failure.map(|(_, error)| error),
             troubles: Vec::new(),
         };
-        match relay {
-            Some(settings) => {
-                self.judge_relay(&mut status, settings, &repository, max_age.unwrap_or(settings.stuck_after))
-            }
-            None => status.troubles.extend(status.last_error.clone().map(Trouble::Failed)),
+        if let Some(settings) = relay {
+            let max_age = max_age.unwrap_or(settings.stuck_after);
+            self.judge_relay(&mut status, settings, &repository, max_age);
+            judge_streaks(&mut status, &overview.streaks, max_age);
+        } else if let Some(flow) = self.config().flows.get(job) {
+            judge_flow(&mut status, flow, &repository, max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER))?;
         }
         Ok(status)
     }
@@ -166,7 +186,8 @@ impl Console {
             status.backlog = Some(rows);
             status.oldest_wait_ms = status.oldest_wait_ms.max(oldest.map(|age| age.as_millis() as i64));
         }
-        let should_send = !status.paused && !settings.is_outside_window();
+        // The ages leave out the rows that wait for the window, but a source of one's own knows of no window.
+        let should_send = !status.paused && (settings.window_for.is_some() || !settings.is_outside_window());
         let poll_limit = max_age.saturating_add(settings.poll_interval + repository.heartbeat());
         // Between the fires of a schedule, rows are meant to wait.
         let is_late =
@@ -199,6 +220,45 @@ impl Console {
             }
         }
     }
+}
+
+/// A gateway that only rejects works, as far as its sender can tell. This says otherwise.
+fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) {
+    let is_trouble = |streak: &&Streak| {
+        streak.holds() || streak.unsent >= Streak::SUSPICIOUS && streak.since.elapsed() >= max_age
+    };
+    for streak in streaks.iter().filter(is_trouble) {
+        status.troubles.insert(0, Trouble::Unsent(streak.to_string()));
+        for gateway in status
+            .gateways
+            .iter_mut()
+            .filter(|gateway| gateway.name == streak.gateway && gateway.failure.is_none())
+        {
+            "failing".clone_into(&mut gateway.state);
+            gateway.failure = Some(streak.last_reason.clone());
+        }
+    }
+}
+
+fn judge_flow(
+    status: &mut JobStatus,
+    flow: &FlowSettings,
+    repository: &Repository,
+    max_age: Duration,
+) -> Result<()> {
+    for interrupted in repository.interrupted(&flow.name)? {
+        match interrupted {
+            Interrupted::Crashed(id) => {
+                (status.failed_execution, status.last_error) =
+                    (Some(id), Some(format!("it crashed: {CRASHED}")))
+            }
+            Interrupted::Stopped(id) => status.troubles.push(Trouble::Stopped(id)),
+        }
+    }
+    status.troubles.extend(status.last_error.clone().map(Trouble::Failed));
+    status.troubles.extend((flow.schedule.is_some() && status.master.is_none()).then_some(Trouble::NoMaster));
+    status.troubles.extend(repository.lacks_worker(&flow.name, max_age)?.then_some(Trouble::NoWorker));
+    Ok(())
 }
 
 /// What the nodes say of each gateway. Where workers disagree, the worse word stands.
