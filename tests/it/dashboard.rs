@@ -113,3 +113,63 @@ fn another_site_can_neither_read_nor_act() {
     browser.open(&url);
     assert_eq!(status(&format!("'/api/orders', {{ {pause}, {json} }}")), 200);
 }
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn a_search_can_be_typed_while_the_page_refreshes() {
+    let (world, browser) = (World::new(Kind::Sqlite), Browser::start());
+    world.job_is("recipient = 'phone'");
+    world.insert(1..=3);
+    let (_daemon, url) = world.listen();
+    world.await_drained();
+    browser.open(&format!("{url}/#messages"));
+    let await_refresh = || {
+        let count = "performance.getEntriesByType('resource').filter(({ name }) => name.includes('/overview?')).length";
+        let before = browser.eval(count);
+        until("the page has refreshed", || browser.eval(count) != before);
+    };
+    browser.click("select", "SENT");
+    browser.focus("to");
+    for part in ["010-", "0000-", "0002"] {
+        browser.type_slowly(part);
+        await_refresh();
+    }
+    let form = "[document.activeElement.value, document.querySelector('[name=status]').value]";
+    assert_eq!(browser.eval(form), serde_json::json!(["010-0000-0002", "SENT"]));
+    browser.type_slowly("\u{E007}");
+    until("one is found", || {
+        browser.eval("document.querySelectorAll('#messages-page tbody tr').length") == 1
+    });
+    browser.sees("010****0002");
+}
+
+#[test]
+#[ignore = "needs Chromium: run scripts/test"]
+fn a_form_is_patched_in_place_whatever_its_controls_are_named() {
+    let (world, browser) = (World::new(Kind::Sqlite), Browser::start());
+    let (_daemon, url) = world.listen();
+    browser.open(&url);
+    // It gives a form a control named after each property in turn, and lists the names that break the patch.
+    let broken = browser.eval(
+        "import(new URL('dom.js', document.querySelector('script[src]').src)).then(({ h, patch }) => {
+           const names = [];
+           for (const name in document.createElement('form')) names.push(name);
+           const works = (name) => {
+             let submitted = '';
+             const page = (text, attributes, ...more) => h('div', {},
+               h('form', { id: 'f', ...attributes, onsubmit: () => (submitted = text) }, h('input', { name }), text, ...more));
+             const old = page('a', { lang: 'en' }, h('i'), h('b'));
+             const input = old.querySelector('input');
+             for (const wanted of [page('b', { title: 't' }, h('u')), page('c', {}, h('u'), h('b'))]) {
+               const html = wanted.innerHTML;
+               patch(old, wanted);
+               if (old.innerHTML !== html) return false;
+             }
+             EventTarget.prototype.dispatchEvent.call(old.firstChild, new Event('submit'));
+             return old.querySelector('input') === input && submitted === 'c';
+           };
+           return [names.length > 100, names.filter((name) => { try { return !works(name); } catch { return true; } })];
+         })",
+    );
+    assert_eq!(broken, serde_json::json!([true, []]));
+}

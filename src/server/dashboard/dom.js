@@ -23,27 +23,50 @@ export function h(selector, attributes = {}, ...children) {
 }
 
 /**
- * Makes `old` look like `wanted` by changing only what differs, which keeps focus, selection and typing.
- * @param {Element} old
- * @param {Element} wanted
+ * A view of `node` that has only the DOM's own properties. On a form, a control named `id` or `append` hides the
+ * property of that name. The DOM does not take the view as an argument.
+ * @template {Node} T
+ * @param {T} node
+ * @returns {T}
  */
-export function patch(old, wanted) {
+function unshadowed(node) {
+  const prototype = Object.getPrototypeOf(node);
+  return new Proxy(node, {
+    get(_, name) {
+      const value = Reflect.get(prototype, name, node);
+      const isMethod = typeof value === "function" && !String(name).startsWith("on");
+      return isMethod ? value.bind(node) : value;
+    },
+    set: (_, name, value) => Reflect.set(prototype, name, value, node),
+  });
+}
+
+/**
+ * Makes `oldElement` look like `wantedElement` by changing only what differs, which keeps focus, selection and typing.
+ * @param {Element} oldElement
+ * @param {Element} wantedElement
+ */
+export function patch(oldElement, wantedElement) {
+  const [old, wanted] = [unshadowed(oldElement), unshadowed(wantedElement)];
   for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of wanted.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   for (const handler of ["onclick", "onchange", "onsubmit"]) Reflect.set(old, handler, Reflect.get(wanted, handler));
   const [olds, wanteds] = [[...old.childNodes], [...wanted.childNodes]];
-  olds.slice(wanteds.length).forEach((node) => node.remove());
+  olds.slice(wanteds.length).forEach((node) => old.removeChild(node));
   wanteds.forEach((node, place) => {
     const twin = olds[place];
     if (!twin) old.append(node);
-    else if (twin.nodeName !== node.nodeName || identity(twin) !== identity(node)) twin.replaceWith(node);
+    else if (identity(twin) !== identity(node)) old.replaceChild(node, twin);
     else if (twin instanceof Element && node instanceof Element) patch(twin, node);
     else if (twin.nodeValue !== node.nodeValue) twin.nodeValue = node.nodeValue;
   });
 }
 
-/** @param {Node} node @returns {string} */
-const identity = (node) => (node instanceof Element ? node.id : "");
+/** A node is patched only into one of the same tag and id. @param {Node} node @returns {string} */
+function identity(node) {
+  const view = unshadowed(node);
+  return view instanceof Element ? `${view.nodeName}#${view.id}` : view.nodeName;
+}
 
 /** @param {string} id @returns {HTMLElement} */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));

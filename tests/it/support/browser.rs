@@ -92,6 +92,26 @@ impl Browser {
         self.act(&field, "value", json!({ "text": format!("{text}\u{E007}") }));
     }
 
+    /// Clicks into a field.
+    #[track_caller]
+    pub fn focus(&self, field: &str) {
+        self.act(&format!("//input[@name = '{field}']"), "click", json!({}));
+    }
+
+    /// Presses each key wherever the focus is, about three a second as a person would.
+    pub fn type_slowly(&self, text: &str) {
+        let press = |key: char| {
+            [
+                json!({ "type": "keyDown", "value": key }),
+                json!({ "type": "keyUp", "value": key }),
+                json!({ "type": "pause", "duration": 350 }),
+            ]
+        };
+        let actions: Vec<_> = text.chars().flat_map(press).collect();
+        self.call("actions", json!({ "actions": [{ "type": "key", "id": "keyboard", "actions": actions }] }))
+            .unwrap();
+    }
+
     /// Leaves the page in `target/tmp`, light and dark, for a person to look at.
     pub fn photograph(&self, name: &str) {
         let devtools = |command, parameters| {
