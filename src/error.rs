@@ -102,7 +102,12 @@ pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
 pub(crate) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MOST_LISTED: usize = 60;
     let known: Vec<&str> = known.into_iter().collect();
-    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
+    let likeness = |other: &str| {
+        let (name, other) = (name.to_lowercase(), other.to_lowercase());
+        // Jaro-Winkler misses two swapped letters in a short name, as in `dya`.
+        let is_one_edit_away = name.len() > 2 && strsim::osa_distance(&name, &other) == 1;
+        strsim::jaro_winkler(&name, &other).max(if is_one_edit_away { 0.8 } else { 0.0 })
+    };
     let Some(nearest) = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) else {
         return "There are none.".to_owned();
     };

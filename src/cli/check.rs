@@ -3,9 +3,9 @@
 use chrono::Utc;
 
 use super::terminal::{age, say};
-use crate::config::JobSettings;
+use crate::config::{FlowSettings, JobSettings};
 use crate::error::{Error, Result};
-use crate::job::Console;
+use crate::job::{Console, Finding};
 use crate::logs::one_line;
 use crate::{gateway, secret};
 
@@ -25,6 +25,23 @@ impl Checklist {
             Err(error) => line("FAIL", subject, &error.to_string()),
         }
         result.map_err(|error| _ = self.first_error.get_or_insert(error)).ok()
+    }
+
+    fn report(&mut self, job: &str, findings: Vec<Finding>) {
+        for finding in findings {
+            match finding {
+                Finding::Failure(error) => _ = self.tick(job, Err(error), |()| String::new()),
+                Finding::Warning(warning) => line("warn", job, &warning),
+            }
+        }
+    }
+
+    fn steps(&mut self, console: &Console, job: &FlowSettings) {
+        let findings = console.check_steps(job);
+        if findings.is_empty() {
+            line("ok", &job.name, &format!("its {} step(s) can start", job.steps.len()));
+        }
+        self.report(&job.name, findings);
     }
 
     fn relay(&mut self, console: &Console, job: &JobSettings) -> Option<()> {
@@ -75,7 +92,11 @@ pub(super) fn run(console: &Console) -> Result<()> {
             format!("{:?} takes connections", settings.url)
         });
     }
-    config.jobs.values().for_each(|job| _ = list.relay(console, job));
+    for job in config.jobs.values() {
+        list.relay(console, job);
+        list.report(&job.name, console.check_listener(job));
+    }
+    config.flows.values().for_each(|job| list.steps(console, job));
     let relays = config.jobs.values().map(|job| (&job.name, &job.schedule, job.timezone));
     for (job, schedule, zone) in
         relays.chain(config.flows.values().map(|job| (&job.name, &job.schedule, job.timezone)))

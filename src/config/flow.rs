@@ -1,6 +1,6 @@
 //! `[jobs.NAME]` with `steps`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,10 +10,13 @@ use serde::Deserialize;
 
 use super::gateway::WebUrl;
 use super::schedule::Zone;
-use super::{Method, Misfire, Place, Schedule, values};
-use crate::db::DatabaseUrl;
+use super::{Config, Method, Misfire, Place, Schedule, values};
+use crate::db::{DatabaseUrl, split_named};
 use crate::error::{Result, suggest};
 use crate::template::{Document, Rule, Template};
+
+/// The name under which a step's templates see all parameters as one object.
+const ALL_PARAMETERS: &str = "row";
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -131,10 +134,51 @@ impl StepSettings {
             .flat_map(|call| call.headers.values().chain(call.body.iter().flat_map(Document::templates)));
         self.command.iter().chain(http).collect()
     }
+
+    /// The parameters that its templates and statements name.
+    pub fn parameter_names(&self) -> BTreeSet<&str> {
+        let shown = self.templates().into_iter().flat_map(Template::variables).map(String::as_str);
+        let bound = self.sql.iter().flat_map(|statement| split_named(statement).0).map(|(_, name)| name);
+        shown.filter(|name| *name != ALL_PARAMETERS).chain(bound).collect()
+    }
+
+    /// Whether it may use parameters that it does not name. A request with no `body` sends them all.
+    pub fn sees_every_parameter(&self) -> bool {
+        self.is_own
+            || self.http.as_ref().is_some_and(|call| call.body.is_none() && call.method != Some(Method::Get))
+            || self.templates().iter().any(|template| template.variables().contains(ALL_PARAMETERS))
+    }
+
+    pub fn runs_a_program(&self) -> bool {
+        self.is_own || !self.command.is_empty()
+    }
+}
+
+impl Config {
+    /// The job of steps that `step` runs, if it runs one.
+    pub(crate) fn sub_flow(&self, step: &StepSettings) -> Option<&FlowSettings> {
+        self.flows.get(step.job.as_ref()?)
+    }
+
+    /// `steps`, each followed by the steps of its sub-job at any depth.
+    pub(crate) fn with_sub_steps<'a>(&'a self, steps: &'a [StepSettings]) -> Vec<&'a StepSettings> {
+        let mut all = Vec::new();
+        for step in steps {
+            all.push(step);
+            if let Some(flow) = self.sub_flow(step) {
+                all.extend(self.with_sub_steps(&flow.steps));
+            }
+        }
+        all
+    }
 }
 
 impl FlowSettings {
     const CLOCK_VARIABLES: [&str; 2] = ["today", "yesterday"];
+
+    pub fn step_place(&self, position: usize) -> Place {
+        self.place.child("steps").child(&position.to_string())
+    }
 
     pub fn settle(&mut self, name: &str, place: Place, folder: &Path) -> Result<()> {
         values::require_job_name(name, &place)?;

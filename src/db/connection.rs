@@ -79,6 +79,8 @@ pub(crate) struct Connection {
     in_transaction: bool,
     pub(super) broken: bool,
     pub(super) timed_out: bool,
+    /// That of the last statement that the server refused.
+    pub(super) sqlstate: Option<String>,
 }
 
 impl Connection {
@@ -105,6 +107,7 @@ impl Connection {
             in_transaction: false,
             broken: false,
             timed_out: false,
+            sqlstate: None,
         };
         if let Role::Source(Some(zone)) = role {
             connection.set_zone(zone)?;
@@ -314,6 +317,9 @@ impl Connection {
     }
 
     fn judge<T>(&mut self, result: Option<QueryResult<T>>) -> Result<T> {
+        if let Some(Err(diesel::result::Error::DatabaseError(_, details))) = &result {
+            self.sqlstate = details.sqlstate().map(|state| state.to_string());
+        }
         self.timed_out = result.is_none();
         let result = match result {
             Some(result) => result.map_err(classify),

@@ -13,6 +13,7 @@ mod postgres;
 mod row;
 mod sql;
 mod sqlite;
+mod trial;
 mod url;
 
 pub(crate) use bulk::{Bulk, Values};
@@ -22,4 +23,5 @@ pub(crate) use errors::BAD_VALUE;
 pub(crate) use named::split_named;
 pub(crate) use row::{Cell, Record};
 pub(crate) use sql::{Sql, Value, sql};
+pub(crate) use trial::{Objection, ObjectionKind, Trial, is_about_rows, words};
 pub(crate) use url::{DatabaseUrl, Dialect};

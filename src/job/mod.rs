@@ -34,6 +34,7 @@ use parking_lot::Mutex;
 use prometheus::IntCounter;
 
 pub(crate) use self::console::{Console, Directive, Done, JobStatus, Search, Sighting, ago};
+pub(crate) use self::flow::Finding;
 use self::flow::FlowRun;
 pub use self::flow::{Finish, Flow, StepSpec};
 use self::launch::Launch;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use chrono_tz::Tz;
 use parking_lot::Mutex;
 
-use super::flow::FlowRun;
+use super::flow::{FlowRun, log_failures_of_fires, require_names_of_fires};
 use super::supervisor::{Goal, Supervisor};
 use super::timetable::Timetable;
 use super::{Pitcher, alarm, sentry, source_change, tenure};
@@ -35,6 +35,7 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
             "the config has no relay, and no job with a `schedule`, to serve".to_owned(),
         ));
     }
+    require_names_of_fires(config)?;
     sentry::post(pitcher);
     let patience = Patience { stop: stop.clone(), endless: true };
     let unstarted = Unstarted { jobs: Mutex::default(), of: jobs.len() };
@@ -87,6 +88,7 @@ fn serve_job(
     unstarted: &Unstarted,
 ) -> Result<()> {
     let stop = &patience.stop;
+    log_failures_of_fires(pitcher, name);
     let (mut first_start, mut failures, mut last_error) = (true, 0, String::new());
     while !stop.is_requested() {
         let began = Instant::now();

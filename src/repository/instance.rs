@@ -70,14 +70,18 @@ pub(crate) struct OpenInstance {
 }
 
 impl Repository {
+    /// The instance of `parameters`, or else one whose parameters differ only in their types.
     pub(crate) fn find_instance(&self, job: &str, parameters: &Parameters) -> Result<Option<Instance>> {
-        let query = sql!(
+        let spring = self.schema.spring;
+        let mut query = sql!(
             "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
              LEFT JOIN pitcher_instance p ON p.job_instance_id = i.JOB_INSTANCE_ID \
-             WHERE i.JOB_NAME = ? AND i.JOB_KEY = ?",
+             WHERE i.JOB_NAME = ? AND i.JOB_KEY IN ",
             job,
-            parameters.job_key(self.schema.spring),
         );
+        query.list(parameters.in_every_type().iter().map(|typed| typed.job_key(spring)));
+        let query =
+            query.and(" ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID", [parameters.job_key(spring).into()]);
         self.db.run(|connection| connection.first(&query, read_instance))
     }
 

@@ -54,6 +54,25 @@ impl Parameter {
         Ok(Self { name: name.to_owned(), value, class: (*class).to_owned(), identifying: true })
     }
 
+    /// The ways in which a command line may have spelled its value.
+    fn spellings(&self) -> Vec<String> {
+        let whole = self.value.strip_suffix(".0").filter(|_| self.class == "java.lang.Double");
+        [self.value.clone(), self.key_form()].into_iter().chain(whole.map(str::to_owned)).collect()
+    }
+
+    /// Itself, and then the same value in each other type that can hold it. The text `007` is not the number 7.
+    fn in_every_type(&self) -> Vec<Self> {
+        let mut all = vec![self.clone()];
+        for spelling in self.spellings() {
+            for typed in TYPES.iter().filter_map(|(kind, _)| Self::new(&self.name, &spelling, kind).ok()) {
+                if typed.spellings().contains(&spelling) && !all.contains(&typed) {
+                    all.push(typed);
+                }
+            }
+        }
+        all
+    }
+
     /// Java's `toString()`, which drops zero seconds and writes a fraction in threes.
     fn key_form(&self) -> String {
         let time = |time: NaiveTime| match (time.second(), time.nanosecond()) {
@@ -134,6 +153,24 @@ impl Parameters {
     /// The parameters, sorted by name.
     pub fn as_slice(&self) -> &[Parameter] {
         &self.0
+    }
+
+    /// The identifying parameters in each combination of types, starting with their own.
+    pub(super) fn in_every_type(&self) -> Vec<Self> {
+        // A number has four types, so this covers six of them, and still fits into one statement.
+        const MOST: usize = 4096;
+        let mut all = vec![Vec::new()];
+        for parameter in self.0.iter().filter(|parameter| parameter.identifying) {
+            let mut types = parameter.in_every_type();
+            types.truncate(MOST / all.len());
+            let extended = |head: &Vec<Parameter>| {
+                Vec::from_iter(
+                    types.iter().map(|typed| [head.as_slice(), std::slice::from_ref(typed)].concat()),
+                )
+            };
+            all = all.iter().flat_map(extended).collect();
+        }
+        all.into_iter().map(Self).collect()
     }
 
     pub(super) fn job_key(&self, spring: Spring) -> String {

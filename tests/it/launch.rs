@@ -4,6 +4,7 @@ use crate::support::*;
 
 on_every_database!(
     a_completed_instance_is_refused,
+    a_value_in_another_type_names_the_same_instance,
     a_failed_instance_restarts_and_skips_its_finished_steps,
     a_job_that_runs_elsewhere_is_refused,
     r1_a_crashed_run_is_found_by_its_lease_and_a_live_one_is_left_alone,
@@ -42,11 +43,31 @@ fn a_completed_instance_is_refused(kind: Kind) {
     world.insert(4..=4);
     assert_has(&world.run("run-job pitch B=x note=second,string,false a=2,long", 3), &["already COMPLETED"]);
     assert_eq!((world.waiting(), world.executions().len()), (1, 1));
-    world.run("run-job pitch B=x a=2", 0);
+    world.run("run-job pitch B=x a=3,long", 0);
     world.assert_delivered(1..=4);
 
     world.run("run-job pitch note=1,string,false", 0);
     world.run("run-job pitch note=2,string,false", 3);
+}
+
+fn a_value_in_another_type_names_the_same_instance(kind: Kind) {
+    let world = World::new(kind);
+    for (first, second) in [
+        ("day=2025-01-15", "day=2025-01-15,date"),
+        ("day=2025-01-16,date", "day=2025-01-16"),
+        ("n=1,int full=true", "n=1,long full=true,boolean"),
+        ("n=2", "n=2,double"),
+        ("n=3,double", "n=3"),
+        ("at=2025-01-15T09:30", "at=2025-01-15T09:30,datetime"),
+        ("at=09:30,time", "at=09:30"),
+        ("a=1 b=2 c=3 d=4 e=5 f=6 g=7 h=8", "a=1,long b=2,int c=3 d=4 e=5 f=6,long g=7 h=8"),
+    ] {
+        world.run(&format!("run-job pitch {first}"), 0);
+        assert_has(&world.run(&format!("run-job pitch {second}"), 3), &["already COMPLETED"]);
+    }
+    for different in ["branch=7,long", "branch=007", "branch=7 day=2025-01-15"] {
+        world.run(&format!("run-job pitch {different}"), 0);
+    }
 }
 
 fn a_failed_instance_restarts_and_skips_its_finished_steps(kind: Kind) {

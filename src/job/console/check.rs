@@ -3,7 +3,9 @@
 use ureq::http::Request;
 
 use super::Console;
+use crate::config::{FlowSettings, JobSettings};
 use crate::error::Result;
+use crate::job::flow::{self, Finding};
 use crate::message::Message;
 use crate::repository::Ticket;
 use crate::source::Table;
@@ -31,6 +33,14 @@ impl Console {
 
     pub fn table(&self, job: &str) -> Result<Table> {
         Table::open(self.config().job(job)?, &self.pitcher.one_shot(), self.config().repository.lease)
+    }
+
+    pub fn check_steps(&self, job: &FlowSettings) -> Vec<Finding> {
+        flow::check_flow(self.config(), job)
+    }
+
+    pub fn check_listener(&self, relay: &JobSettings) -> Vec<Finding> {
+        flow::check_listeners(self.config(), [&None, &relay.on_failure], &relay.place, false)
     }
 
     /// Subscribes, and takes nothing.

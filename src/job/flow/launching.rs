@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use chrono::{DateTime, Days, Utc};
 use uuid::Uuid;
 
-use super::FlowRun;
-use crate::db::split_named;
-use crate::error::{Error, Result, suggest};
+use super::{FlowRun, names};
+use crate::config::FlowSettings;
+use crate::error::{Error, Result};
 use crate::job::launch::{self, Launch};
 use crate::job::{Summary, tenure, timetable};
 use crate::repository::{BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters};
@@ -17,8 +17,8 @@ use crate::template::{Template, Variables};
 impl FlowRun<'_> {
     /// With `wait`, follows an execution that was handed to the workers until it ends.
     pub fn run(&self, given: &Parameters, fire: Option<DateTime<Utc>>, wait: bool) -> Result<Summary> {
-        let (job, parameters) = (&self.flow.name, self.parameters(given, fire)?);
-        self.check_names(&parameters)?;
+        let (job, parameters) = (&self.flow.name, parameters(self.flow, given, fire)?);
+        self.check_names(given, &parameters)?;
         let is_named = !parameters.as_slice().is_empty();
         if is_named {
             launch::refuse_if_complete(self.repository, job, &parameters)?;
@@ -120,43 +120,22 @@ impl FlowRun<'_> {
         Ok(())
     }
 
-    /// The job's `params` on the day of `fire`, or else today, and what was `given` over them.
-    fn parameters(&self, given: &Parameters, fire: Option<DateTime<Utc>>) -> Result<Parameters> {
-        let today = fire.unwrap_or_else(Utc::now).with_timezone(&self.flow.timezone.get()).date_naive();
-        let clock = serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
-        let variables: Variables = self.flow.params.values().flat_map(Template::variables).collect();
-        let fields = variables.over(&clock, Uuid::nil());
-        let mut all = given.as_slice().to_vec();
-        // A sub-job is named by its parent alone.
-        let identifying = !is_sub_job(given);
-        for (name, template) in
-            self.flow.params.iter().filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
-        {
-            let value =
-                template.render(&fields).map_err(|cause| self.flow.place.child("params").error(cause))?;
-            all.push(Parameter { identifying, ..Parameter::new(name, &value, "string")? });
-        }
-        all.extend(fire.filter(|_| self.flow.params.is_empty()).map(timetable::parameter).transpose()?);
-        Parameters::new(all)
-    }
-
     /// Finds a misspelt parameter before the first step, and not at the last.
-    fn check_names(&self, parameters: &Parameters) -> Result<()> {
-        let known = || parameters.as_slice().iter().map(|parameter| parameter.name.as_str());
-        for (position, step) in self.flow.steps.iter().enumerate() {
-            let templates = step.templates();
-            let bound = step.sql.iter().flat_map(|statement| split_named(statement).0).map(|(_, name)| name);
-            let mut used =
-                templates.iter().flat_map(|template| template.variables()).map(String::as_str).chain(bound);
-            if let Some(wrong) = used.find(|name| *name != "row" && known().all(|known| known != *name)) {
-                let place = self.flow.place.child("steps").child(&position.to_string());
-                return Err(place.error(format!(
-                    "there is no parameter `{wrong}`. {} Add it to `params`, or give {wrong}=VALUE",
-                    suggest(wrong, known())
-                )));
-            }
+    fn check_names(&self, given: &Parameters, parameters: &Parameters) -> Result<()> {
+        let config = &self.pitcher.config;
+        if let Some(missing) = names::missing(config, self.flow, parameters).first() {
+            return Err(missing.error(&format!("Add it to `params`, or give {}=VALUE", missing.name)));
         }
-        Ok(())
+        match names::refuse_unused(config, self.flow, given) {
+            // An instance that exists can be restarted, whatever the config says of its names by now.
+            Err(unused)
+                if !is_sub_job(given)
+                    && self.repository.find_instance(&self.flow.name, parameters)?.is_none() =>
+            {
+                Err(unused)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn last_or_next(&self, lease: &Lease) -> Result<Launch> {
@@ -179,7 +158,7 @@ impl FlowRun<'_> {
         let mut run_id = self.repository.last_run_id(job)?;
         loop {
             run_id += 1;
-            let parameters = Parameters::new([Parameter::new("run.id", &run_id.to_string(), "long")?])?;
+            let parameters = Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
             if self.repository.find_instance(job, &parameters)?.is_none() {
                 return Launch::named(lease, parameters, Origin::User);
             }
@@ -187,6 +166,29 @@ impl FlowRun<'_> {
     }
 }
 
+/// The job's `params` on the day of `fire`, or else today, and what was `given` over them.
+pub(super) fn parameters(
+    flow: &FlowSettings,
+    given: &Parameters,
+    fire: Option<DateTime<Utc>>,
+) -> Result<Parameters> {
+    let today = fire.unwrap_or_else(Utc::now).with_timezone(&flow.timezone.get()).date_naive();
+    let clock = serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
+    let variables: Variables = flow.params.values().flat_map(Template::variables).collect();
+    let fields = variables.over(&clock, Uuid::nil());
+    let mut all = given.as_slice().to_vec();
+    // A sub-job is named by its parent alone.
+    let identifying = !is_sub_job(given);
+    for (name, template) in
+        flow.params.iter().filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
+    {
+        let value = template.render(&fields).map_err(|cause| flow.place.child("params").error(cause))?;
+        all.push(Parameter { identifying, ..Parameter::new(name, &value, "string")? });
+    }
+    all.extend(fire.filter(|_| flow.params.is_empty()).map(timetable::parameter).transpose()?);
+    Parameters::new(all)
+}
+
 fn is_sub_job(given: &Parameters) -> bool {
-    given.as_slice().iter().any(|parameter| parameter.name == "parent")
+    given.as_slice().iter().any(|parameter| parameter.name == names::PARENT)
 }

@@ -9,9 +9,12 @@
 //!   starts it again within the same execution.
 
 mod builder;
+mod checking;
 mod launching;
 mod listeners;
+mod names;
 mod plan;
+mod program;
 mod running;
 mod sub_job;
 
@@ -20,6 +23,8 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 pub use self::builder::{Flow, StepSpec};
+pub(crate) use self::checking::Finding;
+pub(super) use self::checking::{check_flow, check_listeners, log_failures_of_fires, require_names_of_fires};
 pub use self::listeners::Finish;
 use self::plan::Next;
 use super::launch::Launch;

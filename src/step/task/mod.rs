@@ -8,7 +8,7 @@ mod sql;
 pub use chunk::{Chunked, ItemReader};
 pub(crate) use command::{Command, run_command};
 pub(crate) use http::Http;
-pub(crate) use sql::Statements;
+pub(crate) use sql::{Statements, bound};
 
 use crate::error::{Error, Result};
 use crate::repository::{Context, Counters, Lease, Parameters, StepExecution};

@@ -12,6 +12,10 @@ pub(crate) struct Statements {
 
 impl Step for Statements {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
+        let mut names = self.statements.iter().flat_map(|statement| split_named(statement).0);
+        if let Some((_, name)) = names.find(|(_, name)| run.parameter(name).is_none()) {
+            return Err(Error::Failed(format!("there is no parameter `{name}`")));
+        }
         let name = self.url.to_string();
         let mut connection =
             Connection::open(&self.url, Role::Source(None)).map_err(|error| error.about(&name))?;
@@ -20,11 +24,8 @@ impl Step for Statements {
             let mut rows = 0;
             for statement in &self.statements {
                 run.check()?;
-                rows += connection.execute(&bound(
-                    connection.dialect(),
-                    statement,
-                    run.parameters.as_slice(),
-                )?)?;
+                rows +=
+                    connection.execute(&bound(connection.dialect(), statement, run.parameters.as_slice()))?;
             }
             run.check().map(|()| rows)
         });
@@ -35,12 +36,15 @@ impl Step for Statements {
     }
 }
 
-fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> Result<Sql<'a>> {
+/// Binds each `:name` with its parameter's type. One that has no parameter is NULL.
+pub(crate) fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> Sql<'a> {
     let ((pieces, tail), mut sql) = (split_named(statement), Sql::default());
     for (text, name) in pieces {
-        let missing = || Error::Failed(format!("there is no parameter `{name}`"));
-        let Parameter { value, class, .. } =
-            parameters.iter().find(|parameter| parameter.name == name).ok_or_else(missing)?;
+        let Some(Parameter { value, class, .. }) = parameters.iter().find(|parameter| parameter.name == name)
+        else {
+            sql.push(text).bind(Value::Null);
+            continue;
+        };
         let kind = class.rsplit('.').next().unwrap_or_default();
         sql.push(text).bind(match kind {
             "Long" | "Integer" => value.parse().map_or(Value::Null, Value::Int),
@@ -58,5 +62,5 @@ fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> 
         });
     }
     sql.push(tail);
-    Ok(sql)
+    sql
 }

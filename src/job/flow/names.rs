@@ -1,0 +1,79 @@
+//! The names of parameters: those that a job's steps use, against those that a launch gives.
+
+use crate::config::{Config, FlowSettings, Place, StepSettings};
+use crate::error::{Error, Result, suggest};
+use crate::repository::Parameters;
+
+/// The parameter that names the instance of a sub-job.
+pub(super) const PARENT: &str = "parent";
+/// The parameter that tells runs apart when nothing else does.
+pub(super) const RUN_ID: &str = "run.id";
+
+/// A name that a step uses and no parameter gives.
+pub(super) struct Missing<'a> {
+    pub name: &'a str,
+    place: Place,
+    known: Vec<&'a str>,
+}
+
+impl Missing<'_> {
+    pub fn error(&self, fix: &str) -> Error {
+        let suggestion = suggest(self.name, self.known.iter().copied());
+        self.place.error(format!("there is no parameter `{}`. {suggestion} {fix}", self.name))
+    }
+}
+
+/// What the steps of `flow` and of its sub-jobs would lack in a run with `parameters`.
+pub(super) fn missing<'a>(
+    config: &'a Config,
+    flow: &'a FlowSettings,
+    parameters: &'a Parameters,
+) -> Vec<Missing<'a>> {
+    missing_among(config, flow, parameters.as_slice().iter().map(|one| one.name.as_str()).collect())
+}
+
+fn missing_among<'a>(config: &'a Config, flow: &'a FlowSettings, known: Vec<&'a str>) -> Vec<Missing<'a>> {
+    let mut all = Vec::new();
+    for (position, step) in flow.steps.iter().enumerate() {
+        for name in step.parameter_names().into_iter().filter(|name| !known.contains(name)) {
+            all.push(Missing { name, place: flow.step_place(position), known: known.clone() });
+        }
+        if let Some(child) = config.sub_flow(step) {
+            let added = child.params.keys().map(String::as_str).chain([PARENT]);
+            let added = added.filter(|name| !known.contains(name));
+            all.extend(missing_among(config, child, known.iter().copied().chain(added).collect()));
+        }
+    }
+    all
+}
+
+/// Refuses an identifying parameter that nothing uses. It is most likely a misspelt one of `params`,
+/// and the job would then run with that one's default, as a new instance.
+pub(super) fn refuse_unused(config: &Config, flow: &FlowSettings, given: &Parameters) -> Result<()> {
+    if flow.params.is_empty() {
+        return Ok(());
+    }
+    let steps = config.with_sub_steps(&flow.steps);
+    let flows = steps.iter().filter_map(|step| config.sub_flow(step)).chain([flow]);
+    let mut known: Vec<&str> = flows.flat_map(|flow| flow.params.keys()).map(String::as_str).collect();
+    known.extend(steps.iter().flat_map(|step| step.parameter_names()));
+    known.sort_unstable();
+    known.dedup();
+    // Such a step may use any name, so only one that looks like a slip is refused.
+    let takes_any = steps.iter().copied().any(StepSettings::sees_every_parameter);
+    let is_slip = |name: &str| {
+        let mut left_out =
+            flow.params.keys().filter(|key| given.as_slice().iter().all(|one| one.name != **key));
+        left_out.any(|key| strsim::osa_distance(&key.to_lowercase(), &name.to_lowercase()) <= 1)
+    };
+    let names = given.as_slice().iter().filter(|one| one.identifying).map(|one| one.name.as_str());
+    let mut unused = names.filter(|name| *name != RUN_ID && !known.contains(name));
+    match unused.find(|name| !takes_any || is_slip(name)) {
+        Some(name) => Err(Error::Usage(format!(
+            "{} has no parameter `{name}`. {} To run a finished instance again, add {RUN_ID}=2",
+            flow.name,
+            suggest(name, known.iter().copied())
+        ))),
+        None => Ok(()),
+    }
+}
