@@ -24,3 +24,10 @@ SET @ddl = IF(EXISTS (SELECT 1 FROM information_schema.COLUMNS
   'DO 0', 'ALTER TABLE pitcher_result ADD COLUMN expires_ms BIGINT, ADD COLUMN any_hour BIGINT');
 PREPARE ddl FROM @ddl;
 EXECUTE ddl;
+
+-- Why a master cannot queue some waiting rows, if it cannot.
+SET @ddl = IF(EXISTS (SELECT 1 FROM information_schema.COLUMNS
+    WHERE TABLE_SCHEMA = DATABASE() AND TABLE_NAME = 'pitcher_node' AND COLUMN_NAME = 'stranded'),
+  'DO 0', 'ALTER TABLE pitcher_node ADD COLUMN stranded TEXT');
+PREPARE ddl FROM @ddl;
+EXECUTE ddl;

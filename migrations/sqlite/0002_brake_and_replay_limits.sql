@@ -20,3 +20,6 @@ CREATE TABLE IF NOT EXISTS pitcher_source (
 -- A replay needs to know when a message expires, and whether the sending window leaves it alone (any_hour = 1).
 ALTER TABLE pitcher_result ADD COLUMN expires_ms INTEGER;
 ALTER TABLE pitcher_result ADD COLUMN any_hour INTEGER;
+
+-- Why a master cannot queue some waiting rows, if it cannot.
+ALTER TABLE pitcher_node ADD COLUMN stranded TEXT;

@@ -25,6 +25,7 @@ pub(crate) struct Node {
 struct News {
     polled: Option<Instant>,
     ended: Throughput,
+    stranded: Option<String>,
     gateways: Option<Box<dyn Fn() -> String + Send>>,
 }
 
@@ -45,6 +46,11 @@ impl Node {
 
     pub fn note_poll(&self) {
         self.news.lock().polled = Some(Instant::now());
+    }
+
+    /// Says why some waiting rows cannot be queued, or that all can.
+    pub fn note_stranded(&self, reason: Option<&str>) {
+        self.news.lock().stranded = reason.map(crate::privacy::clean);
     }
 
     pub fn note_end(&self, status: Status) {
@@ -71,16 +77,20 @@ impl Node {
         valid_for: Duration,
     ) -> Result<()> {
         let (now, millis) = (connection.dialect().now_millis(), valid_for.as_millis() as i64);
-        let (polled, gateways) = {
+        let (polled, gateways, stranded) = {
             let news = self.news.lock();
             let polled = news.polled.map_or(0, |at| at.elapsed().as_millis() as i64);
-            (polled, news.gateways.as_ref().map(|describe| describe()).unwrap_or_default())
+            (
+                polled,
+                news.gateways.as_ref().map(|describe| describe()).unwrap_or_default(),
+                news.stranded.clone().unwrap_or_default(),
+            )
         };
         let update = format!(
             "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ?, \
-             gateways = ? WHERE job_name = ? AND node_id = ?"
+             gateways = ?, stranded = ? WHERE job_name = ? AND node_id = ?"
         );
-        if connection.execute(&sql!(update, role, millis, polled, gateways, job, &self.id))? == 0 {
+        if connection.execute(&sql!(update, role, millis, polled, gateways, stranded, job, &self.id))? == 0 {
             let insert = format!(
                 "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
                  VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"

@@ -32,6 +32,9 @@ pub(crate) struct NodeView {
     /// As it was given to [`super::Node::report_gateways`].
     #[serde(skip)]
     pub gateways: String,
+    /// Why it cannot queue some waiting rows.
+    #[serde(skip)]
+    pub stranded: Option<String>,
 }
 
 impl Repository {
@@ -39,7 +42,7 @@ impl Repository {
     pub(crate) fn overview(&self, job: &str, lease: &str) -> Result<Overview> {
         let now = self.db.dialect().now_millis();
         let nodes = format!(
-            "SELECT role, host, pid, {now} - polled_ms, gateways FROM pitcher_node WHERE expires_ms > {now} \
+            "SELECT role, host, pid, {now} - polled_ms, gateways, stranded FROM pitcher_node WHERE expires_ms > {now} \
              AND (job_name IN (?, ?) OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
              ORDER BY role, host, pid"
         );
@@ -113,5 +116,11 @@ impl Repository {
 
 fn read_node(row: &Record) -> Result<NodeView> {
     let name = node::label(&row.text(1), row.int(2)?);
-    Ok(NodeView { name, role: row.text(0), polled_ms_ago: row.int(3)?, gateways: row.text(4) })
+    Ok(NodeView {
+        name,
+        role: row.text(0),
+        polled_ms_ago: row.int(3)?,
+        gateways: row.text(4),
+        stranded: Some(row.text(5)).filter(|reason| !reason.is_empty()),
+    })
 }

@@ -89,6 +89,7 @@ impl Reader {
         }
         let next = state.scan(relay, after, want, &mut messages)?;
         state.hold(&messages);
+        lease.node().note_stranded(state.scanner.stranded.as_deref());
         let more = next.is_some();
         state.cursors[usize::from(urgent)].after = next;
         Ok(Some(Poll { messages, more }))

@@ -49,6 +49,8 @@ impl Scanner {
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
         let Want { room, urgent, through, not_for, from_end } = want;
+        // Only a look at every row shows that none is stranded any longer.
+        let mut is_all_clear = after.is_none() && through.is_none() && urgent != Some(true) && !from_end;
         let outside_window = !self.ignores_window && relay.settings.is_outside_window();
         let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
         while messages.len() < room.rows && size < room.bytes {
@@ -67,6 +69,7 @@ impl Scanner {
                 is_held,
             };
             let mut page = relay.source.read(&scan)?;
+            is_all_clear &= page.stranded.is_none();
             if page.stranded.is_some() && page.stranded != self.stranded {
                 log::error!("{}: {}", relay.settings.name, page.stranded.as_deref().unwrap_or_default());
                 self.stranded = page.stranded;
@@ -99,6 +102,9 @@ impl Scanner {
             if after.is_none() {
                 break;
             }
+        }
+        if is_all_clear && after.is_none() {
+            self.stranded = None;
         }
         Ok(after)
     }

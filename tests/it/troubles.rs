@@ -70,6 +70,18 @@ fn a_job_that_cannot_start_leaves_the_others_running_and_starts_once_it_can() {
 }
 
 #[test]
+fn a_row_that_cannot_be_queued_is_a_trouble_until_it_is_mended() {
+    let world = World::new(Kind::Sqlite);
+    world.source.run("CREATE TABLE outbox (code TEXT UNIQUE); INSERT INTO outbox VALUES (NULL)");
+    world.source_is("table = 'outbox'");
+    let _daemon = world.serve();
+    until("the status says so", || world.run("status", 0).contains("NULL in its key"));
+    world.run("status --check", 1);
+    world.source.run("UPDATE outbox SET code = 'a'");
+    until("the status is clear", || !world.run("status", 0).contains("NULL in its key"));
+}
+
+#[test]
 fn sighup_ends_nothing() {
     let world = World::new(Kind::Sqlite);
     let mut daemon = world.serve();

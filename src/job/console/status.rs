@@ -141,6 +141,7 @@ impl Console {
         if let Some(settings) = relay {
             let max_age = max_age.unwrap_or(settings.stuck_after);
             self.judge_relay(&mut status, settings, &repository, max_age);
+            status.troubles.extend(master.and_then(|node| node.stranded.clone()).map(Trouble::Warning));
             judge_streaks(&mut status, &overview.streaks, max_age);
         } else if let Some(flow) = self.config().flows.get(job) {
             judge_flow(&mut status, flow, &repository, max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER))?;
