@@ -1,4 +1,4 @@
-//! Promise 4: whatever vanishes, hangs or restarts, rows wait and nothing is given up.
+//! Promise 5: whatever vanishes, hangs or restarts, rows wait and nothing is given up.
 
 use crate::support::*;
 

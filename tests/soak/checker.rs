@@ -99,28 +99,28 @@ pub fn check(
         let before = last_heard.insert(lane(request.id()), request.arrived).unwrap_or(calm_since);
         report.longest_silence = report.longest_silence.max(request.arrived - before);
     }
-    report.require(4, cluster.deaths.is_empty(), || format!("a process gave up: {:?}", cluster.deaths));
+    report.require(5, cluster.deaths.is_empty(), || format!("a process gave up: {:?}", cluster.deaths));
     let failed = cluster.world.repository.count("BATCH_JOB_EXECUTION WHERE STATUS = 'FAILED'");
-    report.require(4, failed < 50 * faults.len(), || format!("{failed} failed executions fill the history"));
-    report.require(5, drained, || "work was left, long after the last fault".to_owned());
+    report.require(5, failed < 50 * faults.len(), || format!("{failed} failed executions fill the history"));
+    report.require(6, drained, || "work was left, long after the last fault".to_owned());
     finished_steps_do_not_run_again(&mut report, &cluster.vendor.steps.requests());
     report
-        .require(6, cluster.peak_megabytes < MOST_MEGABYTES, || format!("{:.0} MB", cluster.peak_megabytes));
+        .require(7, cluster.peak_megabytes < MOST_MEGABYTES, || format!("{:.0} MB", cluster.peak_megabytes));
     let foreign = (1..=ledger.rows).filter(|id| lane(*id) == "foreign").count();
     let is_whole =
         cluster.world.source.count("send_request WHERE lane = 'foreign' AND version = 1") == foreign;
-    report.require(7, is_whole && tries.keys().all(|(id, _)| lane(*id) != "foreign"), || {
+    report.require(8, is_whole && tries.keys().all(|(id, _)| lane(*id) != "foreign"), || {
         "it took another's row".to_owned()
     });
     let others = cluster
         .world
         .repository
         .rows("SELECT STATUS, VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID = -1");
-    report.require(7, others == ["STARTED|0"], || format!("another program's execution is now {others:?}"));
+    report.require(8, others == ["STARTED|0"], || format!("another program's execution is now {others:?}"));
     report
 }
 
-/// Promises 1, 3 and 4: the last version of each row is accepted, or rejected if it is bad.
+/// Promises 1, 4 and 5: the last version of each row is accepted, or rejected if it is bad.
 fn every_row_arrives(
     report: &mut Report,
     ledger: &Ledger,
@@ -145,11 +145,11 @@ fn every_row_arrives(
             never_tried += usize::from(!has(Fate::InDoubt { accepted: false }));
             continue;
         }
-        let promise = if tries.is_empty() { 1 } else { 4 };
+        let promise = if tries.is_empty() { 1 } else { 5 };
         report.require(promise, has_ended, || {
             format!("row {row:?} never arrived. Its answers: {:?}. Its result: `{stored}`", statuses(tries))
         });
-        report.require(if is_bad(id) { 3 } else { 1 }, !has_ended || !stored.is_empty(), || {
+        report.require(if is_bad(id) { 4 } else { 1 }, !has_ended || !stored.is_empty(), || {
             format!("row {row:?} has no result")
         });
     }
@@ -159,7 +159,7 @@ fn every_row_arrives(
     });
     // A repeat is lost if it is in flight when a fault begins, or fails by chance while others pass.
     let flaky = tries.values().filter(|tries| tries.len() > 1).count() / 5;
-    report.require(4, repeats_lost <= faults.len() * 2 + flaky, || {
+    report.require(5, repeats_lost <= faults.len() * 2 + flaky, || {
         format!("{repeats_lost} rows spent their repeat in vain")
     });
 }
@@ -257,18 +257,18 @@ fn results_tell_the_truth(
     }
 }
 
-/// Promise 5, on a job of two steps: each fire gets through both, and never goes back.
+/// Promise 6, on a job of two steps: each fire gets through both, and never goes back.
 fn finished_steps_do_not_run_again(report: &mut Report, calls: &[Request]) {
     let mut fires = BTreeMap::<&str, Vec<&Request>>::new();
     calls.iter().for_each(|call| fires.entry(&call.body).or_default().push(call));
-    report.require(5, !fires.is_empty(), || "the schedule never fired".to_owned());
+    report.require(6, !fires.is_empty(), || "the schedule never fired".to_owned());
     for (fire, calls) in fires {
         let steps: Vec<_> = calls.iter().map(|call| (call.path.as_str(), call.status)).collect();
         let keys: HashSet<_> = calls.iter().map(|call| &call.headers["idempotency-key"]).collect();
         let is_right = steps.is_sorted_by_key(|(step, _)| *step)
             && steps.contains(&("/first", 200))
             && steps.last() == Some(&("/second", 200));
-        report.require(5, is_right && keys.len() == 2, || {
+        report.require(6, is_right && keys.len() == 2, || {
             format!("the fire {fire} ran {steps:?}, under {} keys", keys.len())
         });
     }
