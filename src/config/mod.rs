@@ -22,10 +22,11 @@ pub use flow::Mode;
 pub(crate) use flow::{FlowSettings, Hook, HttpCall, Restart, StepSettings};
 pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
 pub(crate) use job::{JobSettings, Misfire, Ordered, Queue};
+pub(crate) use overlap::{Neighbour, Relation};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
 pub(crate) use sections::{BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings};
-pub(crate) use source::SourceSettings;
+pub(crate) use source::{SourceSettings, is_word_break, words};
 
 use crate::error::{Error, Result, suggest};
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::schedule::Zone;
-use super::{Place, values};
+use super::{Neighbour, Place, values};
 use crate::db::DatabaseUrl;
 use crate::error::Result;
 use crate::template::Document;
@@ -32,6 +32,8 @@ pub(crate) struct SourceSettings {
     pub on_result: Vec<String>,
     pub encoding: Option<Encoding>,
     pub timezone: Option<Zone>,
+    #[serde(skip)]
+    pub neighbours: Vec<Neighbour>,
 }
 
 impl SourceSettings {
@@ -43,6 +45,27 @@ impl SourceSettings {
         self.url.anchor(folder);
         Ok(())
     }
+
+    pub fn marked_columns(&self) -> impl Iterator<Item = &str> {
+        self.mark.iter().flat_map(Document::entries).map(|(column, _)| column.as_str())
+    }
+
+    /// Whether a value of `mark` depends on nothing but the status, so that a marked row can be known by it.
+    pub fn tells_status(value: &Document) -> bool {
+        value
+            .templates()
+            .iter()
+            .all(|template| template.uses_only(&["result.status", "pitcher.result.status"]))
+    }
+}
+
+pub(crate) fn is_word_break(character: char) -> bool {
+    !character.is_alphanumeric() && character != '_'
+}
+
+/// The words in some SQL, among which are the names of its columns and tables.
+pub(crate) fn words(sql: &str) -> impl Iterator<Item = &str> {
+    sql.split(is_word_break).filter(|word| !word.is_empty())
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]

@@ -28,17 +28,26 @@ impl TryFrom<String> for Window {
 impl Window {
     /// `Ok` with when it closes if it is open, and `Err` with when it opens if it is not.
     pub fn at(self, now: DateTime<Utc>, zone: Tz) -> Result<DateTime<Utc>, DateTime<Utc>> {
-        let next = |time: NaiveTime| {
-            let today = now.with_timezone(&zone).date_naive().and_time(time);
-            let days = (0..3).map(|days| today + TimeDelta::days(days));
-            let mut times = days.filter_map(|wall| {
-                zone.from_local_datetime(&wall).earliest().or_else(|| GapInfo::new(&wall, &zone)?.end)
-            });
-            times.find(|time| *time > now).map_or(now, |time| time.to_utc())
-        };
+        let next = |time| around(now, time, zone).find(|time| *time > now).unwrap_or(now);
         let (opens, closes) = (next(self.opens), next(self.closes));
         if closes < opens { Ok(closes) } else { Err(opens) }
     }
+
+    /// When it last opened, at or before `now`. It may have closed since.
+    pub fn last_opened(self, now: DateTime<Utc>, zone: Tz) -> DateTime<Utc> {
+        around(now, self.opens, zone).take_while(|time| *time <= now).last().unwrap_or(now)
+    }
+}
+
+/// The moments at which the clock shows `time`, from two days before `now` to two days after.
+/// Where a change of the clocks skips it, that is the end of the gap.
+fn around(now: DateTime<Utc>, time: NaiveTime, zone: Tz) -> impl Iterator<Item = DateTime<Utc>> {
+    let today = now.with_timezone(&zone).date_naive().and_time(time);
+    (-2..=2).filter_map(move |days| {
+        let wall = today + TimeDelta::days(days);
+        let moment = zone.from_local_datetime(&wall).earliest().or_else(|| GapInfo::new(&wall, &zone)?.end);
+        Some(moment?.to_utc())
+    })
 }
 
 #[cfg(test)]
@@ -55,5 +64,14 @@ mod tests {
         assert_eq!(at("08:00-20:50", "01T20:50"), Err(utc("02T08:00")));
         assert_eq!(at("22:00 ~ 06:00", "01T23:00"), Ok(utc("02T06:00")));
         assert_eq!(at("09:00-24:00", "01T08:59"), Err(utc("01T09:00")));
+    }
+
+    #[test]
+    fn a_window_last_opened_today_or_yesterday() {
+        let utc = |time: &str| format!("2025-01-{time}:00+09:00").parse::<DateTime<Utc>>().unwrap();
+        let window = Window::try_from("22:00-06:00".to_owned()).unwrap();
+        for (now, opened) in [("02T22:00", "02T22:00"), ("02T01:00", "01T22:00"), ("02T21:59", "01T22:00")] {
+            assert_eq!(window.last_opened(utc(now), chrono_tz::Asia::Seoul), utc(opened));
+        }
     }
 }

@@ -24,7 +24,7 @@ impl Pitcher {
         if job.queue == Queue::Broker && !self.has_broker() {
             return Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"));
         }
-        let columns = Columns(source.columns());
+        let columns = Columns(source.columns(), source.clone());
         if let Some(Ordered::Column(field)) = &job.ordered {
             columns.require(field.name(), &job.place.child("ordered"))?;
         }
@@ -121,7 +121,7 @@ impl Pitcher {
     }
 }
 
-struct Columns(Vec<String>);
+struct Columns(Vec<String>, Arc<dyn Source>);
 
 impl Columns {
     fn require(&self, name: &str, place: &Place) -> Result<()> {
@@ -143,6 +143,15 @@ impl Columns {
         }
         let mut names =
             template.variables().iter().filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
-        names.try_for_each(|name| self.require(name, place))
+        names.try_for_each(|name| self.require(name, place))?;
+        for name in template.names_tested_for_truth() {
+            if let Some(text) = self.1.false_as_text(&name)? {
+                return Err(place.error(format!(
+                    "`{name}` holds false as the text '{text}', which a condition takes as true. \
+                     Compare it, as in {name} != '{text}'"
+                )));
+            }
+        }
+        Ok(())
     }
 }

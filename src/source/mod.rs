@@ -51,6 +51,11 @@ pub trait Source: Send + Sync {
     /// The names in each row's payload. Templates are checked against them at start-up.
     fn columns(&self) -> Vec<String>;
 
+    /// The text that means false in `column`, if that holds booleans as text, which a template would take as true.
+    fn false_as_text(&self, _column: &str) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Reads waiting rows, and changes nothing.
     fn read(&self, scan: &Scan<'_>) -> Result<Page>;
 
@@ -72,7 +77,7 @@ pub trait Source: Send + Sync {
     /// How many rows are waiting.
     fn count(&self) -> Result<u64>;
 
-    /// How long the oldest of them has waited, if the rows tell.
+    /// How long the oldest of them has waited, if the rows tell. Time outside the sending window does not count.
     fn oldest_wait(&self) -> Result<Option<Duration>> {
         Ok(None)
     }
@@ -89,6 +94,11 @@ pub trait Source: Send + Sync {
     ///
     /// The messages of one row stand next to each other. It may be called again for the same rows, and must commit only while `permit` is valid.
     fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()>;
+
+    /// Whether [`Self::remove`] must get one row at a time, because it cannot undo a part of its work.
+    fn removes_singly(&self) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Fails if a reader that is not `owner` is at work on the same rows.
     fn claim(&self, _owner: &str) -> Result<()> {

@@ -33,7 +33,9 @@ impl Stage<Cycle<'_>> for Delete {
             };
             let rows: Vec<_> = chunk.rows().filter(is_due).collect();
             counters.read += rows.len();
-            let removed = remove(cycle, &mut chunk, &rows, counters, &mut refusal);
+            let removed = most_at_once(cycle, &rows).and_then(|most| {
+                rows.chunks(most).try_for_each(|rows| remove(cycle, &mut chunk, rows, counters, &mut refusal))
+            });
             cycle.put_back(chunk)?;
             removed?;
         }
@@ -47,6 +49,11 @@ impl Stage<Cycle<'_>> for Delete {
     }
 }
 
+/// Where a failure leaves writes behind, trying the other rows of its set again would repeat them.
+fn most_at_once(cycle: &Cycle<'_>, rows: &[Range<usize>]) -> Result<usize> {
+    Ok(if rows.len() <= 1 || cycle.relay.source.removes_singly()? { 1 } else { rows.len() })
+}
+
 /// Halves a set that the source refuses, so that one row which cannot go holds back no other.
 fn remove(
     cycle: &Cycle<'_>,
@@ -55,9 +62,6 @@ fn remove(
     counters: &mut Counters,
     refusal: &mut Option<String>,
 ) -> Result<()> {
-    if rows.is_empty() {
-        return Ok(());
-    }
     let indices = || rows.iter().cloned().flatten();
     let ended: Vec<_> =
         indices().filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway)).collect();

@@ -1,5 +1,6 @@
 //! Templates and rules, in minijinja. Row text is only ever a value in them, never their source.
 
+mod conditions;
 mod document;
 mod fields;
 mod filters;

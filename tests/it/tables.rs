@@ -27,14 +27,21 @@ fn a_row_that_a_policy_keeps_from_its_mark_is_sent_once() {
     let user = world.source.url.rsplit('/').next().unwrap();
     world.source.run(&format!(
         "CREATE USER {user}; GRANT SELECT, UPDATE ON send_request TO {user}; \
-         ALTER TABLE send_request ENABLE ROW LEVEL SECURITY; CREATE POLICY reads ON send_request FOR SELECT USING (true)"
+         ALTER TABLE send_request ENABLE ROW LEVEL SECURITY; CREATE POLICY reads ON send_request FOR SELECT USING (true); \
+         CREATE POLICY marks ON send_request FOR UPDATE USING (true)"
     ));
     world.source_is(&format!(
         "url = '{}'\nmark = {{ msg = 'done' }}",
         world.source.url.replace("postgres@", &format!("{user}@"))
     ));
     world.insert([1]);
-    (0..2).for_each(|_| assert_has(&world.run("run-job pitch", 1), &["row-level security"]));
+    let gate = world.gateway.stall();
+    let mut run = world.spawn("run-job pitch");
+    world.gateway.await_count(1);
+    world.source.run("ALTER POLICY marks ON send_request USING (false)");
+    gate.set(1);
+    assert_has(&run.exits(1), &["row-level security"]);
+    assert_has(&world.run("run-job pitch", 1), &["row-level security"]);
     world.gateway.assert_once([1]);
 }
 

@@ -1,6 +1,7 @@
 //! The indexes that a table's polls lack.
 
-use super::{Table, catalogue};
+use super::clock::Time;
+use super::{Table, catalogue, words};
 use crate::db::Dialect;
 use crate::error::Result;
 
@@ -11,13 +12,11 @@ impl Table {
         let indexed =
             self.db.run(|connection| catalogue::index_heads(connection, &shape.schema, &shape.name))?;
         let marked = settings.mark.as_ref().and_then(|mark| mark.entries().first()).map(|(column, _)| column);
-        let waiting =
-            [("where", settings.filter.as_ref()), ("mark", marked), ("send_at", settings.send_at.as_ref())];
+        let can_use_index = self.times.send_at.as_ref().is_some_and(Time::can_use_index);
+        let send_at = settings.send_at.as_ref().filter(|_| can_use_index);
+        let waiting = [("where", settings.filter.as_ref()), ("mark", marked), ("send_at", send_at)];
         let missing = |conditions: &[(&'static str, Option<&String>)]| {
-            let named = |text: &str| {
-                let words = text.split(|character: char| !character.is_alphanumeric() && character != '_');
-                Vec::from_iter(words.filter_map(|word| shape.find(word)))
-            };
+            let named = |text: &str| Vec::from_iter(words(text).filter_map(|word| shape.find(word)));
             let served =
                 Vec::from_iter(indexed.iter().flat_map(|head| named(head)).map(|column| &column.name));
             let used = conditions.iter().flat_map(|(setting, text)| {

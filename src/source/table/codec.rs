@@ -1,11 +1,8 @@
 //! From a row's cells to its key and its JSON payload.
 
-use std::collections::HashMap;
-
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 
 use super::shape::{Column, Shape};
 use crate::db::{Cell, Dialect, Record};
@@ -163,13 +160,4 @@ fn compact(json: &str, out: &mut Vec<u8>) {
         escaped = byte == b'\\' && !escaped;
         in_string || !byte.is_ascii_whitespace()
     }));
-}
-
-/// Whether a row still has the content that was read. Adding or dropping a column is no edit.
-pub(super) fn same_content(read: &str, now: &str) -> bool {
-    let columns = |json| serde_json::from_str::<HashMap<String, &RawValue>>(json).ok();
-    read == now
-        || columns(read).zip(columns(now)).is_some_and(|(read, now)| {
-            read.iter().all(|(name, value)| now.get(name).is_none_or(|other| other.get() == value.get()))
-        })
 }

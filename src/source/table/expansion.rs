@@ -60,8 +60,7 @@ impl Expansion {
         if let Some(text) = &settings.recipients {
             let statement = Statement::parse(text, &expansion.columns(table), &[])
                 .map_err(|cause| place.child("recipients").error(cause))?;
-            let query =
-                statement.bound(db.dialect(), &statement.variables.over("{}", Uuid::nil()), str::to_owned);
+            let query = statement.bound(db.dialect(), &statement.variables.over("{}", Uuid::nil()));
             let shape = describe("recipients", Sql::raw("(").append(&query).push(")"))?;
             expansion.recipients = Some((statement, shape));
         }
@@ -209,11 +208,7 @@ impl Expansion {
         let (statement, shape) = self.recipients.as_ref()?;
         let mut query = Sql::raw(" FROM (");
         query
-            .append(&statement.bound(
-                shape.dialect,
-                &statement.variables.over(base, Uuid::nil()),
-                str::to_owned,
-            ))
+            .append(&statement.bound(shape.dialect, &statement.variables.over(base, Uuid::nil())))
             .push(") pitcher_query");
         Some(query)
     }

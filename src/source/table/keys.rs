@@ -1,6 +1,5 @@
 //! SQL that selects by key. Each part of a key is bound in its own type.
 
-use super::codec::Kind;
 use super::shape::{Column, Shape};
 use crate::db::{Bulk, Dialect, Sql, Value};
 use crate::message::{Key, KeyPart};
@@ -45,16 +44,6 @@ pub(super) enum Action<'a> {
 }
 
 impl Column {
-    /// Binds rendered text as a value of this column. Where empty text is no value, it is NULL.
-    pub fn bind_text(&self, sql: &mut Sql<'_>, text: String) {
-        match (text.parse::<i64>(), self.kind) {
-            _ if text.is_empty() && !self.is_text => sql.bind(Value::Null),
-            (Ok(number), Kind::Integer) => sql.bind(number),
-            _ if !self.is_text && ["true", "false"].contains(&text.as_str()) => sql.push(&text),
-            _ => sql.push(&self.cast.0).bind(text).push(&self.cast.1),
-        };
-    }
-
     fn bind<'a>(&self, sql: &mut Sql<'a>, part: &'a KeyPart) {
         match part {
             KeyPart::Undecoded(_) if self.cast.0.is_empty() => {
@@ -122,6 +111,14 @@ impl Shape {
             }
         }
         sql.push(&")".repeat(self.key.len()));
+    }
+
+    /// Appends the condition for the row with this key.
+    pub fn push_key_is<'a>(&self, sql: &mut Sql<'a>, key: &'a Key) {
+        for (place, (column, part)) in self.key_columns().zip(key.parts()).enumerate() {
+            column
+                .bind(sql.push(if place == 0 { "" } else { " AND " }).push(&column.quoted).push(" = "), part);
+        }
     }
 
     pub fn select_by_keys<'a>(&self, keys: &[&'a Key], condition: &Sql<'a>, lock: bool) -> Vec<Sql<'a>> {

@@ -3,21 +3,31 @@
 use indexmap::IndexMap;
 use uuid::Uuid;
 
+use super::domain::Domain;
 use super::keys::Action;
 use super::removal::Siblings;
 use super::shape::{Column, Shape};
 use super::statement::Moment;
 use crate::config::{Place, SourceSettings};
-use crate::db::{Connection, Sql};
+use crate::db::{Connection, Dialect, Sql};
 use crate::error::{Error, Result, suggest};
 use crate::message::{Key, Status};
 use crate::template::{Document, Variables};
 
+/// pitcher's own names, which are also under `pitcher`.
+const OWN_NAMES: [&str; 4] = ["message_id", "now", "result", "row"];
+/// What is known of a result at start-up, at least in its form.
+const FORESEEABLE: [&str; 6] =
+    ["result.status", "now", "message_id", "pitcher.result.status", "pitcher.now", "pitcher.message_id"];
+
 pub(super) struct Mark {
+    dialect: Dialect,
     values: Vec<(Column, Document)>,
     variables: Variables,
     /// The condition for a row that has not been marked. With a `where` there may be none.
     pub unmarked: Option<Sql<'static>>,
+    /// Whether each row that it marks surely stops waiting, whatever the row holds.
+    pub surely_ends_waiting: bool,
 }
 
 impl Mark {
@@ -29,63 +39,137 @@ impl Mark {
     ) -> Result<Option<Self>> {
         let Some(document) = &settings.mark else { return Ok(None) };
         let templates = document.templates();
-        let known = || {
-            columns
-                .iter()
-                .map(|column| column.name.as_str())
-                .chain(["result", "now"])
-                .chain(Variables::BUILT_IN)
-        };
         let used = || templates.iter().flat_map(|template| template.variables());
-        if let Some(wrong) = used().find(|name| !known().any(|known| known == *name)) {
-            return Err(place.error(format!("unknown name `{wrong}`. {}", suggest(wrong, known()))));
-        }
+        used().try_for_each(|name| check_name(name, columns)).map_err(|cause| place.error(cause))?;
         let column = |(name, value): &(String, Document)| {
             Ok((shape.columns[shape.position(name, place)?].clone(), value.clone()))
         };
-        let values = document.entries().iter().map(column).collect::<Result<_>>()?;
-        let mut mark = Self { values, variables: used().collect(), unmarked: None };
-        mark.unmarked = mark.recognise(settings.filter.is_some()).map_err(|cause| place.error(cause))?;
+        let mut mark = Self {
+            dialect: shape.dialect,
+            values: document.entries().iter().map(column).collect::<Result<_>>()?,
+            variables: used().collect(),
+            unmarked: None,
+            surely_ends_waiting: false,
+        };
+        mark.refuse_misfits().map_err(|cause| place.error(cause))?;
+        mark.recognise(settings.filter.is_some()).map_err(|cause| place.error(cause))?;
         Ok(Some(mark))
+    }
+
+    /// What `value` gives for each status, unless it depends on the row or on the gateway's answer.
+    fn foreseen(&self, value: &Document) -> Result<Vec<String>, String> {
+        if !value.templates().iter().all(|template| template.uses_only(&FORESEEABLE)) {
+            return Ok(Vec::new());
+        }
+        let render =
+            |status| value.text(&self.variables.over("{}", Uuid::nil()).with(&Moment::sample(status)));
+        let mut texts = Status::ALL.into_iter().map(render).collect::<Result<Vec<_>, _>>()?;
+        texts.sort();
+        texts.dedup();
+        Ok(texts)
+    }
+
+    /// A value that does not fit would be found only after its row was sent, or be stored as another.
+    fn refuse_misfits(&self) -> Result<(), String> {
+        for (column, value) in &self.values {
+            for text in self.foreseen(value)? {
+                if let Some(takes) = column.misfit(self.dialect, &text) {
+                    let name = &column.name;
+                    return Err(format!("column `{name}` cannot hold \"{text}\". It takes {takes}"));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// A marked row is known by the columns whose values depend on nothing but the status. Beside a
     /// `where` all of them must match, so that no waiting row is hidden. Alone, the first decides.
-    fn recognise(&self, has_filter: bool) -> Result<Option<Sql<'static>>, String> {
-        let is_telling = |value: &Document| {
-            value.templates().iter().all(|template| template.uses_only(&["result.status"]))
-        };
-        let telling = self.values.iter().filter(|(_, value)| is_telling(value));
-        let mut unmarked = Sql::raw("(1 = 0");
-        let mut telling = telling.take(if has_filter { usize::MAX } else { 1 }).peekable();
-        if telling.peek().is_none() {
-            return Ok((!has_filter).then(|| Sql::raw(format!("{} IS NULL", self.values[0].0.quoted))));
+    fn recognise(&mut self, has_filter: bool) -> Result<(), String> {
+        let mut telling = Vec::new();
+        for (column, value) in self.values.iter().filter(|(_, value)| SourceSettings::tells_status(value)) {
+            telling.push((column, self.foreseen(value)?));
         }
-        for (column, value) in telling {
-            let mut texts = Vec::new();
-            for status in Status::ALL {
-                let result = format!(r#"{{"result":{{"status":"{}"}}}}"#, status.name());
-                texts.push(value.text(&self.variables.over(&result, Uuid::nil()))?);
-            }
-            texts.sort();
-            texts.dedup();
+        let is_null = |column: &Column, text: &String| column.takes_as_null(text);
+        let is_whole_mark = self.values.len() == 1 && !has_filter;
+        if !has_filter {
+            telling
+                .retain(|(column, texts)| is_whole_mark || !texts.iter().all(|text| is_null(column, text)));
+            telling.truncate(1);
+        }
+        // A new row often holds NULL too, so NULL counts only beside another value, or as the whole mark.
+        let null_counts = telling.iter().any(|(column, texts)| {
+            is_whole_mark && texts.len() == 1 || !texts.iter().any(|text| is_null(column, text))
+        });
+        if telling.is_empty() {
+            self.unmarked = (!has_filter).then(|| Sql::raw(format!("{} IS NULL", self.values[0].0.quoted)));
+            return Ok(());
+        }
+        let mut unmarked = Sql::raw("(1 = 0");
+        for (column, texts) in telling {
             unmarked.push(" OR (1 = 0");
             for text in texts {
-                column.bind_text(unmarked.push(" OR ").push(&column.quoted).push(" = "), text);
+                if !is_null(column, &text) {
+                    column.push_holds(unmarked.push(" OR "), self.dialect, &text);
+                } else if null_counts {
+                    unmarked.push(&format!(" OR {} IS NULL", column.quoted));
+                }
             }
             unmarked.push(") IS NOT TRUE");
         }
         unmarked.push(")");
-        Ok(Some(unmarked))
+        (self.unmarked, self.surely_ends_waiting) = (Some(unmarked), null_counts);
+        Ok(())
     }
 
-    /// Assignments that change nothing, to try the grant with.
+    /// Has the server check the grant, and convert each value that is known beforehand.
+    pub fn try_on(&self, connection: &mut Connection, shape: &Shape) -> Result<()> {
+        let mut update =
+            Sql::raw(format!("EXPLAIN UPDATE {} SET {} WHERE 1 = 0", shape.quoted, self.unchanged()));
+        if let Some(unmarked) = &self.unmarked {
+            update.push(" AND ").append(unmarked);
+        }
+        connection.each(&update, |_| ())?;
+        if self.dialect != Dialect::Postgres {
+            return Ok(());
+        }
+        for (column, value) in &self.values {
+            for text in self.foreseen(value).map_err(Error::Failed)? {
+                let mut convert = Sql::raw("SELECT (");
+                column.bind_text(&mut convert, &text);
+                connection.each(convert.push(")::text"), |_| ()).map_err(|error| {
+                    error.about(&format!("column `{}` cannot hold \"{text}\"", column.name))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Assignments that change nothing, to try a write with.
     pub fn unchanged(&self) -> String {
-        self.values
-            .iter()
-            .map(|(column, _)| format!("{0} = {0}", column.quoted))
-            .collect::<Vec<_>>()
-            .join(", ")
+        self.list(|_, column| format!("{0} = {0}", column.quoted))
+    }
+
+    fn list(&self, item: impl Fn(usize, &Column) -> String) -> String {
+        let items = self.values.iter().enumerate().map(|(place, (column, _))| item(place, column));
+        items.collect::<Vec<_>>().join(", ")
+    }
+
+    /// Keeps a row's values in MySQL's session variables, for [`Self::undo`].
+    pub fn remember(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
+        let columns = self.list(|_, column| column.quoted.clone());
+        let variables = self.list(|place, _| format!("@pitcher_{place}"));
+        let mut select = Sql::raw(format!("SELECT {columns} INTO {variables} FROM {} WHERE ", shape.quoted));
+        shape.push_key_is(&mut select, key);
+        connection.execute(&select).map(drop)
+    }
+
+    /// Takes the mark off a row of a table that cannot roll back.
+    pub fn undo(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
+        let assignments = self.list(|place, column| format!("{} = @pitcher_{place}", column.quoted));
+        // IGNORE lets a strict server store a zero date again.
+        let mut update = Sql::raw(format!("UPDATE IGNORE {} SET {assignments} WHERE ", shape.quoted));
+        shape.push_key_is(&mut update, key);
+        connection.execute(&update).map(drop)
     }
 
     /// Rows that get the same values share a statement.
@@ -110,13 +194,33 @@ impl Mark {
         for (texts, keys) in groups {
             let mut assignments = Sql::default();
             for (place, ((column, _), text)) in self.values.iter().zip(texts).enumerate() {
-                column.bind_text(
-                    assignments.push(if place == 0 { "" } else { ", " }).push(&column.quoted).push(" = "),
-                    text,
-                );
+                // The server judges other values itself, but MySQL would take a number as a label's position.
+                if let Domain::Enum(_) = column.domain
+                    && let Some(takes) = column.misfit(self.dialect, &text)
+                {
+                    return Err(Error::Failed(format!("mark: column `{}` takes {takes}", column.name)));
+                }
+                assignments.push(if place == 0 { "" } else { ", " }).push(&column.quoted).push(" = ");
+                column.bind_text(&mut assignments, &text);
             }
             connection.execute_all(&shape.by_keys(&Action::Update(assignments), &keys))?;
         }
         Ok(())
+    }
+}
+
+fn check_name(name: &str, columns: &[&Column]) -> Result<(), String> {
+    let column_names = || columns.iter().map(|column| column.name.as_str());
+    if OWN_NAMES.contains(&name) && column_names().any(|column| column == name) {
+        let row = if name == "row" { "pitcher.row" } else { "row" };
+        return Err(format!(
+            "`{name}` is both a column and one of pitcher's own names. \
+             Write `{row}.{name}` for the column, or `pitcher.{name}` for pitcher's value"
+        ));
+    }
+    let known = || column_names().chain(OWN_NAMES).chain(["pitcher"]);
+    match known().any(|known| known == name) {
+        true => Ok(()),
+        false => Err(format!("unknown name `{name}`. {}", suggest(name, known()))),
     }
 }

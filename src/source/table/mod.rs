@@ -1,34 +1,47 @@
 //! A table in SQLite, PostgreSQL or MySQL as a source. It needs only SELECT, and DELETE or UPDATE.
 
+mod access;
 mod advice;
 mod catalogue;
+mod children;
 mod claim;
 mod clock;
 mod codec;
+mod domain;
+mod edits;
+mod engines;
 mod expansion;
 mod keys;
 mod mark;
 mod narrowing;
+mod neighbours;
 mod notify;
+mod ordering;
 mod reading;
 mod removal;
 mod shape;
+mod spelling;
 mod statement;
+mod warnings;
 
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use self::claim::Claim;
-use self::clock::Clock;
+use self::clock::{Clock, Times};
+use self::domain::Domain;
+use self::edits::Edits;
+use self::engines::Rollback;
 use self::expansion::Expansion;
 use self::mark::Mark;
 pub(crate) use self::narrowing::Narrowing;
+use self::neighbours::Neighbours;
 use self::shape::Shape;
 use self::statement::OnResult;
 use super::{Page, Scan, Source};
-use crate::config::{JobSettings, Place, SourceSettings};
-use crate::db::{Connection, Database, Record, Role, Sql};
+use crate::config::{JobSettings, Place, SourceSettings, is_word_break, words};
+use crate::db::{Connection, Database, Dialect, Record, Role, Sql};
 use crate::error::Result;
 use crate::message::{Ended, Key, Message, Row};
 use crate::stop::{Patience, Permit, Stop};
@@ -37,10 +50,17 @@ pub(crate) struct Table {
     db: Database,
     shape: Shape,
     settings: SourceSettings,
-    window_for: Option<String>,
+    job: JobSettings,
     /// An operator's condition on top of the job's.
     narrowed_to: Option<Sql<'static>>,
     clock: Clock,
+    times: Times,
+    edits: Edits,
+    neighbours: RwLock<Neighbours>,
+    /// The condition for the rows that row security lets this user settle, if that is not all that it shows.
+    removable: Option<String>,
+    has_transactions: bool,
+    rollback: Mutex<Option<Rollback>>,
     mark: Option<Mark>,
     expansion: Expansion,
     on_result: Vec<OnResult>,
@@ -74,13 +94,21 @@ impl Table {
             );
             return Err(job.place.child("redact").error(cause));
         }
+        ordering::require_key_that_follows_time(job, &shape)?;
         let expansion = Expansion::open(&db, &shape, &settings, &place)?;
         let columns = expansion.columns(&shape);
-        let table = Self {
-            clock: Clock { dialect: db.dialect(), zone },
+        let clock = Clock { dialect: db.dialect(), zone };
+        let mut table = Self {
+            clock,
+            times: Times::read(&db, &shape, clock, &settings, &place)?,
+            edits: Edits::read(&db, &shape)?,
+            has_transactions: engines::has_transactions(&db, &shape)?,
+            neighbours: RwLock::default(),
+            removable: None,
+            rollback: Mutex::default(),
             mark: Mark::new(&settings, &shape, &columns, &place.child("mark"))?,
             on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
-            window_for: job.window_for.clone(),
+            job: job.clone(),
             claim: Mutex::default(),
             narrowed_to: None,
             db,
@@ -90,7 +118,10 @@ impl Table {
             idle_limit,
         };
         table.try_conditions(&place, &job.place)?;
+        table.require_writable(&place)?;
         table.try_removal(&place)?;
+        table.removable = table.read_row_security(&place)?;
+        table.meet_neighbours()?;
         Ok(table)
     }
 
@@ -117,6 +148,23 @@ impl Table {
 impl Source for Table {
     fn columns(&self) -> Vec<String> {
         self.expansion.columns(&self.shape).into_iter().map(|column| column.name.clone()).collect()
+    }
+
+    fn false_as_text(&self, name: &str) -> Result<Option<String>> {
+        let columns = self.expansion.columns(&self.shape);
+        let Some(column) = columns.iter().rfind(|column| column.name == name) else { return Ok(None) };
+        if self.shape.dialect != Dialect::Sqlite || column.domain != Domain::Boolean {
+            return Ok(column.false_as_text().map(str::to_owned));
+        }
+        // Only the rows can show how an application spells a boolean in SQLite.
+        let query = Sql::raw(format!(
+            "SELECT flag FROM (SELECT {} AS flag FROM {} LIMIT 10000) \
+             WHERE typeof(flag) = 'text' AND lower(flag) IN ('{}') LIMIT 1",
+            column.quoted,
+            self.shape.quoted,
+            domain::words_for(false).join("', '")
+        ));
+        self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))
     }
 
     fn read(&self, scan: &Scan<'_>) -> Result<Page> {
@@ -160,9 +208,11 @@ impl Source for Table {
     }
 
     fn oldest_wait(&self) -> Result<Option<Duration>> {
-        let Some(query) = self.until_oldest() else { return Ok(None) };
-        let millis = self.db.run(|connection| connection.first(&query, |row| row.optional_int(0)))?.flatten();
-        Ok(millis.map(|millis| Duration::from_millis(millis.min(0).unsigned_abs())))
+        self.longest_wait()
+    }
+
+    fn warnings(&self) -> Result<Vec<String>> {
+        self.db.run(|connection| self.find_warnings(connection))
     }
 
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
@@ -174,19 +224,34 @@ impl Source for Table {
     }
 
     fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()> {
+        // Once a write that cannot be rolled back is made, giving up would only have it made again.
+        let is_final =
+            !self.has_transactions || self.rollback.lock().as_ref().is_some_and(|known| !known.is_whole);
         self.db.run(|connection| {
             connection.transaction(self.idle_limit, |connection| {
+                if is_final {
+                    permit.require()?;
+                    return self.remove_rows(connection, ended);
+                }
                 self.remove_rows(connection, ended)?;
                 permit.require()
             })
         })
     }
 
+    fn removes_singly(&self) -> Result<bool> {
+        self.must_settle_singly()
+    }
+
     fn claim(&self, owner: &str) -> Result<()> {
-        let rows = format!(
+        self.meet_undecided_neighbours()?;
+        let mut rows = format!(
             "{}.{} {:?} {:?}",
             self.shape.schema, self.shape.name, self.settings.filter, self.settings.select
         );
+        if self.neighbours.read().has_earlier_twin {
+            rows.extend(self.settings.marked_columns());
+        }
         self.claim.lock().renew(&self.db, &rows, owner, &self.shape.name)
     }
 

@@ -15,11 +15,11 @@ pub(crate) enum Narrowing<'a> {
 
 impl Table {
     pub fn narrowed(mut self, narrowing: &Narrowing<'_>) -> Result<Self> {
-        self.settings.send_at = None;
+        self.times.send_at = None;
         let mut condition = Sql::raw("1 = 1");
         match *narrowing {
             Narrowing::Where(text) => {
-                self.try_condition(&Place::default().child("--where"), &enclosed(text))?;
+                self.try_condition(&Place::default().child("--where"), &Sql::raw(enclosed(text)))?;
                 condition = Sql::raw(enclosed(text));
             }
             Narrowing::Search { key, recipient } => {
@@ -41,7 +41,7 @@ impl Table {
         let holds_integers = column.kind == Kind::Integer || self.shape.dialect == Dialect::Sqlite;
         match key.parse::<i64>() {
             _ if column.is_text => {
-                column.bind_text(condition.push(" AND ").push(&column.quoted).push(" = "), key.to_owned())
+                column.bind_text(condition.push(" AND ").push(&column.quoted).push(" = "), key)
             }
             Ok(number) if holds_integers => {
                 _ = condition.push(" AND ").push(&column.quoted).push(" = ").bind(number)

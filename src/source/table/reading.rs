@@ -1,13 +1,16 @@
 //! Which rows are waiting, and reading them.
 
 use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use chrono::Utc;
 
-use super::{Table, codec, enclosed};
+use super::children::SHARED_KEY;
+use super::clock::Time;
+use super::{Table, enclosed};
 use crate::config::Place;
 use crate::db::{Connection, Record, Sql};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::message::{Key, Row};
 use crate::source::{Page, Scan};
 
@@ -20,36 +23,61 @@ fn flag(condition: &str) -> String {
 }
 
 impl Table {
-    /// A column's name in any case, or else SQL.
-    fn expression(&self, setting: &Option<String>) -> Option<String> {
-        let text = setting.as_deref()?;
-        Some(self.shape.find(text).map_or_else(|| enclosed(text), |column| column.quoted.clone()))
+    /// The condition for a row that this job's own settings ask it to send now.
+    pub(super) fn asked_for(&self) -> Sql<'static> {
+        let mut terms = vec![self.settings.filter.as_deref().map_or("1 = 1".to_owned(), enclosed)];
+        terms.extend(self.times.send_at.as_ref().map(Time::has_come));
+        terms.extend(self.expansion.condition(&self.shape));
+        let mut asked_for = Sql::raw(terms.join(" AND "));
+        for condition in [self.unmarked()].iter().chain(&self.narrowed_to) {
+            asked_for.push(" AND ").append(condition);
+        }
+        asked_for
     }
 
     /// The condition for a row that should be sent now.
     pub(super) fn waiting(&self) -> Sql<'static> {
-        let mut terms = vec![self.settings.filter.as_deref().map_or("1 = 1".to_owned(), enclosed)];
-        terms.extend(self.expression(&self.settings.send_at).map(|time| self.clock.has_come(&time)));
-        terms.extend(self.expansion.condition(&self.shape));
-        let mut waiting = Sql::raw(terms.join(" AND "));
-        for condition in [self.unmarked()].iter().chain(&self.narrowed_to) {
-            waiting.push(" AND ").append(condition);
-        }
+        let mut waiting = self.asked_for();
+        self.neighbours.read().leave_out(&mut waiting);
         waiting
     }
 
-    /// The query for the milliseconds until the oldest waiting row was due, which are negative.
-    pub(super) fn until_oldest(&self) -> Option<Sql<'static>> {
-        let created = self.expression(&self.settings.created_at)?;
-        let due = match self.expression(&self.settings.send_at) {
-            Some(send_at) => format!("CASE WHEN {send_at} > {created} THEN {send_at} ELSE {created} END"),
-            None => created,
-        };
-        let (until, table) = (self.clock.millis_until("oldest"), &self.shape.quoted);
-        let mut query =
-            Sql::raw(format!("SELECT {until} FROM (SELECT MIN({due}) AS oldest FROM {table} WHERE "));
+    pub(super) fn any_row(&self, connection: &mut Connection, condition: &Sql<'_>) -> Result<bool> {
+        let mut query = Sql::raw(format!("SELECT 1 FROM {} WHERE ", self.shape.quoted));
+        Ok(connection.number(query.append(condition).push(" LIMIT 1"))? == 1)
+    }
+
+    /// The condition for a row that the job's sending window applies to.
+    fn windowed(&self) -> &str {
+        self.job.window_for.as_deref().unwrap_or("1 = 1")
+    }
+
+    /// The longest that a waiting row has been due. A row is not due while its window is closed.
+    pub(super) fn longest_wait(&self) -> Result<Option<Duration>> {
+        let Some(created_at) = &self.times.created_at else { return Ok(None) };
+        let send_at = self.times.send_at.as_ref().map_or("NULLIF(0, 0)".to_owned(), Time::millis_until);
+        let until_due = "CASE WHEN until_sent > until_created THEN until_sent ELSE until_created END";
+        let mut query = Sql::raw(format!(
+            "SELECT MIN(CASE WHEN windowed = 0 THEN {until_due} END), MIN(CASE WHEN windowed = 1 THEN {until_due} END) \
+             FROM (SELECT {} AS until_created, {send_at} AS until_sent, {} AS windowed FROM {} WHERE ",
+            created_at.millis_until(),
+            flag(self.windowed()),
+            self.shape.quoted
+        ));
         query.append(&self.waiting()).push(") pitcher_query");
-        Some(query)
+        let wait =
+            |until: Option<i64>| until.map(|millis| Duration::from_millis(millis.min(0).unsigned_abs()));
+        let waits = self.db.run(|connection| {
+            connection.first(&query, |row| Ok([wait(row.optional_int(0)?), wait(row.optional_int(1)?)]))
+        })?;
+        let [at_any_hour, mut within_window] = waits.unwrap_or_default();
+        if let Some(window) = self.job.window {
+            let (now, zone) = (Utc::now(), self.job.timezone.get());
+            let open_for = (now - window.last_opened(now, zone)).to_std().unwrap_or_default();
+            within_window =
+                within_window.filter(|_| window.at(now, zone).is_ok()).map(|wait| wait.min(open_for));
+        }
+        Ok(at_any_hour.max(within_window))
     }
 
     pub(super) fn unmarked(&self) -> Sql<'static> {
@@ -57,46 +85,36 @@ impl Table {
     }
 
     pub(super) fn try_conditions(&self, source: &Place, job: &Place) -> Result<()> {
-        let settings = &self.settings;
+        let (settings, times) = (&self.settings, &self.times);
+        let is_time = |time: &Option<Time>| time.as_ref().map(|time| time.millis_until() + " > 0");
         let conditions = [
             (source.child("table"), Some("1 = 1".to_owned())),
             (source.child("where"), settings.filter.as_deref().map(enclosed)),
             (source.child("urgent"), settings.urgent.as_deref().map(enclosed)),
-            (job.child("window_for"), self.window_for.as_deref().map(enclosed)),
-            (
-                source.child("send_at"),
-                self.expression(&settings.send_at).map(|time| self.clock.has_come(&time)),
-            ),
-            (
-                source.child("created_at"),
-                self.expression(&settings.created_at).map(|time| self.clock.has_come(&time)),
-            ),
-            (
-                source.child("expires_at"),
-                self.expression(&settings.expires_at).map(|time| self.clock.millis_until(&time) + " > 0"),
-            ),
+            (job.child("window_for"), self.job.window_for.as_deref().map(enclosed)),
+            (source.child("send_at"), is_time(&times.send_at)),
+            (source.child("created_at"), is_time(&times.created_at)),
+            (source.child("expires_at"), is_time(&times.expires_at)),
         ];
         conditions.iter().try_for_each(|(place, condition)| {
-            condition.iter().try_for_each(|condition| self.try_condition(place, condition))
+            condition.iter().try_for_each(|condition| self.try_condition(place, &Sql::raw(condition)))
         })
     }
 
-    pub(super) fn try_condition(&self, place: &Place, condition: &str) -> Result<()> {
-        let hint = format!("The columns are {}", self.shape.names().collect::<Vec<_>>().join(", "));
+    pub(super) fn try_condition(&self, place: &Place, condition: &Sql<'_>) -> Result<()> {
         let mut select = self.shape.select("");
-        select.push(" WHERE 1 = 0 AND ").push(condition);
-        self.probe(place, &hint, |connection| connection.each(&select, |_| ()))
+        select.push(" WHERE 1 = 0 AND ").append(condition);
+        self.probe(place, &self.shape.list_of_columns(), |connection| connection.each(&select, |_| ()))
     }
 
     /// What is read besides the columns, in the order that [`Self::read_row`] takes it.
     fn extras(&self) -> String {
-        let times = [&self.settings.send_at, &self.settings.expires_at].map(|time| self.expression(time));
-        let unreadable: Vec<_> =
-            times.iter().flatten().filter_map(|time| self.clock.is_unreadable(time)).collect();
+        let is_unreadable = |time: &Option<Time>| Some(flag(&time.as_ref()?.is_unreadable()?));
         let extras = [
-            times[1].as_ref().map(|time| self.clock.millis_until(time)),
-            self.window_for.as_deref().map(flag),
-            (!unreadable.is_empty()).then(|| flag(&unreadable.join(" OR "))),
+            self.times.expires_at.as_ref().map(Time::millis_until),
+            self.job.window_for.as_deref().map(flag),
+            is_unreadable(&self.times.send_at),
+            is_unreadable(&self.times.expires_at),
         ];
         // Most jobs have none, and pay for none.
         let used = extras.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
@@ -111,9 +129,11 @@ impl Table {
         let mut row = self.shape.row_of(key, record, buffer);
         row.expires_at = extra(0).map(|millis| now_micros.saturating_add(millis.saturating_mul(1000)));
         row.windowed = extra(1) != Some(0);
-        if extra(2) == Some(1) {
-            row.defect =
-                Some("its `send_at` or `expires_at` is not a time such as 2025-01-15 09:30:00".into());
+        for (place, setting) in [(2, "send_at"), (3, "expires_at")] {
+            if extra(place) == Some(1) {
+                row.defect =
+                    Some(format!("its `{setting}` is not a time such as 2025-01-15 09:30:00").into());
+            }
         }
         row
     }
@@ -127,10 +147,10 @@ impl Table {
             _ => &mut query,
         };
         if scan.outside_window {
-            query.push(&format!(
-                " AND {} IS NOT TRUE",
-                enclosed(self.window_for.as_deref().unwrap_or("1 = 1"))
-            ));
+            query.push(&format!(" AND {} IS NOT TRUE", enclosed(self.windowed())));
+        }
+        if let Some(removable) = &self.removable {
+            query.push(" AND ").push(removable);
         }
         for (operator, key) in [(">", scan.after), ("<=", scan.through)] {
             if let Some(key) = key.filter(|key| !key.parts().is_empty()) {
@@ -173,22 +193,20 @@ impl Table {
             page.rows.reverse();
             page.more_after = None;
         }
-        if scan.after.is_none()
-            && scan.urgent != Some(true)
-            && self.shape.key_columns().any(|column| column.nullable)
-        {
-            let mut keyless = Sql::raw(format!(
-                "SELECT 1 FROM {} WHERE NOT ({}) AND ",
-                self.shape.quoted,
-                self.shape.has_key()
-            ));
-            if connection.number(keyless.append(&self.waiting()).push(" LIMIT 1"))? == 1 {
-                let names: Vec<_> = self.shape.key_columns().map(|column| column.name.as_str()).collect();
-                page.stranded =
-                    Some(format!("a row has NULL in its key `{}`. Give it a value", names.join(", ")));
-            }
+        if scan.after.is_none() && scan.urgent != Some(true) {
+            page.stranded =
+                self.keyless_row(connection)?.or(self.hidden_by_policy(connection)?).or(page.stranded);
         }
         Ok(page)
+    }
+
+    /// Says so if a waiting row has NULL in its key. Such a row is not read.
+    fn keyless_row(&self, connection: &mut Connection) -> Result<Option<String>> {
+        let is_found = self.shape.key_columns().any(|column| column.nullable)
+            && self
+                .any_row(connection, self.waiting().push(&format!(" AND NOT ({})", self.shape.has_key())))?;
+        Ok(is_found
+            .then(|| format!("a row has NULL in its key `{}`. Give it a value", self.key_names().join(", "))))
     }
 
     /// A row that its own key does not find could never be removed, and would be sent at every poll.
@@ -227,14 +245,20 @@ impl Table {
         let mut found: HashMap<&Key, (&Row, Option<u32>)> =
             rows.iter().map(|row| (&row.key, (*row, None))).collect();
         let keys: Vec<&Key> = rows.chunk_by(|a, b| a.key == b.key).map(|same| &same[0].key).collect();
-        let mut buffer = Vec::new();
+        let (mut buffer, marked_by_others) = (Vec::new(), self.neighbours.read().marked_columns.clone());
+        let (mut seen, mut is_shared) = (HashSet::new(), false);
         for query in self.shape.select_by_keys(&keys, condition, lock) {
             connection.each(&query, |record| {
                 let now = self.shape.row_of(self.shape.key_of(record), record, &mut buffer);
                 if let Some((read, version)) = found.get_mut(&now.key) {
-                    *version = codec::same_content(&read.payload, &now.payload).then_some(now.version);
+                    is_shared |= lock && self.shape.has_versions() && !seen.insert(&read.key);
+                    let is_same = self.edits.same_content(&read.payload, &now.payload, &marked_by_others);
+                    *version = version.or(is_same.then_some(now.version));
                 }
             })?;
+        }
+        if is_shared {
+            return Err(Error::Failed(SHARED_KEY.to_owned()));
         }
         Ok(rows.iter().map(|row| found[&row.key].1).collect())
     }

@@ -1,6 +1,7 @@
 //! Deleting or marking exactly the rows that were read: by key, and only while their content is the same.
 
 use super::Table;
+use super::children::SHARED_KEY;
 use super::keys::Action;
 use super::statement::Moment;
 use crate::config::Place;
@@ -34,13 +35,11 @@ impl Table {
             }),
             Some(mark) => {
                 self.probe(&place.child("mark"), "It needs UPDATE, and values that fit", |connection| {
-                    let mut update =
-                        Sql::raw(format!("EXPLAIN UPDATE {table} SET {} WHERE 1 = 0 AND ", mark.unchanged()));
-                    connection.each(update.append(&self.unmarked()), |_| ())
+                    mark.try_on(connection, &self.shape)
                 })
             }
         }?;
-        self.on_result.iter().try_for_each(|statement| {
+        self.on_result.iter().filter(|statement| statement.is_plain_write).try_for_each(|statement| {
             self.probe(&place.child("on_result"), "Check the statement", |connection| {
                 let moment = Moment::new(self.clock.now(connection)?);
                 statement.explain(connection, &moment)
@@ -62,7 +61,8 @@ impl Table {
         let by_version = connection.dialect() == Dialect::Postgres && self.mark.is_none();
         if by_version && self.on_result.is_empty() {
             let versions: Vec<_> = rows.iter().map(|siblings| row(siblings).version).collect();
-            if connection.execute(&self.versioned_delete(&keys(&rows), &versions, true))? == rows.len() {
+            let deleted = connection.execute(&self.versioned_delete(&keys(&rows), &versions, true))?;
+            if is_all(deleted, &rows)? {
                 return Ok(());
             }
         }
@@ -70,10 +70,26 @@ impl Table {
         if rows.is_empty() {
             return Ok(());
         }
+        match (&self.mark, rows.as_slice()) {
+            // A mark that stayed would make the row look settled, or edited, when it is tried again.
+            (Some(mark), [only]) if !self.has_transactions => {
+                mark.remember(connection, &self.shape, &row(only).key)?;
+                let settled = self.settle(connection, &rows, &versions);
+                if settled.is_err() {
+                    mark.undo(connection, &self.shape, &row(only).key)?;
+                }
+                settled
+            }
+            _ => self.settle(connection, &rows, &versions),
+        }
+    }
+
+    /// Marks or deletes rows that are known to be unchanged, and runs `on_result` for their messages.
+    fn settle(&self, connection: &mut Connection, rows: &[Siblings<'_>], versions: &[u32]) -> Result<()> {
         let needs_time = self.mark.is_some() || !self.on_result.is_empty();
         let moment = Moment::new(if needs_time { self.clock.now(connection)? } else { Default::default() });
         let marked =
-            self.mark.as_ref().map(|mark| mark.apply(connection, &self.shape, &rows, &moment)).transpose()?;
+            self.mark.as_ref().map(|mark| mark.apply(connection, &self.shape, rows, &moment)).transpose()?;
         for rows in rows.chunks(128).filter(|_| !self.on_result.is_empty()) {
             let (dialect, moment) = (self.shape.dialect, &moment);
             let of_message = |ended| {
@@ -84,15 +100,15 @@ impl Table {
         }
         let statements = match marked {
             Some(_) => Vec::new(),
-            None if by_version => vec![self.versioned_delete(&keys(&rows), &versions, false)],
-            None => self.shape.by_keys(&Action::Delete, &keys(&rows)),
+            None if self.shape.has_versions() => vec![self.versioned_delete(&keys(rows), versions, false)],
+            None => self.shape.by_keys(&Action::Delete, &keys(rows)),
         };
         let deleted =
             statements.iter().map(|statement| connection.execute(statement)).sum::<Result<usize>>()?;
-        if deleted == rows.len() {
+        if is_all(deleted, rows)? {
             return Ok(());
         }
-        self.require_gone(connection, &rows)
+        self.require_gone(connection, rows)
     }
 
     /// A row that still waits after its DELETE or UPDATE would be sent again at every poll.
@@ -153,6 +169,14 @@ impl Table {
         }
         delete.replanned()
     }
+}
+
+/// Whether a statement that wrote `written` rows reached all of `rows`. It must not reach others.
+fn is_all(written: usize, rows: &[Siblings<'_>]) -> Result<bool> {
+    if written > rows.len() {
+        return Err(Error::Failed(SHARED_KEY.to_owned()));
+    }
+    Ok(written == rows.len())
 }
 
 fn keys<'a>(rows: &[Siblings<'a>]) -> Vec<&'a Key> {

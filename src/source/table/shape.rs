@@ -1,7 +1,9 @@
 //! The columns and the key of a table or a query.
 
 use super::catalogue::{Index, POSTGRES_KIND, columns, indexes, tables};
+use super::children::{TABLE_COLUMN, table_column};
 use super::codec::Kind;
+use super::domain::Domain;
 use super::keys;
 use crate::config::{Place, SourceSettings};
 use crate::db::{Connection, Database, Dialect, Sql, sql};
@@ -14,6 +16,7 @@ pub(super) struct Column {
     /// `"name":`
     pub json_name: String,
     pub kind: Kind,
+    pub domain: Domain,
     /// The expression that reads it in a type which the driver decodes.
     pub reader: String,
     /// The expression that sorts it as it compares with a bound value.
@@ -45,6 +48,7 @@ impl Column {
             || kind.ends_with("int")
             || kind.ends_with("binary")
             || is_text && detail.starts_with("utf8");
+        let domain = Domain::of(dialect, kind, "");
         let (kind, reader) = Kind::of(dialect, &quoted, kind);
         let json_name = format!("{}:", serde_json::Value::from(name.as_str()));
         Self {
@@ -52,6 +56,7 @@ impl Column {
             quoted,
             json_name,
             kind,
+            domain,
             reader,
             sorter,
             cast,
@@ -81,21 +86,14 @@ pub(super) struct Shape {
 impl Shape {
     pub fn read(db: &Database, settings: &SourceSettings, place: &Place) -> Result<Self> {
         let dialect = db.dialect();
-        let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
-        let (schema, table) = match settings.table.split_once('.') {
-            Some((schema, table)) => (Some(unquote(schema)), unquote(table)),
-            None => (None, unquote(&settings.table)),
-        };
-        let tables =
-            db.run(|connection| tables(connection, schema.as_deref())).map_err(|error| match error {
+        let located =
+            db.run(|connection| locate(connection, &settings.table)).map_err(|error| match error {
                 Error::Usage(cause) => place.child("url").error(cause),
                 other => other,
             })?;
-        let names = || tables.iter().map(|(_, name)| name.as_str());
-        let (schema, name) = &tables[find(&table, names()).ok_or_else(|| {
-            let known = suggest(&table, names());
+        let (schema, name) = &located.map_err(|known| {
             place.child("table").error(format!("{} has no table `{}`. {known}", settings.url, settings.table))
-        })?];
+        })?;
 
         let (columns, indexes) = db
             .run(|connection| Ok((columns(connection, schema, name)?, indexes(connection, schema, name)?)))?;
@@ -109,7 +107,13 @@ impl Shape {
             key: Vec::new(),
             key_index: None,
         };
+        if dialect == Dialect::Postgres && settings.key.iter().any(|name| name == TABLE_COLUMN) {
+            shape.columns.push(table_column());
+        }
         shape.choose_key(&settings.key, indexes, &place.child("key"))?;
+        if let Some(cause) = db.run(|connection| shape.key_is_shared(connection))? {
+            return Err(place.child("table").error(cause));
+        }
         shape.choose_columns(&settings.columns, &place.child("columns"))?;
         if let Some(encoding) = settings.encoding {
             shape.reinterpret(db, encoding.0, &place.child("encoding"))?;
@@ -158,7 +162,7 @@ impl Shape {
     fn choose_columns(&mut self, wanted: &[String], place: &Place) -> Result<()> {
         let wanted = wanted.iter().map(|name| self.position(name, place)).collect::<Result<Vec<_>>>()?;
         for (position, column) in self.columns.iter_mut().enumerate() {
-            column.hidden = !wanted.is_empty() && !wanted.contains(&position);
+            column.hidden |= !wanted.is_empty() && !wanted.contains(&position);
             if column.hidden && !self.key.contains(&position) {
                 column.reader = "NULL".to_owned();
             }
@@ -210,6 +214,11 @@ impl Shape {
         self.columns.iter().map(|column| column.name.as_str())
     }
 
+    /// The hint for SQL that the server refused.
+    pub fn list_of_columns(&self) -> String {
+        format!("The columns are {}", self.names().collect::<Vec<_>>().join(", "))
+    }
+
     pub fn key_columns(&self) -> impl Iterator<Item = &Column> + Clone {
         self.key.iter().map(|place| &self.columns[*place])
     }
@@ -253,6 +262,18 @@ impl Shape {
         (self.key_index, self.key) = (Some(index), if wanted.is_empty() { key } else { wanted });
         Ok(())
     }
+}
+
+/// The schema and the name of the table that a setting names, or else a hint at the tables that exist.
+pub(super) fn locate(connection: &mut Connection, setting: &str) -> Result<Result<(String, String), String>> {
+    let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
+    let (schema, table) = match setting.split_once('.') {
+        Some((schema, table)) => (Some(unquote(schema)), unquote(table)),
+        None => (None, unquote(setting)),
+    };
+    let tables = tables(connection, schema.as_deref())?;
+    let names = || tables.iter().map(|(_, name)| name.as_str());
+    Ok(find(&table, names()).map(|found| tables[found].clone()).ok_or_else(|| suggest(&table, names())))
 }
 
 /// The name itself, or else the name in another case.
