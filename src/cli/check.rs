@@ -5,9 +5,9 @@ use chrono::Utc;
 use super::terminal::{age, say};
 use crate::config::{FlowSettings, JobSettings};
 use crate::error::{Error, Result};
+use crate::gateway;
 use crate::job::{Console, Finding};
 use crate::logs::one_line;
-use crate::{gateway, secret};
 
 #[derive(Default)]
 struct Checklist {
@@ -15,7 +15,7 @@ struct Checklist {
 }
 
 fn line(mark: &str, subject: &str, note: &str) {
-    say(&one_line(&secret::mask(&format!("{mark:<5} {subject}: {note}"))));
+    say(&one_line(&format!("{mark:<5} {subject}: {note}")));
 }
 
 impl Checklist {
@@ -69,10 +69,10 @@ impl Checklist {
         })?;
         let built = console.preview(name, 1).map(|mut first| first.pop()).transpose()?;
         let key = built.and_then(|(message, request)| match request {
-            Ok(_) => Ok(message.row.key),
+            Ok(_) => Ok(job.privacy.key_of(&message)),
             Err(cause) => Err(Error::Failed(format!(
                 "row {}: {}",
-                message.row.key,
+                job.privacy.key_of(&message),
                 job.privacy.about(message.payload()).hide(&cause)
             ))),
         });

@@ -172,6 +172,12 @@ impl JobSettings {
             || self.route.as_ref().is_some_and(|route| route.source().contains(gateway))
     }
 
+    /// How long ago the sending window last opened, if it applies to every row.
+    pub fn since_window_opened(&self) -> Option<Duration> {
+        let (window, now) = (self.window.filter(|_| self.window_for.is_none())?, Utc::now());
+        (now - window.last_opened(now, self.timezone.get())).to_std().ok()
+    }
+
     /// Whether the sending window is open, and until when. `None` for a job that has none.
     pub fn window_now(&self) -> Option<Result<DateTime<Utc>, DateTime<Utc>>> {
         Some(self.window?.at(Utc::now(), self.timezone.get()))

@@ -24,7 +24,7 @@ impl Pitcher {
         if job.queue == Queue::Broker && !self.has_broker() {
             return Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"));
         }
-        let columns = Columns(source.columns(), source.clone());
+        let columns = Columns { names: source.columns(), source: source.clone() };
         if let Some(Ordered::Column(field)) = &job.ordered {
             columns.require(field.name(), &job.place.child("ordered"))?;
         }
@@ -80,7 +80,7 @@ impl Pitcher {
     fn outlet(&self, job: &JobSettings, settings: &GatewaySettings, columns: &Columns) -> Result<Outlet> {
         settings.templates().into_iter().try_for_each(|(place, template)| columns.fill(template, &place))?;
         let adds_id = settings.kind == Kind::Http && settings.batch > 1 && settings.body.is_none();
-        if adds_id && columns.0.iter().any(|name| name == "message_id") {
+        if adds_id && columns.names.iter().any(|name| name == "message_id") {
             let cause = "a batch adds `message_id` to each row, which has that column already. Give the gateway a `body`";
             return Err(settings.place.child("batch").error(cause));
         }
@@ -121,20 +121,23 @@ impl Pitcher {
     }
 }
 
-struct Columns(Vec<String>, Arc<dyn Source>);
+struct Columns {
+    names: Vec<String>,
+    source: Arc<dyn Source>,
+}
 
 impl Columns {
     fn require(&self, name: &str, place: &Place) -> Result<()> {
-        if self.0.iter().any(|column| column == name) {
+        if self.names.iter().any(|column| column == name) {
             return Ok(());
         }
-        let known = suggest(name, self.0.iter().map(String::as_str));
+        let known = suggest(name, self.names.iter().map(String::as_str));
         Err(place.error(format!("the source has no column `{name}`. {known}")))
     }
 
     fn fill(&self, template: &Template, place: &Place) -> Result<()> {
         for (name, as_column) in [("message_id", "row.message_id"), ("row", "pitcher.row.row")] {
-            if template.variables().contains(name) && self.0.iter().any(|column| column == name) {
+            if template.variables().contains(name) && self.names.iter().any(|column| column == name) {
                 return Err(place.error(format!(
                     "`{name}` is both a column and one of pitcher's names. Write `{as_column}` for the column, \
                      or `pitcher.{name}` for pitcher's"
@@ -145,7 +148,7 @@ impl Columns {
             template.variables().iter().filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
         names.try_for_each(|name| self.require(name, place))?;
         for name in template.names_tested_for_truth() {
-            if let Some(text) = self.1.false_as_text(&name)? {
+            if let Some(text) = self.source.false_as_text(&name)? {
                 return Err(place.error(format!(
                     "`{name}` holds false as the text '{text}', which a condition takes as true. \
                      Compare it, as in {name} != '{text}'"

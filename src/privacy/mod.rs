@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 
 pub(crate) use self::censor::Censor;
 pub(crate) use self::contacts::add_region;
-use crate::message::{KeyPart, Message};
+use crate::message::{Key, KeyPart, Message, Row};
 use crate::phone::{Phone, Region};
 use crate::secret;
 use crate::template::Field;
@@ -114,13 +114,21 @@ impl Privacy {
 
     /// The key of a message's row as it may leave. The recipient may be a part of it.
     pub fn key_of(&self, message: &Message) -> String {
-        let key = message.row.key.to_string();
+        self.shown_key(&message.row.key, message.payload())
+    }
+
+    pub fn key_of_row(&self, row: &Row) -> String {
+        self.shown_key(&row.key, &row.payload)
+    }
+
+    fn shown_key(&self, key: &Key, payload: &str) -> String {
+        let text = key.to_string();
         // Most keys are small numbers, and a log may have a line for each message.
-        let is_short_number = key.len() < 9 && matches!(message.row.key.parts(), [KeyPart::Int(_)]);
-        if is_short_number && self.recipient_of(message.payload()).is_none_or(|recipient| recipient != key) {
-            return key;
+        let is_short_number = text.len() < 9 && matches!(key.parts(), [KeyPart::Int(_)]);
+        if is_short_number && self.recipient_of(payload).is_none_or(|recipient| recipient != text) {
+            return text;
         }
-        self.about(message.payload()).clean(&key)
+        self.about(payload).clean(&text)
     }
 
     pub fn recipient_of(&self, payload: &str) -> Option<String> {

@@ -79,7 +79,11 @@ fn remove(
             counters.commit += 1;
         }
         (Err(Error::Failed(cause) | Error::Duplicate(cause)), [only]) => {
-            refusal.get_or_insert_with(|| format!("row {}: {cause}", chunk.messages[only.start].row.key));
+            // A trigger or a constraint may quote the row in its error.
+            let (message, privacy) = (&chunk.messages[only.start], &cycle.relay.settings.privacy);
+            refusal.get_or_insert_with(|| {
+                format!("row {}: {}", privacy.key_of(message), privacy.about(message.payload()).hide(&cause))
+            });
         }
         (Err(Error::Failed(_) | Error::Duplicate(_)), _) => {
             let (left, right) = rows.split_at(rows.len() / 2);

@@ -21,7 +21,7 @@ fn texts(paths: &[&str], extension: &str) -> Vec<(PathBuf, String)> {
 }
 
 fn pages() -> Vec<(PathBuf, String)> {
-    texts(&["README.md", "docs", "cron"], "md")
+    texts(&["README.md", "CHANGELOG.md", "docs", "cron"], "md")
 }
 
 fn configs(page: &str) -> impl Iterator<Item = toml::Table> {

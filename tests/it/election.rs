@@ -8,12 +8,12 @@ on_every_database!(
     e4_a_standby_takes_over_from_a_killed_master,
     a_clean_stop_hands_over_without_waiting_for_the_lease,
     e2_a_frozen_master_that_wakes_does_nothing_more,
+    a_second_repository_on_the_same_table_is_refused,
 );
 on_servers!(
     e1_a_node_with_a_wrong_clock_does_not_take_a_live_lease,
     e2_a_master_frozen_inside_a_transaction_does_not_block_its_successor,
     e3_the_lease_outlives_its_connections,
-    a_second_repository_on_the_same_table_is_refused,
 );
 
 fn roles(world: &World) -> Vec<String> {
@@ -163,7 +163,10 @@ fn a_second_repository_on_the_same_table_is_refused(kind: Kind) {
     world.insert(1..=3);
     world.gateway.await_count(3);
     world.set("repository", "url = 'sqlite:own.db'");
-    world.source_is(&format!("table = '{}'", kind.pick("", "public.SEND_REQUEST", "`send_request`")));
+    world.source_is(&format!(
+        "table = '{}'",
+        kind.pick("SEND_REQUEST", "public.SEND_REQUEST", "`send_request`")
+    ));
     for command in ["serve", "run-job pitch"] {
         assert_has(&world.run(command, 2), &["another pitcher", "[repository]"]);
     }

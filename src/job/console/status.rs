@@ -177,6 +177,10 @@ impl Console {
         let is_over = |millis: Option<i64>, limit: Duration| {
             millis.is_some_and(|millis| millis as f64 > limit.as_secs_f64() * 1000.0)
         };
+        if let Some(open_for) = settings.since_window_opened() {
+            status.oldest_wait_ms =
+                status.oldest_wait_ms.map(|waited| waited.min(open_for.as_millis() as i64));
+        }
         let is_moving = status
             .gateways
             .iter()

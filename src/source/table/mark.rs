@@ -12,6 +12,7 @@ use crate::config::{Place, SourceSettings};
 use crate::db::{Connection, Dialect, Sql};
 use crate::error::{Error, Result, suggest};
 use crate::message::{Key, Status};
+use crate::phone::Region;
 use crate::template::{Document, Variables};
 
 /// pitcher's own names, which are also under `pitcher`.
@@ -33,6 +34,7 @@ pub(super) struct Mark {
 impl Mark {
     pub fn new(
         settings: &SourceSettings,
+        region: Region,
         shape: &Shape,
         columns: &[&Column],
         place: &Place,
@@ -47,7 +49,7 @@ impl Mark {
         let mut mark = Self {
             dialect: shape.dialect,
             values: document.entries().iter().map(column).collect::<Result<_>>()?,
-            variables: used().collect(),
+            variables: Variables::from_iter(used()).in_region(region),
             unmarked: None,
             surely_ends_waiting: false,
         };

@@ -106,7 +106,7 @@ impl Table {
             neighbours: RwLock::default(),
             removable: None,
             rollback: Mutex::default(),
-            mark: Mark::new(&settings, &shape, &columns, &place.child("mark"))?,
+            mark: Mark::new(&settings, job.region, &shape, &columns, &place.child("mark"))?,
             on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
             job: job.clone(),
             claim: Mutex::default(),
@@ -252,7 +252,7 @@ impl Source for Table {
         if self.neighbours.read().has_earlier_twin {
             rows.extend(self.settings.marked_columns());
         }
-        self.claim.lock().renew(&self.db, &rows, owner, &self.shape.name)
+        self.claim.lock().renew(&self.db, &self.settings.url, &rows, owner, &self.shape.name)
     }
 
     fn watch(&self, arrived: &dyn Fn(), stop: &Stop) {

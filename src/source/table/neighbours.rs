@@ -148,7 +148,8 @@ impl Table {
         settings.table.clone_from(&self.settings.table);
         let shape = Shape::read(&self.db, &settings, &place)?;
         let expansion = Expansion::open(&self.db, &shape, &settings, &place)?;
-        let mark = Mark::new(&settings, &shape, &expansion.columns(&shape), &place.child("mark"))?;
+        let mark =
+            Mark::new(&settings, self.job.region, &shape, &expansion.columns(&shape), &place.child("mark"))?;
 
         let mut terms = vec![settings.filter.as_deref().map_or("1 = 1".to_owned(), enclosed)];
         terms.extend(expansion.condition(&shape));

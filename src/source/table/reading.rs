@@ -175,6 +175,7 @@ impl Table {
                     ..self.read_row(key.clone(), record, now, &mut buffer)
                 };
                 if row.payload.len() > LARGEST_ROW {
+                    let key = self.job.privacy.key_of_row(&row);
                     page.stranded = Some(format!("row {key} is over 8 MiB. Shorten or delete it"));
                 } else {
                     bytes += row.payload.len();
@@ -228,7 +229,7 @@ impl Table {
             if missed.contains(&*row.payload) {
                 page.stranded = Some(format!(
                     "row {} is not found by its key as that reads. Choose another `key`",
-                    row.key
+                    self.job.privacy.key_of_row(&row)
                 ));
             }
         })

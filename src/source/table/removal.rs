@@ -53,7 +53,7 @@ impl Table {
         if let Some(row) = rows.iter().map(row).find(|row| row.key.parts().len() != self.shape.key.len()) {
             return Err(Error::Failed(format!(
                 "row {} was read under another `key`. Set that key again",
-                row.key
+                self.job.privacy.key_of_row(row)
             )));
         }
         // PostgreSQL locks a row only for those who may UPDATE it, but it has `xmin`, which changes

@@ -127,17 +127,17 @@ impl Moment {
     pub fn for_templates(&self, ended: &Ended<'_>) -> String {
         let outcome = ended.outcome;
         let result = json!({ "status": outcome.status, "response": outcome.response, "attempts": outcome.attempts, "gateway": ended.gateway });
-        own_names(&self.now, ended.message.id, &result)
+        own_names(&self.now, &result)
     }
 
     /// The same for a made-up message, to try `mark` with.
     pub fn sample(status: Status) -> String {
-        own_names("2025-01-15 09:30:00", Uuid::max(), &json!({ "status": status }))
+        own_names("2025-01-15 09:30:00", &json!({ "status": status }))
     }
 }
 
-fn own_names(now: &str, message_id: Uuid, result: &serde_json::Value) -> String {
-    let pitcher = json!({ "now": now, "result": result, "message_id": message_id });
+fn own_names(now: &str, result: &serde_json::Value) -> String {
+    let pitcher = json!({ "now": now, "result": result });
     json!({ "now": now, "result": result, "pitcher": pitcher }).to_string()
 }
 
