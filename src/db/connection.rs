@@ -1,5 +1,6 @@
 //! One connection to any of the three databases, with a deadline on every statement.
 
+use std::borrow::Cow;
 use std::num::NonZeroU32;
 use std::pin::pin;
 use std::time::Duration;
@@ -8,15 +9,19 @@ use chrono::Utc;
 use chrono_tz::Tz;
 use diesel::QueryResult;
 use diesel::connection::{Connection as _, SimpleConnection};
+use diesel::result::DatabaseErrorInformation;
 use diesel::sqlite::{ProgressDecision, SqliteConnection};
 use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, AsyncPgConnection, SimpleAsyncConnection};
+use futures_util::StreamExt;
 use futures_util::future::join_all;
-use futures_util::{Stream, StreamExt};
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use super::errors::classify;
-use super::{DatabaseUrl, Dialect, Record, Sql, mysql, postgres, sqlite};
+use super::errors::{Cause, classify, classify_by_sqlstate};
+use super::postgres::{Peer, Server};
+use super::row::visit_rows;
+use super::sqlite_code::LastErrorCode;
+use super::{DatabaseUrl, Dialect, Record, Sql, mysql, mysql_errors, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::stop::Stop;
 
@@ -33,7 +38,7 @@ pub(crate) enum Role {
 }
 
 enum Driver {
-    Sqlite(SqliteConnection),
+    Sqlite(SqliteConnection, LastErrorCode),
     Postgres(Box<AsyncPgConnection>, Reactor),
     Mysql(AsyncMysqlConnection, Reactor),
 }
@@ -74,9 +79,13 @@ impl Drop for Reactor {
 pub(crate) struct Connection {
     driver: Driver,
     pub(super) deadline: Duration,
-    /// A transaction pooler may hand each transaction to another server session.
-    pooled: bool,
+    /// Only PostgreSQL reports anything here.
+    peer: Peer,
+    /// Whether it was opened by [`Self::open_primary`].
+    needs_primary: bool,
     in_transaction: bool,
+    /// Whether it went back to a pool after earlier work.
+    pub(super) is_reused: bool,
     pub(super) broken: bool,
     pub(super) timed_out: bool,
     /// That of the last statement that the server refused.
@@ -86,24 +95,29 @@ pub(crate) struct Connection {
 impl Connection {
     pub fn open(url: &DatabaseUrl, role: Role) -> Result<Self> {
         let silent = || Error::Unavailable(format!("no answer within {CONNECT_DEADLINE:?}"));
-        let (driver, pooled) = match url {
-            DatabaseUrl::Sqlite(path) => (Driver::Sqlite(sqlite::connect(path, role)?), false),
+        let (driver, peer) = match url {
+            DatabaseUrl::Sqlite(path) => {
+                let (connection, code) = sqlite::connect(path, role)?;
+                (Driver::Sqlite(connection, code), Peer::default())
+            }
             DatabaseUrl::Postgres(url) => {
                 let reactor = Reactor::new()?;
                 let connected = reactor.wait(CONNECT_DEADLINE, postgres::connect(url));
-                let (connection, pooled) = connected.ok_or_else(silent)??;
-                (Driver::Postgres(connection.into(), reactor), pooled)
+                let (connection, peer) = connected.ok_or_else(silent)??;
+                (Driver::Postgres(connection.into(), reactor), peer)
             }
             DatabaseUrl::Mysql(url) => {
                 let reactor = Reactor::new()?;
                 let connected = reactor.wait(CONNECT_DEADLINE, mysql::connect(url, role));
-                (Driver::Mysql(connected.ok_or_else(silent)??, reactor), false)
+                (Driver::Mysql(connected.ok_or_else(silent)??, reactor), Peer::default())
             }
         };
         let mut connection = Self {
             driver,
             deadline: STATEMENT_DEADLINE,
-            pooled,
+            peer,
+            needs_primary: false,
+            is_reused: false,
             in_transaction: false,
             broken: false,
             timed_out: false,
@@ -115,16 +129,39 @@ impl Connection {
         Ok(connection)
     }
 
+    /// As [`Self::open`], but not to a replica, which still shows rows that were sent and deleted. That counts
+    /// as an outage, because during a failover the same address soon leads to a primary again.
+    pub(super) fn open_primary(url: &DatabaseUrl, role: Role) -> Result<Self> {
+        let mut connection = Self::open(url, role)?;
+        let is_read_only = connection.dialect() == Dialect::Mysql
+            && connection.number(&Sql::raw(format!("SELECT {}", mysql::IS_READ_ONLY)))? == 1;
+        let problem = match connection.peer.reads_from {
+            Server::Standby => "the server is a read-only standby. The URL must lead to the primary",
+            Server::BalancedStandby => {
+                "the pooler sends reads to a standby. In Pgpool, turn `allow_sql_comments` off, or set \
+                 `disable_load_balance_on_write` to `transaction`"
+            }
+            Server::Primary if is_read_only => {
+                "the server is read-only, as a replica is. The URL must lead to the primary"
+            }
+            Server::Primary => {
+                connection.needs_primary = true;
+                return Ok(connection);
+            }
+        };
+        Err(Error::Unavailable(problem.to_owned()))
+    }
+
     pub fn dialect(&self) -> Dialect {
         match self.driver {
-            Driver::Sqlite(_) => Dialect::Sqlite,
+            Driver::Sqlite(..) => Dialect::Sqlite,
             Driver::Postgres(..) => Dialect::Postgres,
             Driver::Mysql(..) => Dialect::Mysql,
         }
     }
 
     pub fn is_pooled(&self) -> bool {
-        self.pooled
+        self.peer.is_pooled
     }
 
     /// Has the server's clock, and whatever it writes for us, go by `zone`.
@@ -145,12 +182,14 @@ impl Connection {
         self.deadline = Duration::from_secs(365 * 86_400);
         let stop = stop.clone();
         match &mut self.driver {
-            Driver::Sqlite(sqlite) => sqlite.on_progress(NonZeroU32::MIN.saturating_add(10_000), move || {
-                match stop.is_requested() {
-                    true => ProgressDecision::Interrupt,
-                    false => ProgressDecision::Continue,
-                }
-            }),
+            Driver::Sqlite(sqlite, _) => {
+                sqlite.on_progress(NonZeroU32::MIN.saturating_add(10_000), move || {
+                    match stop.is_requested() {
+                        true => ProgressDecision::Interrupt,
+                        false => ProgressDecision::Continue,
+                    }
+                })
+            }
             Driver::Postgres(pg, reactor) => {
                 let (token, tls) = (pg.cancel_token(), postgres::unverified_tls()?);
                 reactor.on(stop, async move { _ = token.cancel_query(tls).await });
@@ -170,19 +209,23 @@ impl Connection {
 
     /// Runs statements that bind nothing.
     pub fn script(&mut self, text: &str) -> Result<()> {
+        let text: &str = &match self.peer.is_pooled {
+            true => Cow::Owned(format!("{}{text}", postgres::TO_PRIMARY)),
+            false => Cow::Borrowed(text),
+        };
         let result = match &mut self.driver {
-            Driver::Sqlite(sqlite) => Some(sqlite.batch_execute(text)),
+            Driver::Sqlite(sqlite, _) => Some(sqlite.batch_execute(text)),
             Driver::Postgres(pg, reactor) => reactor.wait(self.deadline, pg.batch_execute(text)),
             Driver::Mysql(my, reactor) => reactor.wait(self.deadline, my.batch_execute(text)),
         };
-        self.judge(result)
+        self.judge(result, &[])
     }
 
     /// Returns how many rows the statement matched.
     pub fn execute(&mut self, statement: &Sql<'_>) -> Result<usize> {
-        self.in_one_session(|this| {
+        self.in_one_session(statement, |this, statement| {
             let result = match &mut this.driver {
-                Driver::Sqlite(sqlite) => Some(sqlite.execute_returning_count(statement)),
+                Driver::Sqlite(sqlite, _) => Some(sqlite.execute_returning_count(statement)),
                 Driver::Postgres(pg, reactor) => {
                     reactor.wait(this.deadline, pg.execute_returning_count(statement))
                 }
@@ -190,20 +233,21 @@ impl Connection {
                     reactor.wait(this.deadline, my.execute_returning_count(statement))
                 }
             };
-            this.judge(result)
+            this.judge(result, std::slice::from_ref(statement))
         })
     }
 
     /// Runs statements inside a transaction. PostgreSQL gets them all before it has answered one.
     pub fn execute_all(&mut self, statements: &[Sql<'_>]) -> Result<()> {
-        let (Driver::Postgres(pg, reactor), false) = (&self.driver, self.pooled) else {
+        let (Driver::Postgres(pg, reactor), false) = (&self.driver, self.peer.is_pooled) else {
             return statements.iter().try_for_each(|statement| self.execute(statement).map(drop));
         };
         let start = |statement| (&**pg).execute_returning_count(statement);
         // Unconstrained, since being made to yield could let a later statement overtake.
         let all = tokio::task::unconstrained(join_all(statements.iter().map(start)));
         let results = reactor.wait(self.deadline, all);
-        self.judge(results.map(|results| results.into_iter().try_for_each(|result| result.map(drop))))
+        let result = results.map(|results| results.into_iter().try_for_each(|result| result.map(drop)));
+        self.judge(result, statements)
     }
 
     /// Visits each row of the result as it arrives.
@@ -220,17 +264,17 @@ impl Connection {
     }
 
     fn load(&mut self, query: &Sql<'_>, record: &mut Record, visit: &mut dyn FnMut(&Record)) -> Result<()> {
-        self.in_one_session(|this| {
+        self.in_one_session(query, |this, query| {
             let result = match &mut this.driver {
-                Driver::Sqlite(connection) => Some(sqlite::each(connection, query, record, visit)),
+                Driver::Sqlite(connection, _) => Some(sqlite::each(connection, query, record, visit)),
                 Driver::Postgres(pg, reactor) => {
-                    reactor.wait(this.deadline, stream(pg.load(query), postgres::decode, record, visit))
+                    reactor.wait(this.deadline, visit_rows(pg.load(query), postgres::decode, record, visit))
                 }
                 Driver::Mysql(my, reactor) => {
-                    reactor.wait(this.deadline, stream(my.load(query), mysql::decode, record, visit))
+                    reactor.wait(this.deadline, visit_rows(my.load(query), mysql::decode, record, visit))
                 }
             };
-            this.judge(result)
+            this.judge(result, std::slice::from_ref(query))
         })
     }
 
@@ -267,9 +311,12 @@ impl Connection {
         let (begin, after) = match self.dialect() {
             Dialect::Sqlite => ("BEGIN IMMEDIATE".to_owned(), ""),
             Dialect::Postgres => {
-                let limit = idle_limit.as_millis();
-                let begin = "BEGIN ISOLATION LEVEL READ COMMITTED";
-                (format!("{begin}; SET LOCAL idle_in_transaction_session_timeout = {limit}"), "")
+                let mut begin = postgres::begin(idle_limit);
+                // A pooler can be pointed at another server while its clients stay connected.
+                if self.peer.is_pooled && self.needs_primary {
+                    begin = format!("{begin}; {}", postgres::REQUIRE_PRIMARY);
+                }
+                (begin, "")
             }
             Dialect::Mysql => (
                 format!("SET wait_timeout = {}; START TRANSACTION", idle_limit.as_secs().max(1)),
@@ -292,7 +339,7 @@ impl Connection {
     /// Opens a transaction that lasts as long as the connection, to keep one session of a pooler.
     pub fn pin(&mut self) -> Result<()> {
         self.in_transaction = true;
-        self.script("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0")
+        self.script(&postgres::begin(Duration::ZERO))
     }
 
     /// Waits for a PostgreSQL notification, and says whether one came within `limit`.
@@ -302,45 +349,55 @@ impl Connection {
         };
         match reactor.wait(limit, async { pin!(pg.notifications_stream()).next().await }) {
             None => Ok(false),
-            Some(Some(notification)) => notification.map(|_| true).map_err(classify),
+            Some(Some(notification)) => notification.map(|_| true).map_err(classify_by_sqlstate),
             Some(None) => Err(Error::Unavailable("the server closed the connection".to_owned())),
         }
     }
 
-    /// A statement is prepared and run in two round trips, which a pooler must not separate.
-    fn in_one_session<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        if self.pooled && !self.in_transaction {
-            self.transaction(STATEMENT_DEADLINE, work)
+    /// A statement is prepared and run in two round trips, which a pooler must neither separate nor send
+    /// to a standby.
+    fn in_one_session<T>(
+        &mut self,
+        statement: &Sql<'_>,
+        work: impl FnOnce(&mut Self, &Sql<'_>) -> Result<T>,
+    ) -> Result<T> {
+        if !self.peer.is_pooled {
+            return work(self, statement);
+        }
+        let statement = statement.behind(postgres::TO_PRIMARY);
+        if self.in_transaction {
+            work(self, &statement)
         } else {
-            work(self)
+            self.transaction(STATEMENT_DEADLINE, |this| work(this, &statement))
         }
     }
 
-    fn judge<T>(&mut self, result: Option<QueryResult<T>>) -> Result<T> {
+    /// `result` is that of `statements`, or `None` if they outlasted the deadline.
+    fn judge<T>(&mut self, result: Option<QueryResult<T>>, statements: &[Sql<'_>]) -> Result<T> {
         if let Some(Err(diesel::result::Error::DatabaseError(_, details))) = &result {
             self.sqlstate = details.sqlstate().map(|state| state.to_string());
         }
         self.timed_out = result.is_none();
-        let result = match result {
-            Some(result) => result.map_err(classify),
-            None => Err(Error::Unavailable(format!("no answer within {:?}", self.deadline))),
+        let error = match result {
+            Some(Ok(value)) => return Ok(value),
+            Some(Err(error)) => classify(&error, statements, |details| self.cause(details, statements)),
+            None => Error::Unavailable(format!("no answer within {:?}", self.deadline)),
         };
-        self.broken |= matches!(result, Err(Error::Unavailable(_)));
-        result
+        self.broken |= matches!(error, Error::Unavailable(_));
+        Err(error)
     }
-}
 
-async fn stream<R>(
-    rows: impl Future<Output = QueryResult<impl Stream<Item = QueryResult<R>>>>,
-    decode: impl Fn(&R, &mut Record),
-    record: &mut Record,
-    visit: &mut dyn FnMut(&Record),
-) -> QueryResult<()> {
-    let mut rows = pin!(rows.await?);
-    while let Some(row) = rows.next().await {
-        record.clear();
-        decode(&row?, record);
-        visit(record);
+    fn cause(&mut self, details: &dyn DatabaseErrorInformation, statements: &[Sql<'_>]) -> Cause {
+        match &mut self.driver {
+            Driver::Sqlite(connection, code) => match (sqlite::cause(code), statements) {
+                (Cause::Statement, [statement]) if sqlite::compiles(connection, statement) => Cause::BadValue,
+                (cause, _) => cause,
+            },
+            Driver::Postgres(..) => postgres::cause(details, self.is_reused),
+            Driver::Mysql(my, reactor) => {
+                let deadline = self.deadline.min(STATEMENT_DEADLINE);
+                reactor.wait(deadline, mysql_errors::cause(my, details)).unwrap_or(Cause::Outage)
+            }
+        }
     }
-    Ok(())
 }

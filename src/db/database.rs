@@ -101,7 +101,7 @@ impl Database {
 
     /// A connection outside the pool, for state that must last: a lock, or LISTEN.
     pub fn dedicated(&self) -> Result<Connection> {
-        Connection::open(&self.shared.url, self.shared.role).map_err(|error| self.named(error))
+        Connection::open_primary(&self.shared.url, self.shared.role).map_err(|error| self.named(error))
     }
 
     /// Runs `work` once.
@@ -150,10 +150,11 @@ impl Database {
             }
             let connection = match &mut seat.connection {
                 Some(connection) => connection,
-                empty => empty.insert(Connection::open(&self.shared.url, self.shared.role)?),
+                empty => empty.insert(Connection::open_primary(&self.shared.url, self.shared.role)?),
             };
             connection.deadline = *deadline;
             let result = work(connection);
+            connection.is_reused = true;
             if connection.broken {
                 self.shared.generation.fetch_add(1, Ordering::Relaxed);
             }

@@ -1,69 +1,90 @@
 //! What the drivers' errors mean for the caller.
+//!
+//! Only codes and error types decide. A message may be in any language, and may quote any name or value.
 
-use diesel::result::{DatabaseErrorKind, Error as DieselError};
+use diesel::result::{DatabaseErrorInformation, DatabaseErrorKind, Error as DieselError};
 
+use super::Sql;
+use super::error_text::without_values;
 use crate::error::Error;
 
 /// How the text of an error about a value starts.
 pub(crate) const BAD_VALUE: &str = "bad value";
+
+/// Why a statement failed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Cause {
+    /// The server is away, busy or no longer the primary, so the statement may work later.
+    Outage,
+    /// The statement is wrong or not allowed, whatever the rows hold. The message quotes only names.
+    Statement,
+    Duplicate,
+    /// A value could not be converted, parsed or computed with.
+    BadValue,
+    /// A constraint, a trigger's own error, or anything else.
+    Other,
+}
+
+impl Cause {
+    /// The meaning of a SQLSTATE that PostgreSQL and MySQL agree on.
+    pub fn of_sqlstate(state: &str) -> Self {
+        match state.split_at_checked(2).unwrap_or_default() {
+            // These are lost connections, deadlocks, exhausted resources, shutdowns, I/O errors and killed queries.
+            ("08" | "40" | "53" | "57" | "58" | "70", _) => Self::Outage,
+            // These are a demoted primary, an idle transaction that the server ended, and a lock time-out.
+            ("25", "006" | "P03") | ("55", "P03") => Self::Outage,
+            ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55", _) => Self::Statement,
+            ("22", _) => Self::BadValue,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The SQLSTATE of an error that a server sent.
+pub(super) fn sqlstate(error: &DieselError) -> Option<String> {
+    match error {
+        DieselError::DatabaseError(_, details) => details.sqlstate().map(|state| state.to_string()),
+        _ => None,
+    }
+}
 
 /// Whether this SQLSTATE, at login, means a wrong user, password or database.
 pub(super) fn refused_login(state: &str) -> bool {
     state.starts_with("28") || matches!(state, "3D000" | "42000" | "42501")
 }
 
-/// Sorts a driver's error by whether the same statement may work later.
-pub(super) fn classify(error: DieselError) -> Error {
-    /// Lost connections, deadlocks, exhausted resources, shutdowns, I/O errors, killed queries.
-    const PASSING_CLASSES: [&str; 6] = ["08", "40", "53", "57", "58", "70"];
-    /// A demoted primary, an idle transaction that the server ended, and a lock time-out.
-    const PASSING_STATES: [&str; 3] = ["25006", "25P03", "55P03"];
-    /// MySQL gives these no SQLSTATE of their own, and SQLite gives none at all.
-    const PASSING_TEXTS: [&str; 10] = [
-        "Lock wait timeout",
-        "read-only",
-        "because of inactivity",
-        "is full",
-        "is locked",
-        "disk I/O error",
-        "Input/output error",
-        "onnection",
-        "communicating with the server",
-        "needs to be re-prepared",
-    ];
-    let DieselError::DatabaseError(kind, details) = &error else {
+/// Turns a driver's error about `statements` into pitcher's. `find_cause` is the driver's own reading of it.
+pub(super) fn classify(
+    error: &DieselError,
+    statements: &[Sql<'_>],
+    find_cause: impl FnOnce(&dyn DatabaseErrorInformation) -> Cause,
+) -> Error {
+    let DieselError::DatabaseError(kind, details) = error else {
         return Error::Failed(error.to_string());
     };
-    let state = details.sqlstate().map(|state| state.to_string());
-    // The details quote the row, and so do these two kinds of message.
-    let text = match details.message() {
-        text if text.starts_with("Duplicate entry") => without_quoted(text),
-        text if state.as_ref().is_some_and(|state| state.starts_with("22"))
-            || text.starts_with("Illegal mix") =>
-        {
-            format!("{BAD_VALUE}: {}", without_quoted(text))
-        }
-        text => text.to_owned(),
+    let cause = match kind {
+        DatabaseErrorKind::UniqueViolation => Cause::Duplicate,
+        DatabaseErrorKind::UnableToSendCommand | DatabaseErrorKind::ClosedConnection => Cause::Outage,
+        _ => find_cause(&**details),
     };
-    let passing = match state.as_deref() {
-        None | Some("HY000") => PASSING_TEXTS.iter().any(|passing| text.contains(passing)),
-        Some(state) => PASSING_CLASSES.contains(&&state[..2]) || PASSING_STATES.contains(&state),
+    // PostgreSQL puts the values that broke a constraint in the error's detail, which is never shown.
+    let is_postgres_constraint =
+        details.table_name().is_some() && sqlstate(error).is_some_and(|state| state.starts_with("23"));
+    let text = if matches!(cause, Cause::Outage | Cause::Statement) || is_postgres_constraint {
+        details.message().to_owned()
+    } else {
+        let bound: Vec<String> = statements.iter().flat_map(Sql::bound_texts).collect();
+        without_values(details.message(), &bound)
     };
-    match kind {
-        DatabaseErrorKind::UniqueViolation => Error::Duplicate(text),
-        DatabaseErrorKind::UnableToSendCommand | DatabaseErrorKind::ClosedConnection => {
-            Error::Unavailable(text)
-        }
-        _ if passing => Error::Unavailable(text),
-        // A statement prepared before an ALTER TABLE works again on a new connection.
-        _ if text.starts_with("cached plan") => Error::Unavailable(text),
-        _ => Error::Failed(text),
+    match cause {
+        Cause::Outage => Error::Unavailable(text),
+        Cause::Duplicate => Error::Duplicate(text),
+        Cause::BadValue => Error::Failed(format!("{BAD_VALUE}: {text}")),
+        Cause::Statement | Cause::Other => Error::Failed(text),
     }
 }
 
-fn without_quoted(text: &str) -> String {
-    match text.find(['\'', '"']).zip(text.rfind(['\'', '"'])) {
-        Some((first, last)) => format!("{}…{}", &text[..first], &text[last + 1..]),
-        None => text.to_owned(),
-    }
+/// As [`classify`], for a server's error outside any statement of the caller's.
+pub(super) fn classify_by_sqlstate(error: DieselError) -> Error {
+    classify(&error, &[], |_| sqlstate(&error).map_or(Cause::Outage, |state| Cause::of_sqlstate(&state)))
 }

@@ -6,13 +6,16 @@
 mod bulk;
 mod connection;
 mod database;
+mod error_text;
 mod errors;
 mod mysql;
+mod mysql_errors;
 mod named;
 mod postgres;
 mod row;
 mod sql;
 mod sqlite;
+mod sqlite_code;
 mod trial;
 mod url;
 

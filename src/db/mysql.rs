@@ -1,5 +1,6 @@
 //! MySQL and MariaDB, through diesel-async.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use diesel::data_types::MysqlTime;
@@ -8,32 +9,30 @@ use diesel::mysql::{Mysql, MysqlType, MysqlValue};
 use diesel::row::{Field, Row};
 use diesel::sql_types::Datetime;
 use diesel_async::{AsyncMysqlConnection, SimpleAsyncConnection};
-use mysql_async::{Conn, Opts, OptsBuilder, SslOpts};
+use mysql_async::{Conn, DriverError, Opts, OptsBuilder, SslOpts};
+use parking_lot::Mutex;
 use url::Url;
 
 use super::connection::Role;
-use super::errors::{classify, refused_login};
+use super::errors::classify_by_sqlstate;
+use super::mysql_errors::{connection_failure, is_tls_refusal};
 use super::url::take_parameter;
 use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 
-/// These pass, although they have the SQLSTATE of a refused login.
-const TOO_MANY_CONNECTIONS: [u16; 2] = [1203, 1226];
+/// True on a replica or a demoted primary. Newer MariaDB has words where the others have 0 and 1.
+pub(super) const IS_READ_ONLY: &str = "(CONCAT(@@global.read_only) NOT IN ('0', 'OFF') OR CONCAT(@@global.innodb_read_only) NOT IN ('0', 'OFF'))";
 
 pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnection> {
-    let connection = Conn::new(configure(url.clone())?).await.map_err(|error| match &error {
-        mysql_async::Error::Server(server)
-            if refused_login(&server.state) && !TOO_MANY_CONNECTIONS.contains(&server.code) =>
-        {
-            Error::Failed(server.message.clone())
-        }
-        _ if error.to_string().contains("certificate") => Error::Failed(with_causes(&error)),
-        _ => Error::Unavailable(with_causes(&error).replace("Input/output error: ", "")),
-    })?;
-    let mut connection = AsyncMysqlConnection::try_from(connection)
-        .await
-        .map_err(|error| Error::Unavailable(with_causes(&error)))?;
+    let connection = match configure(url.clone())? {
+        Transport::AsGiven(options) => Conn::new(options).await,
+        Transport::PreferTls(plain) => connect_preferring_tls(plain).await,
+    };
+    let mut connection =
+        AsyncMysqlConnection::try_from(connection.map_err(|error| connection_failure(&error))?)
+            .await
+            .map_err(|error| Error::Unavailable(with_causes(&error)))?;
     let setup = match role {
         // Gap locks would make cycles that share no row wait for each other.
         Role::Repository => "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
@@ -41,15 +40,51 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
         Role::Source(_) => "SET time_zone = DEFAULT",
     };
     // A server may have other defaults, under which a poll would keep one snapshot for ever.
+    // Only in an English message can a column's name be told from a row's value.
     connection
-        .batch_execute(&format!("SET autocommit = 1, sql_safe_updates = 0; {setup}"))
+        .batch_execute(&format!("SET autocommit = 1, sql_safe_updates = 0, lc_messages = 'en_US'; {setup}"))
         .await
-        .map_err(classify)?;
+        .map_err(classify_by_sqlstate)?;
     Ok(connection)
 }
 
+enum Transport {
+    AsGiven(Opts),
+    /// The options are those without TLS.
+    PreferTls(Opts),
+}
+
+/// The driver cannot go on without TLS once it has asked for it, so that takes a second connection.
+async fn connect_preferring_tls(plain: Opts) -> mysql_async::Result<Conn> {
+    /// A server logs each connection that is given up, so it is asked for TLS only once.
+    static WITHOUT_TLS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let server = format!("{}:{}", plain.ip_or_hostname(), plain.tcp_port());
+    if !WITHOUT_TLS.lock().contains(&server) {
+        match Conn::new(OptsBuilder::from_opts(plain.clone()).ssl_opts(unverified())).await {
+            Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer)) => {}
+            Err(error) if is_tls_refusal(&error) => log::warn!(
+                "the connection to {server} is not encrypted, because TLS failed: {}. Give the server TLS 1.2 \
+                 and an X.509 v3 certificate, or add ssl-mode=disabled to the URL",
+                with_causes(&error)
+            ),
+            result => return result,
+        }
+        WITHOUT_TLS.lock().insert(server.clone());
+    }
+    let result = Conn::new(plain).await;
+    if result.is_err() {
+        // The server may come back with TLS, or have begun to demand it.
+        WITHOUT_TLS.lock().remove(&server);
+    }
+    result
+}
+
+fn unverified() -> SslOpts {
+    SslOpts::default().with_danger_accept_invalid_certs(true)
+}
+
 /// Reads `ssl-mode` and `ssl-ca` as the `mysql` client does, except that a CA always checks the name too.
-fn configure(mut url: Url) -> Result<OptsBuilder> {
+fn configure(mut url: Url) -> Result<Transport> {
     let ca = take_parameter(&mut url, "ssl-ca").map(PathBuf::from);
     let mode = take_parameter(&mut url, "ssl-mode").map(|mode| mode.to_ascii_lowercase());
     let verified = || -> Result<SslOpts> {
@@ -57,11 +92,11 @@ fn configure(mut url: Url) -> Result<OptsBuilder> {
         Ok(SslOpts::default().with_disable_built_in_roots(true).with_root_certs(roots))
     };
     let ssl = match (mode.as_deref(), &ca) {
-        (None, None) | (Some("disabled"), _) => None,
-        (Some("required"), None) => Some(SslOpts::default().with_danger_accept_invalid_certs(true)),
-        (None | Some("required" | "verify_ca" | "verify_identity"), _) => Some(verified()?),
+        (None | Some("preferred"), None) | (Some("disabled"), _) => None,
+        (Some("required"), None) => Some(unverified()),
+        (None | Some("preferred" | "required" | "verify_ca" | "verify_identity"), _) => Some(verified()?),
         (Some(other), _) => {
-            let known = "disabled, required, verify_ca or verify_identity";
+            let known = "disabled, preferred, required, verify_ca or verify_identity";
             return Err(Error::Usage(format!("ssl-mode is `{other}`; expected {known}")));
         }
     };
@@ -70,11 +105,15 @@ fn configure(mut url: Url) -> Result<OptsBuilder> {
         return Err(Error::Usage("the URL names no database. End it with /NAME".to_owned()));
     }
     let ssl = ssl.or(options.ssl_opts().cloned());
-    Ok(OptsBuilder::from_opts(options)
+    // A Unix socket is private already, and the driver cannot encrypt one.
+    let prefers_tls = ssl.is_none() && mode.as_deref() != Some("disabled") && options.socket().is_none();
+    let options = OptsBuilder::from_opts(options)
         .ssl_opts(ssl)
         .prefer_socket(false)
         .stmt_cache_size(0)
-        .client_found_rows(true))
+        .client_found_rows(true)
+        .into();
+    Ok(if prefers_tls { Transport::PreferTls(options) } else { Transport::AsGiven(options) })
 }
 
 pub(super) fn decode<'a>(row: &impl Row<'a, Mysql>, record: &mut Record) {

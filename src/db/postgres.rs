@@ -8,73 +8,133 @@ use std::time::Duration;
 use chrono::{DateTime, NaiveDateTime};
 use diesel::connection::CacheSize;
 use diesel::pg::{Pg, PgValue};
+use diesel::result::DatabaseErrorInformation;
 use diesel::row::{Field, Row};
 use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme, crypto};
+use rustls::{ClientConfig, RootCertStore};
 use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, Config, SimpleQueryMessage};
+use tokio_postgres::{Client, Config, SimpleQueryMessage, SimpleQueryRow};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use url::Url;
 
-use super::errors::{classify, refused_login};
+use super::errors::{Cause, classify_by_sqlstate, refused_login};
 use super::sql::POSTGRES_EPOCH_MICROS;
 use super::url::take_parameter;
 use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 
-/// Returns the connection, and whether a pooler may stand between it and the server.
-pub(super) async fn connect(url: &Url) -> Result<(AsyncPgConnection, bool)> {
+/// Pgpool sends a statement that starts with this to the primary, unless `allow_sql_comments` is on.
+pub(super) const TO_PRIMARY: &str = "/*NO LOAD BALANCE*/ ";
+
+/// Opens a transaction that the server ends after `idle_limit` of silence, or never if that is zero.
+///
+/// Pgpool judges several statements by the first. It takes SET for a write, and keeps the rest of the
+/// transaction on the primary, unless `disable_load_balance_on_write` is off.
+pub(super) fn begin(idle_limit: Duration) -> String {
+    let limit = idle_limit.as_millis();
+    format!("SET LOCAL idle_in_transaction_session_timeout = {limit}; BEGIN ISOLATION LEVEL READ COMMITTED")
+}
+
+/// Fails on a standby, with the SQLSTATE that a write would get there.
+pub(super) const REQUIRE_PRIMARY: &str = "DO $$ BEGIN IF pg_is_in_recovery() THEN \
+    RAISE read_only_sql_transaction USING MESSAGE = 'the pooler led to a standby'; END IF; END $$";
+
+/// What answered at the address in the URL.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Peer {
+    /// Whether it may be a pooler, which can hand each transaction to another server session.
+    pub is_pooled: bool,
+    pub reads_from: Server,
+}
+
+/// Which server answers a SELECT.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Server {
+    #[default]
+    Primary,
+    Standby,
+    /// A pooler sends writes to the primary, and ignores both requests to send reads there too.
+    BalancedStandby,
+}
+
+pub(super) async fn connect(url: &Url) -> Result<(AsyncPgConnection, Peer)> {
     let (config, tls) = configure(url.clone())?;
     let (client, mut driver) = config.connect(tls).await.map_err(failure)?;
-    let pooled = tokio::select! {
-        direct = begin(&client, &config) => !direct?,
+    let peer = tokio::select! {
+        peer = identify(&client, &config) => peer?,
         _ = &mut driver => return Err(Error::Unavailable("the server closed the connection".into())),
     };
     let mut connection = AsyncPgConnection::try_from_client_and_connection(client, driver)
         .await
         .map_err(|error| Error::Unavailable(with_causes(&error)))?;
-    if pooled {
+    if peer.is_pooled {
         connection.set_prepared_statement_cache_size(CacheSize::Disabled);
     }
     // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
-    connection.batch_execute("SET TIME ZONE DEFAULT; COMMIT").await.map_err(classify)?;
-    Ok((connection, pooled))
+    connection.batch_execute("SET TIME ZONE DEFAULT; COMMIT").await.map_err(classify_by_sqlstate)?;
+    Ok((connection, peer))
 }
 
 /// Opens a transaction, which keeps diesel's set-up on one server connection behind a pooler.
-/// Returns whether the server itself listens where we dialled, which rules a pooler out.
-async fn begin(client: &Client, config: &Config) -> Result<bool> {
-    let query = "BEGIN; SELECT host(inet_server_addr()), current_setting('port')";
-    let replies = client.simple_query(query).await.map_err(failure)?;
-    let Some(SimpleQueryMessage::Row(row)) =
-        replies.iter().find(|reply| matches!(reply, SimpleQueryMessage::Row(_)))
-    else {
-        return Ok(false);
-    };
+async fn identify(client: &Client, config: &Config) -> Result<Peer> {
+    const IS_READ_ONLY: &str = "current_setting('transaction_read_only')::boolean";
+    let columns =
+        format!("host(inet_server_addr()), current_setting('port'), pg_is_in_recovery(), {IS_READ_ONLY}");
+    let row = first_row(client, &format!("{}; SELECT {columns}", begin(Duration::ZERO))).await?;
     let address: Option<IpAddr> = row.get(0).and_then(|text| text.parse().ok());
     let port = config.get_ports().first().copied().unwrap_or(5432);
-    if row.get(1) != Some(&port.to_string()) {
-        return Ok(false);
-    }
-    Ok(match config.get_hosts() {
-        [Host::Tcp(host)] => tokio::net::lookup_host((host.as_str(), port))
-            .await
-            .is_ok_and(|mut dialled| dialled.any(|one| Some(one.ip()) == address)),
+    // There is no pooler if the server itself listens where we dialled.
+    let is_direct = match config.get_hosts() {
+        [Host::Tcp(host)] if row.get(1) == Some(&port.to_string()) => {
+            tokio::net::lookup_host((host.as_str(), port))
+                .await
+                .is_ok_and(|mut dialled| dialled.any(|one| Some(one.ip()) == address))
+        }
         _ => false,
-    })
+    };
+    let mut reads_from = if row.get(2) == Some("t") { Server::Standby } else { Server::Primary };
+    // Several statements in one message always reach the primary, so a lone SELECT shows where reads go.
+    if !is_direct
+        && row.get(3) == Some("f")
+        && first_row(client, &format!("SELECT {IS_READ_ONLY}")).await?.get(0) == Some("t")
+    {
+        reads_from = Server::BalancedStandby;
+    }
+    Ok(Peer { is_pooled: !is_direct, reads_from })
 }
 
+async fn first_row(client: &Client, query: &str) -> Result<SimpleQueryRow> {
+    let replies = client.simple_query(&format!("{TO_PRIMARY}{query}")).await.map_err(failure)?;
+    let row = replies.into_iter().find_map(|reply| match reply {
+        SimpleQueryMessage::Row(row) => Some(row),
+        _ => None,
+    });
+    row.ok_or_else(|| Error::Unavailable("the server answered a SELECT with no row".to_owned()))
+}
+
+/// Sorts a failure to connect or log in.
 fn failure(error: tokio_postgres::Error) -> Error {
+    let is_refusal = match (error.code(), std::error::Error::source(&error)) {
+        (Some(state), _) => refused_login(state.code()),
+        (None, Some(cause)) if cause.is::<std::io::Error>() => tls::is_refusal(cause),
+        // The driver itself gave up, as it does for a missing password or a server without TLS.
+        (None, Some(_)) => true,
+        (None, None) => false,
+    };
     let text = with_causes(&error);
-    let untrusted = text.contains("certificate");
-    if untrusted || error.code().is_some_and(|state| refused_login(state.code())) {
-        Error::Failed(text)
-    } else {
-        Error::Unavailable(text)
+    if is_refusal { Error::Failed(text) } else { Error::Unavailable(text) }
+}
+
+/// Why a statement failed. `is_reused` says that the connection may hold statements from earlier work.
+pub(super) fn cause(details: &dyn DatabaseErrorInformation, is_reused: bool) -> Cause {
+    match details.sqlstate().map(|state| state.to_string()).as_deref() {
+        // A statement that was prepared before an ALTER TABLE shares this code with features that are not
+        // supported. A try on a new connection tells the two apart.
+        Some("0A000") if is_reused => Cause::Outage,
+        Some(state) => Cause::of_sqlstate(state),
+        None => Cause::Other,
     }
 }
 
@@ -104,8 +164,7 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
         roots.add_parsable_certificates(tls::roots(ca.as_deref().map(Path::new))?);
         builder.with_root_certificates(roots)
     } else {
-        let algorithms = tls::provider().signature_verification_algorithms;
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyServer(algorithms)))
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(tls::AnyServer::new()))
     };
     Ok((config, MakeRustlsConnect::new(builder.with_no_client_auth())))
 }
@@ -113,46 +172,6 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
 /// Enough for a request to cancel, which carries no data.
 pub(super) fn unverified_tls() -> Result<MakeRustlsConnect> {
     Ok(configure(Url::parse("postgres://localhost").expect("a valid URL"))?.1)
-}
-
-/// Encrypts without asking who the server is, as `sslmode=prefer` and `require` are defined.
-#[derive(Debug)]
-struct AnyServer(crypto::WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyServer {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    // Checking a signature means parsing the certificate, which fails on the common X.509 v1 kind.
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }
 
 pub(super) fn decode<'a>(row: &impl Row<'a, Pg>, record: &mut Record) {

@@ -3,6 +3,10 @@
 use std::fmt;
 use std::io::Write;
 use std::ops::Range;
+use std::pin::pin;
+
+use diesel::QueryResult;
+use futures_util::{Stream, StreamExt};
 
 use crate::error::{Error, Result};
 
@@ -112,4 +116,20 @@ impl Record {
     pub fn text(&self, column: usize) -> String {
         String::from_utf8_lossy(self.bytes(column)).into_owned()
     }
+}
+
+/// Decodes each row of a server's result into `record` as it arrives, and visits it.
+pub(super) async fn visit_rows<R>(
+    rows: impl Future<Output = QueryResult<impl Stream<Item = QueryResult<R>>>>,
+    decode: impl Fn(&R, &mut Record),
+    record: &mut Record,
+    visit: &mut dyn FnMut(&Record),
+) -> QueryResult<()> {
+    let mut rows = pin!(rows.await?);
+    while let Some(row) = rows.next().await {
+        record.clear();
+        decode(&row?, record);
+        visit(record);
+    }
+    Ok(())
 }

@@ -99,6 +99,7 @@ pub(crate) struct Sql<'a> {
     /// Each value with its offset in `text`.
     binds: Vec<(usize, Value<'a>)>,
     replan: bool,
+    uncached: bool,
 }
 
 impl<'a> Sql<'a> {
@@ -154,9 +155,34 @@ impl<'a> Sql<'a> {
         self.binds.iter().any(|(_, value)| *value == Value::Null)
     }
 
+    /// The texts that are bound, which an error message must not repeat.
+    pub(super) fn bound_texts(&self) -> impl Iterator<Item = String> {
+        let values = self.binds.iter().flat_map(|(_, value)| match value {
+            Value::Array(items) => items.as_slice(),
+            single => std::slice::from_ref(single),
+        });
+        values.filter_map(|value| match value {
+            Value::Text(text) => Some(text.to_string()),
+            Value::Bytes(bytes) => str::from_utf8(bytes).ok().map(str::to_owned),
+            _ => None,
+        })
+    }
+
+    /// This statement with `prefix` in front of it.
+    pub(super) fn behind(&self, prefix: &str) -> Sql<'_> {
+        let binds = self.binds.iter().map(|(offset, value)| (prefix.len() + offset, value.borrowed()));
+        Sql { text: format!("{prefix}{}", self.text), binds: binds.collect(), ..*self }
+    }
+
+    /// Has the database compile the statement anew, and not use a prepared one.
+    pub(super) fn uncached(mut self) -> Self {
+        self.uncached = true;
+        self
+    }
+
     pub fn into_owned(self) -> Sql<'static> {
         let binds = self.binds.into_iter().map(|(offset, value)| (offset, value.into_owned())).collect();
-        Sql { text: self.text, binds, replan: self.replan }
+        Sql { text: self.text, binds, replan: self.replan, uncached: self.uncached }
     }
 
     fn walk<'b, DB: Backend>(
@@ -164,6 +190,9 @@ impl<'a> Sql<'a> {
         mut out: AstPass<'_, 'b, DB>,
         bind: impl Fn(&mut AstPass<'_, 'b, DB>, &'b Value<'a>) -> QueryResult<()>,
     ) -> QueryResult<()> {
+        if self.uncached {
+            out.unsafe_to_cache_prepared();
+        }
         let mut written = 0;
         for (offset, value) in &self.binds {
             out.push_sql(&self.text[written..*offset]);

@@ -1,5 +1,6 @@
 //! How bytes get there: forms, queries, client certificates, proxies, and TLS to the databases.
 
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::support::*;
 
-on_servers!(databases_are_reached_over_tls);
+on_servers!(databases_are_reached_over_tls, a_server_with_a_version_1_certificate_is_reached);
 
 /// Writes `ca.pem`, and a `NAME.pem` and `NAME.key` for `server` and `client`.
 fn certificates(folder: &Path) {
@@ -99,10 +100,9 @@ fn a_proxy_carries_http_and_https_and_its_refusal_sends_nothing() {
     gateway.assert_once(4..=6);
 }
 
-fn databases_are_reached_over_tls(kind: Kind) {
-    let server = Server::database(kind);
-    let folder = server.folder.path().to_owned();
-    certificates(&folder);
+/// Starts `server` with the `server.pem` and `server.key` in its folder, and makes a world on it.
+fn world_with_tls(kind: Kind, server: Server) -> (Server, World) {
+    let folder = server.folder.path();
     // PostgreSQL wants a key that only it can read.
     std::fs::set_permissions(folder.join("server.key"), std::fs::Permissions::from_mode(0o600)).unwrap();
     let _ = std::process::Command::new("chown").arg("nobody").arg(folder.join("server.key")).output();
@@ -123,7 +123,14 @@ fn databases_are_reached_over_tls(kind: Kind) {
     let server = server.started(&options.iter().map(String::as_str).collect::<Vec<_>>());
     let source = Db::create_on(kind, &server.url());
     let repository = source.another();
-    let world = World::of(source, repository, tempfile::tempdir().unwrap());
+    (server, World::of(source, repository, tempfile::tempdir().unwrap()))
+}
+
+fn databases_are_reached_over_tls(kind: Kind) {
+    let server = Server::database(kind);
+    let folder = server.folder.path().to_owned();
+    certificates(&folder);
+    let (_server, world) = world_with_tls(kind, server);
     let encrypted = kind.pick(
         "",
         "(SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid())",
@@ -147,4 +154,71 @@ fn databases_are_reached_over_tls(kind: Kind) {
     std::fs::copy(folder.join("ca.pem"), world.path("ca.pem")).unwrap();
     world.run("run-job pitch", 0);
     world.assert_delivered(1..=2);
+
+    world.insert(3..=3);
+    with(kind.pick("", "sslmode=disable", "ssl-mode=DISABLED"));
+    assert_has(&world.run("run-job pitch", 0), &["nothing to do"]);
+    world.source_is(&format!("url = '{}'", world.source.url));
+    world.run("run-job pitch", 0);
+    world.assert_delivered(1..=3);
+}
+
+fn a_server_with_a_version_1_certificate_is_reached(kind: Kind) {
+    let server = Server::database(kind);
+    // Newer OpenSSL makes version 3 unless it is told, and older OpenSSL lacks the option.
+    let script = "request='req -newkey rsa:2048 -nodes -subj /CN=db -keyout server.key'
+        openssl $request -x509v1 -config /dev/null -out server.pem ||
+          { openssl $request -out request && openssl x509 -req -in request -signkey server.key -out server.pem; }
+        openssl x509 -in server.pem -noout -text";
+    let made = std::process::Command::new("sh").args(["-c", script]).current_dir(&server.folder).output();
+    assert_has(&String::from_utf8_lossy(&made.unwrap().stdout), &["Version: 1"]);
+    let (_server, world) = world_with_tls(kind, server);
+    world.insert(1..=1);
+    if kind != Kind::Postgres {
+        // The MySQL driver cannot read such a certificate.
+        assert_has(&world.run("run-job pitch", 0), &["is not encrypted"]);
+        return world.assert_delivered(1..=1);
+    }
+    let only_over = |version| {
+        format!("where = \"(SELECT version FROM pg_stat_ssl WHERE pid = pg_backend_pid()) = '{version}'\"")
+    };
+    world.source_is(&only_over("TLSv1.3"));
+    world.run("run-job pitch", 0);
+    world.insert(2..=2);
+    world.source.run("ALTER SYSTEM SET ssl_max_protocol_version = 'TLSv1.2'");
+    world.source.run("SELECT pg_reload_conf()");
+    until("the setting holds", || {
+        world.source.another().rows("SHOW ssl_max_protocol_version") == ["TLSv1.2"]
+    });
+    world.source_is(&only_over("TLSv1.2"));
+    world.run("run-job pitch", 0);
+    world.assert_delivered(1..=2);
+}
+
+/// No real server starts with a key that does not fit its certificate, so this one only shakes hands.
+#[test]
+#[expect(deprecated)]
+fn a_postgres_server_must_hold_the_key_of_its_certificate() {
+    for version in [&rustls::version::TLS12, &rustls::version::TLS13] {
+        let world = World::new(Kind::Sqlite);
+        certificates(world.folder.path());
+        let other_key = PrivateKeyDer::from_pem_file(world.path("client.key")).unwrap();
+        let identity = rustls::sign::CertifiedKey::new(
+            vec![CertificateDer::from_pem_file(world.path("server.pem")).unwrap()],
+            rustls::crypto::ring::sign::any_supported_type(&other_key).unwrap(),
+        );
+        let config = rustls::ServerConfig::builder_with_protocol_versions(&[version])
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(identity)));
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        world.set("repository", &format!("url = 'postgres://app@{address}/app?sslmode=require'"));
+        let mut run = world.spawn("executions");
+        let (mut socket, _) = listener.accept().unwrap();
+        socket.read_exact(&mut [0; 8]).unwrap();
+        socket.write_all(b"S").unwrap();
+        let handshake = rustls::ServerConnection::new(Arc::new(config)).unwrap().complete_io(&mut socket);
+        assert!(handshake.is_err());
+        assert_has(&run.exits(1), &["BadSignature"]);
+    }
 }

@@ -68,7 +68,9 @@ impl Server {
         self.child = Some(command.spawn().unwrap());
         let admin = match self.program {
             "mariadb" | "mysql" => Db::at(Kind::Mariadb, &format!("{}/mysql", self.url())),
-            "postgres" | "pgbouncer" => Db::at(Kind::Postgres, &format!("{}/postgres", self.url())),
+            "postgres" | "standby" | "pgbouncer" | "pgpool" => {
+                Db::at(Kind::Postgres, &format!("{}/postgres", self.url()))
+            }
             _ => {
                 return until("the server listens", || {
                     std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()
@@ -78,12 +80,16 @@ impl Server {
         until("the server answers", || admin.try_rows("SELECT 1").is_ok());
     }
 
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.as_ref().unwrap().id() as i32), signal).unwrap();
+    }
+
     /// Ends it with no clean shutdown, so that it recovers from its log at the next start.
     pub fn crash(&mut self) {
         if let Some(mut child) = self.child.take() {
             let signal = match self.program {
                 // These have children, which the first process must take with it.
-                "postgres" => Signal::SIGQUIT,
+                "postgres" | "standby" | "pgpool" => Signal::SIGQUIT,
                 "nginx" => Signal::SIGTERM,
                 _ => Signal::SIGKILL,
             };
