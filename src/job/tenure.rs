@@ -39,6 +39,8 @@ pub(super) fn once<T>(
 
 /// For a daemon: stands by until the lease is free.
 pub(super) fn stand_by(repository: &Repository, name: &str, job: &str, stop: &Stop) -> Result<Lease> {
+    // A standby that could not take over must say so now, and not on the day that it is needed.
+    repository.check_writable()?;
     let node = &Node::this_process();
     let (mut master, mut last_beat) = (None, None::<Instant>);
     let mut bid_from = Instant::now();

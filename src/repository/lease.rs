@@ -58,6 +58,7 @@ impl Repository {
 
     /// Takes the lease if it is free, and fails whatever its last holder left running.
     pub(crate) fn bid_for(&self, name: &str, job: &str, node: &Node) -> Result<Bid> {
+        self.check_writable()?;
         let mut asked = Instant::now();
         let epoch = self.db.run(|connection| {
             asked = Instant::now();
@@ -233,6 +234,10 @@ impl Lease {
             });
             match written {
                 Err(Error::Duplicate(_)) if may_have_committed => Ok(()),
+                Err(refusal @ Error::Failed(_)) => {
+                    self.repository().note_refused_write();
+                    Err(refusal)
+                }
                 written => written,
             }
         })

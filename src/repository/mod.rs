@@ -16,6 +16,7 @@ mod lookup;
 mod node;
 mod overview;
 mod parameters;
+mod preflight;
 mod prune;
 mod queue;
 mod receipt;
@@ -29,6 +30,8 @@ mod throughput;
 mod ticket;
 mod watch;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub(crate) use audit::{Action, Instruction, Instructions, Replay, pause_among};
@@ -62,6 +65,8 @@ pub struct Repository {
     reserved: Database,
     schema: schema::Schema,
     lease: Duration,
+    /// Whether `check_writable` has passed, and no write has been refused since.
+    is_writable: Arc<AtomicBool>,
 }
 
 impl Repository {
@@ -78,6 +83,14 @@ impl Repository {
     pub(crate) fn open(settings: &RepositorySettings, patience: &Patience) -> Result<Self> {
         let db = Database::new(&settings.url, Role::Repository, patience);
         let schema = db.run(|connection| schema::prepare(connection, settings.migrate))?;
-        Ok(Self { reserved: db.reserved(), db, schema, lease: settings.lease })
+        if schema.is_new {
+            log::info!(
+                "made a new repository in {}. If these jobs had one before, this one does not know what they \
+                 sent, and rows that are still in their tables go out again under new ids. In that case stop \
+                 pitcher and restore the old one. In a container, keep it on a volume",
+                settings.url
+            );
+        }
+        Ok(Self { reserved: db.reserved(), db, schema, lease: settings.lease, is_writable: Arc::default() })
     }
 }

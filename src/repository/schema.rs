@@ -20,6 +20,8 @@ pub(super) struct Schema {
     /// On MySQL the counters are tables. On MariaDB they may be either.
     pub has_sequences: bool,
     pub repository_id: String,
+    /// Whether this process has just created pitcher's tables.
+    pub is_new: bool,
 }
 
 macro_rules! script {
@@ -76,6 +78,7 @@ pub(crate) fn upgrade_ddl(flavour: Flavour, version: usize) -> Result<String> {
 pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<Schema> {
     let latest = migrations(connection.dialect()).len();
     let mut found = Found::read(connection)?;
+    let mut is_new = false;
     if found.version < latest {
         if !may_migrate {
             let (state, option) = match found.version {
@@ -87,7 +90,10 @@ pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<
             )));
         }
         found = under_lock(connection, |connection| {
-            migrate(connection)?;
+            // Another node may have done the work while this one waited for the lock.
+            let found = Found::read(connection)?;
+            is_new = found.version == 0;
+            migrate(connection, &found)?;
             Found::read(connection)
         })?;
     }
@@ -103,6 +109,7 @@ pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<
         spring: if five { Spring::Five } else { Spring::Six },
         has_sequences: found.objects.iter().any(is_sequence),
         repository_id: found.repository_id,
+        is_new,
     })
 }
 
@@ -145,8 +152,8 @@ impl Found {
     }
 }
 
-fn migrate(connection: &mut Connection) -> Result<()> {
-    let (dialect, found) = (connection.dialect(), Found::read(connection)?);
+fn migrate(connection: &mut Connection, found: &Found) -> Result<()> {
+    let dialect = connection.dialect();
     // This counter is made last, so with it Spring's schema is whole.
     if !found.has("batch_step_execution_seq") {
         let flavour = match dialect {

@@ -1,5 +1,7 @@
 //! The tables, and sharing them.
 
+use std::os::unix::fs::PermissionsExt;
+
 use crate::support::*;
 
 on_every_database!(
@@ -9,6 +11,7 @@ on_every_database!(
     the_tables_of_spring_batch_5_keep_their_keys_and_counter,
     only_old_finished_cycles_are_pruned_by_default,
     a_source_may_be_in_any_other_database,
+    making_a_new_repository_is_logged_once,
 );
 
 fn the_tables_are_spring_batchs(kind: Kind) {
@@ -211,4 +214,28 @@ fn a_source_may_be_in_any_other_database(kind: Kind) {
     world.insert(1..=1500);
     world.run("run-job pitch", 0);
     world.assert_delivered(1..=1500);
+}
+
+fn making_a_new_repository_is_logged_once(kind: Kind) {
+    let world = World::new(kind);
+    assert_has(&world.run("run-job pitch", 0), &["made a new repository", "under new ids", "volume"]);
+    assert!(!world.run("run-job pitch", 0).contains("new repository"));
+}
+
+#[test]
+fn a_new_sqlite_repository_is_private_and_an_old_one_keeps_its_mode() {
+    let world = World::new(Kind::Sqlite);
+    world.unset("repository", "url");
+    // The container image links the default path to a volume like this.
+    std::fs::create_dir(world.path("volume")).unwrap();
+    std::os::unix::fs::symlink(world.path("volume/pitcher.db"), world.path("pitcher.db")).unwrap();
+    let mode = |suffix: &str| {
+        world.path(&format!("volume/pitcher.db{suffix}")).metadata().unwrap().permissions().mode() & 0o777
+    };
+    let mut daemon = world.serve();
+    assert_eq!(["", "-wal", "-shm"].map(mode), [0o600; 3]);
+    daemon.stop();
+    std::fs::set_permissions(world.path("pitcher.db"), std::fs::Permissions::from_mode(0o660)).unwrap();
+    world.run("run-job pitch", 0);
+    assert_eq!(mode(""), 0o660);
 }
