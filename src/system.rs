@@ -1,4 +1,4 @@
-//! Two hints to Linux that matter at full pace. They are pitcher's only unsafe code.
+//! Two hints to Linux that matter at full pace.
 
 #![allow(unsafe_code)]
 

@@ -83,7 +83,8 @@ impl Checklist {
 pub(super) fn run(console: &Console) -> Result<()> {
     let (config, mut list) = (console.config(), Checklist::default());
     line("ok", "config", &format!("{} job(s)", config.job_names().count()));
-    list.tick("repository", console.repository(), |_| config.repository.url.to_string());
+    let writable = console.repository().and_then(|repository| repository.check_writable());
+    list.tick("repository", writable, |()| config.repository.url.to_string());
     if let Some(broker) = &config.broker {
         list.tick("broker", console.reach_broker(), |()| format!("{broker:?}"));
     }

@@ -41,6 +41,7 @@ impl<'a> Worker<'a> {
         pitcher.has_broker().then_some(()).ok_or_else(missing)?;
         let patience = Patience { stop: pitcher.stop.clone(), endless: true };
         let repository = Repository::open(&pitcher.config.repository, &patience)?;
+        repository.check_writable()?;
         let broker = pitcher.broker(&repository)?.ok_or_else(missing)?;
         let worker = Self {
             pitcher,

@@ -16,6 +16,8 @@ impl Repository {
     /// An id from each of `counters`. They are drawn before their rows are written, so that
     /// repeating a write is harmless.
     pub(crate) fn next_ids(&self, counters: &[Counter]) -> Result<Vec<i64>> {
+        // Every execution starts here, so none starts while a grant that was taken away is missing.
+        self.check_writable()?;
         let name = |counter: &Counter| match (counter, self.schema.spring) {
             (Counter::Instance, Spring::Five) => "BATCH_JOB_SEQ",
             (Counter::Instance, Spring::Six) => "BATCH_JOB_INSTANCE_SEQ",

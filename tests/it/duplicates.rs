@@ -131,8 +131,11 @@ fn a_commit_whose_answer_is_lost_is_harmless(kind: Kind) {
     let world = World::new(kind);
     world.run("run-job pitch", 0);
     let proxy = Proxy::start(world.source.port());
-    world.set("repository", &format!("url = '{}'", world.source.url_at(proxy.port)));
-    world.source_is(&format!("url = '{}'", world.source.url_at(proxy.port)));
+    // The proxy must be able to read the statements.
+    let plain = kind.pick("", "sslmode=disable", "ssl-mode=disabled");
+    let url = format!("url = '{}?{plain}'", world.source.url_at(proxy.port));
+    world.set("repository", &url);
+    world.source_is(&url);
     world.job_is("max_queue_size = 100");
     let mut daemon = world.serve();
     proxy.set(Mode::LoseCommitAnswers(7));

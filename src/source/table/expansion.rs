@@ -243,9 +243,7 @@ impl Expansion {
 /// Sets a value that a query cannot take apart from other failures, which are no reason to reject a row.
 fn fault_of_row(result: Result<()>) -> Result<Result<(), Defect>> {
     match result {
-        Err(Error::Failed(cause)) if cause.starts_with(BAD_VALUE) || cause.contains("malformed JSON") => {
-            Ok(Err(cause.into()))
-        }
+        Err(Error::Failed(cause)) if cause.starts_with(BAD_VALUE) => Ok(Err(cause.into())),
         other => other.map(Ok),
     }
 }
