@@ -15,7 +15,7 @@ pub(crate) struct Neighbour {
     pub place: Place,
     pub source: Arc<SourceSettings>,
     pub relation: Relation,
-    /// Whether it stands earlier in the config.
+    /// Whether it comes first: it has more conditions, or as many and stands earlier in the config.
     pub is_earlier: bool,
 }
 
@@ -42,7 +42,9 @@ impl Neighbour {
 pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
     let reader =
         |job: &JobSettings| Some((job.name.clone(), job.place.clone(), Arc::new(job.source.clone()?)));
-    let readers: Vec<_> = jobs.values().filter_map(reader).collect();
+    let mut readers: Vec<_> = jobs.values().filter_map(reader).collect();
+    // A job that adds conditions to another's `where` was written for those rows, so it comes first.
+    readers.sort_by_key(|(.., source)| std::cmp::Reverse(source.conditions().map_or(1, |all| all.len())));
     for (position, (name, place, own)) in readers.iter().enumerate() {
         let mut neighbours = Vec::new();
         for (other_position, (job, other_place, other)) in readers.iter().enumerate() {
@@ -112,10 +114,13 @@ impl SourceSettings {
         let (Some(own), Some(other)) = (self.conditions(), earlier.conditions()) else { return false };
         let is_within =
             |some: &[String], all: &[String]| some.iter().all(|condition| all.contains(condition));
-        // A condition on the earlier job's mark may ask for the rows that it has finished.
-        let follows_it = own
-            .iter()
-            .any(|condition| !other.contains(condition) && words(condition).any(|word| earlier.marks(word)));
+        // A condition on one job's mark may ask for the rows that it has finished.
+        let follows = |conditions: &[String], marker: &Self, markers_own: &[String]| {
+            conditions
+                .iter()
+                .any(|one| !markers_own.contains(one) && words(one).any(|word| marker.marks(word)))
+        };
+        let follows_it = follows(&own, earlier, &other) || follows(&other, self, &own);
         !follows_it && (is_within(&own, &other) || is_within(&other, &own))
     }
 

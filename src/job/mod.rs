@@ -172,6 +172,7 @@ impl Pitcher {
         if !parameters.as_slice().is_empty() {
             launch::refuse_if_complete(&repository, job, parameters)?;
         }
+        relay.source.warnings()?.iter().for_each(|warning| log::warn!("{job}: {warning}"));
         if let Some(meter) = &self.meter {
             meter.total.fetch_add(relay.source.count()?, Ordering::Relaxed);
         }

@@ -44,7 +44,8 @@ fn addresses(text: &str) -> Vec<Replacement> {
 fn phones(decoded: &Decoded) -> Vec<Replacement> {
     let (text, times_and_ids) = (decoded.text.as_str(), decoded.times_and_ids());
     let mut groups = digit_groups(text);
-    groups.retain(|group| !overlaps(&times_and_ids, group));
+    let ids = mixed_words(text);
+    groups.retain(|group| !overlaps(&times_and_ids, group) && !overlaps(&ids, group));
     let (mut found, mut first) = (Vec::new(), 0);
     while first < groups.len() {
         match phone_at(text, &groups[first..]) {
@@ -56,6 +57,13 @@ fn phones(decoded: &Decoded) -> Vec<Replacement> {
         }
     }
     found
+}
+
+/// The words in which hexadecimal letters stand between digits, as in a hash. `tel01012345678` is none.
+fn mixed_words(text: &str) -> Vec<Range<usize>> {
+    static PATTERN: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("[a-z]*[0-9]+[a-f]+[0-9][0-9a-z]*").expect("a valid pattern"));
+    PATTERN.find_iter(text).map(|found| found.range()).collect()
 }
 
 fn digit_groups(text: &str) -> Vec<Range<usize>> {

@@ -136,10 +136,10 @@ fn a_grant_that_is_taken_away_stops_the_sending(kind: Kind) {
     user.revoke("INSERT", "pitcher_journal");
     world.insert(1..=1);
     daemon.await_log("Grant this user INSERT ON pitcher_journal");
-    assert_eq!(world.gateway.count(), 1);
+    assert_eq!(world.gateway.count(), 0);
     user.grant("INSERT", "pitcher_journal");
     world.await_drained();
-    assert_eq!((world.gateway.repeats(1..=1), world.results()), (1, vec!["SENT|1".to_owned()]));
+    world.assert_delivered(1..=1);
 }
 
 fn a_missing_table_of_the_repository_is_found(kind: Kind) {

@@ -79,6 +79,17 @@ fn overlapping_jobs_send_each_row_once(kind: Kind) {
     assert!(!world.run("check", 0).contains("overlap"));
 }
 
+#[test]
+fn the_job_with_the_narrower_where_gets_its_rows_wherever_it_stands() {
+    let world = world_with_kinds(Kind::Sqlite);
+    world.source_is("where = 'st = 0'");
+    let second = add_later_job(&world, "where = \"st = 0 AND kind = 'OTP'\"");
+    assert_has(&world.run("run-job pitch", 0), &["WARN  pitch: its rows overlap with those of job `later`"]);
+    world.run("run-job later", 0);
+    second.assert_once(1..=2);
+    world.gateway.assert_once(3..=4);
+}
+
 fn overlapping_jobs_are_found_under_any_spelling_of_the_table(kind: Kind) {
     let world = world_with_kinds(kind);
     world.source_is("where = 'id < 3'");
@@ -391,7 +402,7 @@ fn a_read_only_mariadb_is_named_before_anything_is_sent() {
     let world = world_on_own_mariadb(&server);
     world.insert([1]);
     assert_read_only_is_named(&world);
-    world.source_is(&format!("url = '{}'", world.source.url));
+    world.source.run("SET GLOBAL read_only = 0");
     world.run("run-job pitch", 0);
     world.assert_delivered(1..=1);
 }

@@ -177,8 +177,8 @@ impl Table {
                 || self.any_row(connection, self.asked_for().push(" AND ").append(&job.waiting))?
             {
                 warnings.push(format!(
-                    "its rows overlap with those of job `{0}`. Only `{0}` sends the rows that wait for both, \
-                     since it comes first in the config. Leave them out with `where`",
+                    "its rows overlap with those of job `{0}`. Only `{0}` sends the rows that wait for both. \
+                     Leave them out with `where`",
                     job.name
                 ));
             }
