@@ -409,7 +409,7 @@ fn a_read_only_mariadb_is_named_before_anything_is_sent() {
 
 fn assert_read_only_is_named(world: &World) {
     for command in ["check", "run-job pitch"] {
-        assert_has(&world.run(command, 1), &["source.url", "is read-only"]);
+        assert_has(&world.run(command, 1), &["source", "is read-only"]);
     }
     assert_eq!(world.gateway.count(), 0);
 }

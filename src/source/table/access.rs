@@ -72,21 +72,12 @@ impl Table {
                 Ok(self.db.run(|connection| connection.number(&query))? == 1)
             }
             DatabaseUrl::Mysql(_) => {
+                // A server with `read_only` on is refused when pitcher connects.
                 let query = Sql::raw(
                     "SHOW VARIABLES WHERE Value <> 'OFF' AND Variable_name IN \
-                     ('read_only', 'innodb_read_only', 'tx_read_only', 'transaction_read_only')",
+                     ('innodb_read_only', 'tx_read_only', 'transaction_read_only')",
                 );
-                if self.db.run(|connection| connection.all(&query, |_| Ok(())))?.is_empty() {
-                    return Ok(false);
-                }
-                // An administrator may write in spite of `read_only`, which only a write can show.
-                let write = match &self.mark {
-                    Some(mark) => {
-                        format!("UPDATE {} SET {} WHERE 1 = 0", self.shape.quoted, mark.unchanged())
-                    }
-                    None => format!("DELETE FROM {} WHERE 1 = 0", self.shape.quoted),
-                };
-                Ok(self.db.once(|connection| connection.script(&write)).is_err())
+                Ok(!self.db.run(|connection| connection.all(&query, |_| Ok(())))?.is_empty())
             }
         }
     }
