@@ -29,11 +29,35 @@ fn a_missing_field_is_false() {
         ("body.id", r#"{"error":"no"}"#, "REJECTED"),
         // The name may be misspelt, and the message accepted.
         ("body.cdoe == '0000'", r#"{"code":"0000"}"#, "UNKNOWN"),
+        ("body.sucess", r#"{"success":true}"#, "UNKNOWN"),
         ("body.error is undefined", "<html>Sign in</html>", "UNKNOWN"),
     ] {
         let result = result_of(&format!("success = \"{rule}\""), Answer::ok().body(body));
         assert!(result.starts_with(status), "{rule} on {body}: {result}");
     }
+}
+
+#[test]
+fn a_misspelt_field_in_any_rule_sends_no_second_copy() {
+    for key in ["retry", "pause", "reject"] {
+        let result = result_of(&format!("{key} = 'not body.okay'"), Answer::ok().body(r#"{"ok":true}"#));
+        assert_has(&result, &["UNKNOWN|HTTP 200, but its body lacks"]);
+    }
+    assert_has(&result_of("reject = 'body.id is undefined'", Answer::ok()), &["REJECTED"]);
+    assert_has(&result_of("retry = 'body.busy'", Answer::ok()), &["SENT"]);
+}
+
+#[test]
+fn a_batch_that_reports_one_failure_has_its_other_messages_sent_once() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("batch = 3\nreject = 'not body.results[index].ok'");
+    world.gateway.answer_all(
+        Answer::ok().body(r#"{"success":false,"results":[{"ok":false},{"ok":true},{"ok":true}]}"#),
+    );
+    world.insert(1..=3);
+    world.run("run-job pitch", 0);
+    assert_eq!(world.gateway.count(), 1);
+    assert_eq!(world.stored("status"), ["REJECTED", "SENT", "SENT"]);
 }
 
 #[test]

@@ -31,18 +31,22 @@ impl Ruled {
         // An error page lacks every field, and that must not make a rule such as `not body.id` hold.
         let missing = if is_2xx && is_json { Missing::False } else { Missing::Unreadable };
         let context = Value::from_object(context);
-        let holds = |rule: &Option<Rule>| {
-            rule.as_ref().is_some_and(|rule| rule.holds(&context, missing) == Some(true))
-        };
+        // A rule that says "not accepted" only because a field is missing may have that field's name misspelt.
+        // To believe it would send an accepted message again, so the reply has to report a failure as well.
+        let is_trusted =
+            |rule: &Rule| rule.holds(&context, Missing::Unreadable).is_some() || reply.reports_failure();
         let settings = &self.settings;
-        if holds(&settings.pause) {
-            return Verdict::Refused;
-        }
-        if holds(&settings.retry) {
-            return Verdict::Retry;
-        }
-        if holds(&settings.reject) {
-            return Verdict::Rejected;
+        let refusals = [
+            (&settings.pause, Verdict::Refused),
+            (&settings.retry, Verdict::Retry),
+            (&settings.reject, Verdict::Rejected),
+        ];
+        for (rule, verdict) in refusals {
+            if let Some(rule) = rule
+                && rule.holds(&context, missing) == Some(true)
+            {
+                return if is_trusted(rule) { verdict } else { Verdict::Unreadable };
+            }
         }
         let Some(success) = &settings.success else { return usual };
         if !is_2xx {
@@ -60,7 +64,9 @@ impl Ruled {
             answer.filter(|_| is_json || !success.reads_json() || reply.body.is_empty() && reply.is_whole());
         match (answer, usual) {
             (Some(true), _) => Verdict::Sent,
-            (Some(false), Verdict::Sent | Verdict::Unreadable) if reply.is_whole() => Verdict::Rejected,
+            (Some(false), Verdict::Sent | Verdict::Unreadable) if reply.is_whole() && is_trusted(success) => {
+                Verdict::Rejected
+            }
             (_, Verdict::Sent) => Verdict::Unreadable,
             _ => usual,
         }
@@ -96,7 +102,11 @@ impl Gateway for Ruled {
                     .map(|(index, (usual, text))| (verdict(usual, index), text))
                     .collect(),
             ),
-            Judgement::All(Verdict::Sent) if for_each => {
+            Judgement::All(usual @ (Verdict::Sent | Verdict::Unreadable)) if for_each => {
+                // A reply may report a failure because of one message. If a rule names that one, the others passed.
+                let is_explained = || (0..messages.len()).any(|index| verdict(usual, index) != usual);
+                let usual =
+                    if usual == Verdict::Unreadable && is_explained() { Verdict::Sent } else { usual };
                 let parts = parts_of(&body, messages.len());
                 let part = |index| match parts.as_ref().and_then(|parts| parts.get_item_by_index(index).ok())
                 {
@@ -104,7 +114,7 @@ impl Gateway for Ruled {
                     None => reply.text().chars().take(200).collect(),
                 };
                 Judgement::Each(
-                    (0..messages.len()).map(|index| (verdict(Verdict::Sent, index), part(index))).collect(),
+                    (0..messages.len()).map(|index| (verdict(usual, index), part(index))).collect(),
                 )
             }
             Judgement::All(usual) => Judgement::All(verdict(usual, 0)),
