@@ -195,6 +195,8 @@ pub(crate) struct Tries {
     pub blamed: u32,
     /// Those that may have been accepted, although no reply said so.
     pub in_doubt: u32,
+    /// When the last of those ended, in microseconds since 1970.
+    pub in_doubt_at: Option<i64>,
     /// Whether a request that is not counted here may have been accepted: one that was under way at a crash,
     /// or one for the result that this message replays.
     pub uncounted_doubt: bool,
@@ -273,6 +275,8 @@ pub(crate) enum Event {
     NotStarted,
     /// It leaves the queue with no result, and its row stays in the source to be read again.
     Returned,
+    /// This is the job's own gateway from now on. It is about the whole chunk, and not about one message.
+    OwnGateway(Box<str>),
 }
 
 /// A message that has ended, as a source is told of it.

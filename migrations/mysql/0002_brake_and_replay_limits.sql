@@ -5,6 +5,7 @@ CREATE TABLE IF NOT EXISTS pitcher_brake (
   unsent BIGINT NOT NULL,
   unsafe_to_replay BIGINT NOT NULL,
   since_ms BIGINT NOT NULL,
+  last_ms BIGINT NOT NULL,
   last_status VARCHAR(12) NOT NULL,
   last_reason TEXT NOT NULL,
   trial_cursor TEXT,

@@ -5,6 +5,7 @@ CREATE TABLE IF NOT EXISTS pitcher_brake (
   unsent INTEGER NOT NULL,
   unsafe_to_replay INTEGER NOT NULL,
   since_ms INTEGER NOT NULL,
+  last_ms INTEGER NOT NULL,
   last_status VARCHAR(12) NOT NULL,
   last_reason TEXT NOT NULL,
   trial_cursor TEXT,

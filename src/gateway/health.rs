@@ -19,6 +19,8 @@ use crate::config::OnUnknown;
 
 /// How long failing health checks keep messages back. Some gateways fail every `OPTIONS` request.
 const TRUST_CHECKS_FOR: Duration = Duration::from_secs(60);
+/// How long no health check is made after one has proved wrong.
+const SKIP_CHECKS_FOR: Duration = Duration::from_secs(3600);
 /// The wait before a probe that is its message's last try. It doubles with each that fails.
 const BEFORE_LAST_TRY: Backoff = Backoff { first: Duration::from_secs(1), most: Duration::from_secs(150) };
 /// The number of different failing messages at which the gap between probes is at its longest.
@@ -75,6 +77,7 @@ struct Doubt {
     at: Instant,
     /// Whether a health check has been answered.
     is_checked: bool,
+    /// How many checks have failed since the last request for a message.
     failed_checks: u32,
     /// How many probes in a row were their message's last try, and failed.
     lost_probes: u32,
@@ -113,8 +116,10 @@ pub(super) struct Health {
     next_probe: Instant,
     /// From `Retry-After`. Messages that were already under way do not lift it.
     not_before: Instant,
-    /// False for a gateway that drops repeats, and once one has taken a message while its checks failed.
+    /// False for a gateway that drops repeats.
     uses_checks: bool,
+    /// It is set ahead when the gateway takes a message just after it failed a check.
+    skips_checks_until: Instant,
     /// Whether the last reply that ended a message accepted it.
     is_accepting: bool,
     latency: Option<Duration>,
@@ -138,6 +143,7 @@ impl Health {
             next_probe: now,
             not_before: now,
             uses_checks: on_unknown != OnUnknown::Retry,
+            skips_checks_until: now,
             is_accepting: false,
             latency: None,
             last_pass: None,
@@ -214,6 +220,7 @@ impl Health {
     /// Whether the next request must be a health check.
     pub fn needs_check(&self, now: Instant) -> bool {
         self.uses_checks
+            && self.skips_checks_until <= now
             && self.doubt().is_some_and(|doubt| !doubt.is_checked && now < doubt.at + TRUST_CHECKS_FOR)
     }
 
@@ -250,6 +257,13 @@ impl Health {
         }
     }
 
+    /// Asks for another check, since the message that the last one was made for needed no request.
+    pub fn forget_check(&mut self) {
+        if let Some(doubt) = self.trouble.as_mut().and_then(|trouble| trouble.doubt.as_mut()) {
+            doubt.is_checked = false;
+        }
+    }
+
     pub fn record(&mut self, sample: &Sample<'_>) {
         let passed = sample.verdict.is_pass();
         if sample.first_try {
@@ -279,7 +293,7 @@ impl Health {
         if self.doubt().is_some_and(|doubt| {
             !doubt.is_checked && sample.started >= doubt.at + TRUST_CHECKS_FOR && doubt.failed_checks > 0
         }) {
-            self.uses_checks = false;
+            self.skips_checks_until = sample.ended + SKIP_CHECKS_FOR;
         }
         if let Some(trouble) = self.trouble.as_mut().filter(|_| sample.ended < self.not_before) {
             // It was under way when the gateway asked for a pause, and says nothing about now.
@@ -315,6 +329,9 @@ impl Health {
                 earlier.lost_probes + u32::from(was_probe && sample.last_try)
             });
             trouble.doubt = Some(Doubt::new(now, lost_probes));
+        } else if let Some(doubt) = &mut trouble.doubt {
+            // The message failed as the checks did, so they were right.
+            doubt.failed_checks = 0;
         }
         self.note_failure(sample.summary, now);
         self.next_probe =
@@ -404,6 +421,20 @@ mod tests {
         bench.reply(Verdict::Sent, 2);
         bench.reply(Verdict::Unknown, 3);
         assert!(!bench.health.needs_check(bench.now));
+    }
+
+    #[test]
+    fn a_long_outage_does_not_turn_the_checks_off() {
+        let mut bench = Bench::new();
+        bench.reply(Verdict::Unknown, 1);
+        while bench.health.needs_check(bench.now) {
+            bench.health.checked(Some("cannot connect"), bench.now);
+            bench.now = bench.health.opens_at();
+        }
+        bench.reply(Verdict::Refused, 2);
+        bench.reply(Verdict::Sent, 2);
+        bench.reply(Verdict::Unknown, 3);
+        assert!(bench.health.needs_check(bench.now));
     }
 
     #[test]

@@ -265,9 +265,10 @@ impl Lane {
     /// When the first parcel that waits for its repeat was left in doubt, as far as that is known.
     pub fn doubt_since(&self, now: Instant) -> Option<Instant> {
         let parcel = self.repeats.front()?;
-        // One from an earlier execution was tried soon after it was read.
-        let age =
-            time_of(parcel.message().id).and_then(|read_at| (chrono::Utc::now() - read_at).to_std().ok());
+        // Format 1 did not store that time. Most messages are tried soon after they are read.
+        let stored = parcel.tries.in_doubt_at.and_then(chrono::DateTime::from_timestamp_micros);
+        let at = stored.or_else(|| time_of(parcel.message().id));
+        let age = at.and_then(|at| (chrono::Utc::now() - at).to_std().ok());
         Some(parcel.failed_at().or_else(|| now.checked_sub(age?)).unwrap_or(now))
     }
 
@@ -305,7 +306,10 @@ impl Lane {
             Verdict::Unknown if parcel.is_on_last_try(self.on_unknown) => Some(Status::Unknown),
             _ => None,
         };
-        parcel.tries.in_doubt += u32::from(leaves_doubt);
+        if leaves_doubt {
+            parcel.tries.in_doubt += 1;
+            parcel.tries.in_doubt_at = Some(wall_micros);
+        }
         parcel.tries.attempts +=
             u32::from(requested && (status.is_some() || leaves_doubt || verdict == Verdict::Retry));
         if let Some(status) = status {

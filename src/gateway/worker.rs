@@ -82,6 +82,8 @@ fn work(dispatcher: &Dispatcher) {
             if let Some(lane) = &mut lane {
                 *if verdict.is_pass() { &mut lane.last_pass } else { &mut lane.last_failure } = Some(ended);
             }
+        } else {
+            health.forget_check();
         }
         for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
             if let Some(lane) = &mut lane {
@@ -102,8 +104,14 @@ fn check_health(client: &Client, state: &mut MutexGuard<'_, State>, lane: usize,
     state.is_checking = true;
     state.requests += 1;
     let failure = MutexGuard::unlocked(state, || {
-        // A message that makes no request cannot be left in doubt, so it may be tried at once.
-        let request = options_in_place_of(build(&protocol, &[parcel.message()]).ok()?)?;
+        let request = match build(&protocol, &[parcel.message()]) {
+            Ok(request) => options_in_place_of(request)?,
+            // A message that makes no request cannot be left in doubt, so it may be tried at once.
+            Err(Unbuilt::Wrong(_)) => return None,
+            Err(Unbuilt::NotNow(cause)) => {
+                return Some(protocol.privacy.about(parcel.message().payload()).clean(&cause));
+            }
+        };
         match client.send(request, not_after) {
             // 501 is how some servers say that they have no `OPTIONS`.
             Ok(reply) => {

@@ -15,7 +15,9 @@ pub(crate) struct Streak {
     pub unsent: usize,
     /// Those of them that `replay` cannot send again, or that may have arrived.
     pub unsafe_to_replay: usize,
+    /// When the first of them ended, and when the last did.
     pub since: Instant,
+    pub last_at: Instant,
     pub last_status: Status,
     /// It quotes neither the message nor the reply.
     pub last_reason: String,
@@ -32,10 +34,6 @@ impl Streak {
     /// Whether it is long enough for the brake to hold.
     pub fn holds(&self) -> bool {
         self.unsent >= Self::MOST_UNSENT || self.unsafe_to_replay >= Self::MOST_UNSAFE_TO_REPLAY
-    }
-
-    fn age_ms(&self) -> i64 {
-        self.since.elapsed().as_millis() as i64
     }
 
     fn cursor_json(&self) -> Option<String> {
@@ -61,19 +59,24 @@ impl fmt::Display for Streak {
     }
 }
 
+fn millis_ago(millis: i64) -> Instant {
+    Instant::now().checked_sub(Duration::from_millis(millis.max(0) as u64)).unwrap_or_else(Instant::now)
+}
+
 pub(super) fn streaks(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
     let query = format!(
-        "SELECT gateway, unsent, unsafe_to_replay, {} - since_ms, last_status, last_reason, trial_cursor \
-         FROM pitcher_brake WHERE job_name = ?",
-        connection.dialect().now_millis()
+        "SELECT gateway, unsent, unsafe_to_replay, {now} - since_ms, last_status, last_reason, trial_cursor, \
+         {now} - last_ms FROM pitcher_brake WHERE job_name = ?",
+        now = connection.dialect().now_millis()
     );
     connection.all(&sql!(query, job), |row| {
-        let (age, status) = (Duration::from_millis(row.int(3)?.max(0) as u64), row.text(4));
+        let status = row.text(4);
         Ok(Streak {
             gateway: row.text(0),
             unsent: row.int(1)? as usize,
             unsafe_to_replay: row.int(2)? as usize,
-            since: Instant::now().checked_sub(age).unwrap_or_else(Instant::now),
+            since: millis_ago(row.int(3)?),
+            last_at: millis_ago(row.int(7)?),
             last_status: Status::ALL
                 .into_iter()
                 .find(|known| known.name() == status)
@@ -103,9 +106,9 @@ impl Lease {
             connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", self.job()))?;
             let insert = format!(
                 "INSERT INTO pitcher_brake \
-                 (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_status, last_reason, trial_cursor) \
-                 VALUES (?, ?, ?, ?, {} - ?, ?, ?, ?)",
-                connection.dialect().now_millis()
+                 (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_ms, last_status, last_reason, trial_cursor) \
+                 VALUES (?, ?, ?, ?, {now} - ?, {now} - ?, ?, ?, ?)",
+                now = connection.dialect().now_millis()
             );
             for streak in streaks {
                 connection.execute(&sql!(
@@ -114,7 +117,8 @@ impl Lease {
                     &streak.gateway,
                     streak.unsent,
                     streak.unsafe_to_replay,
-                    streak.age_ms(),
+                    streak.since.elapsed().as_millis() as i64,
+streak.last_at.elapsed().as_millis() as i64,
                     streak.last_status.name(),
                     &streak.last_reason,
                     streak.cursor_json(),

@@ -15,6 +15,8 @@ use crate::message::{self, Ended, Event, Message, Outcome, Tries};
 
 /// Format 2 only adds events, so the same code reads format 1.
 const FORMAT: u8 = 2;
+/// Every so many entries, one restates the whole chunk and replaces the others. Each probe of an outage adds two.
+const MOST_JOURNAL_ENTRIES: usize = 1000;
 const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
 
 /// What the journal says about one message.
@@ -46,6 +48,19 @@ impl Progress {
     pub fn is_settled(&self) -> bool {
         self.removed && self.recorded
     }
+
+    /// The events that lead from a message that was just read to this state.
+    fn as_events(&self) -> impl Iterator<Item = Event> {
+        let events = [
+            self.gateway.clone().map(Event::Routed),
+            self.last_response.clone().map(|reason| Event::Waiting { tries: self.tries, reason }),
+            self.intended.then_some(Event::Intended),
+            self.outcome.clone().map(Event::Ended),
+            self.removed.then_some(Event::Removed),
+            self.recorded.then_some(Event::Recorded),
+        ];
+        events.into_iter().flatten()
+    }
 }
 
 #[derive(Debug)]
@@ -55,6 +70,9 @@ pub(crate) struct Chunk {
     pub read_ms: i64,
     pub messages: Arc<[Message]>,
     pub progress: Vec<Progress>,
+    /// The job's own gateway when requests for this chunk were last made.
+    pub own_gateway: Option<Box<str>>,
+    /// The number of the next entry in the journal.
     journal_entries: usize,
     /// Events that are applied to `progress` and not yet in the journal.
     unwritten: Vec<u8>,
@@ -82,6 +100,7 @@ impl Chunk {
                 })
                 .collect(),
             messages: messages.into(),
+            own_gateway: None,
             journal_entries: 0,
             unwritten: Vec::new(),
         }
@@ -142,6 +161,7 @@ impl Chunk {
                 let tries = Tries { attempts, blamed, in_doubt: attempts.min(1), ..progress.tries };
                 self.apply(index, Event::Waiting { tries, reason });
             }
+            Event::OwnGateway(name) => self.own_gateway = Some(name),
             Event::NotStarted => progress.intended = false,
             Event::Returned => (progress.removed, progress.recorded) = (true, true),
             Event::Ended(outcome) => progress.outcome = Some(outcome),
@@ -157,6 +177,24 @@ impl Chunk {
                 }
             }
         }
+    }
+
+    /// Whether the next entry in the journal replaces all before it.
+    fn restates(&self) -> bool {
+        self.journal_entries > 0 && self.journal_entries.is_multiple_of(MOST_JOURNAL_ENTRIES)
+    }
+
+    fn next_entry(&self) -> Vec<u8> {
+        if !self.restates() {
+            return pack(&self.unwritten);
+        }
+        let own_gateway = self.own_gateway.clone().map(|name| (0, Event::OwnGateway(name)));
+        let of_messages = self
+            .progress
+            .iter()
+            .enumerate()
+            .flat_map(|(index, progress)| progress.as_events().map(move |event| (index, event)));
+        pack(&own_gateway.into_iter().chain(of_messages).fold(Vec::new(), |all, one| serialise(&one, all)))
     }
 
     fn written(&mut self) {
@@ -209,15 +247,21 @@ impl Repository {
     pub(crate) fn load_chunk(&self, instance_id: i64, number: usize) -> Result<Option<Chunk>> {
         self.db.run(|connection| {
             // The journal first: the two are deleted together, and a chunk must not outlive it here.
-            let journal = format!("SELECT events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no");
-            let journal = connection.all(&sql!(journal, instance_id, number), |row| unpack(row.bytes(0)))?;
+            let journal =
+                format!("SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no");
+            let journal = connection.all(&sql!(journal, instance_id, number), |row| {
+                Ok((row.int(0)? as usize, unpack(row.bytes(1))?))
+            })?;
             let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
             let mut chunk = connection.first(&sql!(query, instance_id, number), |row| {
                 Ok(Chunk::new(instance_id, number, row.int(0)?, unpack(row.bytes(1))?))
             })?;
             if let Some(chunk) = &mut chunk {
-                chunk.journal_entries = journal.len();
-                journal.into_iter().flatten().for_each(|(index, event)| chunk.apply(index, event));
+                chunk.journal_entries = journal.last().map_or(0, |(entry_no, _)| entry_no + 1);
+                journal
+                    .into_iter()
+                    .flat_map(|(_, events)| events)
+                    .for_each(|(index, event)| chunk.apply(index, event));
             }
             Ok(chunk)
         })
@@ -261,7 +305,9 @@ impl Lease {
         chunk: &mut Chunk,
         results: impl Fn(&mut Connection, &Chunk) -> Result<()>,
     ) -> Result<()> {
-        if !chunk.has_unwritten() && chunk.unsettled() > 0 {
+        // Messages that went back to the source are in the journal already, but not yet in the chunk's count.
+        let has_changed = chunk.has_unwritten() || chunk.progress.iter().any(Progress::is_returned);
+        if !has_changed && chunk.unsettled() > 0 {
             return Ok(());
         }
         let (id, number, unsettled) = (chunk.instance_id, chunk.number, chunk.unsettled());
@@ -290,7 +336,11 @@ impl Lease {
 }
 
 fn append(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {
-    let events: Vec<_> = chunks.iter().map(|chunk| pack(&chunk.unwritten)).collect();
+    for chunk in chunks.iter().filter(|chunk| chunk.restates()) {
+        let delete = format!("DELETE FROM pitcher_journal WHERE {OF_CHUNK} AND entry_no < ?");
+        connection.execute(&sql!(delete, chunk.instance_id, chunk.number, chunk.journal_entries))?;
+    }
+    let events: Vec<_> = chunks.iter().map(|chunk| chunk.next_entry()).collect();
     connection.insert_all(
         "pitcher_journal",
         vec![

@@ -133,6 +133,7 @@ impl Brake {
                 unsent: 0,
                 unsafe_to_replay: 0,
                 since: Instant::now(),
+                last_at: Instant::now(),
                 last_status: outcome.status,
                 last_reason: String::new(),
                 trial_cursor: None,
@@ -140,8 +141,12 @@ impl Brake {
             let held = streak.holds();
             streak.unsent += 1;
             streak.unsafe_to_replay += usize::from(!can_replay || outcome.status == Status::Unknown);
-            streak.last_status = outcome.status;
-            outcome.reason().clone_into(&mut streak.last_reason);
+            // A message that made no request does not show that the gateway's replies can be judged again.
+            if outcome.attempts > 0 || streak.last_status != Status::Unknown {
+                streak.last_at = Instant::now();
+                streak.last_status = outcome.status;
+                outcome.reason().clone_into(&mut streak.last_reason);
+            }
             if streak.holds() && !held {
                 log::error!("{}: {streak}", self.job);
             } else if streak.unsent == Streak::SUSPICIOUS {

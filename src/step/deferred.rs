@@ -41,8 +41,8 @@ impl Deferred {
         released.map(|(_, place)| place).collect()
     }
 
-    /// Takes the messages of the step's one trial. They are picked at random, so that each gets its chance
-    /// over several restarts.
+    /// Takes the messages of the step's one trial. They are picked at random among the open chunks, so that
+    /// a few bad ones do not spoil every trial.
     pub fn take_trial(&mut self) -> Vec<Place> {
         let size = std::mem::take(&mut self.trial_size).min(self.messages.len());
         if size < self.messages.len() {

@@ -205,16 +205,18 @@ impl Run<'_, '_> {
         let Some(chunk) = chunk else { return Ok(()) };
         let is_stale = self.cycle.is_restart
             || Utc::now().timestamp_millis() - chunk.read_ms > STALE_AFTER.as_millis() as i64;
-        let pending: Vec<Place> = chunk.pending().into_iter().map(|index| (number, index)).collect();
+        let mut pending: Vec<Place> = chunk.pending().into_iter().map(|index| (number, index)).collect();
         self.counters.read += pending.len();
         let messages = chunk.messages.clone();
         self.open.insert(number, (chunk, pending.len()));
 
         let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
+        pending.retain(|place| !self.at(*place).1.intended || self.take_over_intent(*place).is_continue());
+        let own_gateway = self.cycle.relay.outlets.all[0].name();
+        if self.open[&number].0.own_gateway.as_deref() != Some(own_gateway) {
+            self.note((number, 0), Event::OwnGateway(own_gateway.into()));
+        }
         for place in pending {
-            if self.at(place).1.intended && self.take_over_intent(place).is_break() {
-                continue;
-            }
             if withdrawn.contains(&place) {
                 self.cancel(place);
             } else if !self.turns.join(&messages[place.1], place) {
@@ -229,7 +231,13 @@ impl Run<'_, '_> {
         const REASON: &str = "its request may have been under way when the process ended";
         let (outlets, progress) = (&self.cycle.relay.outlets, self.at(place).1);
         let tries = progress.tries_at_takeover();
-        let outlet = progress.gateway.as_deref().and_then(|name| outlets.find(name)).unwrap_or(0);
+        // The job may have been given another gateway since, and the message stays with the one that may have it.
+        if progress.gateway.is_none()
+            && let Some(name) = self.open[&place.0].0.own_gateway.clone()
+        {
+            self.note(place, Event::Routed(name));
+        }
+        let outlet = self.at(place).1.gateway.as_deref().and_then(|name| outlets.find(name)).unwrap_or(0);
         if outlets.all[outlet].dispatcher.settings().on_unknown == OnUnknown::Hold {
             let tries = Tries { attempts: tries.attempts + 1, ..tries };
             self.finish(place, tries.outcome(Status::Unknown, REASON));

@@ -104,12 +104,18 @@ impl Reader {
             return Ok(messages);
         }
         let is_ordered = relay.settings.ordered.is_some();
-        let newest = if is_ordered { 0 } else { want.room.rows.div_ceil(5) };
+        let rows = want.room.rows.min(relay.settings.max_queue_size.saturating_sub(state.held.len()));
+        let newest = match rows {
+            _ if is_ordered => 0,
+            // If the only row were always the newest, a bad one there would keep the brake on for good.
+            1 => usize::from(fastrand::bool()),
+            _ => rows.div_ceil(5),
+        };
         let with_rows = |rows| Want { room: Room { rows, ..want.room }, ..want };
         // The urgent rows are few, and must not move the sweep through the others.
         let sweeps = !is_ordered && want.urgent != Some(true);
         let after = relay.brake.trial_cursor().filter(|_| sweeps);
-        let next = state.scan(relay, after, with_rows(want.room.rows - newest), &mut messages)?;
+        let next = state.scan(relay, after, with_rows(rows - newest), &mut messages)?;
         if sweeps {
             relay.brake.set_trial_cursor(next.as_ref());
         }

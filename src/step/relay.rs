@@ -65,7 +65,7 @@ impl Relay {
             if let Some(dispatcher) =
                 dispatcher.filter(|dispatcher| dispatcher.settings().on_unknown == OnUnknown::Hold)
             {
-                dispatcher.suspect(streak.since);
+                dispatcher.suspect(streak.last_at);
             }
         }
         Ok(Self { brake: Arc::new(brake), ..self.clone() })

@@ -49,6 +49,9 @@ impl Scanner {
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
         let Want { room, urgent, through, not_for, from_end } = want;
+        if room.rows == 0 {
+            return Ok(after);
+        }
         // Only a look at every row shows that none is stranded any longer.
         let mut is_all_clear = after.is_none() && through.is_none() && urgent != Some(true) && !from_end;
         let outside_window = !self.ignores_window && relay.settings.is_outside_window();

@@ -90,6 +90,13 @@ fn replies_that_cannot_be_judged_count_for_the_brake() {
     assert_eq!(world.results(), [format!("UNKNOWN|{lost}")]);
     world.run("run-job pitch", 1);
     assert_eq!(3000 - world.waiting(), lost + 1);
+
+    // Rows that make no request say nothing about the gateway, so trials stay at one message.
+    world.source.run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)");
+    world.run("run-job pitch", 1);
+    world.source.run("UPDATE send_request SET msg = 'mended'");
+    world.run("run-job pitch", 1);
+    assert_eq!(3000 - world.waiting(), lost + 2);
 }
 
 #[test]

@@ -120,6 +120,54 @@ fn a_message_in_doubt_goes_to_no_other_gateway() {
     assert_eq!((world.stored("status, gateway"), other.count()), (vec!["UNKNOWN|main".to_owned()], 0));
 }
 
+#[test]
+fn a_message_that_a_crash_cut_off_goes_to_no_other_gateway() {
+    let world = World::new(Kind::Sqlite);
+    world.insert([1]);
+    let gate = world.gateway.stall();
+    let mut run = world.spawn("run-job pitch");
+    world.gateway.await_count(1);
+    run.kill();
+    gate.set(1);
+    world.expire_leases();
+    let other = world.add_gateway("other");
+    world.job_is("gateway = 'other'");
+    world.run("run-job pitch", 0);
+    assert_eq!((world.stored("status, gateway"), other.count()), (vec!["UNKNOWN|main".to_owned()], 0));
+}
+
+#[test]
+fn a_row_that_cannot_be_rendered_does_not_pass_for_a_health_check() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("on_unknown = 'hold'\nconcurrency = 1");
+    world.gateway_is("body = { id = '{{ id | tojson }}', to = '{{ phone | national }}' }");
+    world.gateway.answer_all(Answer::status(502));
+    world.gateway.answer_checks(502);
+    world.insert(1..=5);
+    world.source.run("UPDATE send_request SET phone = CASE id WHEN 2 THEN 'none' ELSE '01012345678' END");
+    let _daemon = world.serve();
+    until("checks keep failing", || world.gateway.checks().len() >= 6 || world.gateway.count() > 1);
+    assert_eq!(world.gateway.count(), 1);
+}
+
+#[test]
+fn a_long_journal_is_shortened_and_still_tells_what_was_sent() {
+    let world = World::new(Kind::Sqlite);
+    // Under `hold`, one sender needs a commit for each message.
+    world.gateway_is("on_unknown = 'hold'\nconcurrency = 1");
+    world.gateway.answer(|request| match request.id() {
+        1200 => Answer::status(503).header("retry-after", "60"),
+        _ => Answer::ok(),
+    });
+    world.insert(1..=1300);
+    world.run("run-job pitch day=1", 1);
+    assert!(world.repository.has("pitcher_journal WHERE entry_no > 1000"));
+    assert!(!world.repository.has("pitcher_journal WHERE entry_no < 1000"));
+    world.gateway.answer_all(Answer::ok());
+    world.run("run-job pitch day=1", 0);
+    world.assert_delivered(1..=1300);
+}
+
 fn a_request_that_a_crash_cut_off_leaves_doubt(kind: Kind) {
     let world = World::new(kind);
     world.gateway_is("concurrency = 1");
