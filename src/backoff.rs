@@ -13,7 +13,10 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     /// For a server that may be back at any moment: never more than four seconds between tries.
-    pub const PROBE: Self = Self { first: Duration::from_millis(50), most: Duration::from_secs(2) };
+    pub const PROBE: Self = Self {
+        first: Duration::from_millis(50),
+        most: Duration::from_secs(2),
+    };
 
     /// The wait after this many failures in a row, counted from one.
     pub fn after(self, failures: u32) -> Duration {

@@ -108,7 +108,10 @@ pub(crate) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) 
         let is_one_edit_away = name.len() > 2 && strsim::osa_distance(&name, &other) == 1;
         strsim::jaro_winkler(&name, &other).max(if is_one_edit_away { 0.8 } else { 0.0 })
     };
-    let Some(nearest) = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) else {
+    let Some(nearest) = known
+        .iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    else {
         return "There are none.".to_owned();
     };
     let mut list = known[..known.len().min(MOST_LISTED)].join(", ");

@@ -59,8 +59,8 @@ pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
 pub use job::{Finish, Flow, Pitcher, StepSpec, Summary};
 pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{
-    BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters, Repository, Run,
-    StepExecution,
+    BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters,
+    Repository, Run, StepExecution,
 };
 pub use source::{Page, Scan, Source};
 pub use step::task::{Chunked, ItemReader, Step, StepRun};

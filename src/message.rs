@@ -86,7 +86,15 @@ impl Row {
     /// A row with nothing special about it. `payload` is a JSON object.
     pub fn new(key: Key, payload: impl Into<Box<str>>) -> Self {
         let payload = payload.into();
-        Self { key, payload, version: 0, defect: None, urgent: false, windowed: true, expires_at: None }
+        Self {
+            key,
+            payload,
+            version: 0,
+            defect: None,
+            urgent: false,
+            windowed: true,
+            expires_at: None,
+        }
     }
 }
 
@@ -114,7 +122,12 @@ pub(crate) struct Original {
 
 impl Message {
     pub(crate) fn new(row: Row, own_payload: Option<Box<str>>) -> Self {
-        Self { id: Uuid::now_v7(), row, own_payload, replays: None }
+        Self {
+            id: Uuid::now_v7(),
+            row,
+            own_payload,
+            replays: None,
+        }
     }
 
     /// Its columns, as one compact JSON object.
@@ -139,10 +152,12 @@ pub(crate) fn time_of(id: Uuid) -> Option<DateTime<Utc>> {
 
 /// The messages of one row stand next to each other. This gives the indices of each row's.
 pub(crate) fn rows(messages: &[Message]) -> impl Iterator<Item = std::ops::Range<usize>> {
-    messages.chunk_by(|a, b| a.row.key == b.row.key).scan(0, |end, siblings| {
-        *end += siblings.len();
-        Some(*end - siblings.len()..*end)
-    })
+    messages
+        .chunk_by(|a, b| a.row.key == b.row.key)
+        .scan(0, |end, siblings| {
+            *end += siblings.len();
+            Some(*end - siblings.len()..*end)
+        })
 }
 
 /// How a message ended.
@@ -165,8 +180,14 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Sent, Self::Rejected, Self::Failed, Self::Expired, Self::Cancelled, Self::Unknown];
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Sent,
+        Self::Rejected,
+        Self::Failed,
+        Self::Expired,
+        Self::Cancelled,
+        Self::Unknown,
+    ];
 
     /// Whether it was meant to go out, and may not have.
     pub(crate) fn is_failure(self) -> bool {
@@ -214,9 +235,19 @@ impl Tries {
     pub fn outcome_at(self, status: Status, response: Box<str>, at: i64) -> Outcome {
         if self.may_have_arrived() && !matches!(status, Status::Sent | Status::Unknown) {
             let response = format!("{response}; but an earlier try may have arrived").into();
-            return Outcome { status: Status::Unknown, attempts: self.attempts, response, at };
+            return Outcome {
+                status: Status::Unknown,
+                attempts: self.attempts,
+                response,
+                at,
+            };
         }
-        Outcome { status, attempts: self.attempts, response, at }
+        Outcome {
+            status,
+            attempts: self.attempts,
+            response,
+            at,
+        }
     }
 
     /// As [`Self::outcome_at`], for a message that ends now.
@@ -304,6 +335,10 @@ pub struct Receipt {
 
 impl Receipt {
     pub(crate) fn status(&self) -> &'static str {
-        if self.delivered { "DELIVERED" } else { "UNDELIVERED" }
+        if self.delivered {
+            "DELIVERED"
+        } else {
+            "UNDELIVERED"
+        }
     }
 }

@@ -15,9 +15,14 @@ pub(crate) struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let messages = Opts::new("pitcher_messages_total", "Messages that ended while this node was master.");
-        let requests =
-            HistogramOpts::new("pitcher_gateway_request_duration_seconds", "How long each request took.");
+        let messages = Opts::new(
+            "pitcher_messages_total",
+            "Messages that ended while this node was master.",
+        );
+        let requests = HistogramOpts::new(
+            "pitcher_gateway_request_duration_seconds",
+            "How long each request took.",
+        );
         Self {
             messages: IntCounterVec::new(messages, &["job_name", "status"]).expect("valid names"),
             requests: HistogramVec::new(requests, &["gateway"]).expect("valid names"),
@@ -27,7 +32,10 @@ impl Default for Metrics {
 
 impl Metrics {
     pub fn outcomes(&self, job: &str) -> Outcomes {
-        Status::ALL.map(|status| self.messages.with_label_values(&[job, &status.name().to_lowercase()]))
+        Status::ALL.map(|status| {
+            self.messages
+                .with_label_values(&[job, &status.name().to_lowercase()])
+        })
     }
 
     pub fn latency(&self, gateway: &str) -> Histogram {

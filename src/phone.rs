@@ -21,9 +21,16 @@ impl TryFrom<String> for Region {
     type Error = String;
 
     fn try_from(code: String) -> Result<Self, String> {
-        let unknown =
-            |_| format!("`{code}` is not a region. Use a country's two letters, such as \"KR\" or \"GB\"");
-        code.trim().to_ascii_uppercase().parse().map(Self).map_err(unknown)
+        let unknown = |_| {
+            format!(
+                "`{code}` is not a region. Use a country's two letters, such as \"KR\" or \"GB\""
+            )
+        };
+        code.trim()
+            .to_ascii_uppercase()
+            .parse()
+            .map(Self)
+            .map_err(unknown)
     }
 }
 
@@ -43,7 +50,11 @@ impl Phone {
 
     /// As [`Self::parse`], but the number need not be in its country's plan.
     pub fn parse_unchecked(text: &str, region: Region) -> Option<Self> {
-        let text: String = if text.is_ascii() { text.to_owned() } else { text.nfkc().collect() };
+        let text: String = if text.is_ascii() {
+            text.to_owned()
+        } else {
+            text.nfkc().collect()
+        };
         // A spreadsheet or a float column adds `.0`.
         let text = text.trim().strip_suffix(".0").unwrap_or(text.trim());
         // The library would read letters as the digits that they share a key with.
@@ -60,8 +71,12 @@ impl Phone {
     /// The library strips a trunk prefix even where it is the first digit of the number itself, as in
     /// +7 812. Hong Kong has no such prefix, so reading the number from there takes it as it is written.
     fn parse_international(text: &str) -> Option<Self> {
-        let as_written = phonenumber::parse(Some(Id::HK), text).ok().filter(PhoneNumber::is_valid);
-        as_written.or_else(|| phonenumber::parse(None, text).ok()).map(Self)
+        let as_written = phonenumber::parse(Some(Id::HK), text)
+            .ok()
+            .filter(PhoneNumber::is_valid);
+        as_written
+            .or_else(|| phonenumber::parse(None, text).ok())
+            .map(Self)
     }
 
     /// An integer column loses the leading zero of a mobile number. Any other number that lacks its zero is
@@ -79,8 +94,14 @@ impl Phone {
 
     /// As it is dialled in `region`: `01012345678`, or the E.164 form for a number of another country.
     pub fn national(&self, region: Region) -> String {
-        let home = DATABASE.by_id(region.code()).map(|country| country.country_code());
-        if home == Some(self.0.code().value()) { self.national_digits() } else { self.e164() }
+        let home = DATABASE
+            .by_id(region.code())
+            .map(|country| country.country_code());
+        if home == Some(self.0.code().value()) {
+            self.national_digits()
+        } else {
+            self.e164()
+        }
     }
 
     /// The digits that every spelling ends with: those after the country's code and the trunk prefix.
@@ -122,7 +143,10 @@ mod tests {
             "(+82) 10 1234 5678",
         ] {
             let phone = Phone::parse(spelling, Region::default()).expect(spelling);
-            assert_eq!([phone.national(Region::default()), phone.e164()], ["01012345678", "+821012345678"]);
+            assert_eq!(
+                [phone.national(Region::default()), phone.e164()],
+                ["01012345678", "+821012345678"]
+            );
         }
     }
 
@@ -139,7 +163,10 @@ mod tests {
             ("US", "(415) 555-0100", "4155550100", "+14155550100"),
         ] {
             let phone = Phone::parse(given, region(home)).expect(given);
-            assert_eq!([phone.national(region(home)), phone.e164()], [national, e164]);
+            assert_eq!(
+                [phone.national(region(home)), phone.e164()],
+                [national, e164]
+            );
         }
         for wrong in [
             "",

@@ -14,7 +14,9 @@ pub(crate) fn register(secret: &str) {
     if secret.len() >= SHORTEST {
         add(secret);
         // A server may echo it as it stands in a URL, or in JSON that escapes slashes.
-        add(&String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes())));
+        add(&String::from_iter(form_urlencoded::byte_serialize(
+            secret.as_bytes(),
+        )));
         add(&secret.replace('/', "\\/"));
     }
 }
@@ -31,7 +33,17 @@ fn add(secret: &str) {
 /// Whether a header or parameter of this name is likely to carry a credential.
 pub(crate) fn is_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["auth", "key", "token", "secret", "pass", "cookie", "signature"].iter().any(|word| name.contains(word))
+    [
+        "auth",
+        "key",
+        "token",
+        "secret",
+        "pass",
+        "cookie",
+        "signature",
+    ]
+    .iter()
+    .any(|word| name.contains(word))
 }
 
 pub(crate) fn mask(text: &str) -> Cow<'_, str> {

@@ -61,7 +61,11 @@ impl Stop {
 
     /// Calls `work` on a new thread, and again after each `interval`, until the stop is asked for. A panic ends
     /// only that call, so that a daemon never goes on without one of its background tasks.
-    pub(crate) fn spawn_until_requested(&self, interval: Duration, mut work: impl FnMut() + Send + 'static) {
+    pub(crate) fn spawn_until_requested(
+        &self,
+        interval: Duration,
+        mut work: impl FnMut() + Send + 'static,
+    ) {
         let stop = self.clone();
         thread::spawn(move || {
             while !stop.is_requested() {
@@ -95,7 +99,10 @@ impl Patience {
     pub const LIMIT: Duration = Duration::from_secs(10);
 
     pub fn one_shot(stop: Stop) -> Self {
-        Self { stop, endless: false }
+        Self {
+            stop,
+            endless: false,
+        }
     }
 
     pub fn is_spent(&self, waited: Duration) -> bool {
@@ -123,6 +130,8 @@ impl Permit {
 
     /// Fails unless this process is certainly still the job's master.
     pub fn require(&self) -> Result<()> {
-        self.deadline(Instant::now()).map(drop).ok_or(Error::LeaseLapsed)
+        self.deadline(Instant::now())
+            .map(drop)
+            .ok_or(Error::LeaseLapsed)
     }
 }

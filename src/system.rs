@@ -9,7 +9,11 @@ pub(crate) fn yield_to_wakers() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: the parameter outlives the call, which changes only the calling thread's policy.
     unsafe {
-        libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 });
+        libc::sched_setscheduler(
+            0,
+            libc::SCHED_BATCH,
+            &libc::sched_param { sched_priority: 0 },
+        );
     }
 }
 

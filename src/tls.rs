@@ -27,7 +27,10 @@ pub(crate) fn roots(ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
 
 pub(crate) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let unreadable = |cause: String| {
-        Error::Usage(format!("cannot read PEM certificates from {}: {cause}", file.display()))
+        Error::Usage(format!(
+            "cannot read PEM certificates from {}: {cause}",
+            file.display()
+        ))
     };
     let certificates: Vec<_> = CertificateDer::pem_file_iter(file)
         .and_then(Iterator::collect)
@@ -41,15 +44,17 @@ pub(crate) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> 
 /// Whether `error` comes of a handshake that one side refused, and would refuse again.
 pub(crate) fn is_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
     // The `source` of an I/O error skips the error that it wraps.
-    let mut causes =
-        std::iter::successors(Some(error), |error| match error.downcast_ref::<std::io::Error>() {
+    let mut causes = std::iter::successors(Some(error), |error| {
+        match error.downcast_ref::<std::io::Error>() {
             Some(io) => io.get_ref().map(|inner| inner as _),
             None => error.source(),
-        });
-    match causes.find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
-        Some(rustls::Error::AlertReceived(alert)) => {
-            !matches!(alert, AlertDescription::CloseNotify | AlertDescription::InternalError)
         }
+    });
+    match causes.find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+        Some(rustls::Error::AlertReceived(alert)) => !matches!(
+            alert,
+            AlertDescription::CloseNotify | AlertDescription::InternalError
+        ),
         Some(
             rustls::Error::InvalidCertificate(_)
             | rustls::Error::NoCertificatesPresented
@@ -71,8 +76,11 @@ impl AnyServer {
 }
 
 /// rustls cannot read the X.509 v1 certificates that many servers have, but the reader of trust anchors can.
-fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
-    let anchor = webpki::anchor_from_trusted_cert(certificate).map_err(|_| CertificateError::BadEncoding)?;
+fn public_key(
+    certificate: &CertificateDer<'_>,
+) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
+    let anchor =
+        webpki::anchor_from_trusted_cert(certificate).map_err(|_| CertificateError::BadEncoding)?;
     Ok(webpki::spki_for_anchor(&anchor))
 }
 
@@ -95,11 +103,19 @@ impl ServerCertVerifier for AnyServer {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
         let key = public_key(certificate)?;
-        let key = webpki::RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let key = webpki::RawPublicKeyEntity::try_from(&key)
+            .map_err(|_| CertificateError::BadEncoding)?;
         // In TLS 1.2 a scheme does not name its curve, so it stands for several algorithms.
-        let schemes = self.0.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let schemes = self
+            .0
+            .mapping
+            .iter()
+            .filter(|(scheme, _)| *scheme == signed.scheme);
         let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
-        if algorithms.any(|algorithm| key.verify_signature(*algorithm, message, signed.signature()).is_ok()) {
+        if algorithms.any(|algorithm| {
+            key.verify_signature(*algorithm, message, signed.signature())
+                .is_ok()
+        }) {
             Ok(HandshakeSignatureValid::assertion())
         } else {
             Err(CertificateError::BadSignature.into())

@@ -43,20 +43,40 @@ const PAGES: [(&str, &str); 6] = [
 /// The relay itself writes the results. The executions are copies: one in 1,000 failed, and the
 /// oldest 100 are another job's.
 fn fill(rig: &Rig, kind: Kind) -> World {
-    let world =
-        Pitcher::new(rig, kind, kind, Rows::usual(0)).with("batch = 1000\nsuccess = 'index > 0'").world;
+    let world = Pitcher::new(rig, kind, kind, Rows::usual(0))
+        .with("batch = 1000\nsuccess = 'index > 0'")
+        .world;
     world.job_is("recipient = 'phone'\npoll_interval = '5s'");
-    world.set("jobs.nightly", "steps = [{ name = 'a', command = ['true'] }]");
+    world.set(
+        "jobs.nightly",
+        "steps = [{ name = 'a', command = ['true'] }]",
+    );
     let (db, ids) = (&world.repository, numbers(kind, EXECUTIONS));
-    let (job, now) =
-        ("CASE WHEN n <= 100 THEN 'nightly' ELSE 'pitch' END", chrono::Utc::now().timestamp_millis());
-    let (time, status) =
-        (kind.pick("0", "now()", "NOW()"), "CASE WHEN n % 1000 = 0 THEN 'FAILED' ELSE 'COMPLETED' END");
+    let (job, now) = (
+        "CASE WHEN n <= 100 THEN 'nightly' ELSE 'pitch' END",
+        chrono::Utc::now().timestamp_millis(),
+    );
+    let (time, status) = (
+        kind.pick("0", "now()", "NOW()"),
+        "CASE WHEN n % 1000 = 0 THEN 'FAILED' ELSE 'COMPLETED' END",
+    );
     for (table, values) in [
-        ("BATCH_JOB_INSTANCE", format!("n, 0, {job}, CONCAT('key', n)")),
-        ("BATCH_JOB_EXECUTION", format!("n, 0, n, {time}, {time}, {time}, {status}, {status}, '', {time}")),
-        ("BATCH_JOB_EXECUTION_PARAMS", "n, 'cycle', 'java.lang.Long', n, 'Y'".to_owned()),
-        ("pitcher_instance", format!("n, {job}, 'poll', n, 0, 0, 0, {now} - n * 1000")),
+        (
+            "BATCH_JOB_INSTANCE",
+            format!("n, 0, {job}, CONCAT('key', n)"),
+        ),
+        (
+            "BATCH_JOB_EXECUTION",
+            format!("n, 0, n, {time}, {time}, {time}, {status}, {status}, '', {time}"),
+        ),
+        (
+            "BATCH_JOB_EXECUTION_PARAMS",
+            "n, 'cycle', 'java.lang.Long', n, 'Y'".to_owned(),
+        ),
+        (
+            "pitcher_instance",
+            format!("n, {job}, 'poll', n, 0, 0, 0, {now} - n * 1000"),
+        ),
     ] {
         db.run(&format!("INSERT INTO {table} SELECT {values} FROM {ids}"));
     }
@@ -69,15 +89,28 @@ fn fill(rig: &Rig, kind: Kind) -> World {
         "INSERT INTO pitcher_throughput SELECT 'pitch', {now} - n * 2000, 200, 1 FROM {}",
         numbers(kind, 43_000)
     ));
-    for counter in ["JOB_INSTANCE", "JOB_EXECUTION", "STEP_EXECUTION"].map(|name| format!("BATCH_{name}_SEQ"))
+    for counter in
+        ["JOB_INSTANCE", "JOB_EXECUTION", "STEP_EXECUTION"].map(|name| format!("BATCH_{name}_SEQ"))
     {
         let next = 5 * EXECUTIONS;
         let restart = format!("ALTER SEQUENCE {counter} RESTART WITH {next}");
-        db.run(&kind.pick(format!("INSERT INTO {counter} VALUES ({next})"), restart.clone(), restart));
+        db.run(&kind.pick(
+            format!("INSERT INTO {counter} VALUES ({next})"),
+            restart.clone(),
+            restart,
+        ));
     }
-    let results = std::env::var("BENCH_RESULTS").map_or(10_000_000, |count| count.parse().expect("a number"));
+    let results =
+        std::env::var("BENCH_RESULTS").map_or(10_000_000, |count| count.parse().expect("a number"));
     Rows::usual(results).fill(&world.source);
-    assert!(world.command("run-job pitch").output().unwrap().status.success());
+    assert!(
+        world
+            .command("run-job pitch")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
     assert_eq!(db.count("pitcher_result"), results);
     // Autovacuum would, within a minute or so.
     if kind == Kind::Postgres {
@@ -99,7 +132,10 @@ fn time_all(rig: &Rig, world: &World) -> Vec<f64> {
         millis(rig, || {
             let output = world.command(line).output().unwrap();
             let found = String::from_utf8_lossy(&output.stdout).contains("010****4567");
-            assert!(output.status.success() && (found || !line.contains("4567")), "{line}: {output:?}");
+            assert!(
+                output.status.success() && (found || !line.contains("4567")),
+                "{line}: {output:?}"
+            );
         })
     };
     let mut times: Vec<f64> = COMMANDS.iter().map(command).collect();
@@ -112,7 +148,10 @@ fn time_all(rig: &Rig, world: &World) -> Vec<f64> {
             let reply = if body.is_empty() {
                 agent().get(url).call()
             } else {
-                agent().post(url).content_type("application/json").send(body)
+                agent()
+                    .post(url)
+                    .content_type("application/json")
+                    .send(body)
             };
             assert_eq!(reply.unwrap().status(), 200, "{path}");
             started.elapsed().as_secs_f64() * 1000.0
@@ -122,10 +161,18 @@ fn time_all(rig: &Rig, world: &World) -> Vec<f64> {
 }
 
 pub fn answers(rig: &Rig) {
-    let times = [Kind::Postgres, Kind::Mariadb, Kind::Sqlite].map(|kind| time_all(rig, &fill(rig, kind)));
+    let times =
+        [Kind::Postgres, Kind::Mariadb, Kind::Sqlite].map(|kind| time_all(rig, &fill(rig, kind)));
     println!("| milliseconds | PostgreSQL | MariaDB | SQLite |\n|---|--:|--:|--:|");
     let pages = PAGES.map(|(path, body)| format!("/{path} {body}"));
-    for (place, name) in COMMANDS.into_iter().chain(pages.iter().map(|page| page.trim())).enumerate() {
-        println!("| `{name}` | {:.0} | {:.0} | {:.0} |", times[0][place], times[1][place], times[2][place]);
+    for (place, name) in COMMANDS
+        .into_iter()
+        .chain(pages.iter().map(|page| page.trim()))
+        .enumerate()
+    {
+        println!(
+            "| `{name}` | {:.0} | {:.0} | {:.0} |",
+            times[0][place], times[1][place], times[2][place]
+        );
     }
 }

@@ -65,11 +65,19 @@ impl Pitcher {
         };
         let world = World::of(source, repository, folder);
         world.set("repository", "lease = '10s'");
-        world.gateway_is(&format!("url = '{}'\nconcurrency = 64", rig.url("send", false)));
+        world.gateway_is(&format!(
+            "url = '{}'\nconcurrency = 64",
+            rig.url("send", false)
+        ));
         world.source.run("DROP TABLE send_request");
         rows.create(&world.source);
         world.run("run-job pitch", 0);
-        Self { world, rows, batch: 1, keep_results: false }
+        Self {
+            world,
+            rows,
+            batch: 1,
+            keep_results: false,
+        }
     }
 
     pub fn on_postgres(rig: &Rig, rows: Rows) -> Self {
@@ -86,7 +94,9 @@ impl Contender for Pitcher {
     fn run(&mut self, rig: &Rig) -> Sample {
         let (world, count) = (&self.world, self.rows.count);
         if !self.keep_results {
-            ["pitcher_result", "pitcher_lookup"].iter().for_each(|table| empty(&world.repository, table));
+            ["pitcher_result", "pitcher_lookup"]
+                .iter()
+                .for_each(|table| empty(&world.repository, table));
         }
         self.rows.fill(&world.source);
         let earlier = world
@@ -95,7 +105,13 @@ impl Contender for Pitcher {
             .remove(0);
         let mut timed = Command::new("/usr/bin/time");
         timed
-            .args(["-f", "%U %S %M", env!("CARGO_BIN_EXE_pitcher"), "run-job", "pitch"])
+            .args([
+                "-f",
+                "%U %S %M",
+                env!("CARGO_BIN_EXE_pitcher"),
+                "run-job",
+                "pitch",
+            ])
             .current_dir(&world.folder);
         let (before, started) = (rig.requests(), Instant::now());
         let output = timed.output().unwrap();
@@ -103,13 +119,24 @@ impl Contender for Pitcher {
         let log = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success(), "{log}");
 
-        assert!(requests == count || self.batch > 1 && requests >= count / self.batch, "{requests} requests");
+        assert!(
+            requests == count || self.batch > 1 && requests >= count / self.batch,
+            "{requests} requests"
+        );
         let keys = format!(
             "SELECT COUNT(DISTINCT source_key) FROM pitcher_result WHERE job_instance_id > {earlier}"
         );
-        assert_eq!((world.repository.rows(&keys), world.waiting()), (vec![count.to_string()], 0));
-        let used: Vec<f64> =
-            log.lines().last().unwrap().split(' ').map(|number| number.parse().unwrap()).collect();
+        assert_eq!(
+            (world.repository.rows(&keys), world.waiting()),
+            (vec![count.to_string()], 0)
+        );
+        let used: Vec<f64> = log
+            .lines()
+            .last()
+            .unwrap()
+            .split(' ')
+            .map(|number| number.parse().unwrap())
+            .collect();
         Sample {
             rate: count as f64 / seconds,
             cpu_seconds: used[0] + used[1],
@@ -142,10 +169,19 @@ impl Peer {
             ("CONCURRENCY", "64"),
         ]);
         command.envs(url.starts_with("https").then(|| ("CA_FILE", rig.ca())));
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let replies = BufReader::new(child.stdout.take().unwrap());
-        let mut peer =
-            Self { db, rows, stores_results: !["graphile", "river"].contains(&name), child, replies };
+        let mut peer = Self {
+            db,
+            rows,
+            stores_results: !["graphile", "river"].contains(&name),
+            child,
+            replies,
+        };
         peer.expect("ready");
         peer
     }
@@ -172,7 +208,11 @@ impl Drop for Peer {
 pub fn cpu_seconds(pid: u32) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
     let fields = stat.rsplit(") ").next().unwrap().split(' ');
-    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap() / 100.0).sum()
+    fields
+        .skip(11)
+        .take(2)
+        .map(|ticks| ticks.parse::<f64>().unwrap() / 100.0)
+        .sum()
 }
 
 impl Contender for Peer {
@@ -185,13 +225,23 @@ impl Contender for Peer {
         std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
         let (before, cpu_before, started) = (rig.requests(), cpu_seconds(pid), Instant::now());
         self.ask("run", "done");
-        let (seconds, cpu_seconds) = (started.elapsed().as_secs_f64(), cpu_seconds(pid) - cpu_before);
+        let (seconds, cpu_seconds) = (
+            started.elapsed().as_secs_f64(),
+            cpu_seconds(pid) - cpu_before,
+        );
 
-        assert_eq!((rig.requests() - before - 1, self.db.count("send_request")), (count, 0));
+        assert_eq!(
+            (rig.requests() - before - 1, self.db.count("send_request")),
+            (count, 0)
+        );
         assert!(!self.stores_results || self.db.count("result WHERE status = 'SENT'") == count);
         let peak_megabytes = peak_megabytes(pid);
         // Spares the next contender this one's clean-up.
         self.db.run("VACUUM");
-        Sample { rate: count as f64 / seconds, cpu_seconds, peak_megabytes }
+        Sample {
+            rate: count as f64 / seconds,
+            cpu_seconds,
+            peak_megabytes,
+        }
     }
 }

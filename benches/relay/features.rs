@@ -18,7 +18,11 @@ const RELAY: Work = (|world| run(world, "run-job pitch"), "SENT");
 
 fn run(world: &World, arguments: &str) {
     let output = world.command(arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }
 
 struct Feature {
@@ -31,21 +35,37 @@ struct Feature {
 }
 
 const fn feature(name: &'static str, configure: fn(&World, &Rig)) -> Feature {
-    Feature { name, configure, prepare: "", work: RELAY, messages_a_row: 1 }
+    Feature {
+        name,
+        configure,
+        prepare: "",
+        work: RELAY,
+        messages_a_row: 1,
+    }
 }
 
 fn vendor(world: &World, rig: &Rig, kind: &str, settings: &str) {
-    world.gateway_is(&format!("kind = '{kind}'\nurl = '{}'\n{settings}", rig.url(kind, false)));
+    world.gateway_is(&format!(
+        "kind = '{kind}'\nurl = '{}'\n{settings}",
+        rig.url(kind, false)
+    ));
 }
 
 const CANCEL: &str = "cancel pitch --yes --where id>0";
 
 const FEATURES: [Feature; 19] = [
     feature("plain", |_, _| ()),
-    Feature { work: (through_the_library, "SENT"), ..feature("plain, through the library", |_, _| ()) },
-    feature("`mark`", |world, _| world.source_is("mark = { template = 'done', created_at = '{{ now }}' }")),
+    Feature {
+        work: (through_the_library, "SENT"),
+        ..feature("plain, through the library", |_, _| ())
+    },
+    feature("`mark`", |world, _| {
+        world.source_is("mark = { template = 'done', created_at = '{{ now }}' }")
+    }),
     feature("`on_result`", |world, _| {
-        world.source.run("CREATE TABLE sent_log (id bigint, status varchar(12))");
+        world
+            .source
+            .run("CREATE TABLE sent_log (id bigint, status varchar(12))");
         world.source_is("on_result = 'INSERT INTO sent_log VALUES (:id, :result_status)'");
     }),
     Feature {
@@ -54,11 +74,17 @@ const FEATURES: [Feature; 19] = [
             world.source_is("recipients = 'SELECT :id + 0 AS device UNION ALL SELECT :id + 1'");
         })
     },
-    feature("`ordered` by recipient", |world, _| world.job_is("ordered = 'phone'")),
+    feature("`ordered` by recipient", |world, _| {
+        world.job_is("ordered = 'phone'")
+    }),
     feature("`hold`", |world, _| world.gateway_is("on_unknown = 'hold'")),
-    feature("`recipient`", |world, _| world.job_is("recipient = 'phone'")),
+    feature("`recipient`", |world, _| {
+        world.job_is("recipient = 'phone'")
+    }),
     feature("`redact`", |world, _| world.job_is("redact = 'msg'")),
-    feature("daily log files", |world, _| world.set("logs", "dir = 'logs'")),
+    feature("daily log files", |world, _| {
+        world.set("logs", "dir = 'logs'")
+    }),
     feature("`http` as a form", |world, _| {
         world.gateway_is("format = 'form'\nbody = { to = '{{ phone }}', text = '{{ msg }}' }")
     }),
@@ -88,7 +114,11 @@ const FEATURES: [Feature; 19] = [
     }),
     feature("`fcm`", |world, rig| {
         let key = String::from_utf8(
-            Command::new("openssl").args(["genpkey", "-algorithm", "RSA"]).output().unwrap().stdout,
+            Command::new("openssl")
+                .args(["genpkey", "-algorithm", "RSA"])
+                .output()
+                .unwrap()
+                .stdout,
         );
         let account = json!({ "project_id": "demo", "client_email": "a@b.example", "private_key": key.unwrap(), "token_uri": rig.url("token", false) });
         std::fs::write(world.path("account.json"), account.to_string()).unwrap();
@@ -108,10 +138,16 @@ const FEATURES: [Feature; 19] = [
             world.set("server", "listen = '127.0.0.1:0'");
         })
     },
-    Feature { work: (|world| run(world, CANCEL), "CANCELLED"), ..feature("`cancel`", |_, _| ()) },
+    Feature {
+        work: (|world| run(world, CANCEL), "CANCELLED"),
+        ..feature("`cancel`", |_, _| ())
+    },
     Feature {
         prepare: CANCEL,
-        work: (|world| run(world, "replay pitch --status cancelled --yes"), "SENT"),
+        work: (
+            |world| run(world, "replay pitch --status cancelled --yes"),
+            "SENT",
+        ),
         ..feature("`replay`", |_, _| ())
     },
     Feature {
@@ -123,7 +159,13 @@ const FEATURES: [Feature; 19] = [
 
 fn through_the_library(world: &World) {
     let pitcher = pitcher::Pitcher::new(pitcher::Config::load(world.path("pitcher.toml")).unwrap());
-    assert!(pitcher.run_job("pitch", &Default::default()).unwrap().error.is_none());
+    assert!(
+        pitcher
+            .run_job("pitch", &Default::default())
+            .unwrap()
+            .error
+            .is_none()
+    );
 }
 
 fn take_receipts(world: &World) {
@@ -133,8 +175,11 @@ fn take_receipts(world: &World) {
             let (url, agent) = (&url, agent());
             scope.spawn(move || {
                 for id in ids {
-                    let reply =
-                        agent.get(format!("{url}/receipts/main?secret=open-sesame&status=1&id={id}")).call();
+                    let reply = agent
+                        .get(format!(
+                            "{url}/receipts/main?secret=open-sesame&status=1&id={id}"
+                        ))
+                        .call();
                     assert_eq!(reply.unwrap().status(), 200);
                 }
             });
@@ -151,7 +196,9 @@ impl Feature {
         let (work, status) = self.work;
         SIZES.map(|messages| {
             median((0..rig.runs).map(|_| {
-                ["pitcher_result", "pitcher_lookup"].iter().for_each(|table| empty(&world.repository, table));
+                ["pitcher_result", "pitcher_lookup"]
+                    .iter()
+                    .for_each(|table| empty(&world.repository, table));
                 Rows::usual(messages / self.messages_a_row).fill(&world.source);
                 if !self.prepare.is_empty() {
                     run(&world, self.prepare);
@@ -162,7 +209,9 @@ impl Feature {
                 match status {
                     "" => assert_eq!(world.repository.count("pitcher_result"), 0),
                     _ => assert_eq!(
-                        world.repository.count(&format!("pitcher_result WHERE status = '{status}'")),
+                        world
+                            .repository
+                            .count(&format!("pitcher_result WHERE status = '{status}'")),
                         messages
                     ),
                 }
@@ -177,9 +226,11 @@ pub fn features(rig: &Rig) {
         "| | PostgreSQL | ms for 1,000 | MariaDB | ms for 1,000 | SQLite | ms for 1,000 |\n|---|--:|--:|--:|--:|--:|--:|"
     );
     let wanted = std::env::var("BENCH_FEATURES").unwrap_or_default();
-    for feature in
-        FEATURES.iter().filter(|feature| wanted.split(',').any(|wanted| feature.name.contains(wanted)))
-    {
+    for feature in FEATURES.iter().filter(|feature| {
+        wanted
+            .split(',')
+            .any(|wanted| feature.name.contains(wanted))
+    }) {
         let cells = [Kind::Postgres, Kind::Mariadb, Kind::Sqlite].map(|kind| {
             let [few, many] = feature.time(rig, kind);
             format!("{:.0} | {:.0}", SIZES[1] as f64 / many, few * 1000.0)

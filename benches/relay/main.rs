@@ -1,7 +1,12 @@
 //! The benchmark. `scripts/bench` runs it, and `docs/benchmarks.md` has its method and figures.
 
 #[path = "../../tests/it/support/mod.rs"]
-#[allow(dead_code, unused_imports, unused_macros, reason = "the tests use the rest")]
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "the tests use the rest"
+)]
 mod support;
 
 mod answers;
@@ -34,10 +39,18 @@ const SECTIONS: [(&str, Section); 13] = [
 ];
 
 fn main() {
-    let wanted: Vec<String> =
-        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    if let Some(unknown) = wanted.iter().find(|name| SECTIONS.iter().all(|(known, _)| known != name)) {
-        panic!("no section `{unknown}`; there are {:?}", SECTIONS.map(|(name, _)| name));
+    let wanted: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
+    if let Some(unknown) = wanted
+        .iter()
+        .find(|name| SECTIONS.iter().all(|(known, _)| known != name))
+    {
+        panic!(
+            "no section `{unknown}`; there are {:?}",
+            SECTIONS.map(|(name, _)| name)
+        );
     }
     let rig = Rig::start();
     for (name, section) in SECTIONS {

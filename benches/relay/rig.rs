@@ -53,7 +53,10 @@ impl Rows {
         let columns = [
             ("phone varchar(20)", "CONCAT('010', 10000000 + n)"),
             ("template varchar(30)", "'OTP_01'"),
-            ("msg text", "CONCAT('Your one-time code is ', 100000 + n % 9973 * 89)"),
+            (
+                "msg text",
+                "CONCAT('Your one-time code is ', 100000 + n % 9973 * 89)",
+            ),
             ("created_at timestamp", "LOCALTIMESTAMP(0)"),
         ];
         Self {
@@ -64,20 +67,34 @@ impl Rows {
     }
 
     pub fn create(&self, db: &Db) {
-        let columns: Vec<_> = self.columns.iter().map(|(column, _)| column.as_str()).collect();
-        db.run(&format!("CREATE TABLE send_request (id {} PRIMARY KEY, {})", self.key.0, columns.join(", ")));
+        let columns: Vec<_> = self
+            .columns
+            .iter()
+            .map(|(column, _)| column.as_str())
+            .collect();
+        db.run(&format!(
+            "CREATE TABLE send_request (id {} PRIMARY KEY, {})",
+            self.key.0,
+            columns.join(", ")
+        ));
     }
 
     /// Leaves no vacuum or checkpoint of the last run to fall into the next.
     pub fn fill(&self, db: &Db) {
-        let values: Vec<_> = self.columns.iter().map(|(_, value)| value.as_str()).collect();
+        let values: Vec<_> = self
+            .columns
+            .iter()
+            .map(|(_, value)| value.as_str())
+            .collect();
         let (key, mut values) = (self.key.1, values.join(", "));
         if db.kind == Kind::Sqlite {
             values = values.replace("LOCALTIMESTAMP(0)", "CURRENT_TIMESTAMP");
         }
         let numbers = numbers(db.kind, self.count);
         empty(db, "send_request");
-        db.run(&format!("INSERT INTO send_request SELECT {key}, {values} FROM {numbers}"));
+        db.run(&format!(
+            "INSERT INTO send_request SELECT {key}, {values} FROM {numbers}"
+        ));
         if db.kind == Kind::Postgres {
             db.run("VACUUM ANALYZE send_request");
             db.run("CHECKPOINT");
@@ -95,7 +112,10 @@ pub fn numbers(kind: Kind, count: usize) -> String {
 }
 
 pub fn empty(db: &Db, table: &str) {
-    db.run(&format!("{} {table}", db.kind.pick("DELETE FROM", "TRUNCATE", "TRUNCATE")));
+    db.run(&format!(
+        "{} {table}",
+        db.kind.pick("DELETE FROM", "TRUNCATE", "TRUNCATE")
+    ));
 }
 
 pub struct Rig {
@@ -109,16 +129,22 @@ pub struct Rig {
 impl Rig {
     pub fn start() -> Self {
         let (nginx, secure_port) = (Server::new("nginx"), Server::unused_port());
-        let write = |name: &str, text: &str| std::fs::write(nginx.folder.path().join(name), text).unwrap();
+        let write =
+            |name: &str, text: &str| std::fs::write(nginx.folder.path().join(name), text).unwrap();
         write(
             "nginx.conf",
-            &NGINX.replace("PLAIN", &nginx.port.to_string()).replace("SECURE", &secure_port.to_string()),
+            &NGINX
+                .replace("PLAIN", &nginx.port.to_string())
+                .replace("SECURE", &secure_port.to_string()),
         );
         let mut authority = rcgen::CertificateParams::default();
         authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(rcgen::DnType::CommonName, "benchmark CA");
+        authority
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, "benchmark CA");
         let authority =
-            rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap()).unwrap();
+            rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+                .unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
         let certificate = rcgen::CertificateParams::new(["localhost".to_owned()])
             .unwrap()
@@ -131,14 +157,17 @@ impl Rig {
             mariadb: Default::default(),
             nginx: nginx.started(&[]),
             secure_port,
-            runs: std::env::var("BENCH_RUNS").map_or(5, |runs| runs.parse().expect("BENCH_RUNS is a number")),
+            runs: std::env::var("BENCH_RUNS")
+                .map_or(5, |runs| runs.parse().expect("BENCH_RUNS is a number")),
         }
     }
 
     pub fn database(&self, kind: Kind) -> Db {
         let server = match kind {
             Kind::Sqlite => return Db::create(kind, self.nginx.folder.path()),
-            Kind::Mariadb => self.mariadb.get_or_init(|| Server::database(kind).started(&[])),
+            Kind::Mariadb => self
+                .mariadb
+                .get_or_init(|| Server::database(kind).started(&[])),
             _ => &self.postgres,
         };
         Db::create_on(kind, &server.url())
@@ -157,19 +186,39 @@ impl Rig {
 
     /// How many requests nginx has had, this one included.
     pub fn requests(&self) -> usize {
-        let status =
-            agent().get(self.url("status", false)).call().unwrap().body_mut().read_to_string().unwrap();
-        status.lines().nth(2).and_then(|line| line.split_whitespace().nth(2)?.parse().ok()).unwrap()
+        let status = agent()
+            .get(self.url("status", false))
+            .call()
+            .unwrap()
+            .body_mut()
+            .read_to_string()
+            .unwrap();
+        status
+            .lines()
+            .nth(2)
+            .and_then(|line| line.split_whitespace().nth(2)?.parse().ok())
+            .unwrap()
     }
 
     /// Requests a second with no database and no relay in the way.
     pub fn gateway_limit(&self, secure: bool) -> f64 {
         let script = self.nginx.folder.path().join("post.lua");
-        std::fs::write(&script, "wrk.method = 'POST'\nwrk.body = string.rep('x', 130)").unwrap();
+        std::fs::write(
+            &script,
+            "wrk.method = 'POST'\nwrk.body = string.rep('x', 130)",
+        )
+        .unwrap();
         let url = self.url("send", secure);
-        let output =
-            Command::new("wrk").args(["-t1", "-c64", "-d3s", "-s"]).arg(script).arg(url).output().unwrap();
+        let output = Command::new("wrk")
+            .args(["-t1", "-c64", "-d3s", "-s"])
+            .arg(script)
+            .arg(url)
+            .output()
+            .unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
-        report.lines().find_map(|line| line.strip_prefix("Requests/sec:")?.trim().parse().ok()).unwrap()
+        report
+            .lines()
+            .find_map(|line| line.strip_prefix("Requests/sec:")?.trim().parse().ok())
+            .unwrap()
     }
 }

@@ -9,12 +9,14 @@ use crate::support::{Server, World, sleep_ms};
 const STEPS: usize = 100;
 
 pub fn workers(rig: &Rig) {
-    println!("| broker | one worker, requests a second | four workers | ratio | chained steps a second |");
+    println!(
+        "| broker | one worker, requests a second | four workers | ratio | chained steps a second |"
+    );
     println!("|---|--:|--:|--:|--:|");
     for program in ["rabbitmq", "redis"] {
         let broker = Server::broker(program);
-        let pitcher =
-            Pitcher::on_postgres(rig, Rows::usual(0)).with(&format!("url = '{}'", rig.url("slow", false)));
+        let pitcher = Pitcher::on_postgres(rig, Rows::usual(0))
+            .with(&format!("url = '{}'", rig.url("slow", false)));
         let world = &pitcher.world;
         world.set("broker", &format!("url = '{}'", broker.url()));
         world.job_is("queue = 'broker'");
@@ -48,8 +50,15 @@ fn requests_a_second(rig: &Rig, world: &World, count: usize) -> f64 {
 /// Each step is one request that waits for the one before, so this is the cost of a hand-over.
 fn steps_a_second(rig: &Rig, world: &World) -> f64 {
     let url = rig.url("send", false);
-    let step = |number| format!("{{ name = 's{number}', mode = 'async', http = {{ url = '{url}' }} }}");
-    world.set("jobs.chain", &format!("steps = [{}]", Vec::from_iter((0..STEPS).map(step)).join(", ")));
+    let step =
+        |number| format!("{{ name = 's{number}', mode = 'async', http = {{ url = '{url}' }} }}");
+    world.set(
+        "jobs.chain",
+        &format!(
+            "steps = [{}]",
+            Vec::from_iter((0..STEPS).map(step)).join(", ")
+        ),
+    );
     let _worker = world.worker();
     median((0..rig.runs).map(|_| {
         let (before, started) = (rig.requests(), Instant::now());

@@ -45,8 +45,9 @@ pub(crate) fn open(settings: &BrokerSettings, repository_id: &str) -> Result<Arc
 pub(crate) fn offer(broker: &dyn Broker, tickets: impl IntoIterator<Item = Ticket>) {
     let publish = |ticket: Ticket| broker.publish(ticket.kind(), &ticket.to_string());
     // The first failure is usually a connection that died while idle.
-    if let Err(error) =
-        tickets.into_iter().try_for_each(|ticket| publish(ticket).or_else(|_| publish(ticket)))
+    if let Err(error) = tickets
+        .into_iter()
+        .try_for_each(|ticket| publish(ticket).or_else(|_| publish(ticket)))
     {
         log::warn!("{error}; the work waits in the repository until it is back");
     }

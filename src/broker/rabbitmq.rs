@@ -6,7 +6,9 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use lapin::options::{BasicPublishOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Acker, BasicProperties, Channel, Confirmation, Connection, ConnectionProperties, Consumer};
+use lapin::{
+    Acker, BasicProperties, Channel, Confirmation, Connection, ConnectionProperties, Consumer,
+};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
@@ -31,8 +33,16 @@ fn wait<T>(runtime: &Runtime, work: impl Future<Output = lapin::Result<T>>) -> R
 
 impl RabbitMq {
     pub fn new(url: &str, prefix: String) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        Ok(Self { url: url.to_owned(), prefix, publisher: Mutex::default(), runtime: Arc::new(runtime) })
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()?;
+        Ok(Self {
+            url: url.to_owned(),
+            prefix,
+            publisher: Mutex::default(),
+            runtime: Arc::new(runtime),
+        })
     }
 
     async fn connect(&self) -> lapin::Result<(Connection, Channel)> {
@@ -40,10 +50,22 @@ impl RabbitMq {
         let channel = connection.create_channel().await?;
         // A ticket that a delivery limit drops is published again like any other lost one.
         let mut quorum = FieldTable::default();
-        quorum.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        quorum.insert(
+            "x-queue-type".into(),
+            AMQPValue::LongString("quorum".into()),
+        );
         for kind in Ticket::KINDS {
-            let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
-            channel.queue_declare(format!("{}.{kind}", self.prefix).into(), durable, quorum.clone()).await?;
+            let durable = QueueDeclareOptions {
+                durable: true,
+                ..QueueDeclareOptions::default()
+            };
+            channel
+                .queue_declare(
+                    format!("{}.{kind}", self.prefix).into(),
+                    durable,
+                    quorum.clone(),
+                )
+                .await?;
         }
         Ok((connection, channel))
     }
@@ -62,12 +84,23 @@ impl Broker for RabbitMq {
                     link
                 }
             };
-            let (queue, persistent) =
-                (format!("{}.{kind}", self.prefix), BasicProperties::default().with_delivery_mode(2));
-            let mandatory = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
+            let (queue, persistent) = (
+                format!("{}.{kind}", self.prefix),
+                BasicProperties::default().with_delivery_mode(2),
+            );
+            let mandatory = BasicPublishOptions {
+                mandatory: true,
+                ..BasicPublishOptions::default()
+            };
             let confirmation = link
                 .1
-                .basic_publish("".into(), queue.into(), mandatory, ticket.as_bytes(), persistent)
+                .basic_publish(
+                    "".into(),
+                    queue.into(),
+                    mandatory,
+                    ticket.as_bytes(),
+                    persistent,
+                )
                 .await?
                 .await?;
             Ok((link, confirmation))
@@ -87,7 +120,9 @@ impl Broker for RabbitMq {
             let queue = format!("{}.{kind}", self.prefix).into();
             Ok((
                 connection,
-                channel.basic_consume(queue, "".into(), Default::default(), FieldTable::default()).await?,
+                channel
+                    .basic_consume(queue, "".into(), Default::default(), FieldTable::default())
+                    .await?,
             ))
         })?;
         Ok(Box::new(Consuming {
@@ -111,11 +146,16 @@ impl Subscription for Consuming {
         if let Some(last) = self.last.take() {
             wait(&self.runtime, last.ack(Default::default()))?;
         }
-        let Ok(next) = self.runtime.block_on(async { timeout(limit, self.consumer.next()).await }) else {
+        let Ok(next) = self
+            .runtime
+            .block_on(async { timeout(limit, self.consumer.next()).await })
+        else {
             return Ok(None);
         };
         // The stream ends when the queue is deleted, or an acknowledgement came too late.
-        let delivery = next.ok_or_else(|| unavailable("it ended the subscription"))?.map_err(unavailable)?;
+        let delivery = next
+            .ok_or_else(|| unavailable("it ended the subscription"))?
+            .map_err(unavailable)?;
         self.last = Some(delivery.acker);
         Ok(Some(String::from_utf8_lossy(&delivery.data).into_owned()))
     }

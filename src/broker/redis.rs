@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::streams::{StreamAutoClaimOptions, StreamAutoClaimReply, StreamReadOptions, StreamReadReply};
+use redis::streams::{
+    StreamAutoClaimOptions, StreamAutoClaimReply, StreamReadOptions, StreamReadReply,
+};
 use redis::{Client, Commands, Connection, RedisResult};
 use uuid::Uuid;
 
@@ -22,8 +24,13 @@ pub(super) struct Redis {
 
 impl Redis {
     pub fn new(url: &str, prefix: String) -> Result<Self> {
-        let client = Client::open(url).map_err(|error| Error::Usage(format!("broker.url: {error}")))?;
-        Ok(Self { client, prefix, publisher: Mutex::default() })
+        let client =
+            Client::open(url).map_err(|error| Error::Usage(format!("broker.url: {error}")))?;
+        Ok(Self {
+            client,
+            prefix,
+            publisher: Mutex::default(),
+        })
     }
 
     fn connect(&self) -> RedisResult<Connection> {
@@ -37,21 +44,35 @@ impl Redis {
 impl Broker for Redis {
     fn publish(&self, kind: &str, ticket: &str) -> Result<()> {
         let mut publisher = self.publisher.lock();
-        let mut connection = publisher.take().map_or_else(|| self.connect(), Ok).map_err(unavailable)?;
+        let mut connection = publisher
+            .take()
+            .map_or_else(|| self.connect(), Ok)
+            .map_err(unavailable)?;
         let _: String = connection
-            .xadd(format!("{}.{kind}", self.prefix), "*", &[("ticket", ticket)])
+            .xadd(
+                format!("{}.{kind}", self.prefix),
+                "*",
+                &[("ticket", ticket)],
+            )
             .map_err(unavailable)?;
         *publisher = Some(connection);
         Ok(())
     }
 
     fn subscribe(&self, kind: &str) -> Result<Box<dyn Subscription>> {
-        let (mut connection, stream) =
-            (self.connect().map_err(unavailable)?, format!("{}.{kind}", self.prefix));
+        let (mut connection, stream) = (
+            self.connect().map_err(unavailable)?,
+            format!("{}.{kind}", self.prefix),
+        );
         // From the start of the stream, which may have come back without its group.
         match connection.xgroup_create_mkstream::<_, _, _, ()>(&stream, GROUP, "0") {
             Err(error) if error.code() != Some("BUSYGROUP") => Err(unavailable(error)),
-            _ => Ok(Box::new(Reading { connection, stream, name: Uuid::new_v4().to_string(), last: None })),
+            _ => Ok(Box::new(Reading {
+                connection,
+                stream,
+                name: Uuid::new_v4().to_string(),
+                last: None,
+            })),
         }
     }
 }
@@ -68,17 +89,33 @@ impl Reading {
         let (connection, stream) = (&mut self.connection, &self.stream);
         // An acknowledgement alone frees no memory.
         if let Some(id) = self.last.take() {
-            redis::pipe().xack(stream, GROUP, &[&id]).xdel(stream, &[&id]).exec(connection)?;
+            redis::pipe()
+                .xack(stream, GROUP, &[&id])
+                .xdel(stream, &[&id])
+                .exec(connection)?;
         }
-        let options =
-            StreamReadOptions::default().group(GROUP, &self.name).count(1).block(limit.as_millis() as usize);
+        let options = StreamReadOptions::default()
+            .group(GROUP, &self.name)
+            .count(1)
+            .block(limit.as_millis() as usize);
         let new: Option<StreamReadReply> = connection.xread_options(&[stream], &[">"], &options)?;
-        let entry = match new.into_iter().flat_map(|reply| reply.keys).flat_map(|key| key.ids).next() {
+        let entry = match new
+            .into_iter()
+            .flat_map(|reply| reply.keys)
+            .flat_map(|key| key.ids)
+            .next()
+        {
             Some(entry) => Some(entry),
             None => {
                 let one = StreamAutoClaimOptions::default().count(1);
-                let old: StreamAutoClaimReply =
-                    connection.xautoclaim_options(stream, GROUP, &self.name, ABANDONED_MILLIS, "0", one)?;
+                let old: StreamAutoClaimReply = connection.xautoclaim_options(
+                    stream,
+                    GROUP,
+                    &self.name,
+                    ABANDONED_MILLIS,
+                    "0",
+                    one,
+                )?;
                 old.claimed.into_iter().next()
             }
         };

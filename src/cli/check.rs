@@ -19,12 +19,19 @@ fn line(mark: &str, subject: &str, note: &str) {
 }
 
 impl Checklist {
-    fn tick<T>(&mut self, subject: &str, result: Result<T>, note: impl FnOnce(&T) -> String) -> Option<T> {
+    fn tick<T>(
+        &mut self,
+        subject: &str,
+        result: Result<T>,
+        note: impl FnOnce(&T) -> String,
+    ) -> Option<T> {
         match &result {
             Ok(value) => line("ok", subject, &note(value)),
             Err(error) => line("FAIL", subject, &error.to_string()),
         }
-        result.map_err(|error| _ = self.first_error.get_or_insert(error)).ok()
+        result
+            .map_err(|error| _ = self.first_error.get_or_insert(error))
+            .ok()
     }
 
     fn report(&mut self, job: &str, findings: Vec<Finding>) {
@@ -39,7 +46,11 @@ impl Checklist {
     fn steps(&mut self, console: &Console, job: &FlowSettings) {
         let findings = console.check_steps(job);
         if findings.is_empty() {
-            line("ok", &job.name, &format!("its {} step(s) can start", job.steps.len()));
+            line(
+                "ok",
+                &job.name,
+                &format!("its {} step(s) can start", job.steps.len()),
+            );
         }
         self.report(&job.name, findings);
     }
@@ -47,7 +58,10 @@ impl Checklist {
     fn relay(&mut self, console: &Console, job: &JobSettings) -> Option<()> {
         let name = &job.name;
         let table = self.tick(name, console.table(name), |table| {
-            format!("its table and grants will do, and its key is {}", table.key_names().join(", "))
+            format!(
+                "its table and grants will do, and its key is {}",
+                table.key_names().join(", ")
+            )
         })?;
         for (setting, statement) in table.missing_indexes().unwrap_or_default() {
             line(
@@ -59,15 +73,22 @@ impl Checklist {
             );
         }
         match console.source_warnings(name) {
-            Ok(warnings) => warnings.iter().for_each(|warning| line("warn", name, warning)),
+            Ok(warnings) => warnings
+                .iter()
+                .for_each(|warning| line("warn", name, warning)),
             Err(error) => self.tick(name, Err(error), |()| String::new())?,
         }
         self.tick(name, console.backlog(name), |backlog| match backlog {
             (0, _) => "no row waits, so none tries the templates".to_owned(),
             (rows, Some(oldest)) => format!("{rows} row(s) wait, the oldest for {}", age(*oldest)),
-            (rows, None) => format!("{rows} row(s) wait. Name a `created_at` column to see how long"),
+            (rows, None) => {
+                format!("{rows} row(s) wait. Name a `created_at` column to see how long")
+            }
         })?;
-        let built = console.preview(name, 1).map(|mut first| first.pop()).transpose()?;
+        let built = console
+            .preview(name, 1)
+            .map(|mut first| first.pop())
+            .transpose()?;
         let key = built.and_then(|(message, request)| match request {
             Ok(_) => Ok(job.privacy.key_of(&message)),
             Err(cause) => Err(Error::Failed(format!(
@@ -76,15 +97,24 @@ impl Checklist {
                 job.privacy.about(message.payload()).hide(&cause)
             ))),
         });
-        self.tick(name, key, |key| format!("row {key} makes a request")).map(drop)
+        self.tick(name, key, |key| format!("row {key} makes a request"))
+            .map(drop)
     }
 }
 
 pub(super) fn run(console: &Console) -> Result<()> {
     let (config, mut list) = (console.config(), Checklist::default());
-    line("ok", "config", &format!("{} job(s)", config.job_names().count()));
-    let writable = console.repository().and_then(|repository| repository.check_writable());
-    list.tick("repository", writable, |()| config.repository.url.to_string());
+    line(
+        "ok",
+        "config",
+        &format!("{} job(s)", config.job_names().count()),
+    );
+    let writable = console
+        .repository()
+        .and_then(|repository| repository.check_writable());
+    list.tick("repository", writable, |()| {
+        config.repository.url.to_string()
+    });
     if let Some(broker) = &config.broker {
         list.tick("broker", console.reach_broker(), |()| format!("{broker:?}"));
     }
@@ -97,13 +127,26 @@ pub(super) fn run(console: &Console) -> Result<()> {
         list.relay(console, job);
         list.report(&job.name, console.check_listener(job));
     }
-    config.flows.values().for_each(|job| list.steps(console, job));
-    let relays = config.jobs.values().map(|job| (&job.name, &job.schedule, job.timezone));
-    for (job, schedule, zone) in
-        relays.chain(config.flows.values().map(|job| (&job.name, &job.schedule, job.timezone)))
-    {
+    config
+        .flows
+        .values()
+        .for_each(|job| list.steps(console, job));
+    let relays = config
+        .jobs
+        .values()
+        .map(|job| (&job.name, &job.schedule, job.timezone));
+    for (job, schedule, zone) in relays.chain(
+        config
+            .flows
+            .values()
+            .map(|job| (&job.name, &job.schedule, job.timezone)),
+    ) {
         schedule.iter().for_each(|schedule| {
-            line("ok", job, &format!("it fires at {}", schedule.upcoming(Utc::now(), zone.get())))
+            line(
+                "ok",
+                job,
+                &format!("it fires at {}", schedule.upcoming(Utc::now(), zone.get())),
+            )
         });
     }
     list.first_error.map_or(Ok(()), Err)

@@ -37,8 +37,13 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     let file = folder.join("pitcher.toml");
     fs::write(&file, CONFIG.replace("ADDRESS", &gateway.address))?;
     fs::write(folder.join("app.db"), "")?;
-    let mut app = Connection::open(&DatabaseUrl::Sqlite(folder.join("app.db")), Role::Source(None))?;
-    app.script("CREATE TABLE send_request (id INTEGER PRIMARY KEY AUTOINCREMENT, phone TEXT, msg TEXT)")?;
+    let mut app = Connection::open(
+        &DatabaseUrl::Sqlite(folder.join("app.db")),
+        Role::Source(None),
+    )?;
+    app.script(
+        "CREATE TABLE send_request (id INTEGER PRIMARY KEY AUTOINCREMENT, phone TEXT, msg TEXT)",
+    )?;
     let mut insert = |count: u32| {
         app.script(&format!(
             "WITH RECURSIVE n (i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) \
@@ -50,7 +55,9 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     let command = |line: &str, work: &dyn Fn(&Pitcher) -> Result<Summary>| {
         say(&format!("   $ pitcher {line}"));
         let result = run::with_progress(&mut Pitcher::new(Config::load(&file)?), work);
-        result.iter().for_each(|summary| say(&format!("   {summary}")));
+        result
+            .iter()
+            .for_each(|summary| say(&format!("   {summary}")));
         if let Some(error) = result.map_or_else(Some, |summary| summary.error) {
             say(&format!("   error: {error} (exit {})", error.exit_code()));
         }
@@ -58,29 +65,45 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     };
     let notices = Parameters::new(["batch=notices".parse()?])?;
 
-    say("1. An application inserts 3,000 rows. One has no phone number, so the gateway rejects it.");
+    say(
+        "1. An application inserts 3,000 rows. One has no phone number, so the gateway rejects it.",
+    );
     insert(3000)?;
-    command("run-job pitch", &|pitcher| pitcher.run_job("pitch", &Parameters::default()))?;
+    command("run-job pitch", &|pitcher| {
+        pitcher.run_job("pitch", &Parameters::default())
+    })?;
 
-    say("\n2. It inserts 1,000 more, and the gateway goes down after 400. The rest stay in the table.");
+    say(
+        "\n2. It inserts 1,000 more, and the gateway goes down after 400. The rest stay in the table.",
+    );
     insert(1000)?;
     gateway.state.allowance.store(400, Ordering::SeqCst);
-    command("run-job pitch batch=notices", &|pitcher| pitcher.run_job("pitch", &notices))?;
+    command("run-job pitch batch=notices", &|pitcher| {
+        pitcher.run_job("pitch", &notices)
+    })?;
 
     say("\n3. The gateway is back. The restart sends only what was not sent.");
     gateway.state.allowance.store(i64::MAX, Ordering::SeqCst);
     command("restart-failed", &|pitcher| pitcher.restart_failed("pitch"))?;
 
     say("\n4. A finished run never runs again.");
-    command("run-job pitch batch=notices", &|pitcher| pitcher.run_job("pitch", &notices))?;
+    command("run-job pitch batch=notices", &|pitcher| {
+        pitcher.run_job("pitch", &notices)
+    })?;
 
     say("\n5. Every run is in Spring Batch's tables.\n   $ pitcher executions");
-    let executions =
-        Pitcher::new(Config::load(&file)?).repository()?.executions(&ExecutionFilter::default())?;
-    history::overview(&executions).lines().for_each(|line| say(&format!("   {line}")));
+    let executions = Pitcher::new(Config::load(&file)?)
+        .repository()?
+        .executions(&ExecutionFilter::default())?;
+    history::overview(&executions)
+        .lines()
+        .for_each(|line| say(&format!("   {line}")));
 
     let left = app.number(&crate::db::sql!("SELECT COUNT(*) FROM send_request"))?;
-    let (accepted, folder) = (gateway.state.accepted.load(Ordering::SeqCst), folder.display());
+    let (accepted, folder) = (
+        gateway.state.accepted.load(Ordering::SeqCst),
+        folder.display(),
+    );
     say(&format!(
         "\nThe gateway accepted {accepted} messages, and {left} rows are left. To go on from here:\n   \
          cd {folder}\n   \
@@ -93,9 +116,16 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
 
 pub(super) fn serve_gateway(folder: &Path) -> Result<()> {
     let config = Config::load(folder.join("pitcher.toml"))?;
-    let port = config.gateways.values().find_map(|gateway| gateway.url.0.port());
-    let port = port.ok_or_else(|| Error::Usage("this config does not name the demo's gateway".to_owned()))?;
-    say(&format!("The demo's gateway listens on {}", FakeGateway::start(port)?.address));
+    let port = config
+        .gateways
+        .values()
+        .find_map(|gateway| gateway.url.0.port());
+    let port = port
+        .ok_or_else(|| Error::Usage("this config does not name the demo's gateway".to_owned()))?;
+    say(&format!(
+        "The demo's gateway listens on {}",
+        FakeGateway::start(port)?.address
+    ));
     loop {
         thread::park();
     }
@@ -103,11 +133,17 @@ pub(super) fn serve_gateway(folder: &Path) -> Result<()> {
 
 fn scratch(folder: Option<PathBuf>) -> Result<PathBuf> {
     let Some(folder) = folder else {
-        return Ok(tempfile::Builder::new().prefix("pitcher-demo-").tempdir()?.keep());
+        return Ok(tempfile::Builder::new()
+            .prefix("pitcher-demo-")
+            .tempdir()?
+            .keep());
     };
     fs::create_dir_all(&folder)?;
     match fs::read_dir(&folder)?.next() {
-        Some(_) => Err(Error::Usage(format!("{} is not empty. Name a new folder", folder.display()))),
+        Some(_) => Err(Error::Usage(format!(
+            "{} is not empty. Name a new folder",
+            folder.display()
+        ))),
         None => Ok(std::path::absolute(folder)?),
     }
 }
@@ -125,10 +161,17 @@ struct State {
 
 impl FakeGateway {
     fn start(port: u16) -> Result<Self> {
-        let state = Arc::new(State { allowance: AtomicI64::new(i64::MAX), accepted: AtomicU64::new(0) });
+        let state = Arc::new(State {
+            allowance: AtomicI64::new(i64::MAX),
+            accepted: AtomicU64::new(0),
+        });
         let shared = state.clone();
-        let routes = Router::new().fallback(move |body: Bytes| std::future::ready(shared.answer(&body)));
-        Ok(Self { address: server::listen(([127, 0, 0, 1], port).into(), routes)?.to_string(), state })
+        let routes =
+            Router::new().fallback(move |body: Bytes| std::future::ready(shared.answer(&body)));
+        Ok(Self {
+            address: server::listen(([127, 0, 0, 1], port).into(), routes)?.to_string(),
+            state,
+        })
     }
 }
 
@@ -136,7 +179,11 @@ impl State {
     fn answer(&self, body: &[u8]) -> Response {
         let row: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
         if self.allowance.fetch_sub(1, Ordering::SeqCst) <= 0 {
-            (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", "60")], r#"{"error":"maintenance"}"#)
+            (
+                StatusCode::SERVICE_UNAVAILABLE,
+                [("retry-after", "60")],
+                r#"{"error":"maintenance"}"#,
+            )
                 .into_response()
         } else if row["phone"].as_str().is_none_or(str::is_empty) {
             (StatusCode::BAD_REQUEST, r#"{"error":"no phone number"}"#).into_response()

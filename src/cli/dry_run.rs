@@ -14,11 +14,18 @@ pub(super) fn print(console: &Console, job: &str, limit: usize) -> Result<()> {
         say(&one_line(&format!("# row {}", privacy.key_of(&message))));
         // The recipient stays whole, since its spelling is much of what a dry run is there to show.
         let censor = privacy.redacting([message.payload()]);
-        let lines = request.as_ref().map_or_else(|cause| vec![format!("no request: {cause}")], lines_of);
-        lines.iter().for_each(|line| say_verbatim(&one_line(&secret::mask(&censor.hide(line)))));
+        let lines = request
+            .as_ref()
+            .map_or_else(|cause| vec![format!("no request: {cause}")], lines_of);
+        lines
+            .iter()
+            .for_each(|line| say_verbatim(&one_line(&secret::mask(&censor.hide(line)))));
         say("");
     }
-    say(&format!("{job}: {} row(s) wait. Nothing was sent.", console.backlog(job)?.0));
+    say(&format!(
+        "{job}: {} row(s) wait. Nothing was sent.",
+        console.backlog(job)?.0
+    ));
     Ok(())
 }
 
@@ -33,14 +40,20 @@ fn lines_of(request: &Request<Vec<u8>>) -> Vec<String> {
     };
     let pairs = |form: &[u8]| {
         Vec::from_iter(
-            url::form_urlencoded::parse(form).map(|(name, value)| format!("{name}={}", shown(&name, &value))),
+            url::form_urlencoded::parse(form)
+                .map(|(name, value)| format!("{name}={}", shown(&name, &value))),
         )
         .join("&")
     };
     let (uri, headers) = (request.uri(), request.headers());
-    let host =
-        uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()).unwrap_or_default();
-    let query = uri.query().map(|query| format!("?{}", pairs(query.as_bytes()))).unwrap_or_default();
+    let host = uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit('@').next())
+        .unwrap_or_default();
+    let query = uri
+        .query()
+        .map(|query| format!("?{}", pairs(query.as_bytes())))
+        .unwrap_or_default();
     let mut lines = vec![format!(
         "{} {}://{host}{}{query}",
         request.method(),
@@ -48,7 +61,10 @@ fn lines_of(request: &Request<Vec<u8>>) -> Vec<String> {
         uri.path()
     )];
     lines.extend(headers.iter().map(|(name, value)| {
-        format!("{name}: {}", shown(name.as_str(), &String::from_utf8_lossy(value.as_bytes())))
+        format!(
+            "{name}: {}",
+            shown(name.as_str(), &String::from_utf8_lossy(value.as_bytes()))
+        )
     }));
     let is_form = headers
         .get("content-type")

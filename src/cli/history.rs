@@ -24,12 +24,25 @@ pub(super) fn overview(executions: &[JobExecution]) -> String {
     if executions.is_empty() {
         return "no executions".to_owned();
     }
-    let header = ["ID", "INSTANCE", "JOB", "PARAMETERS", "STATUS", "STARTED", "TOOK", "SENT", "SKIPPED"];
+    let header = [
+        "ID",
+        "INSTANCE",
+        "JOB",
+        "PARAMETERS",
+        "STATUS",
+        "STARTED",
+        "TOOK",
+        "SENT",
+        "SKIPPED",
+    ];
     table(
         header,
         executions.iter().map(|execution| {
-            let dispatch =
-                execution.steps.iter().find(|step| step.name == "dispatch").map(|step| step.counters);
+            let dispatch = execution
+                .steps
+                .iter()
+                .find(|step| step.name == "dispatch")
+                .map(|step| step.counters);
             [
                 execution.id.to_string(),
                 execution.instance_id.to_string(),
@@ -38,27 +51,51 @@ pub(super) fn overview(executions: &[JobExecution]) -> String {
                 execution.run.status.name().to_owned(),
                 started(&execution.run),
                 took(&execution.run),
-                dispatch.map(|counters| counters.write.to_string()).unwrap_or_default(),
-                dispatch.map(|counters| counters.skip.to_string()).unwrap_or_default(),
+                dispatch
+                    .map(|counters| counters.write.to_string())
+                    .unwrap_or_default(),
+                dispatch
+                    .map(|counters| counters.skip.to_string())
+                    .unwrap_or_default(),
             ]
         }),
     )
 }
 
 fn details(execution: &JobExecution) -> String {
-    let JobExecution { id, instance_id, job, run, .. } = execution;
+    let JobExecution {
+        id,
+        instance_id,
+        job,
+        run,
+        ..
+    } = execution;
     let mut lines = vec![
-        format!("Execution {id} of {job}, instance {instance_id}: {}", run.status.name()),
+        format!(
+            "Execution {id} of {job}, instance {instance_id}: {}",
+            run.status.name()
+        ),
         format!("Started:   {}", started(run)),
     ];
     lines.extend(run.end_time.map(|_| format!("Took:      {}", took(run))));
     lines.extend(execution.parameters.as_slice().iter().map(|parameter| {
-        let note = if parameter.identifying { "" } else { ", not identifying" };
-        format!("Parameter: {}={} ({}{note})", parameter.name, parameter.value, parameter.class)
+        let note = if parameter.identifying {
+            ""
+        } else {
+            ", not identifying"
+        };
+        format!(
+            "Parameter: {}={} ({}{note})",
+            parameter.name, parameter.value, parameter.class
+        )
     }));
-    lines.extend((!run.context.is_empty()).then(|| format!("Context:   {}", context(&run.context))));
-    lines.extend((!run.exit_message.is_empty()).then(|| format!("Error:     {}", run.exit_message)));
-    let header = ["STEP", "STATUS", "TOOK", "READ", "WRITTEN", "SKIPPED", "FILTERED", "COMMITS", "CONTEXT"];
+    lines
+        .extend((!run.context.is_empty()).then(|| format!("Context:   {}", context(&run.context))));
+    lines
+        .extend((!run.exit_message.is_empty()).then(|| format!("Error:     {}", run.exit_message)));
+    let header = [
+        "STEP", "STATUS", "TOOK", "READ", "WRITTEN", "SKIPPED", "FILTERED", "COMMITS", "CONTEXT",
+    ];
     let steps = table(
         header,
         execution.steps.iter().map(|step| {
@@ -81,14 +118,24 @@ fn details(execution: &JobExecution) -> String {
 }
 
 fn started(run: &Run) -> String {
-    run.start_time.map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string()).unwrap_or_default()
+    run.start_time
+        .map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string())
+        .unwrap_or_default()
 }
 
 fn took(run: &Run) -> String {
-    let took = run.end_time.zip(run.start_time).map(|(end, start)| (end - start).as_seconds_f64());
-    took.map(|seconds| format!("{seconds:.3}s")).unwrap_or_default()
+    let took = run
+        .end_time
+        .zip(run.start_time)
+        .map(|(end, start)| (end - start).as_seconds_f64());
+    took.map(|seconds| format!("{seconds:.3}s"))
+        .unwrap_or_default()
 }
 
 fn context(context: &Context) -> String {
-    context.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+    context
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect::<Vec<_>>()
+        .join(" ")
 }

@@ -20,11 +20,22 @@ const GUESSES: [(&[&str], &str, &str); 4] = [
         "send only these rows; `mark` updates them instead of deleting",
     ),
     (
-        &["send_at", "senddate", "send_date", "send_time", "reserve", "request_time"],
+        &[
+            "send_at",
+            "senddate",
+            "send_date",
+            "send_time",
+            "reserve",
+            "request_time",
+        ],
         "send_at = \"COLUMN\"",
         "not before this time",
     ),
-    (&["expire"], "expires_at = \"COLUMN\"", "not after this time"),
+    (
+        &["expire"],
+        "expires_at = \"COLUMN\"",
+        "not after this time",
+    ),
     (
         &["creat", "reg_d", "regd", "insert", "request_d", "req_d"],
         "created_at = \"COLUMN\"",
@@ -45,7 +56,9 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
     let found = Console::new(&Pitcher::new(trial)).table("pitch")?;
     let columns = found.columns();
     let column = |words: &[&str]| {
-        columns.iter().find(|name| words.iter().any(|word| name.to_lowercase().contains(word)))
+        columns
+            .iter()
+            .find(|name| words.iter().any(|word| name.to_lowercase().contains(word)))
     };
 
     let mut variables = Vec::new();
@@ -56,29 +69,48 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
         }
         false => quoted(url),
     };
-    let recipient =
-        column(&RECIPIENT_WORDS).map(|name| format!("recipient = {}\n", quoted(name))).unwrap_or_default();
-    let mut text =
-        config(&without_secrets(gateway, "GATEWAY_URL"), &recipient, &without_secrets(source, "SOURCE_URL"));
+    let recipient = column(&RECIPIENT_WORDS)
+        .map(|name| format!("recipient = {}\n", quoted(name)))
+        .unwrap_or_default();
+    let mut text = config(
+        &without_secrets(gateway, "GATEWAY_URL"),
+        &recipient,
+        &without_secrets(source, "SOURCE_URL"),
+    );
     text += &format!(
         "# Each row is sent as JSON and then deleted. Its columns: {}\n",
         one_line(&columns.join(", "))
     );
-    text += &format!("# key = {}  # the default\n", serde_json::Value::from(found.key_names()));
+    text += &format!(
+        "# key = {}  # the default\n",
+        serde_json::Value::from(found.key_names())
+    );
     for (words, line, meaning) in GUESSES {
-        text.extend(
-            column(words).map(|name| format!("# {}  # {meaning}\n", line.replace("COLUMN", &one_line(name)))),
-        );
+        text.extend(column(words).map(|name| {
+            format!(
+                "# {}  # {meaning}\n",
+                line.replace("COLUMN", &one_line(name))
+            )
+        }));
     }
-    let cannot = |error| Error::Usage(format!("{}: {error}. Name a new file with --config", file.display()));
-    File::create_new(file).map_err(cannot)?.write_all(text.as_bytes())?;
+    let cannot = |error| {
+        Error::Usage(format!(
+            "{}: {error}. Name a new file with --config",
+            file.display()
+        ))
+    };
+    File::create_new(file)
+        .map_err(cannot)?
+        .write_all(text.as_bytes())?;
     say(&format!(
         "Wrote {}. As it stands, it would send and delete {} rows.",
         file.display(),
         found.count()?
     ));
     variables.iter().for_each(|variable| {
-        say(&format!("Set {variable}: that URL holds a secret, so it is not in the file."))
+        say(&format!(
+            "Set {variable}: that URL holds a secret, so it is not in the file."
+        ))
     });
     say("Next: pitcher check, and pitcher run-job pitch --dry-run");
     Ok(())
@@ -87,6 +119,9 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
 fn has_secret(url: &str) -> bool {
     let url = url::Url::parse(url.trim().trim_start_matches("jdbc:"));
     url.is_ok_and(|url| {
-        url.password().is_some() || url.query_pairs().any(|(name, _)| secret::is_credential(&name))
+        url.password().is_some()
+            || url
+                .query_pairs()
+                .any(|(name, _)| secret::is_credential(&name))
     })
 }

@@ -41,15 +41,27 @@ pub fn main() -> ExitCode {
 fn execute(arguments: Arguments) -> Result<()> {
     let load = || {
         let config = Config::load(&arguments.config)?;
-        logs::init(&config.logs, |line| BAR.suspend(|| _ = std::io::stderr().write_all(line)))?;
+        logs::init(&config.logs, |line| {
+            BAR.suspend(|| _ = std::io::stderr().write_all(line))
+        })?;
         Ok::<_, Error>(Pitcher::new(config))
     };
     let console = || load().map(|pitcher| Console::new(&pitcher));
     match arguments.command {
-        Command::RunJob { job, dry_run: true, limit, .. } => {
-            dry_run::print(&console()?, &job, limit.map_or(10, NonZeroUsize::get))
-        }
-        Command::RunJob { job, parameters, wait, limit, output, .. } => {
+        Command::RunJob {
+            job,
+            dry_run: true,
+            limit,
+            ..
+        } => dry_run::print(&console()?, &job, limit.map_or(10, NonZeroUsize::get)),
+        Command::RunJob {
+            job,
+            parameters,
+            wait,
+            limit,
+            output,
+            ..
+        } => {
             let parameters = Parameters::new(parameters)?;
             run::once(load()?, output, |pitcher| match limit {
                 Some(rows) => sample::run(pitcher, &job, rows.get()),
@@ -61,34 +73,68 @@ fn execute(arguments: Arguments) -> Result<()> {
         Command::Serve => run::until_stopped(&load()?, crate::server::serve),
         Command::Worker => run::until_stopped(&load()?, Pitcher::work),
 
-        Command::Status { job, check, max_age, output } => {
-            report::status(&console()?, job.as_deref(), check, max_age, output)
-        }
-        Command::Messages { job, search, output } => {
-            report::messages(&console()?, job.as_deref(), &search, output)
-        }
-        Command::Executions { job, status, limit, output } => {
-            let filter =
-                ExecutionFilter { job, status, limit: Some(limit as usize), ..ExecutionFilter::default() };
+        Command::Status {
+            job,
+            check,
+            max_age,
+            output,
+        } => report::status(&console()?, job.as_deref(), check, max_age, output),
+        Command::Messages {
+            job,
+            search,
+            output,
+        } => report::messages(&console()?, job.as_deref(), &search, output),
+        Command::Executions {
+            job,
+            status,
+            limit,
+            output,
+        } => {
+            let filter = ExecutionFilter {
+                job,
+                status,
+                limit: Some(limit as usize),
+                ..ExecutionFilter::default()
+            };
             history::list(&console()?, &filter, output)
         }
         Command::Show { id, output } => history::show(&console()?, id, output),
 
         Command::Pause { job, except_urgent } => operate::pause(&console()?, &job, except_urgent),
         Command::Resume { job } => operate::resume(&console()?, &job),
-        Command::Cancel { job, condition, consent } => operate::cancel(&console()?, &job, condition, consent),
-        Command::Replay { job, filter, consent } => operate::replay(&console()?, &job, filter, consent),
+        Command::Cancel {
+            job,
+            condition,
+            consent,
+        } => operate::cancel(&console()?, &job, condition, consent),
+        Command::Replay {
+            job,
+            filter,
+            consent,
+        } => operate::replay(&console()?, &job, filter, consent),
         Command::Stop { target } => operate::stop(&console()?, &target),
         Command::Abandon { id, consent } => operate::abandon(&console()?, id, consent),
-        Command::Prune { job, ages, consent } => operate::prune(&console()?, job.as_deref(), &ages, consent),
+        Command::Prune { job, ages, consent } => {
+            operate::prune(&console()?, job.as_deref(), &ages, consent)
+        }
 
-        Command::Init { source, table, gateway } => init::write(&arguments.config, &source, &table, &gateway),
+        Command::Init {
+            source,
+            table,
+            gateway,
+        } => init::write(&arguments.config, &source, &table, &gateway),
         Command::Check => check::run(&console()?),
-        Command::Schema { database, from: None } => {
+        Command::Schema {
+            database,
+            from: None,
+        } => {
             say_verbatim(&repository::ddl(database));
             Ok(())
         }
-        Command::Schema { database, from: Some(version) } => {
+        Command::Schema {
+            database,
+            from: Some(version),
+        } => {
             say_verbatim(&repository::upgrade_ddl(database, version)?);
             Ok(())
         }
@@ -100,11 +146,17 @@ fn execute(arguments: Arguments) -> Result<()> {
         }
         Command::Trigger { job } => {
             let trigger = console()?.table(&job)?.notify_trigger();
-            let missing =
-                || Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned());
-            trigger.map(|sql| say_verbatim(sql.trim_end())).ok_or_else(missing)
+            let missing = || {
+                Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned())
+            };
+            trigger
+                .map(|sql| say_verbatim(sql.trim_end()))
+                .ok_or_else(missing)
         }
-        Command::Demo { dir: Some(folder), gateway: true } => demo::serve_gateway(&folder),
+        Command::Demo {
+            dir: Some(folder),
+            gateway: true,
+        } => demo::serve_gateway(&folder),
         Command::Demo { dir, .. } => demo::run(dir),
     }
 }

@@ -12,18 +12,35 @@ use crate::repository::{Action, Replay};
 
 /// Who the audit row names.
 fn operator() -> String {
-    let user = ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
-    format!("{:.100}@{:.150}", user.unwrap_or_default(), gethostname::gethostname().to_string_lossy())
+    let user = ["SUDO_USER", "USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
+    format!(
+        "{:.100}@{:.150}",
+        user.unwrap_or_default(),
+        gethostname::gethostname().to_string_lossy()
+    )
 }
 
 fn direct(console: &Console, job: &str, action: Action) -> Result<Done> {
     stop_on_signal(console.pitcher().stop())?;
-    console.carry_out(&Directive { job, operator: &operator(), action })
+    console.carry_out(&Directive {
+        job,
+        operator: &operator(),
+        action,
+    })
 }
 
 pub(super) fn pause(console: &Console, job: &str, except_urgent: bool) -> Result<()> {
     direct(console, job, Action::Pause { except_urgent })?;
-    say(&format!("{job} is paused{}", if except_urgent { ", except for its urgent rows" } else { "" }));
+    say(&format!(
+        "{job} is paused{}",
+        if except_urgent {
+            ", except for its urgent rows"
+        } else {
+            ""
+        }
+    ));
     Ok(())
 }
 
@@ -31,7 +48,12 @@ pub(super) fn resume(console: &Console, job: &str) -> Result<()> {
     direct(console, job, Action::Resume).map(|_| say(&format!("{job} is resumed")))
 }
 
-pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: Consent) -> Result<()> {
+pub(super) fn cancel(
+    console: &Console,
+    job: &str,
+    condition: String,
+    consent: Consent,
+) -> Result<()> {
     let rows = console.count_matching(job, &condition)?;
     if rows == 0 {
         say(&format!("{job}: no waiting row matches"));
@@ -43,8 +65,19 @@ pub(super) fn cancel(console: &Console, job: &str, condition: String, consent: C
     Ok(())
 }
 
-pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent: Consent) -> Result<()> {
-    let ReplayFilter { status, since, id, again, response } = filter;
+pub(super) fn replay(
+    console: &Console,
+    job: &str,
+    filter: ReplayFilter,
+    consent: Consent,
+) -> Result<()> {
+    let ReplayFilter {
+        status,
+        since,
+        id,
+        again,
+        response,
+    } = filter;
     let replay = Replay {
         status: status.to_uppercase(),
         id,
@@ -54,20 +87,38 @@ pub(super) fn replay(console: &Console, job: &str, filter: ReplayFilter, consent
         response,
     };
     let found = console.find_replayable(job, &replay)?;
-    found.skipped.iter().for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
+    found
+        .skipped
+        .iter()
+        .for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
     if found.left() == 0 {
         say(&format!("{job}: nothing to replay"));
         return Ok(());
     }
-    let caution = if replay.is_in_doubt() { ", which may have arrived already" } else { "" };
-    consent.to(&format!("send {} {} message(s) of {job} again{caution}", found.left(), replay.status))?;
+    let caution = if replay.is_in_doubt() {
+        ", which may have arrived already"
+    } else {
+        ""
+    };
+    consent.to(&format!(
+        "send {} {} message(s) of {job} again{caution}",
+        found.left(),
+        replay.status
+    ))?;
     let Done { affected, summary } = direct(console, job, Action::Replay(replay))?;
     say(&format!("{job}: {affected} message(s) replayed"));
-    summary.inspect(|summary| say(&summary.to_string())).and_then(|summary| summary.error).map_or(Ok(()), Err)
+    summary
+        .inspect(|summary| say(&summary.to_string()))
+        .and_then(|summary| summary.error)
+        .map_or(Ok(()), Err)
 }
 
 pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
-    let job = match target.parse().ok().filter(|_| console.config().job_names().all(|job| job != target)) {
+    let job = match target
+        .parse()
+        .ok()
+        .filter(|_| console.config().job_names().all(|job| job != target))
+    {
         None => target.to_owned(),
         Some(id) => match console.execution(id)? {
             execution if execution.run.status.is_running() => execution.job,
@@ -79,10 +130,16 @@ pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
             }
         },
     };
-    let restarts = console.config().flows.get(&job).is_some_and(|flow| flow.restart == Restart::Auto);
+    let restarts = console
+        .config()
+        .flows
+        .get(&job)
+        .is_some_and(|flow| flow.restart == Restart::Auto);
     say(&match direct(console, &job, Action::Stop)?.affected {
         0 => format!("{job} is not running"),
-        _ if restarts => format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it"),
+        _ if restarts => {
+            format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it")
+        }
         _ => format!("{job} is stopping"),
     });
     Ok(())
@@ -101,7 +158,12 @@ pub(super) fn abandon(console: &Console, id: i64, consent: Consent) -> Result<()
         .map(|_| say(&format!("the instance of execution {id} is abandoned")))
 }
 
-pub(super) fn prune(console: &Console, job: Option<&str>, ages: &Ages, consent: Consent) -> Result<()> {
+pub(super) fn prune(
+    console: &Console,
+    job: Option<&str>,
+    ages: &Ages,
+    consent: Consent,
+) -> Result<()> {
     let usual = console.config().retention;
     let retention = Retention {
         cycles: ages.cycles.or(usual.cycles),
@@ -112,7 +174,9 @@ pub(super) fn prune(console: &Console, job: Option<&str>, ages: &Ages, consent: 
     for job in console.config().jobs_named(job)? {
         let (instances, results) = repository.expired(job, &retention)?;
         if instances + results > 0 {
-            plans.push(format!("{instances} instance(s) and {results} result(s) of {job}"));
+            plans.push(format!(
+                "{instances} instance(s) and {results} result(s) of {job}"
+            ));
             due.push(job);
         }
     }
@@ -123,6 +187,8 @@ pub(super) fn prune(console: &Console, job: Option<&str>, ages: &Ages, consent: 
     consent.to(&format!("remove {}", plans.join(", ")))?;
     stop_on_signal(console.pitcher().stop())?;
     due.into_iter().try_for_each(|job| {
-        console.prune(job, &operator(), &retention).map(|total| say(&format!("{job}: {total} removed")))
+        console
+            .prune(job, &operator(), &retention)
+            .map(|total| say(&format!("{job}: {total} removed")))
     })
 }

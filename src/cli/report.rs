@@ -15,9 +15,15 @@ pub(super) fn status(
     output: Output,
 ) -> Result<()> {
     let jobs = console.config().jobs_named(job)?;
-    let all = jobs.iter().map(|job| console.status(job, max_age)).collect::<Result<Vec<_>>>()?;
+    let all = jobs
+        .iter()
+        .map(|job| console.status(job, max_age))
+        .collect::<Result<Vec<_>>>()?;
     output.print(all.as_slice(), statuses);
-    match all.iter().find_map(|status| Some((&status.job, status.troubles.first()?))) {
+    match all
+        .iter()
+        .find_map(|status| Some((&status.job, status.troubles.first()?)))
+    {
         Some((job, trouble)) if check => Err(Error::Failed(format!("{job}: {trouble}"))),
         _ => Ok(()),
     }
@@ -25,7 +31,9 @@ pub(super) fn status(
 
 fn statuses(all: &[JobStatus]) -> String {
     let age = |millis: Option<i64>| {
-        millis.map(|millis| age(Duration::from_millis(millis.max(0) as u64))).unwrap_or_default()
+        millis
+            .map(|millis| age(Duration::from_millis(millis.max(0) as u64)))
+            .unwrap_or_default()
     };
     let header = [
         "JOB",
@@ -40,29 +48,52 @@ fn statuses(all: &[JobStatus]) -> String {
         "GATEWAYS",
     ];
     let rows = all.iter().map(|status| {
-        let of_relay = |count: i64| if status.is_relay { count.to_string() } else { String::new() };
+        let of_relay = |count: i64| {
+            if status.is_relay {
+                count.to_string()
+            } else {
+                String::new()
+            }
+        };
         [
             status.job.clone(),
             status.master.clone().unwrap_or_default(),
-            status.nodes.iter().filter(|node| node.role == "standby").count().to_string(),
+            status
+                .nodes
+                .iter()
+                .filter(|node| node.role == "standby")
+                .count()
+                .to_string(),
             age(status.last_poll_ms_ago),
-            status.backlog.map(|rows| rows.to_string()).unwrap_or_default(),
+            status
+                .backlog
+                .map(|rows| rows.to_string())
+                .unwrap_or_default(),
             of_relay(status.queued),
             age(status.oldest_wait_ms),
             of_relay(status.sent_last_minute),
             of_relay(status.failed_last_minute),
             Vec::from_iter(
-                status.gateways.iter().map(|gateway| format!("{} {}", gateway.name, gateway.state)),
+                status
+                    .gateways
+                    .iter()
+                    .map(|gateway| format!("{} {}", gateway.name, gateway.state)),
             )
             .join(", "),
         ]
     });
     let notes = all.iter().flat_map(|status| {
-        let gateways = status
-            .gateways
-            .iter()
-            .filter_map(|gateway| Some(format!("gateway {}: {}", gateway.name, gateway.failure.as_ref()?)));
-        let error = status.failed_execution.zip(status.last_error.as_ref()).filter(|_| status.is_relay);
+        let gateways = status.gateways.iter().filter_map(|gateway| {
+            Some(format!(
+                "gateway {}: {}",
+                gateway.name,
+                gateway.failure.as_ref()?
+            ))
+        });
+        let error = status
+            .failed_execution
+            .zip(status.last_error.as_ref())
+            .filter(|_| status.is_relay);
         let notes = status
             .troubles
             .iter()
@@ -74,10 +105,18 @@ fn statuses(all: &[JobStatus]) -> String {
     table(header, rows) + &notes.collect::<String>()
 }
 
-pub(super) fn messages(console: &Console, job: Option<&str>, search: &Search, output: Output) -> Result<()> {
+pub(super) fn messages(
+    console: &Console,
+    job: Option<&str>,
+    search: &Search,
+    output: Output,
+) -> Result<()> {
     let found = console.find_messages(job, search)?;
     output.print(found.sightings.as_slice(), sightings);
-    found.caveats.iter().for_each(|caveat| log::warn!("{caveat}"));
+    found
+        .caveats
+        .iter()
+        .for_each(|caveat| log::warn!("{caveat}"));
     Ok(())
 }
 
@@ -95,11 +134,16 @@ fn sightings(found: &[Sighting]) -> String {
             one.job.clone(),
             one.key.clone(),
             one.message_id.map(|id| id.to_string()).unwrap_or_default(),
-            one.read_at.map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string()).unwrap_or_default(),
+            one.read_at
+                .map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string())
+                .unwrap_or_default(),
             one.to.clone().unwrap_or_default(),
             one.status.clone() + note,
             one.detail.chars().take(200).collect(),
         ]
     };
-    table(["JOB", "KEY", "MESSAGE", "READ", "TO", "STATUS", "DETAIL"], found.iter().map(row))
+    table(
+        ["JOB", "KEY", "MESSAGE", "READ", "TO", "STATUS", "DETAIL"],
+        found.iter().map(row),
+    )
 }

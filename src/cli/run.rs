@@ -25,9 +25,16 @@ pub(super) fn once(
 }
 
 /// One job's trouble does not keep the others from their restart.
-pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: Output) -> Result<()> {
+pub(super) fn restart_failed(
+    mut pitcher: Pitcher,
+    job: Option<String>,
+    output: Output,
+) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    let jobs = job.map_or_else(|| pitcher.config().job_names().map(str::to_owned).collect(), |job| vec![job]);
+    let jobs = job.map_or_else(
+        || pitcher.config().job_names().map(str::to_owned).collect(),
+        |job| vec![job],
+    );
     let (mut summaries, mut errors) = (Vec::new(), Vec::new());
     for job in jobs {
         match with_progress(&mut pitcher, |pitcher| pitcher.restart_failed(&job)) {
@@ -39,7 +46,12 @@ pub(super) fn restart_failed(mut pitcher: Pitcher, job: Option<String>, output: 
         }
     }
     if !summaries.is_empty() || output.json {
-        output.print(&summaries, |all| all.iter().map(Summary::to_string).collect::<Vec<_>>().join("\n"));
+        output.print(&summaries, |all| {
+            all.iter()
+                .map(Summary::to_string)
+                .collect::<Vec<_>>()
+                .join("\n")
+        });
     }
     let last = errors.pop();
     errors.iter().for_each(complain);
@@ -66,7 +78,9 @@ pub(super) fn stop_on_signal(stop: &Stop) -> Result<()> {
                 signal_hook::low_level::exit(128 + signal);
             }
             stop.request();
-            log::info!("stopping once the requests in flight are settled; a second signal exits at once");
+            log::info!(
+                "stopping once the requests in flight are settled; a second signal exits at once"
+            );
         }
     });
     Ok(())
@@ -77,7 +91,8 @@ pub(super) fn with_progress<T>(pitcher: &mut Pitcher, work: impl FnOnce(&Pitcher
         return work(pitcher);
     }
     let (meter, done) = (pitcher.meter(), Stop::default());
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} messages, {eta} left");
+    let style =
+        ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} messages, {eta} left");
     BAR.set_style(style.expect("a valid template"));
     thread::scope(|scope| {
         scope.spawn(|| {

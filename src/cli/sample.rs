@@ -11,11 +11,22 @@ use crate::logs::one_line;
 use crate::message::{Ended, Status};
 
 pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> {
-    let (config, privacy) = (pitcher.config().clone(), pitcher.config().job(job)?.privacy.clone());
+    let (config, privacy) = (
+        pitcher.config().clone(),
+        pitcher.config().job(job)?.privacy.clone(),
+    );
     let show = move |ended: Ended<'_>| {
-        let Ended { message, outcome, gateway } = ended;
+        let Ended {
+            message,
+            outcome,
+            gateway,
+        } = ended;
         let reply = privacy.about(message.payload()).clean(&outcome.response);
-        let judge = if outcome.status == Status::Sent { acceptance(&config, gateway) } else { "" };
+        let judge = if outcome.status == Status::Sent {
+            acceptance(&config, gateway)
+        } else {
+            ""
+        };
         let line = format!(
             "row {}: {} at gateway {gateway}{judge}: {reply}",
             privacy.key_of(message),

@@ -44,11 +44,16 @@ impl Consent {
     pub fn to(self, plan: &str) -> Result<()> {
         let question = if self.yes { "\n" } else { " Go on? [y/N] " };
         let _ = write!(std::io::stderr(), "This will {}.{question}", one_line(plan));
-        let answer =
-            if self.yes { Some("y".to_owned()) } else { std::io::stdin().lines().next().transpose()? };
+        let answer = if self.yes {
+            Some("y".to_owned())
+        } else {
+            std::io::stdin().lines().next().transpose()?
+        };
         match answer.unwrap_or_default().trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),
-            _ => Err(Error::Usage("nothing was changed. Answer y, or add --yes".to_owned())),
+            _ => Err(Error::Usage(
+                "nothing was changed. Answer y, or add --yes".to_owned(),
+            )),
         }
     }
 }
@@ -63,7 +68,11 @@ pub(super) fn say_verbatim(text: &str) {
 }
 
 pub(super) fn complain(error: &Error) {
-    let _ = writeln!(std::io::stderr(), "error: {}", one_line(&privacy::clean(&error.to_string())));
+    let _ = writeln!(
+        std::io::stderr(),
+        "error: {}",
+        one_line(&privacy::clean(&error.to_string()))
+    );
 }
 
 pub(super) fn table<const N: usize>(
@@ -72,8 +81,13 @@ pub(super) fn table<const N: usize>(
 ) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&privacy::clean(&cell)))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.add_rows(
+        rows.into_iter()
+            .map(|row| row.map(|cell| one_line(&privacy::clean(&cell)))),
+    );
+    table
+        .column_iter_mut()
+        .for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
 

@@ -15,7 +15,12 @@ const USER_INFO: &AsciiSet = &CONTROLS.add(b'/').add(b'?').add(b'#').add(b'@').a
 
 pub(super) fn expand(table: &mut DeTable<'_>, folder: &Path, place: &Place) -> Result<()> {
     table.iter_mut().try_for_each(|(key, value)| {
-        expand_value(key.get_ref(), value.get_mut(), folder, &place.child(key.get_ref()))
+        expand_value(
+            key.get_ref(),
+            value.get_mut(),
+            folder,
+            &place.child(key.get_ref()),
+        )
     })
 }
 
@@ -28,7 +33,9 @@ fn expand_value(key: &str, value: &mut DeValue<'_>, folder: &Path, place: &Place
             }
         }
         DeValue::String(text) => {
-            *text = expand_text(text, folder).map_err(|cause| place.error(cause))?.into();
+            *text = expand_text(text, folder)
+                .map_err(|cause| place.error(cause))?
+                .into();
             note_secrets(key, text);
         }
         _ => {}
@@ -45,10 +52,13 @@ fn expand_text(mut rest: &str, folder: &Path) -> Result<String, String> {
             rest = after;
             continue;
         }
-        let (name, after) =
-            after.split_once('}').ok_or("`${` has no closing `}`. Write `$${` for the text itself")?;
+        let (name, after) = after
+            .split_once('}')
+            .ok_or("`${` has no closing `}`. Write `$${` for the text itself")?;
         let value = look_up(name, folder)?;
-        let in_authority = out.split_once("://").is_some_and(|(_, tail)| !tail.contains(['/', '@']));
+        let in_authority = out
+            .split_once("://")
+            .is_some_and(|(_, tail)| !tail.contains(['/', '@']));
         if in_authority && after.contains('@') {
             out.extend(utf8_percent_encode(&value, USER_INFO));
         } else {
@@ -63,9 +73,13 @@ fn look_up(name: &str, folder: &Path) -> Result<String, String> {
     let value = match name.strip_prefix("file:") {
         Some(file) => {
             let file = folder.join(file);
-            let bytes =
-                std::fs::read(&file).map_err(|error| format!("cannot read {}: {error}", file.display()))?;
-            encoding_rs::UTF_8.decode(&bytes).0.trim_end_matches(['\r', '\n']).to_owned()
+            let bytes = std::fs::read(&file)
+                .map_err(|error| format!("cannot read {}: {error}", file.display()))?;
+            encoding_rs::UTF_8
+                .decode(&bytes)
+                .0
+                .trim_end_matches(['\r', '\n'])
+                .to_owned()
         }
         None => std::env::var(name)
             .map_err(|_| format!("the environment variable {name} is not set. Export it"))?,
@@ -84,10 +98,15 @@ fn note_secrets(key: &str, text: &str) {
             secret::register(password);
             secret::register(&percent_decode_str(password).decode_utf8_lossy());
         }
-        let credentials = url.query_pairs().filter(|(name, _)| secret::is_credential(name));
+        let credentials = url
+            .query_pairs()
+            .filter(|(name, _)| secret::is_credential(name));
         credentials.for_each(|(_, value)| secret::register(&value));
         if url.scheme().starts_with("http") {
-            url.path().split('/').filter(|segment| is_token(segment)).for_each(secret::register);
+            url.path()
+                .split('/')
+                .filter(|segment| is_token(segment))
+                .for_each(secret::register);
         }
     }
     // These two name columns and a file.

@@ -83,7 +83,10 @@ pub(crate) struct StepSettings {
 }
 
 #[derive(Debug, Clone, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "a table, such as { url = \"https://…\" }")]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a table, such as { url = \"https://…\" }"
+)]
 pub(crate) struct HttpCall {
     pub url: WebUrl,
     pub method: Option<Method>,
@@ -128,25 +131,43 @@ impl Hook {
 
 impl StepSettings {
     pub fn templates(&self) -> Vec<&Template> {
-        let http = self
-            .http
-            .iter()
-            .flat_map(|call| call.headers.values().chain(call.body.iter().flat_map(Document::templates)));
+        let http = self.http.iter().flat_map(|call| {
+            call.headers
+                .values()
+                .chain(call.body.iter().flat_map(Document::templates))
+        });
         self.command.iter().chain(http).collect()
     }
 
     /// The parameters that its templates and statements name.
     pub fn parameter_names(&self) -> BTreeSet<&str> {
-        let shown = self.templates().into_iter().flat_map(Template::variables).map(String::as_str);
-        let bound = self.sql.iter().flat_map(|statement| split_named(statement).0).map(|(_, name)| name);
-        shown.filter(|name| *name != ALL_PARAMETERS).chain(bound).collect()
+        let shown = self
+            .templates()
+            .into_iter()
+            .flat_map(Template::variables)
+            .map(String::as_str);
+        let bound = self
+            .sql
+            .iter()
+            .flat_map(|statement| split_named(statement).0)
+            .map(|(_, name)| name);
+        shown
+            .filter(|name| *name != ALL_PARAMETERS)
+            .chain(bound)
+            .collect()
     }
 
     /// Whether it may use parameters that it does not name. A request with no `body` sends them all.
     pub fn sees_every_parameter(&self) -> bool {
         self.is_own
-            || self.http.as_ref().is_some_and(|call| call.body.is_none() && call.method != Some(Method::Get))
-            || self.templates().iter().any(|template| template.variables().contains(ALL_PARAMETERS))
+            || self
+                .http
+                .as_ref()
+                .is_some_and(|call| call.body.is_none() && call.method != Some(Method::Get))
+            || self
+                .templates()
+                .iter()
+                .any(|template| template.variables().contains(ALL_PARAMETERS))
     }
 
     pub fn runs_a_program(&self) -> bool {
@@ -190,15 +211,21 @@ impl FlowSettings {
         }
         if self.schedule.is_some()
             && !self.params.is_empty()
-            && self.params.values().all(|value| value.variables().is_empty())
+            && self
+                .params
+                .values()
+                .all(|value| value.variables().is_empty())
         {
-            return Err(place
-                .child("params")
-                .error("they never change, so only the first fire would run. Use `today` or `yesterday`"));
+            return Err(place.child("params").error(
+                "they never change, so only the first fire would run. Use `today` or `yesterday`",
+            ));
         }
         let known = Self::CLOCK_VARIABLES;
-        if let Some(wrong) =
-            self.params.values().flat_map(Template::variables).find(|name| !known.contains(&name.as_str()))
+        if let Some(wrong) = self
+            .params
+            .values()
+            .flat_map(Template::variables)
+            .find(|name| !known.contains(&name.as_str()))
         {
             return Err(place
                 .child("params")
@@ -215,10 +242,14 @@ impl FlowSettings {
                 step.is_own,
             ];
             if !(1..=100).contains(&step.name.chars().count()) || !names.insert(step.name.clone()) {
-                return Err(place.error("each step needs a `name` of its own, of up to 100 characters"));
+                return Err(
+                    place.error("each step needs a `name` of its own, of up to 100 characters")
+                );
             }
             if kinds.iter().filter(|has| **has).count() != 1 {
-                return Err(place.error("a step has exactly one of `command`, `sql`, `http` and `job`"));
+                return Err(
+                    place.error("a step has exactly one of `command`, `sql`, `http` and `job`")
+                );
             }
             if step.sql.is_empty() {
                 place.refuse("url", "it names the database of an `sql` step")?;
@@ -239,5 +270,8 @@ impl FlowSettings {
 
 fn check_hooks(hooks: [&Option<Hook>; 2], place: &Place) -> Result<()> {
     let mut hooks = ["on_finish", "on_failure"].into_iter().zip(hooks);
-    hooks.try_for_each(|(key, hook)| hook.iter().try_for_each(|hook| hook.check(&place.child(key))))
+    hooks.try_for_each(|(key, hook)| {
+        hook.iter()
+            .try_for_each(|hook| hook.check(&place.child(key)))
+    })
 }

@@ -20,13 +20,25 @@ pub(crate) struct GatewaySettings {
     pub kind: Kind,
     #[serde(default)]
     pub url: WebUrl,
-    #[serde(default = "default_concurrency", deserialize_with = "values::count::<10_000, _>")]
+    #[serde(
+        default = "default_concurrency",
+        deserialize_with = "values::count::<10_000, _>"
+    )]
     pub concurrency: usize,
-    #[serde(default = "default_timeout", deserialize_with = "values::duration::<10, _>")]
+    #[serde(
+        default = "default_timeout",
+        deserialize_with = "values::duration::<10, _>"
+    )]
     pub timeout: Duration,
-    #[serde(default = "default_keep_alive", deserialize_with = "values::duration::<0, _>")]
+    #[serde(
+        default = "default_keep_alive",
+        deserialize_with = "values::duration::<0, _>"
+    )]
     pub keep_alive: Duration,
-    #[serde(default = "default_batch", deserialize_with = "values::count::<10_000, _>")]
+    #[serde(
+        default = "default_batch",
+        deserialize_with = "values::count::<10_000, _>"
+    )]
     pub batch: usize,
     #[serde(default)]
     pub headers: IndexMap<String, Template>,
@@ -35,7 +47,10 @@ pub(crate) struct GatewaySettings {
     pub reject: Option<Rule>,
     pub pause: Option<Rule>,
     pub retry: Option<Rule>,
-    #[serde(default = "default_attempts", deserialize_with = "values::count::<1000, _>")]
+    #[serde(
+        default = "default_attempts",
+        deserialize_with = "values::count::<1000, _>"
+    )]
     pub max_attempts: usize,
     #[serde(default)]
     pub on_unknown: OnUnknown,
@@ -128,14 +143,30 @@ impl Kind {
     }
 
     /// The settings that this kind needs, those of `PARTICULAR` that it may have, and its vendor's URL.
-    fn settings(self) -> (&'static [&'static str], &'static [&'static str], Option<&'static str>) {
+    fn settings(
+        self,
+    ) -> (
+        &'static [&'static str],
+        &'static [&'static str],
+        Option<&'static str>,
+    ) {
         match self {
-            Self::Http => (&["url"], &["format", "method", "batch", "receipt_secret"], None),
+            Self::Http => (
+                &["url"],
+                &["format", "method", "batch", "receipt_secret"],
+                None,
+            ),
             Self::Ums => (&["url", "to"], &["user", "name", "receipt_secret"], None),
-            Self::Solapi => {
-                (&["api_key", "api_secret"], &["batch", "receipt_secret"], Some("https://api.solapi.com"))
-            }
-            Self::Twilio => (&["account_sid", "auth_token"], &[], Some("https://api.twilio.com")),
+            Self::Solapi => (
+                &["api_key", "api_secret"],
+                &["batch", "receipt_secret"],
+                Some("https://api.solapi.com"),
+            ),
+            Self::Twilio => (
+                &["account_sid", "auth_token"],
+                &[],
+                Some("https://api.twilio.com"),
+            ),
             Self::Fcm => (&["credentials"], &[], Some("https://fcm.googleapis.com")),
         }
     }
@@ -229,7 +260,8 @@ impl GatewaySettings {
         self.check_kind(&place)?;
         for (name, value) in &self.headers {
             let place = place.child("headers").child(name);
-            let header = HeaderName::try_from(name).map_err(|_| place.error("not a header name"))?;
+            let header =
+                HeaderName::try_from(name).map_err(|_| place.error("not a header name"))?;
             if matches!(header.as_str(), "content-length" | "transfer-encoding") {
                 return Err(place.error("pitcher sets this header itself. Remove it"));
             }
@@ -245,15 +277,26 @@ impl GatewaySettings {
         }
         for (setting, rule) in self.rules() {
             let known = Self::RULE_VARIABLES;
-            if let Some(wrong) = rule.variables().iter().find(|name| !known.contains(&name.as_str())) {
+            if let Some(wrong) = rule
+                .variables()
+                .iter()
+                .find(|name| !known.contains(&name.as_str()))
+            {
                 let hint = format!("{} Put text in quotes", suggest(wrong, known));
-                return Err(place.child(setting).error(format!("unknown name `{wrong}`. {hint}")));
+                return Err(place
+                    .child(setting)
+                    .error(format!("unknown name `{wrong}`. {hint}")));
             }
         }
         values::require_table(self.body.as_ref(), &place.child("body"))?;
-        for file in [&mut self.ca, &mut self.client_cert, &mut self.client_key, &mut self.credentials]
-            .into_iter()
-            .flatten()
+        for file in [
+            &mut self.ca,
+            &mut self.client_cert,
+            &mut self.client_key,
+            &mut self.credentials,
+        ]
+        .into_iter()
+        .flatten()
         {
             *file = folder.join(&*file);
         }
@@ -265,10 +308,18 @@ impl GatewaySettings {
         let (needed, allowed, vendor_url) = self.kind.settings();
         let kind = format!("{:?}", self.kind).to_lowercase();
         if let Some(missing) = needed.iter().find(|key| !place.has(key)) {
-            return Err(place.error(format!("`{missing}` is missing. A gateway of kind `{kind}` needs it")));
+            return Err(place.error(format!(
+                "`{missing}` is missing. A gateway of kind `{kind}` needs it"
+            )));
         }
-        for key in Kind::PARTICULAR.iter().filter(|key| !needed.contains(key) && !allowed.contains(key)) {
-            place.refuse(key, &format!("a gateway of kind `{kind}` has no use for it"))?;
+        for key in Kind::PARTICULAR
+            .iter()
+            .filter(|key| !needed.contains(key) && !allowed.contains(key))
+        {
+            place.refuse(
+                key,
+                &format!("a gateway of kind `{kind}` has no use for it"),
+            )?;
         }
         if let (Some(url), false) = (vendor_url, place.has("url")) {
             self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| place.error(cause))?;
@@ -277,13 +328,21 @@ impl GatewaySettings {
             place.refuse("batch", "only JSON can carry a batch")?;
         }
         if self.format != Format::Query && self.method == Some(Method::Get) {
-            return Err(place.child("method").error("a GET has no body. Add format = \"query\""));
+            return Err(place
+                .child("method")
+                .error("a GET has no body. Add format = \"query\""));
         }
         if self.client_cert.is_none() {
             place.refuse("client_key", "it goes with `client_cert`")?;
         }
-        if self.receipt_secret.as_ref().is_some_and(|secret| secret.len() < 8) {
-            return Err(place.child("receipt_secret").error("it needs at least 8 characters"));
+        if self
+            .receipt_secret
+            .as_ref()
+            .is_some_and(|secret| secret.len() < 8)
+        {
+            return Err(place
+                .child("receipt_secret")
+                .error("it needs at least 8 characters"));
         }
         Ok(())
     }
@@ -291,26 +350,51 @@ impl GatewaySettings {
     /// The defaults, for a single call that is not a job's gateway.
     pub fn for_call(url: &WebUrl, timeout: Duration, place: &Place) -> Self {
         let defaults: Self = toml::from_str("").expect("every key has a default");
-        Self { url: url.clone(), timeout, place: place.clone(), ..defaults }
+        Self {
+            url: url.clone(),
+            timeout,
+            place: place.clone(),
+            ..defaults
+        }
     }
 
     /// The body, for a kind or format that cannot do without.
     pub fn required_body(&self) -> Result<Document> {
-        self.body.clone().ok_or_else(|| self.place.error("`body` is missing. Add it here or to the job"))
+        self.body.clone().ok_or_else(|| {
+            self.place
+                .error("`body` is missing. Add it here or to the job")
+        })
     }
 
     pub fn rules(&self) -> impl Iterator<Item = (&'static str, &Rule)> {
         let rules = [&self.success, &self.reject, &self.pause, &self.retry];
         let names = ["success", "reject", "pause", "retry"];
-        names.into_iter().zip(rules).filter_map(|(name, rule)| Some((name, rule.as_ref()?)))
+        names
+            .into_iter()
+            .zip(rules)
+            .filter_map(|(name, rule)| Some((name, rule.as_ref()?)))
     }
 
     /// Every template that is filled from a row, with its place.
     pub fn templates(&self) -> Vec<(Place, &Template)> {
         let headers = self.headers.values().map(|template| ("headers", template));
-        let body = self.body.iter().flat_map(Document::templates).map(|template| ("body", template));
-        let people = [("to", &self.to), ("user", &self.user), ("name", &self.recipient_name)];
-        let people = people.into_iter().filter_map(|(key, template)| Some((key, template.as_ref()?)));
-        headers.chain(body).chain(people).map(|(key, template)| (self.place.child(key), template)).collect()
+        let body = self
+            .body
+            .iter()
+            .flat_map(Document::templates)
+            .map(|template| ("body", template));
+        let people = [
+            ("to", &self.to),
+            ("user", &self.user),
+            ("name", &self.recipient_name),
+        ];
+        let people = people
+            .into_iter()
+            .filter_map(|(key, template)| Some((key, template.as_ref()?)));
+        headers
+            .chain(body)
+            .chain(people)
+            .map(|(key, template)| (self.place.child(key), template))
+            .collect()
     }
 }

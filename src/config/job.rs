@@ -30,14 +30,20 @@ pub(crate) struct JobSettings {
     pub window_for: Option<String>,
     #[serde(default)]
     pub queue: Queue,
-    #[serde(default = "default_poll_interval", deserialize_with = "values::duration::<10, _>")]
+    #[serde(
+        default = "default_poll_interval",
+        deserialize_with = "values::duration::<10, _>"
+    )]
     pub poll_interval: Duration,
     pub schedule: Option<Schedule>,
     #[serde(default)]
     pub timezone: Zone,
     #[serde(default)]
     pub misfire: Misfire,
-    #[serde(default = "default_queue_size", deserialize_with = "values::count::<10_000_000, _>")]
+    #[serde(
+        default = "default_queue_size",
+        deserialize_with = "values::count::<10_000_000, _>"
+    )]
     pub max_queue_size: usize,
     #[serde(default = "yes")]
     pub save_results: bool,
@@ -48,7 +54,10 @@ pub(crate) struct JobSettings {
     #[serde(default, deserialize_with = "redaction")]
     pub redact: Redaction,
     pub on_failure: Option<Hook>,
-    #[serde(default = "default_stuck_after", deserialize_with = "values::duration::<1000, _>")]
+    #[serde(
+        default = "default_stuck_after",
+        deserialize_with = "values::duration::<1000, _>"
+    )]
     pub stuck_after: Duration,
     /// `recipient`, `region` and `redact` together.
     #[serde(skip)]
@@ -68,7 +77,9 @@ fn default_stuck_after() -> Duration {
 }
 
 fn redaction<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Redaction, D::Error> {
-    Ok(Redaction(values::names(input)?.into_iter().map(Field::from).collect()))
+    Ok(Redaction(
+        values::names(input)?.into_iter().map(Field::from).collect(),
+    ))
 }
 
 fn default_queue_size() -> usize {
@@ -99,7 +110,10 @@ pub(crate) enum Misfire {
 
 /// What messages are sent one at a time, in key order.
 #[derive(Debug, Clone, Deserialize)]
-#[serde(untagged, expecting = "expected a column's name, or true for the whole table")]
+#[serde(
+    untagged,
+    expecting = "expected a column's name, or true for the whole table"
+)]
 pub(crate) enum Ordered {
     Table(bool),
     Column(Field),
@@ -118,7 +132,9 @@ impl JobSettings {
         for (key, gateway) in [("gateway", &self.gateway)].into_iter().chain(named) {
             if !gateways.contains_key(gateway) {
                 let known = suggest(gateway, gateways.keys().map(String::as_str));
-                return Err(place.child(key).error(format!("there is no [gateways.{gateway}]. {known}")));
+                return Err(place
+                    .child(key)
+                    .error(format!("there is no [gateways.{gateway}]. {known}")));
             }
         }
         match self.schedule {
@@ -128,7 +144,10 @@ impl JobSettings {
         if self.window.is_none() {
             place.refuse("window_for", "it applies only to a job with a `window`")?;
             if self.schedule.is_none() {
-                place.refuse("timezone", "it applies to a `schedule` or `window`; a source has its own")?;
+                place.refuse(
+                    "timezone",
+                    "it applies to a `schedule` or `window`; a source has its own",
+                )?;
             }
         }
         if self.window.is_some() && !place.has("timezone") {
@@ -138,28 +157,39 @@ impl JobSettings {
         if self.schedule.is_some() {
             self.timezone.require(&place)?;
         }
-        self.on_failure.iter().try_for_each(|hook| hook.check(&place.child("on_failure")))?;
-        if self
-            .recipient
+        self.on_failure
             .iter()
-            .any(|recipient| self.redact.0.iter().any(|one| one.name() == recipient.name()))
-        {
+            .try_for_each(|hook| hook.check(&place.child("on_failure")))?;
+        if self.recipient.iter().any(|recipient| {
+            self.redact
+                .0
+                .iter()
+                .any(|one| one.name() == recipient.name())
+        }) {
             return Err(place.child("redact").error("results are found by `recipient`, so it cannot be redacted. It is masked wherever it is shown"));
         }
         values::require_table(self.body.as_ref(), &place.child("body"))?;
         if let Some(source) = &mut self.source {
             source.settle(&place.child("source"), folder)?;
         }
-        self.ordered.take_if(|ordered| matches!(ordered, Ordered::Table(false)));
-        self.privacy =
-            Privacy { redact: self.redact.clone(), recipient: self.recipient.clone(), region: self.region };
+        self.ordered
+            .take_if(|ordered| matches!(ordered, Ordered::Table(false)));
+        self.privacy = Privacy {
+            redact: self.redact.clone(),
+            recipient: self.recipient.clone(),
+            region: self.region,
+        };
         privacy::add_region(self.region);
         (self.name, self.place) = (name.to_owned(), place);
         Ok(())
     }
 
     pub fn polls_for_urgent(&self) -> bool {
-        self.schedule.is_none() && self.source.as_ref().is_none_or(|source| source.urgent.is_some())
+        self.schedule.is_none()
+            && self
+                .source
+                .as_ref()
+                .is_none_or(|source| source.urgent.is_some())
     }
 
     pub fn is_outside_window(&self) -> bool {
@@ -169,13 +199,21 @@ impl JobSettings {
     pub fn mentions(&self, gateway: &str) -> bool {
         self.gateway == gateway
             || self.fallback.iter().any(|name| name == gateway)
-            || self.route.as_ref().is_some_and(|route| route.source().contains(gateway))
+            || self
+                .route
+                .as_ref()
+                .is_some_and(|route| route.source().contains(gateway))
     }
 
     /// How long ago the sending window last opened, if it applies to every row.
     pub fn since_window_opened(&self) -> Option<Duration> {
-        let (window, now) = (self.window.filter(|_| self.window_for.is_none())?, Utc::now());
-        (now - window.last_opened(now, self.timezone.get())).to_std().ok()
+        let (window, now) = (
+            self.window.filter(|_| self.window_for.is_none())?,
+            Utc::now(),
+        );
+        (now - window.last_opened(now, self.timezone.get()))
+            .to_std()
+            .ok()
     }
 
     /// Whether the sending window is open, and until when. `None` for a job that has none.

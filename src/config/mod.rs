@@ -25,7 +25,9 @@ pub(crate) use job::{JobSettings, Misfire, Ordered, Queue};
 pub(crate) use overlap::{Neighbour, Relation};
 pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
-pub(crate) use sections::{BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings};
+pub(crate) use sections::{
+    BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings,
+};
 pub(crate) use source::{SourceSettings, is_word_break, words};
 
 use crate::error::{Error, Result, suggest};
@@ -57,7 +59,9 @@ pub struct Config {
 impl std::fmt::Debug for Config {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mut fields = out.debug_struct("Config");
-        fields.field("gateways", &self.gateways.keys()).field("jobs", &Vec::from_iter(self.job_names()));
+        fields
+            .field("gateways", &self.gateways.keys())
+            .field("jobs", &Vec::from_iter(self.job_names()));
         fields.finish_non_exhaustive()
     }
 }
@@ -71,16 +75,29 @@ impl Config {
         const LARGEST: u64 = 4 << 20;
         let file = file.as_ref();
         let unreadable = |cause: &str| Error::Usage(format!("{}: {cause}", file.display()));
-        if file.metadata().is_ok_and(|metadata| metadata.len() > LARGEST) {
+        if file
+            .metadata()
+            .is_ok_and(|metadata| metadata.len() > LARGEST)
+        {
             return Err(unreadable("larger than 4 MiB, so not a config file"));
         }
         let bytes = std::fs::read(file).map_err(|error| {
-            unreadable(&format!("{error}. Name the config with --config, or try `pitcher demo`"))
+            unreadable(&format!(
+                "{error}. Name the config with --config, or try `pitcher demo`"
+            ))
         })?;
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
         if malformed {
-            let line = text.split('\u{FFFD}').next().unwrap_or_default().matches('\n').count() + 1;
-            return Err(unreadable(&format!("line {line} is not UTF-8. Save the file as UTF-8")));
+            let line = text
+                .split('\u{FFFD}')
+                .next()
+                .unwrap_or_default()
+                .matches('\n')
+                .count()
+                + 1;
+            return Err(unreadable(&format!(
+                "line {line} is not UTF-8. Save the file as UTF-8"
+            )));
         }
         Self::parse(&text, file)
     }
@@ -90,51 +107,82 @@ impl Config {
         let absolute = std::path::absolute(file)?;
         let folder = absolute.parent().unwrap_or(&absolute);
         let mut place = Place::new(file, text);
-        let mut document = DeTable::parse(text).map_err(|error| place.explain_syntax(&error, text))?;
+        let mut document =
+            DeTable::parse(text).map_err(|error| place.explain_syntax(&error, text))?;
         place.index(document.get_ref());
         expand::expand(document.get_mut(), folder, &place)?;
         let flows = take_flows(document.get_mut()).map_err(|error| place.explain(&error))?;
-        let mut config =
-            Self::deserialize(toml::Deserializer::from(document)).map_err(|error| place.explain(&error))?;
+        let mut config = Self::deserialize(toml::Deserializer::from(document))
+            .map_err(|error| place.explain(&error))?;
 
         config.repository.url.anchor(folder);
         config.logs.dir = config.logs.dir.map(|dir| folder.join(dir));
         for (name, gateway) in &mut config.gateways {
             gateway.settle(name, place.child("gateways").child(name), folder)?;
             if config.server.is_none() {
-                gateway.place.refuse("receipt_secret", "receipts need a [server] section")?;
+                gateway
+                    .place
+                    .refuse("receipt_secret", "receipts need a [server] section")?;
             }
-            let public_url = config.server.as_ref().and_then(|server| server.public_url.as_ref());
+            let public_url = config
+                .server
+                .as_ref()
+                .and_then(|server| server.public_url.as_ref());
             let segment = percent_encoding::utf8_percent_encode(name, PATH_SEGMENT);
-            gateway.receipt_url =
-                public_url.map(|url| format!("{}/receipts/{segment}", url.0.as_str().trim_end_matches('/')));
+            gateway.receipt_url = public_url.map(|url| {
+                format!(
+                    "{}/receipts/{segment}",
+                    url.0.as_str().trim_end_matches('/')
+                )
+            });
         }
         for (name, job) in &mut config.jobs {
-            job.settle(name, place.child("jobs").child(name), folder, &config.gateways)?;
+            job.settle(
+                name,
+                place.child("jobs").child(name),
+                folder,
+                &config.gateways,
+            )?;
         }
-        config.server.iter().try_for_each(|server| server.check(&place.child("server")))?;
+        config
+            .server
+            .iter()
+            .try_for_each(|server| server.check(&place.child("server")))?;
         overlap::resolve(&mut config.jobs)?;
         config.folder = folder.to_owned();
         for (name, mut flow) in flows {
             flow.settle(&name, place.child("jobs").child(&name), folder)?;
-            if flow.schedule.is_some() || flow.params.values().any(|value| !value.variables().is_empty()) {
+            if flow.schedule.is_some()
+                || flow
+                    .params
+                    .values()
+                    .any(|value| !value.variables().is_empty())
+            {
                 flow.timezone.require(&flow.place)?;
             }
             config.flows.insert(name, flow);
         }
-        config.flows.keys().try_for_each(|name| config.check_sub_jobs(&mut vec![name.as_str()]))?;
+        config
+            .flows
+            .keys()
+            .try_for_each(|name| config.check_sub_jobs(&mut vec![name.as_str()]))?;
         Ok(config)
     }
 
     /// The names of the jobs: the relays, and then the jobs of steps.
     pub fn job_names(&self) -> impl Iterator<Item = &str> {
-        self.jobs.keys().chain(self.flows.keys()).map(String::as_str)
+        self.jobs
+            .keys()
+            .chain(self.flows.keys())
+            .map(String::as_str)
     }
 
     pub(crate) fn job(&self, name: &str) -> Result<&JobSettings> {
         self.jobs.get(name).ok_or_else(|| {
             if self.flows.contains_key(name) {
-                return Error::Usage(format!("`{name}` is a job of steps, and this works only on a relay"));
+                return Error::Usage(format!(
+                    "`{name}` is a job of steps, and this works only on a relay"
+                ));
             }
             let known = suggest(name, self.job_names());
             Error::Usage(format!("the config has no job `{name}`. {known}"))
@@ -152,7 +200,9 @@ impl Config {
 
     /// Follows the `job` steps of the last job on `path`.
     pub(crate) fn check_sub_jobs<'a>(&'a self, path: &mut Vec<&'a str>) -> Result<()> {
-        let Some(flow) = path.last().and_then(|name| self.flows.get(*name)) else { return Ok(()) };
+        let Some(flow) = path.last().and_then(|name| self.flows.get(*name)) else {
+            return Ok(());
+        };
         for (position, name) in flow
             .steps
             .iter()
@@ -161,13 +211,16 @@ impl Config {
         {
             let place = flow.place.child("steps").child(&position.to_string());
             if path.contains(&name) {
-                return Err(place
-                    .error(format!("these jobs run each other in a loop: {} -> {name}", path.join(" -> "))));
+                return Err(place.error(format!(
+                    "these jobs run each other in a loop: {} -> {name}",
+                    path.join(" -> ")
+                )));
             }
             if self.job_names().all(|known| known != name) {
-                return Err(
-                    place.error(format!("there is no job `{name}`. {}", suggest(name, self.job_names())))
-                );
+                return Err(place.error(format!(
+                    "there is no job `{name}`. {}",
+                    suggest(name, self.job_names())
+                )));
             }
             path.push(name);
             self.check_sub_jobs(path)?;
@@ -182,13 +235,17 @@ fn take_flows(document: &mut DeTable<'_>) -> Result<Vec<(String, FlowSettings)>,
     let Some(DeValue::Table(jobs)) = document.get_mut("jobs").map(toml::Spanned::get_mut) else {
         return Ok(Vec::new());
     };
-    let (flows, relays): (Vec<_>, Vec<_>) =
-        std::mem::take(jobs).into_iter().partition(|(_, job)| job.get_ref().get("steps").is_some());
+    let (flows, relays): (Vec<_>, Vec<_>) = std::mem::take(jobs)
+        .into_iter()
+        .partition(|(_, job)| job.get_ref().get("steps").is_some());
     *jobs = relays.into_iter().collect();
     flows
         .into_iter()
         .map(|(name, job)| {
-            Ok((name.get_ref().to_string(), FlowSettings::deserialize(ValueDeserializer::from(job))?))
+            Ok((
+                name.get_ref().to_string(),
+                FlowSettings::deserialize(ValueDeserializer::from(job))?,
+            ))
         })
         .collect()
 }

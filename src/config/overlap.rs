@@ -40,11 +40,18 @@ impl Neighbour {
 
 /// Tells each job of its neighbours.
 pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
-    let reader =
-        |job: &JobSettings| Some((job.name.clone(), job.place.clone(), Arc::new(job.source.clone()?)));
+    let reader = |job: &JobSettings| {
+        Some((
+            job.name.clone(),
+            job.place.clone(),
+            Arc::new(job.source.clone()?),
+        ))
+    };
     let mut readers: Vec<_> = jobs.values().filter_map(reader).collect();
     // A job that adds conditions to another's `where` was written for those rows, so it comes first.
-    readers.sort_by_key(|(.., source)| std::cmp::Reverse(source.conditions().map_or(1, |all| all.len())));
+    readers.sort_by_key(|(.., source)| {
+        std::cmp::Reverse(source.conditions().map_or(1, |all| all.len()))
+    });
     for (position, (name, place, own)) in readers.iter().enumerate() {
         let mut neighbours = Vec::new();
         for (other_position, (job, other_place, other)) in readers.iter().enumerate() {
@@ -56,13 +63,21 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
                 job: job.clone(),
                 place: other_place.clone(),
                 source: other.clone(),
-                relation: if shares { Relation::SharesRows } else { Relation::Competes },
+                relation: if shares {
+                    Relation::SharesRows
+                } else {
+                    Relation::Competes
+                },
                 is_earlier: other_position < position,
             };
             if !shares && !neighbour.is_earlier {
                 continue;
             }
-            if !shares && own.url == other.url && own.table == other.table && own.asks_for_same_rows(other) {
+            if !shares
+                && own.url == other.url
+                && own.table == other.table
+                && own.asks_for_same_rows(other)
+            {
                 return Err(neighbour.same_rows_error(place));
             }
             neighbours.push(neighbour);
@@ -77,7 +92,8 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
 impl SourceSettings {
     fn may_be_table_of(&self, other: &Self) -> bool {
         let last_word = |table: &str| words(table).last().map(str::to_lowercase);
-        self.url.dialect() == other.url.dialect() && last_word(&self.table) == last_word(&other.table)
+        self.url.dialect() == other.url.dialect()
+            && last_word(&self.table) == last_word(&other.table)
     }
 
     pub fn asks_for_same_rows(&self, other: &Self) -> bool {
@@ -85,19 +101,28 @@ impl SourceSettings {
     }
 
     fn marks(&self, column: &str) -> bool {
-        self.marked_columns().any(|marked| marked.eq_ignore_ascii_case(column))
+        self.marked_columns()
+            .any(|marked| marked.eq_ignore_ascii_case(column))
     }
 
     /// Whether this job's `where` or `select` names a column that `other` marks.
     pub fn asks_about_mark_of(&self, other: &Self) -> bool {
-        self.filter.iter().chain(&self.select).flat_map(|sql| words(sql)).any(|word| other.marks(word))
+        self.filter
+            .iter()
+            .chain(&self.select)
+            .flat_map(|sql| words(sql))
+            .any(|word| other.marks(word))
     }
 
     /// Whether this job has a mark, and `other` marks none of the columns by which it knows a marked row.
     /// The two may still both set a column such as `updated_at`.
     fn keeps_own_state_beside(&self, other: &Self) -> bool {
-        let Some(entries) = self.mark.as_ref().map(|mark| mark.entries()) else { return false };
-        let telling = entries.iter().filter(|(_, value)| Self::tells_status(value));
+        let Some(entries) = self.mark.as_ref().map(|mark| mark.entries()) else {
+            return false;
+        };
+        let telling = entries
+            .iter()
+            .filter(|(_, value)| Self::tells_status(value));
         let mut state: Vec<&str> = telling.map(|(column, _)| column.as_str()).collect();
         if self.filter.is_none() {
             state.truncate(1);
@@ -105,13 +130,20 @@ impl SourceSettings {
         if state.is_empty() {
             state.extend(self.marked_columns().take(1));
         }
-        state.extend(self.filter.iter().flat_map(|sql| words(sql)).filter(|word| self.marks(word)));
+        state.extend(
+            self.filter
+                .iter()
+                .flat_map(|sql| words(sql))
+                .filter(|word| self.marks(word)),
+        );
         !state.iter().any(|column| other.marks(column))
     }
 
     /// Whether one job's `where` only adds conditions to the other's, so that all its rows are the other's too.
     pub fn surely_overlaps(&self, earlier: &Self) -> bool {
-        let (Some(own), Some(other)) = (self.conditions(), earlier.conditions()) else { return false };
+        let (Some(own), Some(other)) = (self.conditions(), earlier.conditions()) else {
+            return false;
+        };
         let is_within =
             |some: &[String], all: &[String]| some.iter().all(|condition| all.contains(condition));
         // A condition on one job's mark may ask for the rows that it has finished.
@@ -132,8 +164,13 @@ impl SourceSettings {
             return None;
         }
         let tokens: Vec<&str> = filter.split_whitespace().collect();
-        let conditions =
-            tokens.split(|token| token.eq_ignore_ascii_case("and")).map(|tokens| tokens.join(" "));
-        Some(conditions.filter(|condition| !condition.is_empty()).collect())
+        let conditions = tokens
+            .split(|token| token.eq_ignore_ascii_case("and"))
+            .map(|tokens| tokens.join(" "));
+        Some(
+            conditions
+                .filter(|condition| !condition.is_empty())
+                .collect(),
+        )
     }
 }

@@ -21,13 +21,20 @@ pub(crate) struct BrokerSettings {
 fn broker_url<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Url, D::Error> {
     let url = Url::parse(&String::deserialize(input)?).ok();
     url.filter(|url| ["amqp", "amqps", "redis", "rediss"].contains(&url.scheme()))
-        .ok_or_else(|| serde::de::Error::custom("expected amqp://, amqps://, redis:// or rediss://"))
+        .ok_or_else(|| {
+            serde::de::Error::custom("expected amqp://, amqps://, redis:// or rediss://")
+        })
 }
 
 /// Prints no password.
 impl std::fmt::Debug for BrokerSettings {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "{}://{}", self.url.scheme(), &self.url[Position::BeforeHost..Position::AfterPath])
+        write!(
+            out,
+            "{}://{}",
+            self.url.scheme(),
+            &self.url[Position::BeforeHost..Position::AfterPath]
+        )
     }
 }
 
@@ -45,13 +52,15 @@ impl ServerSettings {
     pub(super) fn check(&self, place: &Place) -> Result<()> {
         const ADVICE: &str = "`openssl rand -hex 16` makes one";
         match &self.token {
-            None if !self.listen.ip().is_loopback() => Err(place
-                .child("listen")
-                .error(format!("other machines could reach the dashboard there. Add a `token`; {ADVICE}"))),
-            Some(token) if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) => {
-                Err(place
-                    .child("token")
-                    .error(format!("it needs at least 8 ASCII characters, and no space; {ADVICE}")))
+            None if !self.listen.ip().is_loopback() => Err(place.child("listen").error(format!(
+                "other machines could reach the dashboard there. Add a `token`; {ADVICE}"
+            ))),
+            Some(token)
+                if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
+                Err(place.child("token").error(format!(
+                    "it needs at least 8 ASCII characters, and no space; {ADVICE}"
+                )))
             }
             _ => Ok(()),
         }
@@ -69,7 +78,11 @@ pub(crate) struct RepositorySettings {
 
 impl Default for RepositorySettings {
     fn default() -> Self {
-        Self { url: DatabaseUrl::Sqlite("pitcher.db".into()), lease: Duration::from_secs(10), migrate: true }
+        Self {
+            url: DatabaseUrl::Sqlite("pitcher.db".into()),
+            lease: Duration::from_secs(10),
+            migrate: true,
+        }
     }
 }
 
@@ -85,7 +98,10 @@ pub(crate) struct LogSettings {
 
 impl Default for LogSettings {
     fn default() -> Self {
-        Self { dir: None, keep: A_MONTH }
+        Self {
+            dir: None,
+            keep: A_MONTH,
+        }
     }
 }
 
@@ -103,6 +119,10 @@ pub(crate) struct Retention {
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { cycles: A_MONTH, instances: None, results: None }
+        Self {
+            cycles: A_MONTH,
+            instances: None,
+            results: None,
+        }
     }
 }

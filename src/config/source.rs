@@ -47,7 +47,10 @@ impl SourceSettings {
     }
 
     pub fn marked_columns(&self) -> impl Iterator<Item = &str> {
-        self.mark.iter().flat_map(Document::entries).map(|(column, _)| column.as_str())
+        self.mark
+            .iter()
+            .flat_map(Document::entries)
+            .map(|(column, _)| column.as_str())
     }
 
     /// Whether a value of `mark` depends on nothing but the status, so that a marked row can be known by it.
@@ -77,6 +80,8 @@ impl TryFrom<String> for Encoding {
 
     fn try_from(name: String) -> Result<Self, String> {
         let encoding = crate::charset::named(&name);
-        encoding.map(Self).ok_or_else(|| format!("`{name}` is not an encoding. Use a name such as \"cp949\""))
+        encoding
+            .map(Self)
+            .ok_or_else(|| format!("`{name}` is not an encoding. Use a name such as \"cp949\""))
     }
 }

@@ -10,19 +10,27 @@ use crate::template::Document;
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 fn parse_duration<E: Error>(value: &toml::Value, least: Duration) -> Result<Duration, E> {
-    const EXAMPLES: &str = "expected a duration with its unit, such as \"500ms\", \"10s\" or \"30d\"";
+    const EXAMPLES: &str =
+        "expected a duration with its unit, such as \"500ms\", \"10s\" or \"30d\"";
     let text = value.as_str().ok_or_else(|| E::custom(EXAMPLES))?;
-    let duration =
-        humantime::parse_duration(text).map_err(|cause| E::custom(format!("{EXAMPLES}: {cause}")))?;
+    let duration = humantime::parse_duration(text)
+        .map_err(|cause| E::custom(format!("{EXAMPLES}: {cause}")))?;
     if !(least..=LONGEST).contains(&duration) {
-        return Err(E::custom(format!("is {text}, but must be from {least:?} to 100 years")));
+        return Err(E::custom(format!(
+            "is {text}, but must be from {least:?} to 100 years"
+        )));
     }
     Ok(duration)
 }
 
 /// A duration of at least `MILLIS` milliseconds.
-pub(super) fn duration<'de, const MILLIS: u64, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    parse_duration(&toml::Value::deserialize(input)?, Duration::from_millis(MILLIS))
+pub(super) fn duration<'de, const MILLIS: u64, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Duration, D::Error> {
+    parse_duration(
+        &toml::Value::deserialize(input)?,
+        Duration::from_millis(MILLIS),
+    )
 }
 
 /// A duration, or `"forever"`.
@@ -34,7 +42,9 @@ pub(super) fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration
 }
 
 /// A whole number from 1 to `MOST`. It may be a string, so that it can come from `${NAME}`.
-pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(
+    input: D,
+) -> Result<usize, D::Error> {
     let number = match toml::Value::deserialize(input)? {
         toml::Value::Integer(number) => usize::try_from(number).ok(),
         toml::Value::String(text) => text.trim().parse().ok(),
@@ -51,7 +61,10 @@ pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, 
         toml::Value::Array(items) => items,
         one => vec![one],
     };
-    let names: Option<Vec<_>> = items.iter().map(|item| item.as_str().map(str::to_owned)).collect();
+    let names: Option<Vec<_>> = items
+        .iter()
+        .map(|item| item.as_str().map(str::to_owned))
+        .collect();
     names
         .filter(|names| !names.is_empty())
         .ok_or_else(|| Error::custom("expected a string, or a list of them"))
@@ -65,13 +78,18 @@ pub(super) fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D
         other => other.as_float(),
     };
     let rate = rate.filter(|rate| (0.001..=1e7).contains(rate));
-    rate.map(Some).ok_or_else(|| Error::custom("expected messages a second, such as 500 or 0.5"))
+    rate.map(Some)
+        .ok_or_else(|| Error::custom("expected messages a second, such as 500 or 0.5"))
 }
 
-pub(super) fn require_table(document: Option<&Document>, place: &Place) -> crate::error::Result<()> {
+pub(super) fn require_table(
+    document: Option<&Document>,
+    place: &Place,
+) -> crate::error::Result<()> {
     match document {
         Some(document) if document.entries().is_empty() => {
-            Err(place.error("expected a table of names and values, such as { to = \"{{ phone }}\" }"))
+            Err(place
+                .error("expected a table of names and values, such as { to = \"{{ phone }}\" }"))
         }
         _ => Ok(()),
     }
@@ -79,7 +97,9 @@ pub(super) fn require_table(document: Option<&Document>, place: &Place) -> crate
 
 pub(super) fn require_job_name(name: &str, place: &Place) -> crate::error::Result<()> {
     if !(1..=100).contains(&name.chars().count()) || name.trim() != name || name.starts_with('@') {
-        return Err(place.error("a job's name has 1 to 100 characters, no outer spaces and no leading @"));
+        return Err(
+            place.error("a job's name has 1 to 100 characters, no outer spaces and no leading @")
+        );
     }
     Ok(())
 }

@@ -18,7 +18,12 @@ impl TryFrom<String> for Window {
         let time = |text: &str| text.trim().replace("24:00", "00:00").parse().ok();
         let window = text
             .split_once(['-', '~', '–'])
-            .and_then(|(opens, closes)| Some(Self { opens: time(opens)?, closes: time(closes)? }));
+            .and_then(|(opens, closes)| {
+                Some(Self {
+                    opens: time(opens)?,
+                    closes: time(closes)?,
+                })
+            });
         window
             .filter(|window| window.opens != window.closes)
             .ok_or("expected two different times, as in \"08:00-20:50\"")
@@ -28,14 +33,25 @@ impl TryFrom<String> for Window {
 impl Window {
     /// `Ok` with when it closes if it is open, and `Err` with when it opens if it is not.
     pub fn at(self, now: DateTime<Utc>, zone: Tz) -> Result<DateTime<Utc>, DateTime<Utc>> {
-        let next = |time| around(now, time, zone).find(|time| *time > now).unwrap_or(now);
+        let next = |time| {
+            around(now, time, zone)
+                .find(|time| *time > now)
+                .unwrap_or(now)
+        };
         let (opens, closes) = (next(self.opens), next(self.closes));
-        if closes < opens { Ok(closes) } else { Err(opens) }
+        if closes < opens {
+            Ok(closes)
+        } else {
+            Err(opens)
+        }
     }
 
     /// When it last opened, at or before `now`. It may have closed since.
     pub fn last_opened(self, now: DateTime<Utc>, zone: Tz) -> DateTime<Utc> {
-        around(now, self.opens, zone).take_while(|time| *time <= now).last().unwrap_or(now)
+        around(now, self.opens, zone)
+            .take_while(|time| *time <= now)
+            .last()
+            .unwrap_or(now)
     }
 }
 
@@ -45,7 +61,10 @@ fn around(now: DateTime<Utc>, time: NaiveTime, zone: Tz) -> impl Iterator<Item =
     let today = now.with_timezone(&zone).date_naive().and_time(time);
     (-2..=2).filter_map(move |days| {
         let wall = today + TimeDelta::days(days);
-        let moment = zone.from_local_datetime(&wall).earliest().or_else(|| GapInfo::new(&wall, &zone)?.end);
+        let moment = zone
+            .from_local_datetime(&wall)
+            .earliest()
+            .or_else(|| GapInfo::new(&wall, &zone)?.end);
         Some(moment?.to_utc())
     })
 }
@@ -56,9 +75,15 @@ mod tests {
 
     #[test]
     fn a_window_includes_its_start_and_may_cross_midnight() {
-        let utc = |time: &str| format!("2025-01-{time}:00+09:00").parse::<DateTime<Utc>>().unwrap();
+        let utc = |time: &str| {
+            format!("2025-01-{time}:00+09:00")
+                .parse::<DateTime<Utc>>()
+                .unwrap()
+        };
         let at = |window: &str, now| {
-            Window::try_from(window.to_owned()).unwrap().at(utc(now), chrono_tz::Asia::Seoul)
+            Window::try_from(window.to_owned())
+                .unwrap()
+                .at(utc(now), chrono_tz::Asia::Seoul)
         };
         assert_eq!(at("08:00-20:50", "01T08:00"), Ok(utc("01T20:50")));
         assert_eq!(at("08:00-20:50", "01T20:50"), Err(utc("02T08:00")));
@@ -68,10 +93,21 @@ mod tests {
 
     #[test]
     fn a_window_last_opened_today_or_yesterday() {
-        let utc = |time: &str| format!("2025-01-{time}:00+09:00").parse::<DateTime<Utc>>().unwrap();
+        let utc = |time: &str| {
+            format!("2025-01-{time}:00+09:00")
+                .parse::<DateTime<Utc>>()
+                .unwrap()
+        };
         let window = Window::try_from("22:00-06:00".to_owned()).unwrap();
-        for (now, opened) in [("02T22:00", "02T22:00"), ("02T01:00", "01T22:00"), ("02T21:59", "01T22:00")] {
-            assert_eq!(window.last_opened(utc(now), chrono_tz::Asia::Seoul), utc(opened));
+        for (now, opened) in [
+            ("02T22:00", "02T22:00"),
+            ("02T01:00", "01T22:00"),
+            ("02T21:59", "01T22:00"),
+        ] {
+            assert_eq!(
+                window.last_opened(utc(now), chrono_tz::Asia::Seoul),
+                utc(opened)
+            );
         }
     }
 }

@@ -47,7 +47,10 @@ impl<'a> Sql<'a> {
     /// An INSERT of one row.
     pub fn insert<'n>(table: &str, row: impl IntoIterator<Item = (&'n str, Value<'a>)>) -> Self {
         let (names, values): (Vec<_>, Vec<_>) = row.into_iter().unzip();
-        let mut insert = Sql::raw(format!("INSERT INTO {table} ({}) VALUES ", names.join(", ")));
+        let mut insert = Sql::raw(format!(
+            "INSERT INTO {table} ({}) VALUES ",
+            names.join(", ")
+        ));
         insert.list(values);
         insert
     }
@@ -101,7 +104,9 @@ fn from_rows<'a>(head: &str, columns: &'a [Values<'_>], rows: &[usize]) -> Sql<'
             Values::Same(value) => value.borrowed(),
             Values::Each(values) => values[row].borrowed(),
         });
-        insert.push(if row == rows[0] { "VALUES " } else { ", " }).list(values);
+        insert
+            .push(if row == rows[0] { "VALUES " } else { ", " })
+            .list(values);
     }
     insert
 }

@@ -11,7 +11,9 @@ use diesel::QueryResult;
 use diesel::connection::{Connection as _, SimpleConnection};
 use diesel::result::DatabaseErrorInformation;
 use diesel::sqlite::{ProgressDecision, SqliteConnection};
-use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, AsyncPgConnection, SimpleAsyncConnection};
+use diesel_async::{
+    AsyncConnectionCore, AsyncMysqlConnection, AsyncPgConnection, SimpleAsyncConnection,
+};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tokio::runtime::Runtime;
@@ -48,7 +50,11 @@ struct Reactor(Option<Runtime>);
 
 impl Reactor {
     fn new() -> Result<Self> {
-        Ok(Self(Some(tokio::runtime::Builder::new_current_thread().enable_all().build()?)))
+        Ok(Self(Some(
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?,
+        )))
     }
 
     /// Runs `action` at `stop`, if a statement is being waited for then.
@@ -63,7 +69,9 @@ impl Reactor {
 
     /// `None` once `deadline` has passed.
     fn wait<T>(&self, deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
-        self.0.as_ref()?.block_on(async { timeout(deadline, work).await.ok() })
+        self.0
+            .as_ref()?
+            .block_on(async { timeout(deadline, work).await.ok() })
     }
 }
 
@@ -109,7 +117,10 @@ impl Connection {
             DatabaseUrl::Mysql(url) => {
                 let reactor = Reactor::new()?;
                 let connected = reactor.wait(CONNECT_DEADLINE, mysql::connect(url, role));
-                (Driver::Mysql(connected.ok_or_else(silent)??, reactor), Peer::default())
+                (
+                    Driver::Mysql(connected.ok_or_else(silent)??, reactor),
+                    Peer::default(),
+                )
             }
         };
         let mut connection = Self {
@@ -136,7 +147,9 @@ impl Connection {
         let is_read_only = connection.dialect() == Dialect::Mysql
             && connection.number(&Sql::raw(format!("SELECT {}", mysql::IS_READ_ONLY)))? == 1;
         let problem = match connection.peer.reads_from {
-            Server::Standby => "the server is a read-only standby. The URL must lead to the primary",
+            Server::Standby => {
+                "the server is a read-only standby. The URL must lead to the primary"
+            }
             Server::BalancedStandby => {
                 "the pooler sends reads to a standby. In Pgpool, turn `allow_sql_comments` off, or set \
                  `disable_load_balance_on_write` to `transaction`"
@@ -240,13 +253,16 @@ impl Connection {
     /// Runs statements inside a transaction. PostgreSQL gets them all before it has answered one.
     pub fn execute_all(&mut self, statements: &[Sql<'_>]) -> Result<()> {
         let (Driver::Postgres(pg, reactor), false) = (&self.driver, self.peer.is_pooled) else {
-            return statements.iter().try_for_each(|statement| self.execute(statement).map(drop));
+            return statements
+                .iter()
+                .try_for_each(|statement| self.execute(statement).map(drop));
         };
         let start = |statement| (&**pg).execute_returning_count(statement);
         // Unconstrained, since being made to yield could let a later statement overtake.
         let all = tokio::task::unconstrained(join_all(statements.iter().map(start)));
         let results = reactor.wait(self.deadline, all);
-        let result = results.map(|results| results.into_iter().try_for_each(|result| result.map(drop)));
+        let result =
+            results.map(|results| results.into_iter().try_for_each(|result| result.map(drop)));
         self.judge(result, statements)
     }
 
@@ -263,16 +279,25 @@ impl Connection {
         Ok(record.names.unwrap_or_default())
     }
 
-    fn load(&mut self, query: &Sql<'_>, record: &mut Record, visit: &mut dyn FnMut(&Record)) -> Result<()> {
+    fn load(
+        &mut self,
+        query: &Sql<'_>,
+        record: &mut Record,
+        visit: &mut dyn FnMut(&Record),
+    ) -> Result<()> {
         self.in_one_session(query, |this, query| {
             let result = match &mut this.driver {
-                Driver::Sqlite(connection, _) => Some(sqlite::each(connection, query, record, visit)),
-                Driver::Postgres(pg, reactor) => {
-                    reactor.wait(this.deadline, visit_rows(pg.load(query), postgres::decode, record, visit))
+                Driver::Sqlite(connection, _) => {
+                    Some(sqlite::each(connection, query, record, visit))
                 }
-                Driver::Mysql(my, reactor) => {
-                    reactor.wait(this.deadline, visit_rows(my.load(query), mysql::decode, record, visit))
-                }
+                Driver::Postgres(pg, reactor) => reactor.wait(
+                    this.deadline,
+                    visit_rows(pg.load(query), postgres::decode, record, visit),
+                ),
+                Driver::Mysql(my, reactor) => reactor.wait(
+                    this.deadline,
+                    visit_rows(my.load(query), mysql::decode, record, visit),
+                ),
             };
             this.judge(result, std::slice::from_ref(query))
         })
@@ -298,7 +323,9 @@ impl Connection {
 
     /// The first cell of the result. No row and NULL read as zero.
     pub fn number(&mut self, query: &Sql<'_>) -> Result<i64> {
-        Ok(self.first(query, |record| record.int(0))?.unwrap_or_default())
+        Ok(self
+            .first(query, |record| record.int(0))?
+            .unwrap_or_default())
     }
 
     /// Runs `work` in a transaction. A server ends it if this process is silent for `idle_limit`,
@@ -319,7 +346,10 @@ impl Connection {
                 (begin, "")
             }
             Dialect::Mysql => (
-                format!("SET wait_timeout = {}; START TRANSACTION", idle_limit.as_secs().max(1)),
+                format!(
+                    "SET wait_timeout = {}; START TRANSACTION",
+                    idle_limit.as_secs().max(1)
+                ),
                 "; SET wait_timeout = DEFAULT",
             ),
         };
@@ -347,10 +377,14 @@ impl Connection {
         let Driver::Postgres(pg, reactor) = &mut self.driver else {
             return Ok(false);
         };
-        match reactor.wait(limit, async { pin!(pg.notifications_stream()).next().await }) {
+        match reactor.wait(limit, async {
+            pin!(pg.notifications_stream()).next().await
+        }) {
             None => Ok(false),
             Some(Some(notification)) => notification.map(|_| true).map_err(classify_by_sqlstate),
-            Some(None) => Err(Error::Unavailable("the server closed the connection".to_owned())),
+            Some(None) => Err(Error::Unavailable(
+                "the server closed the connection".to_owned(),
+            )),
         }
     }
 
@@ -380,7 +414,9 @@ impl Connection {
         self.timed_out = result.is_none();
         let error = match result {
             Some(Ok(value)) => return Ok(value),
-            Some(Err(error)) => classify(&error, statements, |details| self.cause(details, statements)),
+            Some(Err(error)) => classify(&error, statements, |details| {
+                self.cause(details, statements)
+            }),
             None => Error::Unavailable(format!("no answer within {:?}", self.deadline)),
         };
         self.broken |= matches!(error, Error::Unavailable(_));
@@ -390,13 +426,17 @@ impl Connection {
     fn cause(&mut self, details: &dyn DatabaseErrorInformation, statements: &[Sql<'_>]) -> Cause {
         match &mut self.driver {
             Driver::Sqlite(connection, code) => match (sqlite::cause(code), statements) {
-                (Cause::Statement, [statement]) if sqlite::compiles(connection, statement) => Cause::BadValue,
+                (Cause::Statement, [statement]) if sqlite::compiles(connection, statement) => {
+                    Cause::BadValue
+                }
                 (cause, _) => cause,
             },
             Driver::Postgres(..) => postgres::cause(details, self.is_reused),
             Driver::Mysql(my, reactor) => {
                 let deadline = self.deadline.min(STATEMENT_DEADLINE);
-                reactor.wait(deadline, mysql_errors::cause(my, details)).unwrap_or(Cause::Outage)
+                reactor
+                    .wait(deadline, mysql_errors::cause(my, details))
+                    .unwrap_or(Cause::Outage)
             }
         }
     }

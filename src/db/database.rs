@@ -51,7 +51,11 @@ impl r2d2::ManageConnection for Seats {
     }
 
     fn has_broken(&self, seat: &mut Seat) -> bool {
-        thread::panicking() || seat.connection.as_ref().is_none_or(|connection| connection.broken)
+        thread::panicking()
+            || seat
+                .connection
+                .as_ref()
+                .is_none_or(|connection| connection.broken)
     }
 }
 
@@ -87,12 +91,18 @@ impl Database {
             generation: AtomicU64::new(0),
             presence: Mutex::default(),
         };
-        Self { shared: Arc::new(shared), pool: Seats::pool() }
+        Self {
+            shared: Arc::new(shared),
+            pool: Seats::pool(),
+        }
     }
 
     /// The same database through a pool of its own, for work that must never queue.
     pub fn reserved(&self) -> Self {
-        Self { shared: self.shared.clone(), pool: Seats::pool() }
+        Self {
+            shared: self.shared.clone(),
+            pool: Seats::pool(),
+        }
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -101,7 +111,8 @@ impl Database {
 
     /// A connection outside the pool, for state that must last: a lock, or LISTEN.
     pub fn dedicated(&self) -> Result<Connection> {
-        Connection::open_primary(&self.shared.url, self.shared.role).map_err(|error| self.named(error))
+        Connection::open_primary(&self.shared.url, self.shared.role)
+            .map_err(|error| self.named(error))
     }
 
     /// Runs `work` once.
@@ -129,7 +140,9 @@ impl Database {
 
     fn worth_waiting(&self, started: Instant) -> bool {
         let (presence, patience) = (self.shared.presence.lock(), &self.shared.patience);
-        let since = presence.away_since.map_or(started, |away| away.min(started));
+        let since = presence
+            .away_since
+            .map_or(started, |away| away.min(started));
         let starting_daemon = patience.endless && !patience.stop.is_requested();
         let locked_file = self.dialect() == Dialect::Sqlite;
         (presence.reached || starting_daemon || locked_file) && !patience.is_spent(since.elapsed())
@@ -143,14 +156,20 @@ impl Database {
     ) -> Result<T> {
         let started = Instant::now();
         let result = (|| {
-            let mut seat = self.pool.get().map_err(|busy| Error::Unavailable(busy.to_string()))?;
+            let mut seat = self
+                .pool
+                .get()
+                .map_err(|busy| Error::Unavailable(busy.to_string()))?;
             let generation = self.shared.generation.load(Ordering::Relaxed);
             if std::mem::replace(&mut seat.generation, generation) != generation {
                 seat.connection = None;
             }
             let connection = match &mut seat.connection {
                 Some(connection) => connection,
-                empty => empty.insert(Connection::open_primary(&self.shared.url, self.shared.role)?),
+                empty => empty.insert(Connection::open_primary(
+                    &self.shared.url,
+                    self.shared.role,
+                )?),
             };
             connection.deadline = *deadline;
             let result = work(connection);
@@ -182,7 +201,10 @@ impl Database {
                 if let Some(since) = away_since.filter(|_| presence.announced) {
                     log::info!("{} is back after {:.1?}", self.name(), since.elapsed());
                 }
-                *presence = Presence { reached: true, ..Presence::default() };
+                *presence = Presence {
+                    reached: true,
+                    ..Presence::default()
+                };
             }
         }
     }

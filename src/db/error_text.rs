@@ -51,8 +51,8 @@ fn is_quote(character: char) -> bool {
 /// The apostrophe in a word such as "doesn't" opens nothing.
 fn opening_quote(text: &str) -> Option<(usize, char)> {
     text.char_indices().find(|(at, character)| {
-        let is_apostrophe =
-            "'’".contains(*character) && text[..*at].ends_with(|last: char| last.is_ascii_alphabetic());
+        let is_apostrophe = "'’".contains(*character)
+            && text[..*at].ends_with(|last: char| last.is_ascii_alphabetic());
         is_quote(*character) && !is_apostrophe
     })
 }
@@ -60,7 +60,9 @@ fn opening_quote(text: &str) -> Option<(usize, char)> {
 /// A trigger's own message may put a value after one of the words too.
 fn is_name(before: &str, quoted: &str, bound: &[String]) -> bool {
     let word = before.split_whitespace().next_back().unwrap_or_default();
-    NAME_WORDS.iter().any(|known| word.eq_ignore_ascii_case(known))
+    NAME_WORDS
+        .iter()
+        .any(|known| word.eq_ignore_ascii_case(known))
         && !is_number_or_address(quoted)
         && !bound.iter().any(|value| value == quoted)
 }
@@ -68,7 +70,12 @@ fn is_name(before: &str, quoted: &str, bound: &[String]) -> bool {
 /// What follows a value that starts `text`. The value may hold quotes, so its end is sought from the right.
 fn after_value(text: &str) -> &str {
     let follows_quote = |at: &usize| text[..*at].ends_with(is_quote);
-    match AFTER_VALUE.iter().filter_map(|words| text.rfind(words)).filter(follows_quote).max() {
+    match AFTER_VALUE
+        .iter()
+        .filter_map(|words| text.rfind(words))
+        .filter(follows_quote)
+        .max()
+    {
         Some(at) => &text[at..],
         None => text.rsplit_once(is_quote).map_or("", |(_, after)| after),
     }
@@ -77,12 +84,22 @@ fn after_value(text: &str) -> &str {
 fn without_unquoted_values(text: &str, bound: &[String]) -> String {
     /// Anything shorter is in every message by chance.
     const SHORTEST: usize = 3;
-    let mut found: Vec<&String> =
-        bound.iter().filter(|value| value.len() >= SHORTEST && text.contains(*value)).collect();
+    let mut found: Vec<&String> = bound
+        .iter()
+        .filter(|value| value.len() >= SHORTEST && text.contains(*value))
+        .collect();
     // A value that is a part of a longer one must not split that one.
     found.sort_by_key(|value| std::cmp::Reverse(value.len()));
-    let text = found.into_iter().fold(text.to_owned(), |text, value| text.replace(value, HIDDEN));
-    let words = text.split(' ').map(|word| if is_number_or_address(word) { HIDDEN } else { word });
+    let text = found
+        .into_iter()
+        .fold(text.to_owned(), |text, value| text.replace(value, HIDDEN));
+    let words = text.split(' ').map(|word| {
+        if is_number_or_address(word) {
+            HIDDEN
+        } else {
+            word
+        }
+    });
     words.collect::<Vec<_>>().join(" ")
 }
 
@@ -102,20 +119,47 @@ mod tests {
     #[test]
     fn values_go_and_names_stay() {
         for (message, kept) in [
-            ("Duplicate entry 'it's 5' for key 'log.phone'", "Duplicate entry … for key 'log.phone'"),
-            ("Duplicate entry 'a' for key 'b' for key 'k'", "Duplicate entry … for key 'k'"),
-            ("Data too long for column 'msg' at row 1", "Data too long for column 'msg' at row 1"),
-            ("Field 'a' doesn't have a default value", "Field 'a' doesn't have a default value"),
+            (
+                "Duplicate entry 'it's 5' for key 'log.phone'",
+                "Duplicate entry … for key 'log.phone'",
+            ),
+            (
+                "Duplicate entry 'a' for key 'b' for key 'k'",
+                "Duplicate entry … for key 'k'",
+            ),
+            (
+                "Data too long for column 'msg' at row 1",
+                "Data too long for column 'msg' at row 1",
+            ),
+            (
+                "Field 'a' doesn't have a default value",
+                "Field 'a' doesn't have a default value",
+            ),
             (
                 "Bad value: 'x' for column `t123`.`log`.`n` at row 1",
                 "Bad value: … for column `t123`.`log`.`n` at row 1",
             ),
-            ("Table has no partition for value 1073330002", "Table has no partition for value …"),
-            ("ungültige Eingabesyntax für Typ integer: »Kim«", "ungültige Eingabesyntax für Typ integer: …"),
-            ("syntaxe invalide pour l'entier : « Kim »", "syntaxe invalide pour l'entier : …"),
-            ("値\"Kim\"は型integerの範囲外です", "値…は型integerの範囲外です"),
+            (
+                "Table has no partition for value 1073330002",
+                "Table has no partition for value …",
+            ),
+            (
+                "ungültige Eingabesyntax für Typ integer: »Kim«",
+                "ungültige Eingabesyntax für Typ integer: …",
+            ),
+            (
+                "syntaxe invalide pour l'entier : « Kim »",
+                "syntaxe invalide pour l'entier : …",
+            ),
+            (
+                "値\"Kim\"は型integerの範囲外です",
+                "値…は型integerの範囲外です",
+            ),
             ("cut short: 'Kim", "cut short: …"),
-            ("no to=010-7333-0002 or kim@example.com, Dear Kim", "no … or … …"),
+            (
+                "no to=010-7333-0002 or kim@example.com, Dear Kim",
+                "no … or … …",
+            ),
             ("blocked key 'Dear Kim'", "blocked key …"),
         ] {
             assert_eq!(without_values(message, &["Dear Kim".to_owned()]), kept);

@@ -64,12 +64,14 @@ pub(super) fn classify(
     };
     let cause = match kind {
         DatabaseErrorKind::UniqueViolation => Cause::Duplicate,
-        DatabaseErrorKind::UnableToSendCommand | DatabaseErrorKind::ClosedConnection => Cause::Outage,
+        DatabaseErrorKind::UnableToSendCommand | DatabaseErrorKind::ClosedConnection => {
+            Cause::Outage
+        }
         _ => find_cause(&**details),
     };
     // PostgreSQL puts the values that broke a constraint in the error's detail, which is never shown.
-    let is_postgres_constraint =
-        details.table_name().is_some() && sqlstate(error).is_some_and(|state| state.starts_with("23"));
+    let is_postgres_constraint = details.table_name().is_some()
+        && sqlstate(error).is_some_and(|state| state.starts_with("23"));
     let text = if matches!(cause, Cause::Outage | Cause::Statement) || is_postgres_constraint {
         details.message().to_owned()
     } else {
@@ -86,5 +88,7 @@ pub(super) fn classify(
 
 /// As [`classify`], for a server's error outside any statement of the caller's.
 pub(super) fn classify_by_sqlstate(error: DieselError) -> Error {
-    classify(&error, &[], |_| sqlstate(&error).map_or(Cause::Outage, |state| Cause::of_sqlstate(&state)))
+    classify(&error, &[], |_| {
+        sqlstate(&error).map_or(Cause::Outage, |state| Cause::of_sqlstate(&state))
+    })
 }

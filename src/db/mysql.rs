@@ -42,7 +42,9 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
     // A server may have other defaults, under which a poll would keep one snapshot for ever.
     // Only in an English message can a column's name be told from a row's value.
     connection
-        .batch_execute(&format!("SET autocommit = 1, sql_safe_updates = 0, lc_messages = 'en_US'; {setup}"))
+        .batch_execute(&format!(
+            "SET autocommit = 1, sql_safe_updates = 0, lc_messages = 'en_US'; {setup}"
+        ))
         .await
         .map_err(classify_by_sqlstate)?;
     Ok(connection)
@@ -88,32 +90,48 @@ fn configure(mut url: Url) -> Result<Transport> {
     let ca = take_parameter(&mut url, "ssl-ca").map(PathBuf::from);
     let mode = take_parameter(&mut url, "ssl-mode").map(|mode| mode.to_ascii_lowercase());
     let verified = || -> Result<SslOpts> {
-        let roots = tls::roots(ca.as_deref())?.iter().map(|root| root.to_vec().into()).collect();
-        Ok(SslOpts::default().with_disable_built_in_roots(true).with_root_certs(roots))
+        let roots = tls::roots(ca.as_deref())?
+            .iter()
+            .map(|root| root.to_vec().into())
+            .collect();
+        Ok(SslOpts::default()
+            .with_disable_built_in_roots(true)
+            .with_root_certs(roots))
     };
     let ssl = match (mode.as_deref(), &ca) {
         (None | Some("preferred"), None) | (Some("disabled"), _) => None,
         (Some("required"), None) => Some(unverified()),
-        (None | Some("preferred" | "required" | "verify_ca" | "verify_identity"), _) => Some(verified()?),
+        (None | Some("preferred" | "required" | "verify_ca" | "verify_identity"), _) => {
+            Some(verified()?)
+        }
         (Some(other), _) => {
             let known = "disabled, preferred, required, verify_ca or verify_identity";
-            return Err(Error::Usage(format!("ssl-mode is `{other}`; expected {known}")));
+            return Err(Error::Usage(format!(
+                "ssl-mode is `{other}`; expected {known}"
+            )));
         }
     };
     let options = Opts::from_url(url.as_str()).map_err(|error| Error::Usage(error.to_string()))?;
     if options.db_name().is_none() {
-        return Err(Error::Usage("the URL names no database. End it with /NAME".to_owned()));
+        return Err(Error::Usage(
+            "the URL names no database. End it with /NAME".to_owned(),
+        ));
     }
     let ssl = ssl.or(options.ssl_opts().cloned());
     // A Unix socket is private already, and the driver cannot encrypt one.
-    let prefers_tls = ssl.is_none() && mode.as_deref() != Some("disabled") && options.socket().is_none();
+    let prefers_tls =
+        ssl.is_none() && mode.as_deref() != Some("disabled") && options.socket().is_none();
     let options = OptsBuilder::from_opts(options)
         .ssl_opts(ssl)
         .prefer_socket(false)
         .stmt_cache_size(0)
         .client_found_rows(true)
         .into();
-    Ok(if prefers_tls { Transport::PreferTls(options) } else { Transport::AsGiven(options) })
+    Ok(if prefers_tls {
+        Transport::PreferTls(options)
+    } else {
+        Transport::AsGiven(options)
+    })
 }
 
 pub(super) fn decode<'a>(row: &impl Row<'a, Mysql>, record: &mut Record) {
@@ -133,7 +151,9 @@ fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
     // The driver widens every integer to eight bytes.
     let bits = bytes.try_into().map(u64::from_le_bytes);
     match (value.value_type(), bits) {
-        (T::Tiny | T::Short | T::Long | T::LongLong, Ok(bits)) => record.push(Cell::Int(bits as i64)),
+        (T::Tiny | T::Short | T::Long | T::LongLong, Ok(bits)) => {
+            record.push(Cell::Int(bits as i64))
+        }
         (T::UnsignedTiny | T::UnsignedShort | T::UnsignedLong | T::UnsignedLongLong, Ok(bits)) => {
             match i64::try_from(bits) {
                 Ok(number) => record.push(Cell::Int(number)),
@@ -149,7 +169,14 @@ fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
             }
         }
         (T::Time, _) => match FromSql::<Datetime, Mysql>::from_sql(value) {
-            Ok(MysqlTime { neg, day, hour, minute, second, .. }) => {
+            Ok(MysqlTime {
+                neg,
+                day,
+                hour,
+                minute,
+                second,
+                ..
+            }) => {
                 let (sign, hours) = (if neg { "-" } else { "" }, day * 24 + hour);
                 record.push_text(format_args!("{sign}{hours:02}:{minute:02}:{second:02}"));
             }
@@ -162,7 +189,16 @@ fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
 
 /// Written by hand, because a date such as 2024-00-00 is legal here and in no calendar library.
 fn decode_time(time: &MysqlTime, date_only: bool, record: &mut Record) {
-    let MysqlTime { year, month, day, hour, minute, second, second_part, .. } = *time;
+    let MysqlTime {
+        year,
+        month,
+        day,
+        hour,
+        minute,
+        second,
+        second_part,
+        ..
+    } = *time;
     let date = format_args!("{year:04}-{month:02}-{day:02}");
     let clock = format_args!("{hour:02}:{minute:02}:{second:02}");
     match second_part {

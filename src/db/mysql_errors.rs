@@ -82,20 +82,37 @@ impl Diagnostics {
         let mut copy = "GET DIAGNOSTICS @pitcher_count = NUMBER".to_owned();
         let mut query = format!("SELECT VERSION() LIKE '%MariaDB%', {IS_READ_ONLY}");
         for (slot, place) in PLACES.iter().enumerate() {
-            let (number, text) = (format!("@pitcher_number{slot}"), format!("@pitcher_text{slot}"));
-            copy +=
-                &format!("; GET DIAGNOSTICS CONDITION {place} {number} = MYSQL_ERRNO, {text} = MESSAGE_TEXT");
-            query += &format!(", CAST({number} AS SIGNED), IF({place} <= @pitcher_count, {text}, NULL)");
+            let (number, text) = (
+                format!("@pitcher_number{slot}"),
+                format!("@pitcher_text{slot}"),
+            );
+            copy += &format!(
+                "; GET DIAGNOSTICS CONDITION {place} {number} = MYSQL_ERRNO, {text} = MESSAGE_TEXT"
+            );
+            query +=
+                &format!(", CAST({number} AS SIGNED), IF({place} <= @pitcher_count, {text}, NULL)");
         }
         connection.batch_execute(&copy).await?;
         let mut found = Self::default();
         let mut visit = |row: &Record| {
             let int = |column| row.int(column).unwrap_or_default();
             let mut number_columns = (2..row.width()).step_by(2);
-            let column = number_columns.find(|column| row.text(column + 1) == message).unwrap_or(2);
-            found = Self { number: int(column), is_mariadb: int(0) == 1, is_read_only: int(1) == 1 };
+            let column = number_columns
+                .find(|column| row.text(column + 1) == message)
+                .unwrap_or(2);
+            found = Self {
+                number: int(column),
+                is_mariadb: int(0) == 1,
+                is_read_only: int(1) == 1,
+            };
         };
-        visit_rows(connection.load(&Sql::raw(query)), decode, &mut Record::default(), &mut visit).await?;
+        visit_rows(
+            connection.load(&Sql::raw(query)),
+            decode,
+            &mut Record::default(),
+            &mut visit,
+        )
+        .await?;
         Ok(found)
     }
 

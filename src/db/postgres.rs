@@ -34,7 +34,9 @@ pub(super) const TO_PRIMARY: &str = "/*NO LOAD BALANCE*/ ";
 /// transaction on the primary, unless `disable_load_balance_on_write` is off.
 pub(super) fn begin(idle_limit: Duration) -> String {
     let limit = idle_limit.as_millis();
-    format!("SET LOCAL idle_in_transaction_session_timeout = {limit}; BEGIN ISOLATION LEVEL READ COMMITTED")
+    format!(
+        "SET LOCAL idle_in_transaction_session_timeout = {limit}; BEGIN ISOLATION LEVEL READ COMMITTED"
+    )
 }
 
 /// Fails on a standby, with the SQLSTATE that a write would get there.
@@ -73,16 +75,24 @@ pub(super) async fn connect(url: &Url) -> Result<(AsyncPgConnection, Peer)> {
         connection.set_prepared_statement_cache_size(CacheSize::Disabled);
     }
     // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
-    connection.batch_execute("SET TIME ZONE DEFAULT; COMMIT").await.map_err(classify_by_sqlstate)?;
+    connection
+        .batch_execute("SET TIME ZONE DEFAULT; COMMIT")
+        .await
+        .map_err(classify_by_sqlstate)?;
     Ok((connection, peer))
 }
 
 /// Opens a transaction, which keeps diesel's set-up on one server connection behind a pooler.
 async fn identify(client: &Client, config: &Config) -> Result<Peer> {
     const IS_READ_ONLY: &str = "current_setting('transaction_read_only')::boolean";
-    let columns =
-        format!("host(inet_server_addr()), current_setting('port'), pg_is_in_recovery(), {IS_READ_ONLY}");
-    let row = first_row(client, &format!("{}; SELECT {columns}", begin(Duration::ZERO))).await?;
+    let columns = format!(
+        "host(inet_server_addr()), current_setting('port'), pg_is_in_recovery(), {IS_READ_ONLY}"
+    );
+    let row = first_row(
+        client,
+        &format!("{}; SELECT {columns}", begin(Duration::ZERO)),
+    )
+    .await?;
     let address: Option<IpAddr> = row.get(0).and_then(|text| text.parse().ok());
     let port = config.get_ports().first().copied().unwrap_or(5432);
     // There is no pooler if the server itself listens where we dialled.
@@ -94,19 +104,32 @@ async fn identify(client: &Client, config: &Config) -> Result<Peer> {
         }
         _ => false,
     };
-    let mut reads_from = if row.get(2) == Some("t") { Server::Standby } else { Server::Primary };
+    let mut reads_from = if row.get(2) == Some("t") {
+        Server::Standby
+    } else {
+        Server::Primary
+    };
     // Several statements in one message always reach the primary, so a lone SELECT shows where reads go.
     if !is_direct
         && row.get(3) == Some("f")
-        && first_row(client, &format!("SELECT {IS_READ_ONLY}")).await?.get(0) == Some("t")
+        && first_row(client, &format!("SELECT {IS_READ_ONLY}"))
+            .await?
+            .get(0)
+            == Some("t")
     {
         reads_from = Server::BalancedStandby;
     }
-    Ok(Peer { is_pooled: !is_direct, reads_from })
+    Ok(Peer {
+        is_pooled: !is_direct,
+        reads_from,
+    })
 }
 
 async fn first_row(client: &Client, query: &str) -> Result<SimpleQueryRow> {
-    let replies = client.simple_query(&format!("{TO_PRIMARY}{query}")).await.map_err(failure)?;
+    let replies = client
+        .simple_query(&format!("{TO_PRIMARY}{query}"))
+        .await
+        .map_err(failure)?;
     let row = replies.into_iter().find_map(|reply| match reply {
         SimpleQueryMessage::Row(row) => Some(row),
         _ => None,
@@ -124,7 +147,11 @@ fn failure(error: tokio_postgres::Error) -> Error {
         (None, None) => false,
     };
     let text = with_causes(&error);
-    if is_refusal { Error::Failed(text) } else { Error::Unavailable(text) }
+    if is_refusal {
+        Error::Failed(text)
+    } else {
+        Error::Unavailable(text)
+    }
 }
 
 /// Why a statement failed. `is_reused` says that the connection may hold statements from earlier work.
@@ -148,11 +175,18 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
         Some("verify-ca" | "verify-full") => (SslMode::Require, true),
         Some(other) => {
             let known = "disable, prefer, require or verify-full";
-            return Err(Error::Usage(format!("sslmode is `{other}`; expected {known}")));
+            return Err(Error::Usage(format!(
+                "sslmode is `{other}`; expected {known}"
+            )));
         }
     };
-    let mut config: Config = url.as_str().parse().map_err(|e| Error::Usage(with_causes(&e)))?;
-    config.ssl_mode(mode).keepalives_idle(Duration::from_secs(30));
+    let mut config: Config = url
+        .as_str()
+        .parse()
+        .map_err(|e| Error::Usage(with_causes(&e)))?;
+    config
+        .ssl_mode(mode)
+        .keepalives_idle(Duration::from_secs(30));
     if config.get_application_name().is_none() {
         config.application_name("pitcher");
     }
@@ -164,9 +198,14 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
         roots.add_parsable_certificates(tls::roots(ca.as_deref().map(Path::new))?);
         builder.with_root_certificates(roots)
     } else {
-        builder.dangerous().with_custom_certificate_verifier(Arc::new(tls::AnyServer::new()))
+        builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(tls::AnyServer::new()))
     };
-    Ok((config, MakeRustlsConnect::new(builder.with_no_client_auth())))
+    Ok((
+        config,
+        MakeRustlsConnect::new(builder.with_no_client_auth()),
+    ))
 }
 
 /// Enough for a request to cancel, which carries no data.
@@ -190,12 +229,23 @@ fn decode_value(value: &PgValue<'_>, record: &mut Record) {
     let bytes = value.as_bytes();
     let integer = || {
         let sign = i64::from(bytes[0] as i8);
-        bytes[1..].iter().fold(sign, |high, byte| high << 8 | i64::from(*byte))
+        bytes[1..]
+            .iter()
+            .fold(sign, |high, byte| high << 8 | i64::from(*byte))
     };
     let time = |micros: i64| -> Option<NaiveDateTime> {
-        Some(DateTime::from_timestamp_micros(micros.checked_add(POSTGRES_EPOCH_MICROS)?)?.naive_utc())
+        Some(
+            DateTime::from_timestamp_micros(micros.checked_add(POSTGRES_EPOCH_MICROS)?)?
+                .naive_utc(),
+        )
     };
-    let infinity = || Cell::Text(if integer() < 0 { b"-infinity" } else { b"infinity" });
+    let infinity = || {
+        Cell::Text(if integer() < 0 {
+            b"-infinity"
+        } else {
+            b"infinity"
+        })
+    };
     match Type::from_oid(value.get_oid().get()).unwrap_or(Type::TEXT) {
         Type::BOOL => record.push(Cell::Bool(integer() != 0)),
         Type::INT2 | Type::INT4 | Type::INT8 => record.push(Cell::Int(integer())),

@@ -67,7 +67,9 @@ impl Record {
 
     /// Widens through its decimal digits, so that 0.1 does not become 0.10000000149.
     pub(super) fn push_single(&mut self, number: f32) {
-        self.push(Cell::Real(number.to_string().parse().unwrap_or(number.into())));
+        self.push(Cell::Real(
+            number.to_string().parse().unwrap_or(number.into()),
+        ));
     }
 
     pub(super) fn note_name(&mut self, name: Option<&str>) {
@@ -96,7 +98,9 @@ impl Record {
             // MySQL gives a sum as a decimal.
             _ => self.text(column).parse().ok(),
         };
-        number.map(Some).ok_or_else(|| Error::Failed(format!("column {column} is not an integer")))
+        number
+            .map(Some)
+            .ok_or_else(|| Error::Failed(format!("column {column} is not an integer")))
     }
 
     /// NULL reads as zero.

@@ -128,21 +128,30 @@ impl<'a> Sql<'a> {
 
     pub fn append(&mut self, other: &Self) -> &mut Self {
         let start = self.text.len();
-        self.binds.extend(other.binds.iter().map(|(offset, value)| (start + offset, value.clone())));
+        self.binds.extend(
+            other
+                .binds
+                .iter()
+                .map(|(offset, value)| (start + offset, value.clone())),
+        );
         self.push(&other.text)
     }
 
     /// Appends `(a, b, …)`.
     pub fn list<T: Into<Value<'a>>>(&mut self, values: impl IntoIterator<Item = T>) -> &mut Self {
         for (position, value) in values.into_iter().enumerate() {
-            self.push(if position == 0 { "(" } else { ", " }).bind(value);
+            self.push(if position == 0 { "(" } else { ", " })
+                .bind(value);
         }
         self.push(")")
     }
 
     /// A statement of `text` as it is.
     pub fn raw(text: impl Into<String>) -> Self {
-        Self { text: text.into(), ..Self::default() }
+        Self {
+            text: text.into(),
+            ..Self::default()
+        }
     }
 
     /// Has PostgreSQL plan each run. A plan kept from an empty table would scan a full one.
@@ -170,8 +179,15 @@ impl<'a> Sql<'a> {
 
     /// This statement with `prefix` in front of it.
     pub(super) fn behind(&self, prefix: &str) -> Sql<'_> {
-        let binds = self.binds.iter().map(|(offset, value)| (prefix.len() + offset, value.borrowed()));
-        Sql { text: format!("{prefix}{}", self.text), binds: binds.collect(), ..*self }
+        let binds = self
+            .binds
+            .iter()
+            .map(|(offset, value)| (prefix.len() + offset, value.borrowed()));
+        Sql {
+            text: format!("{prefix}{}", self.text),
+            binds: binds.collect(),
+            ..*self
+        }
     }
 
     /// Has the database compile the statement anew, and not use a prepared one.
@@ -181,8 +197,17 @@ impl<'a> Sql<'a> {
     }
 
     pub fn into_owned(self) -> Sql<'static> {
-        let binds = self.binds.into_iter().map(|(offset, value)| (offset, value.into_owned())).collect();
-        Sql { text: self.text, binds, replan: self.replan, uncached: self.uncached }
+        let binds = self
+            .binds
+            .into_iter()
+            .map(|(offset, value)| (offset, value.into_owned()))
+            .collect();
+        Sql {
+            text: self.text,
+            binds,
+            replan: self.replan,
+            uncached: self.uncached,
+        }
     }
 
     fn walk<'b, DB: Backend>(
@@ -237,7 +262,9 @@ impl QueryFragment<Pg> for Sql<'_> {
                 Some(Value::Real(_)) => out.push_bind_param::<Array<Double>, _>(items),
                 Some(Value::Bytes(_)) => out.push_bind_param::<Array<Binary>, _>(items),
                 Some(Value::Uuid(_)) => out.push_bind_param::<Array<PgUuid>, _>(items),
-                Some(Value::Instant(_)) => out.push_bind_param::<Array<types::Timestamptz>, _>(items),
+                Some(Value::Instant(_)) => {
+                    out.push_bind_param::<Array<types::Timestamptz>, _>(items)
+                }
                 _ => out.push_bind_param::<Array<Text>, _>(items),
             },
         })

@@ -26,7 +26,9 @@ pub(super) fn connect(path: &Path, role: Role) -> Result<(SqliteConnection, Last
         Role::Repository => path.parent().unwrap_or(path),
         Role::Source(_) => path,
     };
-    let url = Url::from_file_path(path).ok().filter(|_| must_exist.exists());
+    let url = Url::from_file_path(path)
+        .ok()
+        .filter(|_| must_exist.exists());
     let Some(url) = url else {
         let missing = must_exist.display();
         return Err(Error::Usage(format!(
@@ -56,7 +58,9 @@ pub(super) fn connect(path: &Path, role: Role) -> Result<(SqliteConnection, Last
     if role == Role::Repository {
         // FULL, because a row leaves the source on the strength of a commit here.
         let setup = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
-        connection.batch_execute(setup).map_err(|error| classify(&error, &[], |_| cause(&code)))?;
+        connection
+            .batch_execute(setup)
+            .map_err(|error| classify(&error, &[], |_| cause(&code)))?;
     }
     Ok((connection, code))
 }
@@ -68,7 +72,11 @@ fn create_private(path: &Path) -> std::io::Result<()> {
     static CREATING: Mutex<()> = Mutex::new(());
     let _creating = CREATING.lock();
     if !path.exists() {
-        File::options().create(true).append(true).mode(0o600).open(path)?;
+        File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(path)?;
     }
     Ok(())
 }
@@ -76,7 +84,9 @@ fn create_private(path: &Path) -> std::io::Result<()> {
 /// Why the last statement failed.
 pub(super) fn cause(code: &LastErrorCode) -> Cause {
     match code.get() & 0xff {
-        ffi::SQLITE_BUSY | ffi::SQLITE_LOCKED | ffi::SQLITE_PROTOCOL | ffi::SQLITE_SCHEMA => Cause::Outage,
+        ffi::SQLITE_BUSY | ffi::SQLITE_LOCKED | ffi::SQLITE_PROTOCOL | ffi::SQLITE_SCHEMA => {
+            Cause::Outage
+        }
         ffi::SQLITE_FULL | ffi::SQLITE_IOERR | ffi::SQLITE_NOMEM => Cause::Outage,
         ffi::SQLITE_MISMATCH | ffi::SQLITE_TOOBIG => Cause::BadValue,
         ffi::SQLITE_ERROR => Cause::Statement,
@@ -88,7 +98,8 @@ pub(super) fn cause(code: &LastErrorCode) -> Cause {
 /// SQLite has one code for a wrong statement and for a value that a function cannot take, such as malformed
 /// JSON. If the statement compiles, it was the value.
 pub(super) fn compiles(connection: &mut SqliteConnection, statement: &Sql<'_>) -> bool {
-    LoadConnection::<DefaultLoadingMode>::load(connection, &statement.behind("EXPLAIN ").uncached()).is_ok()
+    LoadConnection::<DefaultLoadingMode>::load(connection, &statement.behind("EXPLAIN ").uncached())
+        .is_ok()
 }
 
 pub(super) fn each(

@@ -21,8 +21,9 @@ impl LastErrorCode {
             if let InstrumentationEvent::FinishQuery { error: Some(_), .. } = event {
                 // SAFETY: The connection owns this closure, and calls it only from a statement of its own.
                 // So the handle is open, and no other thread is using it.
-                let code =
-                    unsafe { libsqlite3_sys::sqlite3_extended_errcode(handle.load(Ordering::Relaxed)) };
+                let code = unsafe {
+                    libsqlite3_sys::sqlite3_extended_errcode(handle.load(Ordering::Relaxed))
+                };
                 last.store(code, Ordering::Relaxed);
             }
         });

@@ -28,17 +28,25 @@ pub(crate) struct Trial<'a> {
 /// The names and keywords of a statement in lower case, without the comments at its start.
 pub(crate) fn words(statement: &str) -> Vec<String> {
     let mut rest = statement.trim_start();
-    while let Some((_, end)) = [("--", "\n"), ("/*", "*/")].iter().find(|(start, _)| rest.starts_with(start))
+    while let Some((_, end)) = [("--", "\n"), ("/*", "*/")]
+        .iter()
+        .find(|(start, _)| rest.starts_with(start))
     {
         rest = rest.split_once(end).unwrap_or_default().1.trim_start();
     }
     let words = rest.split(|character: char| !character.is_alphanumeric() && character != '_');
-    words.filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
+    words
+        .filter(|word| !word.is_empty())
+        .map(str::to_lowercase)
+        .collect()
 }
 
 /// Whether a statement that starts with this word only reads or writes rows.
 pub(crate) fn is_about_rows(first_word: &str) -> bool {
-    ["select", "insert", "update", "delete", "merge", "replace", "with", "values"].contains(&first_word)
+    [
+        "select", "insert", "update", "delete", "merge", "replace", "with", "values",
+    ]
+    .contains(&first_word)
 }
 
 impl Trial<'_> {
@@ -52,19 +60,32 @@ impl Trial<'_> {
         }?;
         // No server looks up the table of a TRUNCATE before it runs it.
         if objection.is_none() && first_word == "truncate" {
-            let mut parts =
-                self.text.split_whitespace().skip_while(|part| !part.eq_ignore_ascii_case("truncate"));
+            let mut parts = self
+                .text
+                .split_whitespace()
+                .skip_while(|part| !part.eq_ignore_ascii_case("truncate"));
             let is_keyword =
                 |part: &str| ["truncate", "table", "only"].contains(&part.to_lowercase().as_str());
             let table = parts.find(|part| !is_keyword(part)).unwrap_or_default();
-            let query = format!("SELECT 1 FROM {}", table.split([',', ';']).next().unwrap_or_default());
-            let objection = Trial { text: &query, bound: Sql::raw(&query) }.objection(connection)?;
+            let query = format!(
+                "SELECT 1 FROM {}",
+                table.split([',', ';']).next().unwrap_or_default()
+            );
+            let objection = Trial {
+                text: &query,
+                bound: Sql::raw(&query),
+            }
+            .objection(connection)?;
             return Ok(objection.filter(|objection| objection.kind == ObjectionKind::MissingTable));
         }
         Ok(objection)
     }
 
-    fn ask_sqlite(&self, connection: &mut Connection, first_word: &str) -> Result<Option<Objection>> {
+    fn ask_sqlite(
+        &self,
+        connection: &mut Connection,
+        first_word: &str,
+    ) -> Result<Option<Objection>> {
         // Some pragmas take effect when they are compiled, and EXPLAIN cannot be explained.
         if ["pragma", "explain"].contains(&first_word) {
             return Ok(None);
@@ -83,7 +104,11 @@ impl Trial<'_> {
         })
     }
 
-    fn ask_postgres(&self, connection: &mut Connection, first_word: &str) -> Result<Option<Objection>> {
+    fn ask_postgres(
+        &self,
+        connection: &mut Connection,
+        first_word: &str,
+    ) -> Result<Option<Objection>> {
         const SYNTAX_ERROR: &str = "42601";
         const DIVISION_BY_ZERO: &str = "22012";
         const UNDEFINED_TABLE: &str = "42P01";
@@ -99,7 +124,9 @@ impl Trial<'_> {
         if !is_about_rows(first_word) {
             return Ok(None);
         }
-        let answer = connection.execute(Sql::raw("EXPLAIN ").append(&self.bound)).map(drop);
+        let answer = connection
+            .execute(Sql::raw("EXPLAIN ").append(&self.bound))
+            .map(drop);
         objection_in(answer, |_| match connection.sqlstate.as_deref() {
             Some(UNDEFINED_TABLE) => Ok(ObjectionKind::MissingTable),
             _ => Ok(ObjectionKind::Other),
@@ -114,17 +141,23 @@ impl Trial<'_> {
         objection_in(answer, |_| {
             // A syntax error shares its SQLSTATE with a missing grant or function.
             connection.script("GET DIAGNOSTICS CONDITION 1 @pitcher_error = MYSQL_ERRNO")?;
-            Ok(match connection.number(&sql!("SELECT CAST(@pitcher_error AS SIGNED)"))? {
-                PARSE_ERROR => ObjectionKind::Syntax,
-                NO_SUCH_TABLE => ObjectionKind::MissingTable,
-                _ => ObjectionKind::Other,
-            })
+            Ok(
+                match connection.number(&sql!("SELECT CAST(@pitcher_error AS SIGNED)"))? {
+                    PARSE_ERROR => ObjectionKind::Syntax,
+                    NO_SUCH_TABLE => ObjectionKind::MissingTable,
+                    _ => ObjectionKind::Other,
+                },
+            )
         })
     }
 
     fn with_values_as(&self, placeholder: &str) -> String {
         let (pieces, tail) = super::split_named(self.text);
-        pieces.into_iter().flat_map(|(text, _)| [text, placeholder]).chain([tail]).collect()
+        pieces
+            .into_iter()
+            .flat_map(|(text, _)| [text, placeholder])
+            .chain([tail])
+            .collect()
     }
 }
 
@@ -134,7 +167,10 @@ fn objection_in(
 ) -> Result<Option<Objection>> {
     match answer {
         Ok(()) => Ok(None),
-        Err(Error::Failed(message)) => Ok(Some(Objection { kind: kind_of(&message)?, message })),
+        Err(Error::Failed(message)) => Ok(Some(Objection {
+            kind: kind_of(&message)?,
+            message,
+        })),
         Err(error) => Err(error),
     }
 }

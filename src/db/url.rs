@@ -27,7 +27,10 @@ impl Dialect {
 
     /// `column` as text, whatever its type.
     pub fn as_text(self, column: &str) -> String {
-        format!("CAST({column} AS {})", if self == Self::Mysql { "CHAR" } else { "TEXT" })
+        format!(
+            "CAST({column} AS {})",
+            if self == Self::Mysql { "CHAR" } else { "TEXT" }
+        )
     }
 
     /// The database's clock, in milliseconds since 1970.
@@ -69,7 +72,8 @@ impl DatabaseUrl {
                 for name in FILE_PARAMETERS {
                     if let Some(file) = take_parameter(url, name) {
                         let file = folder.join(file);
-                        url.query_pairs_mut().append_pair(name, &file.to_string_lossy());
+                        url.query_pairs_mut()
+                            .append_pair(name, &file.to_string_lossy());
                     }
                 }
             }
@@ -79,8 +83,15 @@ impl DatabaseUrl {
 
 /// Removes a parameter from `url` and returns its value. The others stay spelled as they were.
 pub(super) fn take_parameter(url: &mut Url, name: &str) -> Option<String> {
-    let value = url.query_pairs().find(|(key, _)| key == name)?.1.into_owned();
-    let others = url.query()?.split('&').filter(|pair| pair.split('=').next() != Some(name));
+    let value = url
+        .query_pairs()
+        .find(|(key, _)| key == name)?
+        .1
+        .into_owned();
+    let others = url
+        .query()?
+        .split('&')
+        .filter(|pair| pair.split('=').next() != Some(name));
     let query = others.collect::<Vec<_>>().join("&");
     url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
     Some(value)
@@ -99,7 +110,9 @@ impl TryFrom<String> for DatabaseUrl {
                 .map_err(|error| format!("not a valid URL: {error}. {ESCAPES}"))?;
             // A password cut short by one of these would be printed as the host or the path.
             if url.fragment().is_some() || url.path().contains('@') || url.cannot_be_a_base() {
-                return Err(format!("expected {scheme}://user:password@host/database. {ESCAPES}"));
+                return Err(format!(
+                    "expected {scheme}://user:password@host/database. {ESCAPES}"
+                ));
             }
             Ok(url)
         };
@@ -110,7 +123,9 @@ impl TryFrom<String> for DatabaseUrl {
             },
             "postgres" | "postgresql" => server("postgres").map(Self::Postgres),
             "mysql" | "mariadb" => server("mysql").map(Self::Mysql),
-            _ => Err("a database URL starts with sqlite:, postgres://, mysql:// or mariadb://".into()),
+            _ => Err(
+                "a database URL starts with sqlite:, postgres://, mysql:// or mariadb://".into(),
+            ),
         }
     }
 }

@@ -62,7 +62,11 @@ impl State {
         const SLACK: Duration = Duration::from_millis(5);
         self.health.starting(now);
         if let Some(rate) = rate {
-            let slot = if now > self.next_slot + SLACK { now } else { self.next_slot };
+            let slot = if now > self.next_slot + SLACK {
+                now
+            } else {
+                self.next_slot
+            };
             self.next_slot = slot + Duration::from_secs_f64(messages as f64 / rate);
         }
     }
@@ -72,8 +76,10 @@ impl State {
     }
 
     pub fn turn(&self, now: Instant) -> Turn {
-        let overdue =
-            |lane: &Lane| lane.oldest_uncommitted().is_some_and(|since| now > since + OLDEST_UNCOMMITTED);
+        let overdue = |lane: &Lane| {
+            lane.oldest_uncommitted()
+                .is_some_and(|since| now > since + OLDEST_UNCOMMITTED)
+        };
         if self.requests >= self.health.limit() || self.lanes.iter().any(overdue) {
             return Turn::Later;
         }
@@ -82,7 +88,11 @@ impl State {
             true => !self.is_checking && lane.any_parcel().is_some(),
             false => lane.is_ready(self.health.is_probing()),
         };
-        let mut ready = self.lanes.iter().enumerate().filter(|(_, lane)| is_ready(lane));
+        let mut ready = self
+            .lanes
+            .iter()
+            .enumerate()
+            .filter(|(_, lane)| is_ready(lane));
         let first = ready.find_map(|(place, lane)| Some((place, lane.permit.deadline(now)?)));
         match first {
             None => Turn::Later,
@@ -96,30 +106,38 @@ impl State {
     fn allowance(&self, place: usize, window: usize, batch: usize, now: Instant) -> Allowance {
         let (lane, health) = (&self.lanes[place], &self.health);
         let has_untried = |lanes: &[Lane]| {
-            lanes.iter().any(|other| other.has_untried() && other.permit.deadline(now).is_some())
+            lanes
+                .iter()
+                .any(|other| other.has_untried() && other.permit.deadline(now).is_some())
         };
         if health.opens_at() > now || has_untried(&self.lanes[..place]) {
             return Allowance::Messages(0);
         }
         if !health.is_probing() {
-            let others = self
-                .lanes
-                .iter()
-                .filter(|other| (other.urgent || !lane.urgent) && other.permit.deadline(now).is_some());
+            let others = self.lanes.iter().filter(|other| {
+                (other.urgent || !lane.urgent) && other.permit.deadline(now).is_some()
+            });
             return Allowance::Messages(window.saturating_sub(others.map(Lane::intended).sum()));
         }
         let is_best = lane.has_untried() || !has_untried(&self.lanes);
         if health.needs_check(now) || !is_best || self.lanes.iter().any(Lane::has_probe) {
             return Allowance::Messages(0);
         }
-        Allowance::Probe { batch, may_be_last_try: self.requests == 0 && health.allows_last_try(now) }
+        Allowance::Probe {
+            batch,
+            may_be_last_try: self.requests == 0 && health.allows_last_try(now),
+        }
     }
 
     /// A repeat waits for another message to pass. With none to try, the repeat itself has to be a probe.
     fn probe_for_repeats(&mut self, place: usize, now: Instant) {
-        let Some(since) = self.lanes[place].doubt_since(now) else { return };
+        let Some(since) = self.lanes[place].doubt_since(now) else {
+            return;
+        };
         let is_idle = self.requests == 0 && self.lanes.iter().all(|lane| lane.in_line() == 0);
-        if !self.health.has_passed_since(Some(since)) && (is_idle || self.health.last_pass().is_none()) {
+        if !self.health.has_passed_since(Some(since))
+            && (is_idle || self.health.last_pass().is_none())
+        {
             self.health.suspect(since, now);
         }
     }
@@ -141,7 +159,12 @@ impl Dispatcher {
         let name = format!("gateway {} at {:?}", settings.name, settings.url);
         let state = State {
             lanes: Vec::new(),
-            health: Health::new(name, settings.concurrency, settings.on_unknown, Instant::now()),
+            health: Health::new(
+                name,
+                settings.concurrency,
+                settings.on_unknown,
+                Instant::now(),
+            ),
             requests: 0,
             is_checking: false,
             workers: 0,
@@ -170,17 +193,27 @@ impl Dispatcher {
 
     /// How long `rate` keeps the next request waiting.
     pub fn until_next_slot(&self) -> Duration {
-        self.0.state.lock().next_slot.saturating_duration_since(Instant::now())
+        self.0
+            .state
+            .lock()
+            .next_slot
+            .saturating_duration_since(Instant::now())
     }
 
     /// The most messages in a request. A batch holds no more than a second of `rate`.
     pub(super) fn batch(&self) -> usize {
-        self.settings().batch.min(self.settings().rate.map_or(usize::MAX, |rate| rate.ceil() as usize))
+        self.settings().batch.min(
+            self.settings()
+                .rate
+                .map_or(usize::MAX, |rate| rate.ceil() as usize),
+        )
     }
 
     /// How many messages `rate` allows in `seconds`, but at least one request's.
     fn allowed_in(&self, seconds: f64) -> usize {
-        self.settings().rate.map_or(usize::MAX, |rate| self.batch().max((rate * seconds) as usize))
+        self.settings().rate.map_or(usize::MAX, |rate| {
+            self.batch().max((rate * seconds) as usize)
+        })
     }
 
     /// How many messages may have their intent committed ahead of their requests.
@@ -191,10 +224,15 @@ impl Dispatcher {
         const AHEAD_SECONDS: f64 = 0.08;
         const MOST_AHEAD: usize = 4000;
         let for_each_sender = health.limit() * self.batch();
-        let pace =
-            health.pace().filter(|_| health.is_accepting() && self.settings().on_unknown != OnUnknown::Hold);
-        let ahead = pace.map_or(0, |pace| (pace * AHEAD_SECONDS) as usize).saturating_mul(self.batch());
-        for_each_sender.max(ahead.min(MOST_AHEAD * self.batch())).min(self.allowed_in(0.05))
+        let pace = health
+            .pace()
+            .filter(|_| health.is_accepting() && self.settings().on_unknown != OnUnknown::Hold);
+        let ahead = pace
+            .map_or(0, |pace| (pace * AHEAD_SECONDS) as usize)
+            .saturating_mul(self.batch());
+        for_each_sender
+            .max(ahead.min(MOST_AHEAD * self.batch()))
+            .min(self.allowed_in(0.05))
     }
 
     /// Has the first requests be probes, since the last message that an earlier process sent was left in doubt.
@@ -209,11 +247,21 @@ impl Dispatcher {
     pub fn demand(&self, urgent: bool) -> Demand {
         let state = self.0.state.lock();
         let limit = state.health.limit();
-        let requests = state.health.pace().map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
+        let requests = state
+            .health
+            .pace()
+            .map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
         Demand {
             untried: state.reserved[usize::from(urgent)]
-                + state.lanes.iter().filter(|lane| lane.urgent || !urgent).map(Lane::in_line).sum::<usize>(),
-            portion: requests.saturating_mul(self.batch()).min(self.allowed_in(0.5)),
+                + state
+                    .lanes
+                    .iter()
+                    .filter(|lane| lane.urgent || !urgent)
+                    .map(Lane::in_line)
+                    .sum::<usize>(),
+            portion: requests
+                .saturating_mul(self.batch())
+                .min(self.allowed_in(0.5)),
             last_pass: state.health.last_pass(),
             failing_since: state.health.failing().map(|(since, _)| since),
         }
@@ -222,19 +270,40 @@ impl Dispatcher {
     /// Counts `messages` as waiting until the reservation is dropped.
     pub fn reserve(&self, messages: usize, urgent: bool) -> Reservation {
         self.0.state.lock().reserved[usize::from(urgent)] += messages;
-        Reservation { dispatcher: self.clone(), messages, urgent }
+        Reservation {
+            dispatcher: self.clone(),
+            messages,
+            urgent,
+        }
     }
 
     /// Opens a lane that wakes the calling thread.
-    pub fn lane(&self, protocol: Arc<Protocol>, permit: &Permit, stop: &Stop, urgent: bool) -> LaneHandle {
+    pub fn lane(
+        &self,
+        protocol: Arc<Protocol>,
+        permit: &Permit,
+        stop: &Stop,
+        urgent: bool,
+    ) -> LaneHandle {
         let mut state = self.0.state.lock();
         state.lanes_opened += 1;
         let id = state.lanes_opened;
         let place = state.lanes.partition_point(|lane| lane.urgent || !urgent);
-        state
-            .lanes
-            .insert(place, Lane::new(id, protocol, permit.clone(), stop.clone(), urgent, self.settings()));
-        LaneHandle { dispatcher: self.clone(), id }
+        state.lanes.insert(
+            place,
+            Lane::new(
+                id,
+                protocol,
+                permit.clone(),
+                stop.clone(),
+                urgent,
+                self.settings(),
+            ),
+        );
+        LaneHandle {
+            dispatcher: self.clone(),
+            id,
+        }
     }
 
     /// Wakes or starts one worker if there is work for it. That worker does the same for the next.
@@ -288,8 +357,12 @@ impl LaneHandle {
     pub fn round(&self) -> Round {
         self.with(|state, lane, now| {
             state.probe_for_repeats(lane, now);
-            let allowance =
-                state.allowance(lane, self.dispatcher.window(&state.health), self.dispatcher.batch(), now);
+            let allowance = state.allowance(
+                lane,
+                self.dispatcher.window(&state.health),
+                self.dispatcher.batch(),
+                now,
+            );
             state.lanes[lane].round(&state.health, allowance, now)
         })
     }
@@ -316,15 +389,21 @@ impl LaneHandle {
             let (lane, health) = (&state.lanes[lane], &state.health);
             // A lane that waits its turn behind others makes progress when they do.
             let in_line = lane.in_line() > 0 || lane.doubt_since(now).is_some();
-            let progress = lane.last_pass.max(health.last_pass().filter(|_| in_line)).unwrap_or(lane.opened);
-            let failure = lane
-                .last_failure
-                .max(health.failing().filter(|_| in_line || health.opens_at() > now).map(|(_, last)| last));
+            let progress = lane
+                .last_pass
+                .max(health.last_pass().filter(|_| in_line))
+                .unwrap_or(lane.opened);
+            let failure = lane.last_failure.max(
+                health
+                    .failing()
+                    .filter(|_| in_line || health.opens_at() > now)
+                    .map(|(_, last)| last),
+            );
             (failure? >= progress && lane.waiting().next().is_some()).then(|| Stall {
                 lasted: now.saturating_duration_since(progress.max(lane.opened)),
-                outage: health
-                    .failing()
-                    .map_or(Duration::ZERO, |(since, _)| now.saturating_duration_since(since)),
+                outage: health.failing().map_or(Duration::ZERO, |(since, _)| {
+                    now.saturating_duration_since(since)
+                }),
                 closed_for: health.opens_at().saturating_duration_since(now),
                 ever_passed: health.last_pass().is_some(),
                 cause: health.last_failure.clone(),
@@ -334,7 +413,11 @@ impl LaneHandle {
 
     fn with<T>(&self, work: impl FnOnce(&mut State, usize, Instant) -> T) -> T {
         let mut state = self.dispatcher.0.state.lock();
-        let lane = state.lanes.iter().position(|lane| lane.id == self.id).expect("open until dropped");
+        let lane = state
+            .lanes
+            .iter()
+            .position(|lane| lane.id == self.id)
+            .expect("open until dropped");
         let now = Instant::now();
         let result = work(&mut state, lane, now);
         self.dispatcher.rouse(&mut state, now);

@@ -22,7 +22,10 @@ const TRUST_CHECKS_FOR: Duration = Duration::from_secs(60);
 /// How long no health check is made after one has proved wrong.
 const SKIP_CHECKS_FOR: Duration = Duration::from_secs(3600);
 /// The wait before a probe that is its message's last try. It doubles with each that fails.
-const BEFORE_LAST_TRY: Backoff = Backoff { first: Duration::from_secs(1), most: Duration::from_secs(150) };
+const BEFORE_LAST_TRY: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    most: Duration::from_secs(150),
+};
 /// The number of different failing messages at which the gap between probes is at its longest.
 const MOST_SUSPECTS: usize = 8;
 const GROWTH_INTERVAL: Duration = Duration::from_millis(100);
@@ -87,7 +90,13 @@ struct Doubt {
 impl Doubt {
     fn new(at: Instant, lost_probes: u32) -> Self {
         let last_tries_from = at + BEFORE_LAST_TRY.after(lost_probes + 1);
-        Self { at, is_checked: false, failed_checks: 0, lost_probes, last_tries_from }
+        Self {
+            at,
+            is_checked: false,
+            failed_checks: 0,
+            lost_probes,
+            last_tries_from,
+        }
     }
 }
 
@@ -165,7 +174,9 @@ impl Health {
 
     /// When the failures since the last pass began, and when the last of them came.
     pub fn failing(&self) -> Option<(Instant, Instant)> {
-        self.trouble.as_ref().map(|trouble| (trouble.since, trouble.last))
+        self.trouble
+            .as_ref()
+            .map(|trouble| (trouble.since, trouble.last))
     }
 
     pub fn last_pass(&self) -> Option<Instant> {
@@ -174,7 +185,8 @@ impl Health {
 
     /// Requests a second at the present limit, once a reply has shown it.
     pub fn pace(&self) -> Option<f64> {
-        self.latency.map(|latency| self.limit as f64 / latency.as_secs_f64().max(1e-6))
+        self.latency
+            .map(|latency| self.limit as f64 / latency.as_secs_f64().max(1e-6))
     }
 
     pub fn condition(&self, name: &str) -> Condition {
@@ -194,17 +206,26 @@ impl Health {
             limit: self.limit,
             concurrency: self.concurrency,
             latency_ms: self.latency.map(|latency| latency.as_secs_f64() * 1000.0),
-            last_pass_ms_ago: self.last_pass().map(|time| time.elapsed().as_millis() as u64),
+            last_pass_ms_ago: self
+                .last_pass()
+                .map(|time| time.elapsed().as_millis() as u64),
             failure: is_failing.then(|| self.last_failure.clone()),
-            failing_ms: self.failing().filter(|_| is_failing).map_or(0, |(since, last)| {
-                (last.max(self.not_before.min(Instant::now())) - since).as_millis() as u64
-            }),
+            failing_ms: self
+                .failing()
+                .filter(|_| is_failing)
+                .map_or(0, |(since, last)| {
+                    (last.max(self.not_before.min(Instant::now())) - since).as_millis() as u64
+                }),
         }
     }
 
     /// No request may start before this.
     pub fn opens_at(&self) -> Instant {
-        if self.is_probing() { self.not_before.max(self.next_probe) } else { self.not_before }
+        if self.is_probing() {
+            self.not_before.max(self.next_probe)
+        } else {
+            self.not_before
+        }
     }
 
     pub fn starting(&mut self, now: Instant) {
@@ -221,17 +242,21 @@ impl Health {
     pub fn needs_check(&self, now: Instant) -> bool {
         self.uses_checks
             && self.skips_checks_until <= now
-            && self.doubt().is_some_and(|doubt| !doubt.is_checked && now < doubt.at + TRUST_CHECKS_FOR)
+            && self
+                .doubt()
+                .is_some_and(|doubt| !doubt.is_checked && now < doubt.at + TRUST_CHECKS_FOR)
     }
 
     /// Whether a probe may be its message's last try.
     pub fn allows_last_try(&self, now: Instant) -> bool {
-        self.doubt().is_none_or(|doubt| doubt.last_tries_from <= now)
+        self.doubt()
+            .is_none_or(|doubt| doubt.last_tries_from <= now)
     }
 
     /// Whether a request that started after `time` got through. With no `time`, whether any did.
     pub fn has_passed_since(&self, time: Option<Instant>) -> bool {
-        self.last_pass.is_some_and(|(started, _)| Some(started) > time)
+        self.last_pass
+            .is_some_and(|(started, _)| Some(started) > time)
     }
 
     fn doubt(&self) -> Option<&Doubt> {
@@ -241,12 +266,21 @@ impl Health {
     /// Goes on as if a request had left doubt at `at`, for doubt that no pass has followed. It may be from an
     /// earlier process, or a request that was already under way may have passed after it.
     pub fn suspect(&mut self, at: Instant, now: Instant) {
-        self.trouble.get_or_insert_with(|| Trouble::new(now)).doubt.get_or_insert_with(|| Doubt::new(at, 0));
+        self.trouble
+            .get_or_insert_with(|| Trouble::new(now))
+            .doubt
+            .get_or_insert_with(|| Doubt::new(at, 0));
     }
 
     /// Notes a health check, with why it failed if it did.
     pub fn checked(&mut self, failure: Option<&str>, now: Instant) {
-        let Some(doubt) = self.trouble.as_mut().and_then(|trouble| trouble.doubt.as_mut()) else { return };
+        let Some(doubt) = self
+            .trouble
+            .as_mut()
+            .and_then(|trouble| trouble.doubt.as_mut())
+        else {
+            return;
+        };
         match failure {
             None => (doubt.is_checked, self.next_probe) = (true, now),
             Some(summary) => {
@@ -259,7 +293,11 @@ impl Health {
 
     /// Asks for another check, since the message that the last one was made for needed no request.
     pub fn forget_check(&mut self) {
-        if let Some(doubt) = self.trouble.as_mut().and_then(|trouble| trouble.doubt.as_mut()) {
+        if let Some(doubt) = self
+            .trouble
+            .as_mut()
+            .and_then(|trouble| trouble.doubt.as_mut())
+        {
             doubt.is_checked = false;
         }
     }
@@ -270,38 +308,61 @@ impl Health {
             self.first_failures = self.first_failures << 1 | u16::from(!passed);
             self.first_tries = (self.first_tries + 1).min(u16::BITS);
         }
-        if passed { self.passed(sample) } else { self.failed(sample) }
+        if passed {
+            self.passed(sample)
+        } else {
+            self.failed(sample)
+        }
     }
 
     /// What to remember of a message's first failure, to judge it by later.
     pub fn mark(&self, started: Instant, ended: Instant) -> FirstFailure {
-        FirstFailure { started, ended, passes: self.passes }
+        FirstFailure {
+            started,
+            ended,
+            passes: self.passes,
+        }
     }
 
     /// Whether a message is itself at fault. It is if most others get through, and either enough
     /// of them have since it first failed, or it alone fails while one beside it got through.
     pub fn blames(&self, first: &FirstFailure) -> bool {
-        let Some((started, ended)) = self.last_pass else { return false };
+        let Some((started, ended)) = self.last_pass else {
+            return false;
+        };
         let failures = self.first_failures.count_ones();
         let most_pass = self.first_tries - failures > failures.saturating_sub(1);
-        let outlived = started > first.ended && self.passes - first.passes >= 2 * u64::from(failures);
+        let outlived =
+            started > first.ended && self.passes - first.passes >= 2 * u64::from(failures);
         most_pass && (outlived || ended > first.started && failures <= 1)
     }
 
     fn passed(&mut self, sample: &Sample<'_>) {
         self.is_accepting = sample.verdict == Verdict::Sent;
         if self.doubt().is_some_and(|doubt| {
-            !doubt.is_checked && sample.started >= doubt.at + TRUST_CHECKS_FOR && doubt.failed_checks > 0
+            !doubt.is_checked
+                && sample.started >= doubt.at + TRUST_CHECKS_FOR
+                && doubt.failed_checks > 0
         }) {
             self.skips_checks_until = sample.ended + SKIP_CHECKS_FOR;
         }
-        if let Some(trouble) = self.trouble.as_mut().filter(|_| sample.ended < self.not_before) {
+        if let Some(trouble) = self
+            .trouble
+            .as_mut()
+            .filter(|_| sample.ended < self.not_before)
+        {
             // It was under way when the gateway asked for a pause, and says nothing about now.
             trouble.last = sample.ended;
         } else if let Some(trouble) = self.trouble.take().filter(|trouble| trouble.announced) {
-            log::info!("{} is back after {:.1?}", self.name, sample.ended - trouble.since);
+            log::info!(
+                "{} is back after {:.1?}",
+                self.name,
+                sample.ended - trouble.since
+            );
         }
-        let started = self.last_pass.map_or(sample.started, |(latest, _)| latest.max(sample.started));
+        let started = self
+            .last_pass
+            .map_or(sample.started, |(latest, _)| latest.max(sample.started));
         self.last_pass = Some((started, sample.ended));
         self.passes += 1;
         let took = sample.ended - sample.started;
@@ -314,12 +375,18 @@ impl Health {
 
     fn failed(&mut self, sample: &Sample<'_>) {
         let now = sample.ended;
-        if sample.verdict == Verdict::Refused && !self.is_probing() && sample.started >= self.limit_changed {
+        if sample.verdict == Verdict::Refused
+            && !self.is_probing()
+            && sample.started >= self.limit_changed
+        {
             (self.limit, self.limit_changed) = (self.limit.div_ceil(2), now);
         }
         let trouble = self.trouble.get_or_insert_with(|| Trouble::new(now));
-        let new_round = sample.started >= trouble.last_suspect_at && trouble.suspects.len() < MOST_SUSPECTS;
-        if trouble.suspects.is_empty() || new_round && !trouble.suspects.contains(&sample.message_id) {
+        let new_round =
+            sample.started >= trouble.last_suspect_at && trouble.suspects.len() < MOST_SUSPECTS;
+        if trouble.suspects.is_empty()
+            || new_round && !trouble.suspects.contains(&sample.message_id)
+        {
             trouble.suspects.push(sample.message_id);
             trouble.last_suspect_at = now;
         }
@@ -334,8 +401,10 @@ impl Health {
             doubt.failed_checks = 0;
         }
         self.note_failure(sample.summary, now);
-        self.next_probe =
-            self.next_probe.max(sample.started + self.probe_gap()).max(now + Backoff::PROBE.first);
+        self.next_probe = self
+            .next_probe
+            .max(sample.started + self.probe_gap())
+            .max(now + Backoff::PROBE.first);
         if let Some(wait) = sample.retry_after {
             self.not_before = self.not_before.max(now + wait);
         }
@@ -343,15 +412,26 @@ impl Health {
 
     fn note_failure(&mut self, summary: &str, now: Instant) {
         summary.clone_into(&mut self.last_failure);
-        let Some(trouble) = &mut self.trouble else { return };
+        let Some(trouble) = &mut self.trouble else {
+            return;
+        };
         trouble.last = now;
-        if now > trouble.since + Duration::from_secs(1) && !std::mem::replace(&mut trouble.announced, true) {
-            log::warn!("{} is not taking messages ({summary}); they wait for it", self.name);
+        if now > trouble.since + Duration::from_secs(1)
+            && !std::mem::replace(&mut trouble.announced, true)
+        {
+            log::warn!(
+                "{} is not taking messages ({summary}); they wait for it",
+                self.name
+            );
         }
     }
 
     fn probe_gap(&self) -> Duration {
-        Backoff::PROBE.after(self.trouble.as_ref().map_or(0, |trouble| trouble.suspects.len() as u32))
+        Backoff::PROBE.after(
+            self.trouble
+                .as_ref()
+                .map_or(0, |trouble| trouble.suspects.len() as u32),
+        )
     }
 }
 
@@ -368,7 +448,10 @@ mod tests {
     impl Bench {
         fn new() -> Self {
             let now = Instant::now();
-            Self { health: Health::new("test".into(), 64, OnUnknown::Resend, now), now }
+            Self {
+                health: Health::new("test".into(), 64, OnUnknown::Resend, now),
+                now,
+            }
         }
 
         fn reply(&mut self, verdict: Verdict, id: u128) {

@@ -27,7 +27,10 @@ const STRAY_FAILURE: Duration = Duration::from_millis(40);
 const STRIKES: u32 = 3;
 /// Under `on_unknown = "retry"` each try may reach the customer, so after this many they get rare.
 const QUICK_ATTEMPTS: u32 = 16;
-const RARELY: Backoff = Backoff { first: Duration::from_secs(30), most: Duration::from_secs(30) };
+const RARELY: Backoff = Backoff {
+    first: Duration::from_secs(30),
+    most: Duration::from_secs(30),
+};
 
 /// A message's chunk, and its index there.
 pub(crate) type Place = (usize, usize);
@@ -54,7 +57,13 @@ struct History {
 
 impl Parcel {
     pub fn new(chunk: Arc<[Message]>, place: Place, tries: Tries, deadline: Option<i64>) -> Self {
-        Self { chunk, place, tries, deadline, history: None }
+        Self {
+            chunk,
+            place,
+            tries,
+            deadline,
+            history: None,
+        }
     }
 
     pub(super) fn message(&self) -> &Message {
@@ -80,7 +89,9 @@ impl Parcel {
         if self.is_repeat(on_unknown) {
             1
         } else {
-            self.history.as_ref().map_or(usize::MAX, |history| history.width)
+            self.history
+                .as_ref()
+                .map_or(usize::MAX, |history| history.width)
         }
     }
 
@@ -95,11 +106,18 @@ impl Parcel {
     }
 
     fn is_late(&self) -> bool {
-        self.deadline.is_some_and(|deadline| chrono::Utc::now().timestamp_micros() >= deadline)
+        self.deadline
+            .is_some_and(|deadline| chrono::Utc::now().timestamp_micros() >= deadline)
     }
 
     fn waiting(&self, reason: &str) -> (Place, Event) {
-        (self.place, Event::Waiting { tries: self.tries, reason: reason.into() })
+        (
+            self.place,
+            Event::Waiting {
+                tries: self.tries,
+                reason: reason.into(),
+            },
+        )
     }
 }
 
@@ -266,21 +284,35 @@ impl Lane {
     pub fn doubt_since(&self, now: Instant) -> Option<Instant> {
         let parcel = self.repeats.front()?;
         // Format 1 did not store that time. Most messages are tried soon after they are read.
-        let stored = parcel.tries.in_doubt_at.and_then(chrono::DateTime::from_timestamp_micros);
+        let stored = parcel
+            .tries
+            .in_doubt_at
+            .and_then(chrono::DateTime::from_timestamp_micros);
         let at = stored.or_else(|| time_of(parcel.message().id));
         let age = at.and_then(|at| (chrono::Utc::now() - at).to_std().ok());
-        Some(parcel.failed_at().or_else(|| now.checked_sub(age?)).unwrap_or(now))
+        Some(
+            parcel
+                .failed_at()
+                .or_else(|| now.checked_sub(age?))
+                .unwrap_or(now),
+        )
     }
 
     /// Moves the parcels of one request to `batch`.
     pub fn take(&mut self, most: usize, batch: &mut Vec<Parcel>) {
         let width = |parcel: &Parcel| parcel.width(self.on_unknown);
         let first = self.cleared.front().map_or(0, width);
-        let alike =
-            self.cleared.iter().take(most.min(first)).take_while(|parcel| width(parcel) >= first).count();
+        let alike = self
+            .cleared
+            .iter()
+            .take(most.min(first))
+            .take_while(|parcel| width(parcel) >= first)
+            .count();
         batch.extend(self.cleared.drain(..alike));
-        let late: Vec<_> =
-            batch.extract_if(.., |parcel| parcel.is_late()).map(|parcel| parcel.place).collect();
+        let late: Vec<_> = batch
+            .extract_if(.., |parcel| parcel.is_late())
+            .map(|parcel| parcel.place)
+            .collect();
         self.late.extend(late);
         self.in_flight += batch.len();
         if self.intended() <= self.low_mark && self.has_queue() || !self.late.is_empty() {
@@ -296,7 +328,12 @@ impl Lane {
         now: Instant,
         wall_micros: i64,
     ) {
-        let Answer { verdict, response, shared_by, requested } = answer;
+        let Answer {
+            verdict,
+            response,
+            shared_by,
+            requested,
+        } = answer;
         self.in_flight -= 1;
         let leaves_doubt = matches!(verdict, Verdict::Unknown | Verdict::Unreadable);
         let status = match verdict {
@@ -368,7 +405,12 @@ impl Lane {
             self.late.extend(late);
         }
         let commit_at = self.gathering_since.map(|since| since + LINGER);
-        self.stage(health, allowance, commit_at.is_some_and(|at| at <= now), now);
+        self.stage(
+            health,
+            allowance,
+            commit_at.is_some_and(|at| at <= now),
+            now,
+        );
         let mut events = Vec::new();
         if std::mem::take(&mut self.has_withdrawn)
             || !self.late.is_empty()
@@ -381,13 +423,19 @@ impl Lane {
         }
         // Nothing wakes the step when its turn comes, so it looks often while that may be soon.
         let idle = match self.has_queue() || !self.cleared.is_empty() {
-            true if health.is_probing() => {
-                health.opens_at().saturating_duration_since(now).clamp(TICK * 4, TICK * 20)
-            }
+            true if health.is_probing() => health
+                .opens_at()
+                .saturating_duration_since(now)
+                .clamp(TICK * 4, TICK * 20),
             true => TICK,
             false => TICK * 20,
         };
-        let wake_at = self.delayed.iter().map(|(due, _)| *due).chain(commit_at).min();
+        let wake_at = self
+            .delayed
+            .iter()
+            .map(|(due, _)| *due)
+            .chain(commit_at)
+            .min();
         let waiting = self.in_line() + self.retries.len() + self.repeats.len() + self.delayed.len();
         Round {
             is_empty: waiting == 0
@@ -404,7 +452,9 @@ impl Lane {
 
     /// Picks the parcels whose intent the next commit has.
     fn stage(&mut self, health: &Health, allowance: Allowance, commits_anyway: bool, now: Instant) {
-        let is_outage = health.failing().is_some_and(|(since, _)| now > since + STRAY_FAILURE);
+        let is_outage = health
+            .failing()
+            .is_some_and(|(since, _)| now > since + STRAY_FAILURE);
         if is_outage && (!self.is_probe || health.needs_check(now)) {
             self.take_back_intents(now);
         }
@@ -425,12 +475,19 @@ impl Lane {
                 self.staged.extend(std::iter::from_fn(next).take(count));
                 self.low_mark = self.intended() / 2;
             }
-            Allowance::Probe { batch, may_be_last_try } if self.intended() == 0 => {
+            Allowance::Probe {
+                batch,
+                may_be_last_try,
+            } if self.intended() == 0 => {
                 // A probe should test the gateway, and not a message that may be bad or has only one try left.
                 let on_unknown = self.on_unknown;
                 let queues = [&mut self.untried, &mut self.retries, &mut self.repeats];
-                let may_go = |parcel: &Parcel| may_be_last_try || !parcel.is_on_last_try(on_unknown);
-                if let Some(queue) = queues.into_iter().find(|queue| queue.front().is_some_and(may_go)) {
+                let may_go =
+                    |parcel: &Parcel| may_be_last_try || !parcel.is_on_last_try(on_unknown);
+                if let Some(queue) = queues
+                    .into_iter()
+                    .find(|queue| queue.front().is_some_and(may_go))
+                {
                     let count = batch.min(queue[0].width(on_unknown)).min(queue.len());
                     self.staged.extend(queue.drain(..count));
                     self.is_probe = true;
@@ -438,7 +495,11 @@ impl Lane {
             }
             Allowance::Probe { .. } => {}
         }
-        self.events.extend(self.staged.iter().map(|parcel| (parcel.place, Event::Intended)));
+        self.events.extend(
+            self.staged
+                .iter()
+                .map(|parcel| (parcel.place, Event::Intended)),
+        );
     }
 
     /// Puts the cleared parcels back in line, so that a crash does not leave them in doubt.
@@ -457,9 +518,15 @@ impl Lane {
     /// Readies the parcels whose delay is over. Blame is laid only now, when the others have had
     /// time to show whether the gateway works.
     fn promote(&mut self, health: &Health, now: Instant) {
-        let due: Vec<_> = self.delayed.extract_if(.., |(due, _)| *due <= now).collect();
+        let due: Vec<_> = self
+            .delayed
+            .extract_if(.., |(due, _)| *due <= now)
+            .collect();
         for (_, mut parcel) in due {
-            let blamed = parcel.history.as_mut().filter(|history| health.blames(&history.first_failure));
+            let blamed = parcel
+                .history
+                .as_mut()
+                .filter(|history| health.blames(&history.first_failure));
             let verdict = blamed.and_then(|history| history.alone.take());
             let (status, most, response) = match verdict {
                 Some((Verdict::Unknown | Verdict::Retry, response)) => {
@@ -476,14 +543,27 @@ impl Lane {
                 self.queue_of(&parcel).push_back(parcel);
             } else {
                 parcel.tries.attempts = parcel.tries.attempts.max(parcel.tries.blamed);
-                self.report((parcel.place, Event::Ended(parcel.tries.outcome(status, &response))), now);
+                self.report(
+                    (
+                        parcel.place,
+                        Event::Ended(parcel.tries.outcome(status, &response)),
+                    ),
+                    now,
+                );
             }
         }
     }
 
     fn parcels(&self) -> impl Iterator<Item = &Parcel> {
-        let queued = self.untried.iter().chain(&self.retries).chain(&self.repeats);
-        queued.chain(&self.staged).chain(&self.cleared).chain(self.delayed.iter().map(|(_, parcel)| parcel))
+        let queued = self
+            .untried
+            .iter()
+            .chain(&self.retries)
+            .chain(&self.repeats);
+        queued
+            .chain(&self.staged)
+            .chain(&self.cleared)
+            .chain(self.delayed.iter().map(|(_, parcel)| parcel))
     }
 
     pub fn waiting(&self) -> impl Iterator<Item = Place> {
@@ -498,7 +578,12 @@ impl Lane {
             withdrawn.extend(unwanted.then_some(parcel.place));
             !unwanted
         };
-        for queue in [&mut self.untried, &mut self.retries, &mut self.repeats, &mut self.cleared] {
+        for queue in [
+            &mut self.untried,
+            &mut self.retries,
+            &mut self.repeats,
+            &mut self.cleared,
+        ] {
             queue.retain(&mut keep);
         }
         self.delayed.retain(|(_, parcel)| keep(parcel));

@@ -89,16 +89,24 @@ pub(crate) fn send_once(
     request: Request<Vec<u8>>,
     not_after: Instant,
 ) -> Result<Reply> {
-    let reply = client::Clients::new(settings)?.client().send(request, not_after);
+    let reply = client::Clients::new(settings)?
+        .client()
+        .send(request, not_after);
     reply.map_err(|failure| Error::Unavailable(format!("{:?}: {}", settings.url, failure.cause)))
 }
 
 /// Connects to a gateway, through its proxy and TLS, and writes nothing.
 pub(crate) fn knock(settings: &GatewaySettings) -> Result<()> {
-    let failed = |cause: &dyn std::fmt::Display| Error::Unavailable(format!("{:?}: {cause}", settings.url));
+    let failed =
+        |cause: &dyn std::fmt::Display| Error::Unavailable(format!("{:?}: {cause}", settings.url));
     let (uri, _) = client::address(&settings.url.0).map_err(|error| failed(&error))?;
-    let request = Request::get(uri).body(Vec::new()).map_err(|error| failed(&error))?;
-    match client::Clients::new(settings)?.client().send(request, Instant::now()) {
+    let request = Request::get(uri)
+        .body(Vec::new())
+        .map_err(|error| failed(&error))?;
+    match client::Clients::new(settings)?
+        .client()
+        .send(request, Instant::now())
+    {
         Err(failure) if !failure.cause.contains(transport::TOO_LATE) => Err(failed(&failure.cause)),
         _ => Ok(()),
     }

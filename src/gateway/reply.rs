@@ -33,8 +33,12 @@ impl Reply {
         if let Ok(text) = str::from_utf8(&self.body) {
             return (text.trim_start_matches('\u{FEFF}').trim().into(), false);
         }
-        let label = self.header(header::CONTENT_TYPE).and_then(charset::label_of);
-        let encoding = label.and_then(|label| charset::named(&label)).unwrap_or(encoding_rs::UTF_8);
+        let label = self
+            .header(header::CONTENT_TYPE)
+            .and_then(charset::label_of);
+        let encoding = label
+            .and_then(|label| charset::named(&label))
+            .unwrap_or(encoding_rs::UTF_8);
         let (text, _, is_garbled) = encoding.decode(&self.body);
         (text.trim().to_owned().into(), is_garbled)
     }
@@ -46,7 +50,11 @@ impl Reply {
 
     /// Whether it is a web page, as the login page of a proxy is.
     pub(super) fn is_web_page(&self) -> bool {
-        let body = self.body.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(&self.body).trim_ascii_start();
+        let body = self
+            .body
+            .strip_prefix(b"\xEF\xBB\xBF")
+            .unwrap_or(&self.body)
+            .trim_ascii_start();
         let start = || String::from_utf8_lossy(&body[..body.len().min(1024)]).to_ascii_lowercase();
         body.starts_with(b"<")
             && ["<!doctype html", "<html", "<head>", "<form ", "<script"]
@@ -58,25 +66,32 @@ impl Reply {
     pub(super) fn reports_failure(&self) -> bool {
         let text = self.text();
         // Nearly every reply is a success, and parsing each would cost more than this search.
-        let may_report = ["false", "rror", "RROR", "ail", "AIL"].iter().any(|part| text.contains(part));
+        let may_report = ["false", "rror", "RROR", "ail", "AIL"]
+            .iter()
+            .any(|part| text.contains(part));
         if !may_report {
             return false;
         }
-        let is_one_of = |text: &str, words: &[&str]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
+        let is_one_of =
+            |text: &str, words: &[&str]| words.iter().any(|word| text.eq_ignore_ascii_case(word));
         let says_so = |(name, value): (&String, &serde_json::Value)| match value {
             _ if is_one_of(name, &["success", "ok", "result", "status"]) => {
                 *value == false
-                    || value
-                        .as_str()
-                        .is_some_and(|text| is_one_of(text, &["false", "error", "fail", "failed", "failure"]))
+                    || value.as_str().is_some_and(|text| {
+                        is_one_of(text, &["false", "error", "fail", "failed", "failure"])
+                    })
             }
             _ if !is_one_of(name, &["error", "errors"]) => false,
-            serde_json::Value::String(text) => !is_one_of(text, &["", "0", "ok", "none", "null", "false"]),
+            serde_json::Value::String(text) => {
+                !is_one_of(text, &["", "0", "ok", "none", "null", "false"])
+            }
             serde_json::Value::Object(entries) => !entries.is_empty(),
             serde_json::Value::Array(items) => !items.is_empty(),
             other => *other == true,
         };
-        self.json().as_object().is_some_and(|entries| entries.iter().any(says_so))
+        self.json()
+            .as_object()
+            .is_some_and(|entries| entries.iter().any(says_so))
     }
 
     /// Why it does not show whether the message was accepted. This quotes nothing from the body.
@@ -87,7 +102,9 @@ impl Reply {
             None if self.body.is_empty() => "its body is empty",
             None if self.is_web_page() => "its body is an HTML page",
             None if self.json().is_null() => "its body is not JSON",
-            None if self.reports_failure() => "its body reports a failure that no `success` rule explains",
+            None if self.reports_failure() => {
+                "its body reports a failure that no `success` rule explains"
+            }
             None => "its body lacks the field that would show success",
         }
     }
@@ -103,7 +120,10 @@ impl Reply {
         let value = self.header(header::RETRY_AFTER)?.trim();
         let wait = match value.parse() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok()?,
-            Err(_) => httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok()?,
+            Err(_) => httpdate::parse_http_date(value)
+                .ok()?
+                .duration_since(SystemTime::now())
+                .ok()?,
         };
         Some(wait.min(LONGEST))
     }

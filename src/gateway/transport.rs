@@ -29,7 +29,11 @@ thread_local! {
 
 impl Exchange {
     pub fn begin(not_after: Instant) {
-        EXCHANGE.set(Self { not_after: Some(not_after), written: false, status: None });
+        EXCHANGE.set(Self {
+            not_after: Some(not_after),
+            written: false,
+            status: None,
+        });
     }
 
     pub fn has_written() -> bool {
@@ -44,17 +48,29 @@ impl Exchange {
     fn read(input: &[u8]) {
         let exchange = EXCHANGE.get();
         if exchange.status.is_none() && input.starts_with(b"HTTP/1.") {
-            let status = input.get(9..12).and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
-            EXCHANGE.set(Self { status: status.filter(|status| *status >= 200), ..exchange });
+            let status = input
+                .get(9..12)
+                .and_then(|digits| str::from_utf8(digits).ok()?.parse().ok());
+            EXCHANGE.set(Self {
+                status: status.filter(|status| *status >= 200),
+                ..exchange
+            });
         }
     }
 
     fn write() -> Result<(), Error> {
         let exchange = EXCHANGE.get();
-        if !exchange.written && exchange.not_after.is_some_and(|deadline| Instant::now() >= deadline) {
+        if !exchange.written
+            && exchange
+                .not_after
+                .is_some_and(|deadline| Instant::now() >= deadline)
+        {
             return Err(io::Error::other(TOO_LATE).into());
         }
-        EXCHANGE.set(Self { written: true, ..exchange });
+        EXCHANGE.set(Self {
+            written: true,
+            ..exchange
+        });
         Ok(())
     }
 }
@@ -66,7 +82,11 @@ pub(super) struct Shared<C>(pub Arc<C>);
 impl<In: Transport, C: Connector<In>> Connector<In> for Shared<C> {
     type Out = C::Out;
 
-    fn connect(&self, details: &ConnectionDetails<'_>, inner: Option<In>) -> Result<Option<C::Out>, Error> {
+    fn connect(
+        &self,
+        details: &ConnectionDetails<'_>,
+        inner: Option<In>,
+    ) -> Result<Option<C::Out>, Error> {
         self.0.connect(details, inner)
     }
 }
@@ -77,12 +97,20 @@ pub(super) struct Tuning<C>(pub C);
 impl<C: Connector> Connector for Tuning<C> {
     type Out = Tuned<C::Out>;
 
-    fn connect(&self, details: &ConnectionDetails<'_>, _: Option<()>) -> Result<Option<Self::Out>, Error> {
+    fn connect(
+        &self,
+        details: &ConnectionDetails<'_>,
+        _: Option<()>,
+    ) -> Result<Option<Self::Out>, Error> {
         // What is said to a proxy on the way is not yet the request.
         let before = EXCHANGE.get();
         let connected = self.0.connect(details, None);
         EXCHANGE.set(before);
-        Ok(connected?.map(|inner| Tuned { inner, unsent: Vec::new(), last_read: Instant::now() }))
+        Ok(connected?.map(|inner| Tuned {
+            inner,
+            unsent: Vec::new(),
+            last_read: Instant::now(),
+        }))
     }
 }
 

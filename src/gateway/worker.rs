@@ -21,7 +21,9 @@ const LONGEST_RESPONSE: usize = 1000;
 
 pub(super) fn spawn(dispatcher: &Dispatcher, state: &mut State) {
     let dispatcher = dispatcher.clone();
-    let builder = std::thread::Builder::new().name("sender".to_owned()).stack_size(STACK);
+    let builder = std::thread::Builder::new()
+        .name("sender".to_owned())
+        .stack_size(STACK);
     match builder.spawn(move || work(&dispatcher)) {
         Ok(_) => state.workers += 1,
         Err(error) => log::debug!("cannot start sender {}: {error}", state.workers + 1),
@@ -50,8 +52,10 @@ fn work(dispatcher: &Dispatcher) {
         dispatcher.rouse(&mut state, started);
 
         let (ended, wall_micros) = MutexGuard::unlocked(&mut state, || {
-            let messages: smallvec::SmallVec<[&Message; 1]> = parcels.iter().map(Parcel::message).collect();
-            let attempt = AssertUnwindSafe(|| tried.attempt(&client, &protocol, &messages, not_after));
+            let messages: smallvec::SmallVec<[&Message; 1]> =
+                parcels.iter().map(Parcel::message).collect();
+            let attempt =
+                AssertUnwindSafe(|| tried.attempt(&client, &protocol, &messages, not_after));
             if catch_unwind(attempt).is_err() {
                 tried.fill(Verdict::Unreadable, PANICKED.into(), messages.len(), true);
             }
@@ -80,14 +84,24 @@ fn work(dispatcher: &Dispatcher) {
                 summary,
             });
             if let Some(lane) = &mut lane {
-                *if verdict.is_pass() { &mut lane.last_pass } else { &mut lane.last_failure } = Some(ended);
+                *if verdict.is_pass() {
+                    &mut lane.last_pass
+                } else {
+                    &mut lane.last_failure
+                } = Some(ended);
             }
         } else {
             health.forget_check();
         }
         for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
             if let Some(lane) = &mut lane {
-                lane.answered(parcel, answer, health.mark(started, ended), ended, wall_micros);
+                lane.answered(
+                    parcel,
+                    answer,
+                    health.mark(started, ended),
+                    ended,
+                    wall_micros,
+                );
             }
         }
     }
@@ -96,9 +110,15 @@ fn work(dispatcher: &Dispatcher) {
 
 /// Asks the gateway with `OPTIONS`, at the address of a waiting message. A proxy with nothing behind it answers
 /// that with a 5xx too, and any other answer comes from a server.
-fn check_health(client: &Client, state: &mut MutexGuard<'_, State>, lane: usize, not_after: Instant) {
+fn check_health(
+    client: &Client,
+    state: &mut MutexGuard<'_, State>,
+    lane: usize,
+    not_after: Instant,
+) {
     let lane = &state.lanes[lane];
-    let (Some(parcel), protocol) = (lane.any_parcel().map(Parcel::copy), lane.protocol.clone()) else {
+    let (Some(parcel), protocol) = (lane.any_parcel().map(Parcel::copy), lane.protocol.clone())
+    else {
         return;
     };
     state.is_checking = true;
@@ -109,14 +129,18 @@ fn check_health(client: &Client, state: &mut MutexGuard<'_, State>, lane: usize,
             // A message that makes no request cannot be left in doubt, so it may be tried at once.
             Err(Unbuilt::Wrong(_)) => return None,
             Err(Unbuilt::NotNow(cause)) => {
-                return Some(protocol.privacy.about(parcel.message().payload()).clean(&cause));
+                return Some(
+                    protocol
+                        .privacy
+                        .about(parcel.message().payload())
+                        .clean(&cause),
+                );
             }
         };
         match client.send(request, not_after) {
             // 501 is how some servers say that they have no `OPTIONS`.
-            Ok(reply) => {
-                (reply.status >= 500 && reply.status != 501).then(|| format!("HTTP {}", reply.status))
-            }
+            Ok(reply) => (reply.status >= 500 && reply.status != 501)
+                .then(|| format!("HTTP {}", reply.status)),
             Err(failure) => Some(failure.cause),
         }
     });
@@ -131,9 +155,15 @@ fn options_in_place_of(request: Request<Vec<u8>>) -> Option<Request<Vec<u8>>> {
     let (mut head, _) = request.into_parts();
     head.method = Method::OPTIONS;
     head.uri = head.uri.to_string().split('?').next()?.parse().ok()?;
-    let is_credential = |name: &HeaderName| secret::is_credential(name.as_str()) && name != "idempotency-key";
-    let kept = head.headers.iter().filter(|(name, _)| is_credential(name) || *name == header::HOST);
-    head.headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+    let is_credential =
+        |name: &HeaderName| secret::is_credential(name.as_str()) && name != "idempotency-key";
+    let kept = head
+        .headers
+        .iter()
+        .filter(|(name, _)| is_credential(name) || *name == header::HOST);
+    head.headers = kept
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect();
     Some(Request::from_parts(head, Vec::new()))
 }
 
@@ -176,7 +206,13 @@ struct Tried {
 }
 
 impl Tried {
-    fn attempt(&mut self, client: &Client, protocol: &Protocol, messages: &[&Message], not_after: Instant) {
+    fn attempt(
+        &mut self,
+        client: &Client,
+        protocol: &Protocol,
+        messages: &[&Message],
+        not_after: Instant,
+    ) {
         let Protocol { gateway, privacy } = protocol;
         let censor = privacy.redacting(messages.iter().map(|message| message.payload()));
         let kept = |response: &str| {
@@ -201,7 +237,11 @@ impl Tried {
         let reply = match client.send(request, not_after) {
             Ok(reply) => reply,
             Err(failure) => {
-                let verdict = if failure.may_have_arrived { Verdict::Unknown } else { Verdict::Refused };
+                let verdict = if failure.may_have_arrived {
+                    Verdict::Unknown
+                } else {
+                    Verdict::Refused
+                };
                 self.summary = censor.clean(&failure.cause);
                 return self.fill(verdict, kept(&failure.cause), messages.len(), true);
             }
@@ -218,12 +258,13 @@ impl Tried {
         self.answers.clear();
         match gateway.judge(&reply, messages) {
             Judgement::Each(verdicts) if verdicts.len() == messages.len() => {
-                self.answers.extend(verdicts.into_iter().map(|(verdict, text)| Answer {
-                    verdict,
-                    response: described(verdict, &text),
-                    shared_by: 1,
-                    requested: true,
-                }));
+                self.answers
+                    .extend(verdicts.into_iter().map(|(verdict, text)| Answer {
+                        verdict,
+                        response: described(verdict, &text),
+                        shared_by: 1,
+                        requested: true,
+                    }));
             }
             Judgement::Each(_) => self.fill(
                 Verdict::Unreadable,
@@ -231,15 +272,25 @@ impl Tried {
                 messages.len(),
                 true,
             ),
-            Judgement::All(verdict) => {
-                self.fill(verdict, described(verdict, &reply.text()), messages.len(), true)
-            }
+            Judgement::All(verdict) => self.fill(
+                verdict,
+                described(verdict, &reply.text()),
+                messages.len(),
+                true,
+            ),
         }
-        if self.answers.iter().any(|answer| answer.verdict != Verdict::Sent) {
+        if self
+            .answers
+            .iter()
+            .any(|answer| answer.verdict != Verdict::Sent)
+        {
             self.retry_after = reply.retry_after();
             self.summary = match reply.status {
                 200..300 => format!("HTTP {} with a body that is not a success", reply.status),
-                300..400 => format!("HTTP {}, a redirect; set `url` to where it leads", reply.status),
+                300..400 => format!(
+                    "HTTP {}, a redirect; set `url` to where it leads",
+                    reply.status
+                ),
                 status => format!("HTTP {status}"),
             };
         }
@@ -248,13 +299,21 @@ impl Tried {
     fn fill(&mut self, verdict: Verdict, response: Box<str>, shared_by: usize, requested: bool) {
         self.answers.clear();
         let responses = std::iter::repeat_n(response, shared_by);
-        self.answers.extend(responses.map(|response| Answer { verdict, response, shared_by, requested }));
+        self.answers.extend(responses.map(|response| Answer {
+            verdict,
+            response,
+            shared_by,
+            requested,
+        }));
     }
 
     /// What the request says about the gateway: any message that got through speaks for it.
     fn verdict_on_gateway(&self) -> Option<Verdict> {
         let first = self.answers.first().filter(|answer| answer.requested)?;
-        let sent = self.answers.iter().any(|answer| answer.verdict == Verdict::Sent);
+        let sent = self
+            .answers
+            .iter()
+            .any(|answer| answer.verdict == Verdict::Sent);
         Some(if sent { Verdict::Sent } else { first.verdict })
     }
 }
@@ -263,5 +322,9 @@ impl Tried {
 fn kept(response: &str) -> Box<str> {
     let masked = secret::mask(response);
     let short = &masked[..masked.floor_char_boundary(LONGEST_RESPONSE)];
-    if short.contains('\0') { short.replace('\0', "").into() } else { short.into() }
+    if short.contains('\0') {
+        short.replace('\0', "").into()
+    } else {
+        short.into()
+    }
 }

@@ -19,7 +19,9 @@ use crate::stop::Stop;
 const LEAD: Duration = Duration::from_secs(2);
 
 pub(super) fn ring_on(schedule: &Schedule, zone: Tz, ring: &dyn Fn(), stop: &Stop) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?;
     runtime.block_on(async {
         tokio::select! {
             result = keep_ringing(schedule, zone, ring) => result.map_err(|error| Error::Failed(format!("scheduler: {error}"))),
@@ -28,7 +30,11 @@ pub(super) fn ring_on(schedule: &Schedule, zone: Tz, ring: &dyn Fn(), stop: &Sto
     })
 }
 
-async fn keep_ringing(schedule: &Schedule, zone: Tz, ring: &dyn Fn()) -> Result<(), JobSchedulerError> {
+async fn keep_ringing(
+    schedule: &Schedule,
+    zone: Tz,
+    ring: &dyn Fn(),
+) -> Result<(), JobSchedulerError> {
     let scheduler = JobScheduler::new().await?;
     scheduler.start().await?;
     while let Some(fire) = schedule.next_after(Utc::now(), zone) {
@@ -39,7 +45,11 @@ async fn keep_ringing(schedule: &Schedule, zone: Tz, ring: &dyn Fn()) -> Result<
             }
             let near = Arc::new(Notify::new());
             let signal = near.clone();
-            let job = scheduler.add(Job::new_one_shot(left - LEAD, move |_, _| signal.notify_one())?).await?;
+            let job = scheduler
+                .add(Job::new_one_shot(left - LEAD, move |_, _| {
+                    signal.notify_one()
+                })?)
+                .await?;
             near.notified().await;
             // It may have removed itself already.
             let _ = scheduler.remove(&job).await;

@@ -28,22 +28,46 @@ pub(super) struct Cancellation<'a> {
 }
 
 impl<'a> Cancellation<'a> {
-    pub fn new(relay: &'a Relay, lease: &'a Lease, reader: &'a Reader, order: Option<&'a Order>) -> Self {
-        Self { relay, lease, reader, order, rest: None, held: HashSet::new(), leftover: None, ended: 0 }
+    pub fn new(
+        relay: &'a Relay,
+        lease: &'a Lease,
+        reader: &'a Reader,
+        order: Option<&'a Order>,
+    ) -> Self {
+        Self {
+            relay,
+            lease,
+            reader,
+            order,
+            rest: None,
+            held: HashSet::new(),
+            leftover: None,
+            ended: 0,
+        }
     }
 
     /// Cancels all that an instance has not sent, and closes it.
     pub fn abandon(&mut self, open: &OpenInstance) -> Result<()> {
-        let Executed { mut execution, error } = self.clear(open, None)?;
+        let Executed {
+            mut execution,
+            error,
+        } = self.clear(open, None)?;
         error.map_or(Ok(()), Err)?;
         execution.run.status = BatchStatus::Abandoned;
-        self.lease.record(&open.instance, &mut execution, Default::default(), Default::default())
+        self.lease.record(
+            &open.instance,
+            &mut execution,
+            Default::default(),
+            Default::default(),
+        )
     }
 
     /// Deals with the queue and the urgent rows.
     pub fn begin(&mut self, condition: &str) -> Result<()> {
         let narrowed = self.relay.narrowed(&Narrowing::Where(condition))?;
-        let Some(last_key) = narrowed.source.last_key()? else { return Ok(()) };
+        let Some(last_key) = narrowed.source.last_key()? else {
+            return Ok(());
+        };
         for open in self.lease.repository().open_instances(self.lease.job())? {
             let ended = self.clear(&open, Some(&*narrowed.source))?;
             self.get_over(ended)?;
@@ -70,9 +94,17 @@ impl<'a> Cancellation<'a> {
 
     fn clear(&mut self, open: &OpenInstance, among: Option<&dyn Source>) -> Result<Executed> {
         let launch = Launch::restart(self.lease.repository(), open.instance.clone())?;
-        let cancel = Cancel { among, has_unread: among.is_some() && !open.has_read };
-        let mut cycle =
-            Cycle::new(self.relay, self.lease, self.reader, open.instance.id, open.instance.origin);
+        let cancel = Cancel {
+            among,
+            has_unread: among.is_some() && !open.has_read,
+        };
+        let mut cycle = Cycle::new(
+            self.relay,
+            self.lease,
+            self.reader,
+            open.instance.id,
+            open.instance.origin,
+        );
         cycle.is_restart = true;
         let [_read, steps @ ..] = step::cancel_steps(&cancel);
         let ended = self.execute(&launch, &steps, cycle)?;
@@ -92,16 +124,31 @@ impl<'a> Cancellation<'a> {
         }
         // The job's reader never held these keys, and would only pile them up.
         let (launch, reader) = (Launch::cycle(self.lease, Origin::Poll)?, Reader::default());
-        let mut cycle = Cycle::new(self.relay, self.lease, &reader, launch.instance.id, Origin::Poll);
+        let mut cycle = Cycle::new(
+            self.relay,
+            self.lease,
+            &reader,
+            launch.instance.id,
+            Origin::Poll,
+        );
         cycle.polled = Some(page);
-        let ended =
-            self.execute(&launch, &step::cancel_steps(&Cancel { among: None, has_unread: false }), cycle)?;
+        let ended = self.execute(
+            &launch,
+            &step::cancel_steps(&Cancel {
+                among: None,
+                has_unread: false,
+            }),
+            cycle,
+        )?;
         if ended.error.is_some() {
             self.reader.reload();
             self.leftover = ended.error.clone();
         }
         self.get_over(ended)?;
-        self.leftover.clone().filter(|_| self.held.len() >= MOST_STUCK_ROWS).map_or(Ok(()), Err)
+        self.leftover
+            .clone()
+            .filter(|_| self.held.len() >= MOST_STUCK_ROWS)
+            .map_or(Ok(()), Err)
     }
 
     fn execute<'c>(
@@ -127,11 +174,15 @@ impl<'a> Cancellation<'a> {
             Some(_) => {
                 let (repository, id) = (self.lease.repository(), execution.instance_id);
                 for number in repository.chunk_numbers(id)? {
-                    let Some(chunk) = repository.load_chunk(id, number)? else { continue };
+                    let Some(chunk) = repository.load_chunk(id, number)? else {
+                        continue;
+                    };
                     let ended = chunk.rows().filter(|row| {
-                        chunk.progress[row.start].outcome.is_some() && !chunk.progress[row.start].removed
+                        chunk.progress[row.start].outcome.is_some()
+                            && !chunk.progress[row.start].removed
                     });
-                    self.held.extend(ended.map(|row| chunk.messages[row.start].row.key.clone()));
+                    self.held
+                        .extend(ended.map(|row| chunk.messages[row.start].row.key.clone()));
                 }
                 Ok(())
             }

@@ -5,11 +5,16 @@ use std::time::Duration;
 use super::launch::Launch;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::repository::{BatchStatus, Counter, Counters, JobExecution, Lease, Retry, Run, StepExecution};
+use crate::repository::{
+    BatchStatus, Counter, Counters, JobExecution, Lease, Retry, Run, StepExecution,
+};
 use crate::step::Stage;
 
 /// The first failures are restarted at the next chance, and later ones after this.
-const RESTART: Backoff = Backoff { first: Duration::from_secs(5), most: Duration::from_secs(150) };
+const RESTART: Backoff = Backoff {
+    first: Duration::from_secs(5),
+    most: Duration::from_secs(150),
+};
 const PROMPT_RESTARTS: u32 = 3;
 
 pub(super) struct Executed {
@@ -26,10 +31,14 @@ pub(super) fn execute<C>(
     shared: &mut C,
 ) -> Result<Executed> {
     let instance = &launch.instance;
-    let due: Vec<_> =
-        steps.iter().filter(|step| step.always() || !has_finished(&launch.history, step.name())).collect();
-    let counters: Vec<_> =
-        [Counter::Execution].into_iter().chain(due.iter().map(|_| Counter::Step)).collect();
+    let due: Vec<_> = steps
+        .iter()
+        .filter(|step| step.always() || !has_finished(&launch.history, step.name()))
+        .collect();
+    let counters: Vec<_> = [Counter::Execution]
+        .into_iter()
+        .chain(due.iter().map(|_| Counter::Step))
+        .collect();
     let ids = lease.repository().next_ids(&counters)?;
     let mut execution = new_execution(lease, launch, ids[0]);
     let (mut error, mut writes) = (None::<Error>, None);
@@ -38,7 +47,11 @@ pub(super) fn execute<C>(
             continue;
         }
         let mut current = new_step(&launch.history, step.name(), id);
-        if let Some(work) = writes.is_none().then(|| step.run_in_memory(shared, &mut current)).flatten() {
+        if let Some(work) = writes
+            .is_none()
+            .then(|| step.run_in_memory(shared, &mut current))
+            .flatten()
+        {
             end(&mut current.run, None);
             execution.steps.push(current);
             writes = Some(work);
@@ -46,7 +59,12 @@ pub(super) fn execute<C>(
         }
         execution.steps.push(current);
         // One transaction ends the last step and starts this one.
-        lease.record(instance, &mut execution, Retry::default(), writes.take().unwrap_or_default())?;
+        lease.record(
+            instance,
+            &mut execution,
+            Retry::default(),
+            writes.take().unwrap_or_default(),
+        )?;
         let current = execution.steps.last_mut().expect("just pushed");
         let failure = step.run(shared, current).err();
         end(&mut current.run, failure.as_ref());
@@ -66,15 +84,30 @@ pub(super) fn execute<C>(
 
 pub(super) fn new_execution(lease: &Lease, launch: &Launch, id: i64) -> JobExecution {
     let mut run = Run::start(launch.history.first().map(|last| &last.run));
-    run.context.insert("node".to_owned(), lease.node().label().into());
+    run.context
+        .insert("node".to_owned(), lease.node().label().into());
     let (job, parameters) = (lease.job().to_owned(), launch.parameters.clone());
-    JobExecution { id, instance_id: launch.instance.id, job, parameters, run, steps: Vec::new() }
+    JobExecution {
+        id,
+        instance_id: launch.instance.id,
+        job,
+        parameters,
+        run,
+        steps: Vec::new(),
+    }
 }
 
 /// The tries at the step `name` in `executions`, which like them come newest first.
-pub(super) fn tries<'a>(executions: &'a [JobExecution], name: &'a str) -> impl Iterator<Item = &'a Run> {
-    let steps = executions.iter().flat_map(|execution| execution.steps.iter().rev());
-    steps.filter(move |step| step.name == name).map(|step| &step.run)
+pub(super) fn tries<'a>(
+    executions: &'a [JobExecution],
+    name: &'a str,
+) -> impl Iterator<Item = &'a Run> {
+    let steps = executions
+        .iter()
+        .flat_map(|execution| execution.steps.iter().rev());
+    steps
+        .filter(move |step| step.name == name)
+        .map(|step| &step.run)
 }
 
 pub(super) fn has_finished(executions: &[JobExecution], name: &str) -> bool {
@@ -85,8 +118,15 @@ pub(super) fn has_finished(executions: &[JobExecution], name: &str) -> bool {
 
 /// It goes on with the context of its last try, unless that finished.
 pub(super) fn new_step(executions: &[JobExecution], name: &str, id: i64) -> StepExecution {
-    let earlier = tries(executions, name).next().filter(|_| !has_finished(executions, name));
-    StepExecution { id, name: name.to_owned(), run: Run::start(earlier), counters: Counters::default() }
+    let earlier = tries(executions, name)
+        .next()
+        .filter(|_| !has_finished(executions, name));
+    StepExecution {
+        id,
+        name: name.to_owned(),
+        run: Run::start(earlier),
+        counters: Counters::default(),
+    }
 }
 
 pub(super) fn end(run: &mut Run, error: Option<&Error>) {
@@ -99,7 +139,10 @@ pub(super) fn end(run: &mut Run, error: Option<&Error>) {
 
 /// An outage is not the instance's fault, and must not delay it once the outage is over.
 pub(super) fn retry(earlier_failures: u32, error: Option<&Error>) -> Retry {
-    let own_fault = matches!(error, Some(Error::Failed(_) | Error::Duplicate(_) | Error::Usage(_)));
+    let own_fault = matches!(
+        error,
+        Some(Error::Failed(_) | Error::Duplicate(_) | Error::Usage(_))
+    );
     let failures = earlier_failures + u32::from(own_fault);
     let after = match (error, failures.checked_sub(PROMPT_RESTARTS)) {
         (Some(Error::OutsideWindow(closed_for)), _) => *closed_for,

@@ -19,7 +19,10 @@ use crate::stop::Stop;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const WEBHOOK_TRIES: u32 = 3;
-const BETWEEN_TRIES: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(5) };
+const BETWEEN_TRIES: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    most: Duration::from_secs(5),
+};
 
 pub(super) struct Event<'a> {
     /// As in `job.failed`.
@@ -33,25 +36,44 @@ pub(super) struct Event<'a> {
 
 pub(super) fn call(config: &Config, hook: &Hook, event: &Event<'_>) -> Result<()> {
     let timestamp = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
-    let body = json!({ "type": event.kind, "timestamp": timestamp, "data": event.data }).to_string();
+    let body =
+        json!({ "type": event.kind, "timestamp": timestamp, "data": event.data }).to_string();
     let (Some(url), Some(key)) = (&hook.webhook, hook.signing_key()) else {
         let environment = [
             ("PITCHER_JOB", event.job.to_owned()),
             ("PITCHER_STEP", event.step.unwrap_or_default().to_owned()),
             ("PITCHER_STATUS", event.status.to_owned()),
-            ("PITCHER_EXECUTION", event.execution_id.map(|id| id.to_string()).unwrap_or_default()),
+            (
+                "PITCHER_EXECUTION",
+                event
+                    .execution_id
+                    .map(|id| id.to_string())
+                    .unwrap_or_default(),
+            ),
             ("PITCHER_EVENT", body),
         ];
         let deadline = Instant::now() + TIMEOUT;
-        return run_command(&hook.command, &config.folder, &environment, &Stop::default(), || Some(deadline))
-            .0;
+        return run_command(
+            &hook.command,
+            &config.folder,
+            &environment,
+            &Stop::default(),
+            || Some(deadline),
+        )
+        .0;
     };
-    let (settings, key) =
-        (GatewaySettings::for_call(url, TIMEOUT, &Place::default()), hmac::Key::new(hmac::HMAC_SHA256, &key));
-    let (id, traffic) = (format!("msg_{}", Uuid::new_v4().simple()), Traffic::open(&config.logs)?);
+    let (settings, key) = (
+        GatewaySettings::for_call(url, TIMEOUT, &Place::default()),
+        hmac::Key::new(hmac::HMAC_SHA256, &key),
+    );
+    let (id, traffic) = (
+        format!("msg_{}", Uuid::new_v4().simple()),
+        Traffic::open(&config.logs)?,
+    );
     let post = || {
         let now = Utc::now().timestamp();
-        let signature = BASE64_STANDARD.encode(hmac::sign(&key, format!("{id}.{now}.{body}").as_bytes()));
+        let signature =
+            BASE64_STANDARD.encode(hmac::sign(&key, format!("{id}.{now}.{body}").as_bytes()));
         let request = Request::post(url.0.as_str())
             .header("content-type", "application/json")
             .header("webhook-id", &id)
@@ -59,11 +81,11 @@ pub(super) fn call(config: &Config, hook: &Hook, event: &Event<'_>) -> Result<()
             .header("webhook-signature", format!("v1,{signature}"))
             .body(body.clone().into_bytes());
         let request = request.map_err(|error| Error::Failed(error.to_string()))?;
-        let status =
-            gateway::send_once(&settings, request, Instant::now() + TIMEOUT).map(|reply| reply.status);
-        traffic
-            .iter()
-            .for_each(|traffic| traffic.listener(event.job, event.kind, status.as_ref().ok().copied()));
+        let status = gateway::send_once(&settings, request, Instant::now() + TIMEOUT)
+            .map(|reply| reply.status);
+        traffic.iter().for_each(|traffic| {
+            traffic.listener(event.job, event.kind, status.as_ref().ok().copied())
+        });
         match status? {
             200..300 => Ok(()),
             status => Err(Error::Failed(format!("{url:?} answered HTTP {status}"))),

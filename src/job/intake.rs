@@ -38,7 +38,9 @@ impl Trigger {
     /// A daemon's trigger.
     pub fn standing(relay: &Relay, lease: &Lease) -> Result<Self> {
         let settings = &relay.settings;
-        let Some(schedule) = &settings.schedule else { return Ok(Self::Poll { at: Instant::now() }) };
+        let Some(schedule) = &settings.schedule else {
+            return Ok(Self::Poll { at: Instant::now() });
+        };
         Ok(Self::Schedule(
             Timetable::resume(lease, schedule, settings.timezone.get(), settings.misfire)?.into(),
         ))
@@ -64,11 +66,19 @@ impl Trigger {
         }
     }
 
-    pub fn look(&mut self, relay: &Relay, lease: &Lease, reader: &Reader, want: Want<'_>) -> Result<Found> {
+    pub fn look(
+        &mut self,
+        relay: &Relay,
+        lease: &Lease,
+        reader: &Reader,
+        want: Want<'_>,
+    ) -> Result<Found> {
         let poll = match self {
             Self::Done => return Ok(Found::Nothing),
             Self::Instance(_) => {
-                let Self::Instance(launch) = std::mem::replace(self, Self::Done) else { unreachable!() };
+                let Self::Instance(launch) = std::mem::replace(self, Self::Done) else {
+                    unreachable!()
+                };
                 // A cancel may have run it since.
                 let launch = if launch.instance.is_new {
                     *launch
@@ -78,22 +88,41 @@ impl Trigger {
                 return Ok(Found::Work(launch, None));
             }
             Self::Schedule(timetable) => {
-                return timetable.take_due().map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
+                return timetable
+                    .take_due()
+                    .map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
             }
             Self::Replay(replaying) => {
-                return cycle(lease, Origin::Replay, replaying.take(&relay.settings, lease, want.room)?);
+                return cycle(
+                    lease,
+                    Origin::Replay,
+                    replaying.take(&relay.settings, lease, want.room)?,
+                );
             }
             Self::Poll { at } => {
                 let started = Instant::now();
-                let Some(poll) = reader.poll(relay, lease, want)? else { return Ok(Found::QueueFull) };
-                *at = if poll.more { started } else { started + relay.settings.poll_interval };
+                let Some(poll) = reader.poll(relay, lease, want)? else {
+                    return Ok(Found::QueueFull);
+                };
+                *at = if poll.more {
+                    started
+                } else {
+                    started + relay.settings.poll_interval
+                };
                 poll
             }
             Self::Pass { through } => {
                 if through.is_none() {
                     *through = relay.source.last_key()?;
                 }
-                let Some(poll) = reader.poll(relay, lease, Want { through: through.as_ref(), ..want })?
+                let Some(poll) = reader.poll(
+                    relay,
+                    lease,
+                    Want {
+                        through: through.as_ref(),
+                        ..want
+                    },
+                )?
                 else {
                     return Ok(Found::QueueFull);
                 };
@@ -103,7 +132,15 @@ impl Trigger {
                 poll
             }
         };
-        cycle(lease, if want.urgent == Some(true) { Origin::Urgent } else { Origin::Poll }, poll.messages)
+        cycle(
+            lease,
+            if want.urgent == Some(true) {
+                Origin::Urgent
+            } else {
+                Origin::Poll
+            },
+            poll.messages,
+        )
     }
 }
 
@@ -117,9 +154,19 @@ fn cycle(lease: &Lease, origin: Origin, messages: Vec<Message>) -> Result<Found>
 
 fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {
     let parameters = Parameters::new([timetable::parameter(fire)?])?;
-    if lease.repository().find_instance(lease.job(), &parameters)?.is_some() {
+    if lease
+        .repository()
+        .find_instance(lease.job(), &parameters)?
+        .is_some()
+    {
         lease.set_schedule_served(fire)?;
         return Ok(Found::Nothing);
     }
-    Ok(Found::Work(Launch { fire: Some(fire), ..Launch::named(lease, parameters, Origin::Schedule)? }, None))
+    Ok(Found::Work(
+        Launch {
+            fire: Some(fire),
+            ..Launch::named(lease, parameters, Origin::Schedule)?
+        },
+        None,
+    ))
 }

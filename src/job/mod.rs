@@ -62,7 +62,10 @@ pub(crate) struct Meter {
 impl Meter {
     /// How many messages have ended, and how many rows were waiting at the start.
     pub fn read(&self) -> (u64, u64) {
-        (self.ended.iter().map(IntCounter::get).sum(), self.total.load(Ordering::Relaxed))
+        (
+            self.ended.iter().map(IntCounter::get).sum(),
+            self.total.load(Ordering::Relaxed),
+        )
     }
 }
 
@@ -115,7 +118,10 @@ impl Pitcher {
 
     /// Has the workers hear of their work through `broker`. The config then needs no `[broker]`.
     pub fn with_broker(self, broker: impl Broker + 'static) -> Self {
-        Self { broker: Arc::new(Mutex::new(Some(Arc::new(broker)))), ..self }
+        Self {
+            broker: Arc::new(Mutex::new(Some(Arc::new(broker)))),
+            ..self
+        }
     }
 
     /// Asking this for a stop lets the requests in flight finish, and ends the run.
@@ -125,8 +131,18 @@ impl Pitcher {
 
     /// Has runs count their backlog first, and report their progress.
     pub(crate) fn meter(&mut self) -> Meter {
-        let ended = self.config.jobs.keys().flat_map(|job| self.metrics.outcomes(job)).collect();
-        self.meter.get_or_insert(Meter { ended, total: Arc::default() }).clone()
+        let ended = self
+            .config
+            .jobs
+            .keys()
+            .flat_map(|job| self.metrics.outcomes(job))
+            .collect();
+        self.meter
+            .get_or_insert(Meter {
+                ended,
+                total: Arc::default(),
+            })
+            .clone()
     }
 
     /// Connects to the repository, to read its history.
@@ -148,7 +164,9 @@ impl Pitcher {
     pub(crate) fn run_sample(&self, job: &str, rows: usize, observer: Observer) -> Result<Summary> {
         let (mut relay, repository) = self.connect(job)?;
         relay.observer = Some(observer);
-        tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Sample(rows)))
+        tenure::once(&repository, job, &self.stop, |lease| {
+            Supervisor::run(&relay, lease, Goal::Sample(rows))
+        })
     }
 
     fn connect(&self, job: &str) -> Result<(Relay, Repository)> {
@@ -172,9 +190,15 @@ impl Pitcher {
         if !parameters.as_slice().is_empty() {
             launch::refuse_if_complete(&repository, job, parameters)?;
         }
-        relay.source.warnings()?.iter().for_each(|warning| log::warn!("{job}: {warning}"));
+        relay
+            .source
+            .warnings()?
+            .iter()
+            .for_each(|warning| log::warn!("{job}: {warning}"));
         if let Some(meter) = &self.meter {
-            meter.total.fetch_add(relay.source.count()?, Ordering::Relaxed);
+            meter
+                .total
+                .fetch_add(relay.source.count()?, Ordering::Relaxed);
         }
         tenure::once(&repository, job, &self.stop, |lease| {
             let goal = match parameters.as_slice() {
@@ -200,7 +224,9 @@ impl Pitcher {
         }
         let mut relay = self.relay(settings, &self.one_shot())?;
         self.attach(&mut relay, &repository)?;
-        tenure::once(&repository, job, &self.stop, |lease| Supervisor::run(&relay, lease, Goal::Restart))
+        tenure::once(&repository, job, &self.stop, |lease| {
+            Supervisor::run(&relay, lease, Goal::Restart)
+        })
     }
 
     /// Takes steps and messages from the broker until a stop.
@@ -210,18 +236,28 @@ impl Pitcher {
 
     /// The same jobs, under a stop of their own.
     fn until(&self, stop: Stop) -> Self {
-        Self { stop, outer_stop: self.outer_stop.clone().or(Some(self.stop.clone())), ..self.clone() }
+        Self {
+            stop,
+            outer_stop: self.outer_stop.clone().or(Some(self.stop.clone())),
+            ..self.clone()
+        }
     }
 
     /// Whether this is a sub-job that was told to stop, in a process that goes on.
     fn is_cut_short(&self) -> bool {
-        self.stop.is_requested() && self.outer_stop.as_ref().is_some_and(|outer| !outer.is_requested())
+        self.stop.is_requested()
+            && self
+                .outer_stop
+                .as_ref()
+                .is_some_and(|outer| !outer.is_requested())
     }
 
     /// Whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
     /// That is how a `job` step waits for a relay that a daemon holds.
     fn has_relayed(&self, job: &str, backlog: &mut Option<(Relay, Option<Key>)>) -> Result<bool> {
-        let Some(settings) = self.config.jobs.get(job) else { return Ok(false) };
+        let Some(settings) = self.config.jobs.get(job) else {
+            return Ok(false);
+        };
         let (relay, last) = match backlog {
             Some(known) => known,
             None => {

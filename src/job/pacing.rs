@@ -11,8 +11,14 @@ use crate::gateway::Demand;
 use crate::message::Message;
 use crate::step::{Relay, Room};
 
-pub(super) const CYCLE: Room = Room { rows: 5000, bytes: 4 << 20 };
-const IN_OUTAGE: Backoff = Backoff { first: Duration::from_millis(200), most: Duration::from_secs(30) };
+pub(super) const CYCLE: Room = Room {
+    rows: 5000,
+    bytes: 4 << 20,
+};
+const IN_OUTAGE: Backoff = Backoff {
+    first: Duration::from_millis(200),
+    most: Duration::from_secs(30),
+};
 
 /// What one gateway has been given since a message last got through it.
 #[derive(Default)]
@@ -25,7 +31,10 @@ struct Caution {
 impl Caution {
     fn allows(&mut self, demand: &Demand) -> bool {
         if demand.last_pass != self.last_pass {
-            *self = Self { last_pass: demand.last_pass, ..Self::default() };
+            *self = Self {
+                last_pass: demand.last_pass,
+                ..Self::default()
+            };
         }
         match demand.last_pass.is_some() && demand.failing_since.is_none() {
             true => demand.untried < demand.portion.min(CYCLE.rows),
@@ -53,11 +62,25 @@ pub(super) struct Pacing<'a> {
 
 impl<'a> Pacing<'a> {
     pub fn new(relay: &'a Relay, urgent: bool) -> Self {
-        Self { relay, urgent, cautions: relay.outlets.all.iter().map(|_| Caution::default()).collect() }
+        Self {
+            relay,
+            urgent,
+            cautions: relay
+                .outlets
+                .all
+                .iter()
+                .map(|_| Caution::default())
+                .collect(),
+        }
     }
 
     fn demands(&self) -> Vec<Demand> {
-        self.relay.outlets.all.iter().map(|outlet| outlet.dispatcher.demand(self.urgent)).collect()
+        self.relay
+            .outlets
+            .all
+            .iter()
+            .map(|outlet| outlet.dispatcher.demand(self.urgent))
+            .collect()
     }
 
     /// A gateway that is merely busy slows the whole job. One that is away is passed over, where a
@@ -67,8 +90,13 @@ impl<'a> Pacing<'a> {
         let refusing = |(outlet, (caution, demand)): (usize, (&mut Caution, &Demand))| {
             (!caution.allows(demand) && !anyway).then_some(outlet)
         };
-        let not_for: Vec<usize> =
-            self.cautions.iter_mut().zip(&demands).enumerate().filter_map(refusing).collect();
+        let not_for: Vec<usize> = self
+            .cautions
+            .iter_mut()
+            .zip(&demands)
+            .enumerate()
+            .filter_map(refusing)
+            .collect();
         let can_pass_over = self.relay.can_pass_over() && not_for.len() < demands.len();
         let blocks = |outlet: &usize| {
             demands[*outlet].failing_since.is_none()
@@ -80,8 +108,13 @@ impl<'a> Pacing<'a> {
         let proven = demands.iter().filter(|demand| {
             settings.route.is_some() && demand.last_pass.is_some() && demand.failing_since.is_none()
         });
-        let portion = proven.map(|demand| demand.portion).min().unwrap_or(demands[0].portion);
-        let rows = portion.min(CYCLE.rows).min(settings.max_queue_size.div_ceil(4));
+        let portion = proven
+            .map(|demand| demand.portion)
+            .min()
+            .unwrap_or(demands[0].portion);
+        let rows = portion
+            .min(CYCLE.rows)
+            .min(settings.max_queue_size.div_ceil(4));
         Some(Admission {
             room: Room { rows, ..CYCLE },
             not_for: if can_pass_over { not_for } else { Vec::new() },
@@ -90,9 +123,12 @@ impl<'a> Pacing<'a> {
 
     /// Notes a new cycle, with its messages if they are known.
     pub fn started(&mut self, messages: Option<&[Message]>) {
-        for (outlet, (demand, caution)) in self.demands().iter().zip(&mut self.cautions).enumerate() {
+        for (outlet, (demand, caution)) in self.demands().iter().zip(&mut self.cautions).enumerate()
+        {
             let gets_some = |messages: &[Message]| {
-                messages.iter().any(|message| self.relay.outlets.route(message) == Ok(outlet))
+                messages
+                    .iter()
+                    .any(|message| self.relay.outlets.route(message) == Ok(outlet))
             };
             if demand.failing_since.is_none() {
                 caution.started = 1;
@@ -104,12 +140,21 @@ impl<'a> Pacing<'a> {
     }
 
     pub fn any_failing(&self) -> bool {
-        self.demands().iter().any(|demand| demand.failing_since.is_some())
+        self.demands()
+            .iter()
+            .any(|demand| demand.failing_since.is_some())
     }
 
     /// Whether new messages have nowhere to go.
     pub fn all_failing(&self) -> bool {
-        let entrances = if self.relay.settings.route.is_some() { usize::MAX } else { 1 };
-        self.demands().iter().take(entrances).all(|demand| demand.failing_since.is_some())
+        let entrances = if self.relay.settings.route.is_some() {
+            usize::MAX
+        } else {
+            1
+        };
+        self.demands()
+            .iter()
+            .take(entrances)
+            .all(|demand| demand.failing_since.is_some())
     }
 }

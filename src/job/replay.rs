@@ -37,11 +37,16 @@ impl Replaying {
             skipped: BTreeMap::new(),
             queued: 0,
         };
-        let (is_closed, wanted) =
-            (job.is_outside_window() && job.window_for.is_some(), replay.response.as_deref());
+        let (is_closed, wanted) = (
+            job.is_outside_window() && job.window_for.is_some(),
+            replay.response.as_deref(),
+        );
         repository.each_result(
             &job.name,
-            &ResultFilter { brief: wanted.is_none(), ..filter(replay) },
+            &ResultFilter {
+                brief: wanted.is_none(),
+                ..filter(replay)
+            },
             |result| {
                 let obstacle = obstacle(replay, &result)
                     .or((is_closed && !result.any_hour).then_some("outside the sending window"));
@@ -51,7 +56,11 @@ impl Replaying {
                     None if result.any_hour => found.any_hour.push(result.id),
                     None => found.windowed.push(result.id),
                 }
-                if found.left() > MOST_RESULTS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                if found.left() > MOST_RESULTS {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
             },
         )?;
         if found.left() > MOST_RESULTS {
@@ -78,26 +87,45 @@ impl Replaying {
     /// Takes up to `count` of the ids that may be sent now, the oldest first.
     fn take_ids(&mut self, job: &JobSettings, count: usize) -> Vec<Uuid> {
         let is_open = !job.is_outside_window();
-        let next = || match (self.windowed.last().filter(|_| is_open), self.any_hour.last()) {
-            (Some(windowed), other) if other.is_none_or(|other| windowed < other) => self.windowed.pop(),
+        let next = || match (
+            self.windowed.last().filter(|_| is_open),
+            self.any_hour.last(),
+        ) {
+            (Some(windowed), other) if other.is_none_or(|other| windowed < other) => {
+                self.windowed.pop()
+            }
             _ => self.any_hour.pop(),
         };
         std::iter::from_fn(next).take(count).collect()
     }
 
     /// The next messages, the oldest first.
-    pub(super) fn take(&mut self, job: &JobSettings, lease: &Lease, room: Room) -> Result<Vec<Message>> {
+    pub(super) fn take(
+        &mut self,
+        job: &JobSettings,
+        lease: &Lease,
+        room: Room,
+    ) -> Result<Vec<Message>> {
         let (mut messages, mut bytes) = (Vec::new(), 0);
         while messages.len() < room.rows && bytes < room.bytes && self.has_due(job) {
             // The first few show how large they are.
-            let fitting = (room.bytes - bytes) / (bytes + (1 << 20)).div_ceil(messages.len() + 1) + 1;
-            let wanted = (room.rows - messages.len()).min(fitting).min(RESULTS_A_QUERY);
+            let fitting =
+                (room.bytes - bytes) / (bytes + (1 << 20)).div_ceil(messages.len() + 1) + 1;
+            let wanted = (room.rows - messages.len())
+                .min(fitting)
+                .min(RESULTS_A_QUERY);
             let ids = self.take_ids(job, wanted);
             // A receipt may have changed a status since the search.
-            for result in lease.repository().results(lease.job(), &filter(&self.replay), &ids)? {
+            for result in lease
+                .repository()
+                .results(lease.job(), &filter(&self.replay), &ids)?
+            {
                 bytes += result.payload.len();
-                messages
-                    .extend(obstacle(&self.replay, &result).is_none().then(|| message(&self.replay, result)));
+                messages.extend(
+                    obstacle(&self.replay, &result)
+                        .is_none()
+                        .then(|| message(&self.replay, result)),
+                );
             }
         }
         self.queued += messages.len();
@@ -106,7 +134,12 @@ impl Replaying {
 }
 
 fn filter(replay: &Replay) -> ResultFilter<'_> {
-    let Replay { id, since, ended_by, .. } = *replay;
+    let Replay {
+        id,
+        since,
+        ended_by,
+        ..
+    } = *replay;
     ResultFilter {
         id,
         status: Some(&replay.status),
@@ -117,11 +150,13 @@ fn filter(replay: &Replay) -> ResultFilter<'_> {
 }
 
 fn obstacle<'a>(replay: &Replay, result: &'a StoredResult) -> Option<&'a str> {
-    let has_expired = expiry(replay, result).is_some_and(|expiry| expiry <= Utc::now().timestamp_micros());
+    let has_expired =
+        expiry(replay, result).is_some_and(|expiry| expiry <= Utc::now().timestamp_micros());
     result
         .no_replay
         .as_deref()
-        .or((result.is_replay && !replay.again).then_some("from an earlier replay, which needs --again"))
+        .or((result.is_replay && !replay.again)
+            .then_some("from an earlier replay, which needs --again"))
         .or(has_expired.then_some("expired"))
 }
 
@@ -135,10 +170,25 @@ fn expiry(replay: &Replay, result: &StoredResult) -> Option<i64> {
 
 fn message(replay: &Replay, result: StoredResult) -> Message {
     let (expires_at, windowed) = (expiry(replay, &result), !result.any_hour);
-    let row = Row::new([KeyPart::Text(result.key.into())].into_iter().collect(), result.payload);
-    let mut message = Message::new(Row { expires_at, windowed, ..row }, None);
-    message.replays =
-        Some(Original { id: result.id, gateway: replay.is_in_doubt().then(|| result.gateway.into()) }.into());
+    let row = Row::new(
+        [KeyPart::Text(result.key.into())].into_iter().collect(),
+        result.payload,
+    );
+    let mut message = Message::new(
+        Row {
+            expires_at,
+            windowed,
+            ..row
+        },
+        None,
+    );
+    message.replays = Some(
+        Original {
+            id: result.id,
+            gateway: replay.is_in_doubt().then(|| result.gateway.into()),
+        }
+        .into(),
+    );
     if !replay.was_turned_down() {
         message.id = result.id;
     }

@@ -8,7 +8,10 @@ use crate::error::Result;
 use crate::repository::{Instance, Lease, OpenInstance, Origin};
 
 /// How long a daemon rests an instance that keeps failing.
-const REST: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
+const REST: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    most: Duration::from_secs(30),
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Policy {
@@ -34,8 +37,13 @@ pub(super) struct Restarts {
 
 impl Restarts {
     pub fn load(lease: &Lease, policy: Policy, ordered: bool) -> Result<Self> {
-        let mut restarts =
-            Self { policy, ordered, only_urgent: false, waiting: Vec::new(), rests: HashMap::new() };
+        let mut restarts = Self {
+            policy,
+            ordered,
+            only_urgent: false,
+            waiting: Vec::new(),
+            rests: HashMap::new(),
+        };
         restarts.start_over(lease, |_| false)?;
         Ok(restarts)
     }
@@ -48,33 +56,59 @@ impl Restarts {
         }
         let now = Instant::now();
         for open in open.into_iter().filter(|open| wanted(open.instance.id)) {
-            let delay = if self.policy == Policy::All { 0 } else { open.due_in_ms.max(0) as u64 };
-            let rested = self.rests.get(&open.instance.id).map_or(now, |(_, until)| *until);
-            self.waiting.push((rested.max(now + Duration::from_millis(delay)), open));
+            let delay = if self.policy == Policy::All {
+                0
+            } else {
+                open.due_in_ms.max(0) as u64
+            };
+            let rested = self
+                .rests
+                .get(&open.instance.id)
+                .map_or(now, |(_, until)| *until);
+            self.waiting
+                .push((rested.max(now + Duration::from_millis(delay)), open));
         }
         Ok(())
     }
 
     /// Notes how an execution ended. One that failed in an outage rests only briefly.
-    pub fn ended(&mut self, lease: &Lease, instance_id: i64, completed: bool, outage: bool) -> Result<()> {
-        let earlier = self.rests.remove(&instance_id).map_or(0, |(failures, _)| failures);
+    pub fn ended(
+        &mut self,
+        lease: &Lease,
+        instance_id: i64,
+        completed: bool,
+        outage: bool,
+    ) -> Result<()> {
+        let earlier = self
+            .rests
+            .remove(&instance_id)
+            .map_or(0, |(failures, _)| failures);
         if completed || self.policy != Policy::Always {
             return Ok(());
         }
         let failures = if outage { 1 } else { earlier + 1 };
-        self.rests.insert(instance_id, (failures, Instant::now() + REST.after(failures)));
+        self.rests.insert(
+            instance_id,
+            (failures, Instant::now() + REST.after(failures)),
+        );
         self.reload(lease, |id| id == instance_id)
     }
 
     /// Looks again at which instances are open.
     pub fn start_over(&mut self, lease: &Lease, is_running: impl Fn(i64) -> bool) -> Result<()> {
         self.waiting.clear();
-        if self.policy == Policy::None { Ok(()) } else { self.reload(lease, |id| !is_running(id)) }
+        if self.policy == Policy::None {
+            Ok(())
+        } else {
+            self.reload(lease, |id| !is_running(id))
+        }
     }
 
     /// Makes all that wait due now, and counts them.
     pub fn hurry(&mut self) -> usize {
-        self.waiting.iter_mut().for_each(|(due, _)| *due = Instant::now());
+        self.waiting
+            .iter_mut()
+            .for_each(|(due, _)| *due = Instant::now());
         self.waiting.len()
     }
 
@@ -94,7 +128,9 @@ impl Restarts {
     /// One that has yet to read the table waits until the others have made room in the queue.
     pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
         let needs_room = |open: &OpenInstance| !open.has_read;
-        let due = self.allowed().filter(|(_, (due, _))| *due <= Instant::now());
+        let due = self
+            .allowed()
+            .filter(|(_, (due, _))| *due <= Instant::now());
         if self.ordered {
             let (place, _) = due.min_by_key(|(_, (_, open))| open.instance.id)?;
             return Some(self.waiting.remove(place).1.instance);
@@ -105,6 +141,9 @@ impl Restarts {
 
     /// How many wait because they failed, and not for a sending window.
     pub fn failed(&self) -> usize {
-        self.waiting.iter().filter(|(_, open)| open.instance.failures > 0 || open.due_in_ms <= 0).count()
+        self.waiting
+            .iter()
+            .filter(|(_, open)| open.instance.failures > 0 || open.due_in_ms <= 0)
+            .count()
     }
 }

@@ -12,7 +12,12 @@ use crate::privacy;
 
 /// Every node keeps watch, since a relay that is stuck may have no master.
 pub(super) fn post(pitcher: &Pitcher) {
-    for job in pitcher.config.jobs.values().filter(|job| job.on_failure.is_some()) {
+    for job in pitcher
+        .config
+        .jobs
+        .values()
+        .filter(|job| job.on_failure.is_some())
+    {
         let (console, job, mut sentry) = (Console::new(pitcher), job.clone(), Sentry::default());
         let interval = (job.stuck_after / 4).min(Duration::from_secs(15));
         // The job gets one interval to start before the first look.
@@ -35,7 +40,9 @@ pub(super) struct Sentry {
 impl Sentry {
     fn forget(&mut self, console: &Console, job: &JobSettings) {
         self.has_called = false;
-        let _ = console.repository().and_then(|repository| repository.clear_alarm(&job.name));
+        let _ = console
+            .repository()
+            .and_then(|repository| repository.clear_alarm(&job.name));
     }
 
     pub fn look(&mut self, console: &Console, job: &JobSettings, is_serving: bool) {
@@ -46,17 +53,30 @@ impl Sentry {
             self.troubled_since = None;
             return self.forget(console, job);
         }
-        let lasted = self.troubled_since.get_or_insert_with(Instant::now).elapsed();
+        let lasted = self
+            .troubled_since
+            .get_or_insert_with(Instant::now)
+            .elapsed();
         // An old message is proof enough, once a heartbeat has had time to tell of a relay that just resumed.
-        let is_settled =
-            !is_serving || lasted > console.config().repository.lease.min(Duration::from_secs(5));
+        let is_settled = !is_serving
+            || lasted
+                > console
+                    .config()
+                    .repository
+                    .lease
+                    .min(Duration::from_secs(5));
         let counts = |trouble: &&Trouble| {
             lasted >= job.stuck_after
                 || is_settled && matches!(trouble, Trouble::Stuck(_) | Trouble::Unsent(_))
         };
-        let Some(trouble) = troubles.iter().find(counts) else { return };
+        let Some(trouble) = troubles.iter().find(counts) else {
+            return;
+        };
         if std::mem::replace(&mut self.has_called, true)
-            || !console.repository().and_then(|repository| repository.raise_alarm(&job.name)).unwrap_or(true)
+            || !console
+                .repository()
+                .and_then(|repository| repository.raise_alarm(&job.name))
+                .unwrap_or(true)
         {
             return;
         }
@@ -71,7 +91,10 @@ impl Sentry {
             data: json!({ "job": job.name, "reason": reason }),
         };
         if let Err(error) = hook::call(console.config(), hook, &event) {
-            log::error!("{}: its listener failed, and will be called again: {error}", job.name);
+            log::error!(
+                "{}: its listener failed, and will be called again: {error}",
+                job.name
+            );
             self.forget(console, job);
         }
     }

@@ -21,15 +21,25 @@ use crate::repository::{Lease, Parameters, Repository};
 use crate::step::Relay;
 use crate::stop::{Patience, Stop};
 
-const AFTER_ERROR: Backoff = Backoff { first: Duration::from_secs(1), most: Duration::from_secs(30) };
+const AFTER_ERROR: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    most: Duration::from_secs(30),
+};
 const WARNING_INTERVAL: Duration = Duration::from_secs(600);
 const PRUNE_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
     let (config, stop) = (&pitcher.config, &pitcher.stop);
-    let flows = config.flows.values().filter(|flow| flow.schedule.is_some() || flow.restart == Restart::Auto);
-    let jobs: Vec<&str> =
-        config.jobs.keys().chain(flows.map(|flow| &flow.name)).map(String::as_str).collect();
+    let flows = config
+        .flows
+        .values()
+        .filter(|flow| flow.schedule.is_some() || flow.restart == Restart::Auto);
+    let jobs: Vec<&str> = config
+        .jobs
+        .keys()
+        .chain(flows.map(|flow| &flow.name))
+        .map(String::as_str)
+        .collect();
     if jobs.is_empty() {
         return Err(Error::Usage(
             "the config has no relay, and no job with a `schedule`, to serve".to_owned(),
@@ -37,14 +47,22 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
     }
     require_names_of_fires(config)?;
     sentry::post(pitcher);
-    let patience = Patience { stop: stop.clone(), endless: true };
-    let unstarted = Unstarted { jobs: Mutex::default(), of: jobs.len() };
+    let patience = Patience {
+        stop: stop.clone(),
+        endless: true,
+    };
+    let unstarted = Unstarted {
+        jobs: Mutex::default(),
+        of: jobs.len(),
+    };
     let result = Repository::open(&config.repository, &patience).and_then(|repository| {
         thread::scope(|scope| {
             let serve_job = |job| {
                 let (repository, patience, unstarted) = (&repository, &patience, &unstarted);
                 scope.spawn(move || {
-                    let serve = AssertUnwindSafe(|| serve_job(pitcher, repository, job, patience, unstarted));
+                    let serve = AssertUnwindSafe(|| {
+                        serve_job(pitcher, repository, job, patience, unstarted)
+                    });
                     // After a panic the job's state cannot be trusted, and a new process recovers from a crash.
                     let result = catch_unwind(serve)
                         .unwrap_or_else(|_| Err(Error::Failed(format!("job `{job}` panicked"))));
@@ -52,9 +70,14 @@ pub(super) fn serve(pitcher: &Pitcher) -> Result<()> {
                 })
             };
             let threads: Vec<_> = jobs.into_iter().map(serve_job).collect();
-            let results: Vec<_> =
-                threads.into_iter().map(|thread| thread.join().expect("it catches its panics")).collect();
-            results.into_iter().filter(|result| !matches!(result, Err(Error::Unavailable(_)))).collect()
+            let results: Vec<_> = threads
+                .into_iter()
+                .map(|thread| thread.join().expect("it catches its panics"))
+                .collect();
+            results
+                .into_iter()
+                .filter(|result| !matches!(result, Err(Error::Unavailable(_))))
+                .collect()
         })
     });
     match result {
@@ -99,27 +122,39 @@ fn serve_job(
         };
         let result = match pitcher.config.flows.get(name) {
             // Only the schedule is held, so that the job can still be run and restarted by hand.
-            Some(flow) => tenure::stand_by(repository, &schedule_lease(name), name, stop).and_then(|lease| {
-                started();
-                tenure::hold(&lease, |lease| lead_flow(&FlowRun::new(pitcher, flow, repository)?, lease))
-            }),
-            None => pitcher.relay(pitcher.config.job(name)?, patience).and_then(|mut relay| {
-                pitcher.attach(&mut relay, repository)?;
-                tenure::hold(&tenure::stand_by(repository, name, name, stop)?, |lease| {
-                    relay.source.claim(&lease.owner())?;
-                    source_change::check(&relay.settings, repository)?;
+            Some(flow) => {
+                tenure::stand_by(repository, &schedule_lease(name), name, stop).and_then(|lease| {
                     started();
-                    lead_relay(&relay, lease, &pitcher.config.retention)
+                    tenure::hold(&lease, |lease| {
+                        lead_flow(&FlowRun::new(pitcher, flow, repository)?, lease)
+                    })
                 })
-            }),
+            }
+            None => pitcher
+                .relay(pitcher.config.job(name)?, patience)
+                .and_then(|mut relay| {
+                    pitcher.attach(&mut relay, repository)?;
+                    tenure::hold(&tenure::stand_by(repository, name, name, stop)?, |lease| {
+                        relay.source.claim(&lease.owner())?;
+                        source_change::check(&relay.settings, repository)?;
+                        started();
+                        lead_relay(&relay, lease, &pitcher.config.retention)
+                    })
+                }),
         };
         match result {
             Ok(()) | Err(Error::Stopped) => {}
             Err(deposed @ Error::RunningElsewhere(_)) => log::warn!("{deposed}"),
             Err(error) if first_start && unstarted.add(name) => return Err(error),
             Err(error) => {
-                failures = if began.elapsed() > AFTER_ERROR.most { 1 } else { failures + 1 };
-                if std::mem::replace(&mut last_error, error.to_string()) != last_error || failures == 1 {
+                failures = if began.elapsed() > AFTER_ERROR.most {
+                    1
+                } else {
+                    failures + 1
+                };
+                if std::mem::replace(&mut last_error, error.to_string()) != last_error
+                    || failures == 1
+                {
                     log::error!("{name}: {error}");
                 }
                 stop.sleep(AFTER_ERROR.after(failures));
@@ -144,11 +179,13 @@ fn bell() -> (Arc<AtomicBool>, impl Fn() + Send) {
 
 fn set_alarm(schedule: &Schedule, zone: Tz, ring: impl Fn() + Send + 'static, until: &Stop) {
     let (schedule, until) = (schedule.clone(), until.clone());
-    until.clone().spawn_until_requested(AFTER_ERROR.first, move || {
-        if let Err(error) = alarm::ring_on(&schedule, zone, &ring, &until) {
-            log::error!("{error}");
-        }
-    });
+    until
+        .clone()
+        .spawn_until_requested(AFTER_ERROR.first, move || {
+            if let Err(error) = alarm::ring_on(&schedule, zone, &ring, &until) {
+                log::error!("{error}");
+            }
+        });
 }
 
 fn lead_flow(run: &FlowRun<'_>, lease: &Lease) -> Result<()> {
@@ -171,7 +208,10 @@ fn lead_flow(run: &FlowRun<'_>, lease: &Lease) -> Result<()> {
             if bell.swap(false, Ordering::SeqCst) {
                 timetable.look_at_the_clock();
             }
-            match timetable.due.map(|fire| (fire, run.run(&Parameters::default(), Some(fire), false))) {
+            match timetable
+                .due
+                .map(|fire| (fire, run.run(&Parameters::default(), Some(fire), false)))
+            {
                 None | Some((_, Err(Error::RunningElsewhere(_)))) => {}
                 Some((fire, Ok(_) | Err(Error::AlreadyComplete(_)))) => {
                     timetable.take_due();
@@ -180,7 +220,9 @@ fn lead_flow(run: &FlowRun<'_>, lease: &Lease) -> Result<()> {
                 Some((_, Err(error))) => return Err(error),
             }
         }
-        match (flow.restart == Restart::Auto && !stop.is_requested()).then(|| run.restart_failed(true)) {
+        match (flow.restart == Restart::Auto && !stop.is_requested())
+            .then(|| run.restart_failed(true))
+        {
             Some(Err(error)) if !matches!(error, Error::RunningElsewhere(_)) => return Err(error),
             _ => stop.park(Duration::from_secs(1)),
         }
@@ -199,12 +241,16 @@ fn lead_relay(relay: &Relay, lease: &Lease, retention: &Retention) -> Result<()>
     }
     let (pruner, retention, until) = (lease.clone(), *retention, deposed.clone());
     deposed.spawn_until_requested(PRUNE_INTERVAL, move || {
-        prune(&pruner, &retention, || until.sleep(Duration::from_millis(50)))
+        prune(&pruner, &retention, || {
+            until.sleep(Duration::from_millis(50))
+        })
     });
     let (watched, mut known) = (relay.clone(), Vec::new());
     deposed.spawn_until_requested(WARNING_INTERVAL, move || {
         // The poll reports a source that is away.
-        let Ok(warnings) = watched.source.warnings() else { return };
+        let Ok(warnings) = watched.source.warnings() else {
+            return;
+        };
         warnings
             .iter()
             .filter(|warning| !known.contains(*warning))
@@ -217,13 +263,18 @@ fn lead_relay(relay: &Relay, lease: &Lease, retention: &Retention) -> Result<()>
 /// For those who run pitcher from cron, and so have no daemon to prune for them.
 pub(super) fn prune_briefly(lease: &Lease, retention: &Retention) {
     let started = Instant::now();
-    prune(lease, retention, || started.elapsed() < Duration::from_secs(1));
+    prune(lease, retention, || {
+        started.elapsed() < Duration::from_secs(1)
+    });
 }
 
 fn prune(lease: &Lease, retention: &Retention, go_on: impl Fn() -> bool) {
     match lease.repository().prune(lease.job(), retention, go_on) {
         Ok(0) => {}
-        Ok(total) => log::info!("{}: pruned {total} old instance(s) and result(s)", lease.job()),
+        Ok(total) => log::info!(
+            "{}: pruned {total} old instance(s) and result(s)",
+            lease.job()
+        ),
         Err(error) => log::warn!("{}: cannot prune: {error}", lease.job()),
     }
 }

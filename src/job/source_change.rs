@@ -19,17 +19,29 @@ pub(super) fn adopt(job: &JobSettings, lease: &Lease) -> Result<()> {
 
 /// Returns the job's settings if they are not the stored ones, and may take their place.
 pub(super) fn check(job: &JobSettings, repository: &Repository) -> Result<Option<Value>> {
-    let Some(settings) = reading_settings(job) else { return Ok(None) };
-    let Some(stored) = repository.source_settings(&job.name)? else { return Ok(Some(settings)) };
+    let Some(settings) = reading_settings(job) else {
+        return Ok(None);
+    };
+    let Some(stored) = repository.source_settings(&job.name)? else {
+        return Ok(Some(settings));
+    };
     let mut entries = stored.as_object().into_iter().flatten();
     let Some((key, old)) = entries.find(|(key, old)| settings[key.as_str()] != **old) else {
         return Ok(None);
     };
-    let queued: usize = repository.queued(&job.name)?.iter().map(|(.., unsettled)| unsettled).sum();
+    let queued: usize = repository
+        .queued(&job.name)?
+        .iter()
+        .map(|(.., unsettled)| unsettled)
+        .sum();
     if queued == 0 {
         return Ok(Some(settings));
     }
-    let old = if old.is_null() { "unset".to_owned() } else { old.to_string() };
+    let old = if old.is_null() {
+        "unset".to_owned()
+    } else {
+        old.to_string()
+    };
     Err(job.place.child("source").child(key).error(format!(
         "{queued} queued row(s) were read while this was {old}, and those that were sent would now be sent again. \
          Set it back, run `pitcher restart-failed {}`, and then change it. If that cannot be done, \

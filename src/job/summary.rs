@@ -34,12 +34,18 @@ pub struct Summary {
 }
 
 fn as_text<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Error> {
-    error.as_ref().map(|error| crate::privacy::clean(&error.to_string())).serialize(out)
+    error
+        .as_ref()
+        .map(|error| crate::privacy::clean(&error.to_string()))
+        .serialize(out)
 }
 
 impl Summary {
     pub(super) fn new(job: &str) -> Self {
-        Self { job: job.to_owned(), ..Self::default() }
+        Self {
+            job: job.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub(super) fn add(&mut self, status: BatchStatus, tally: &Tally) {
@@ -59,10 +65,16 @@ impl Summary {
 
 /// As in `2998 sent, 2 rejected`.
 pub(super) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> String {
-    let mut parts: Vec<_> =
-        messages.iter().map(|(status, count)| format!("{count} {}", status.name().to_lowercase())).collect();
+    let mut parts: Vec<_> = messages
+        .iter()
+        .map(|(status, count)| format!("{count} {}", status.name().to_lowercase()))
+        .collect();
     parts.extend((unsent > 0).then(|| format!("{unsent} unsent")));
-    if parts.is_empty() { "no messages".to_owned() } else { parts.join(", ") }
+    if parts.is_empty() {
+        "no messages".to_owned()
+    } else {
+        parts.join(", ")
+    }
 }
 
 impl fmt::Display for Summary {
@@ -75,7 +87,11 @@ impl fmt::Display for Summary {
                 out,
                 "{}: nothing {}",
                 self.job,
-                if self.error.is_some() { "was sent" } else { "to do" }
+                if self.error.is_some() {
+                    "was sent"
+                } else {
+                    "to do"
+                }
             );
         }
         if !self.executions.is_empty() {
@@ -83,16 +99,32 @@ impl fmt::Display for Summary {
                 true => format!("{}: execution {id} is handed to the workers", self.job),
                 false => format!("{}: execution {id} {}", self.job, status.name()),
             };
-            return out.write_str(&self.executions.iter().map(line).collect::<Vec<_>>().join("\n"));
+            return out.write_str(
+                &self
+                    .executions
+                    .iter()
+                    .map(line)
+                    .collect::<Vec<_>>()
+                    .join("\n"),
+            );
         }
         let plural = |count: u64| if count == 1 { "cycle" } else { "cycles" };
-        let cycles = self
-            .cycles
-            .iter()
-            .map(|(status, count)| format!("{count} {} {}", plural(*count), status.name().to_lowercase()));
+        let cycles = self.cycles.iter().map(|(status, count)| {
+            format!(
+                "{count} {} {}",
+                plural(*count),
+                status.name().to_lowercase()
+            )
+        });
         let rate = self.messages.values().sum::<u64>() as f64 / self.seconds;
-        let (cycles, outcomes) =
-            (cycles.collect::<Vec<_>>().join(", "), outcomes(&self.messages, self.unsent));
-        write!(out, "{}: {cycles}; {outcomes} in {:.2}s ({rate:.0}/s)", self.job, self.seconds)
+        let (cycles, outcomes) = (
+            cycles.collect::<Vec<_>>().join(", "),
+            outcomes(&self.messages, self.unsent),
+        );
+        write!(
+            out,
+            "{}: {cycles}; {outcomes} in {:.2}s ({rate:.0}/s)",
+            self.job, self.seconds
+        )
     }
 }

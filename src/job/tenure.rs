@@ -26,10 +26,16 @@ pub(super) fn once<T>(
             Bid::Held(holder) => holder,
         };
         if first_seen.is_none() {
-            log::info!("{job}: held by {}; waiting to see whether that process is alive", holder.name);
+            log::info!(
+                "{job}: held by {}; waiting to see whether that process is alive",
+                holder.name
+            );
         }
         if *first_seen.get_or_insert_with(|| holder.clone()) != holder {
-            return Err(Error::RunningElsewhere(format!("job `{job}` is running on {}", holder.name)));
+            return Err(Error::RunningElsewhere(format!(
+                "job `{job}` is running on {}",
+                holder.name
+            )));
         }
         if !stop.sleep(LOOK) {
             return Err(Error::Stopped);
@@ -38,7 +44,12 @@ pub(super) fn once<T>(
 }
 
 /// For a daemon: stands by until the lease is free.
-pub(super) fn stand_by(repository: &Repository, name: &str, job: &str, stop: &Stop) -> Result<Lease> {
+pub(super) fn stand_by(
+    repository: &Repository,
+    name: &str,
+    job: &str,
+    stop: &Stop,
+) -> Result<Lease> {
     // A standby that could not take over must say so now, and not on the day that it is needed.
     repository.check_writable()?;
     let node = &Node::this_process();
@@ -51,7 +62,10 @@ pub(super) fn stand_by(repository: &Repository, name: &str, job: &str, stop: &St
                     log::info!("{job}: standing by; the master is {}", holder.name);
                 }
                 if last_beat.is_none_or(|at| at.elapsed() >= repository.heartbeat()) {
-                    last_beat = repository.stand_by(name, node).ok().map(|()| Instant::now());
+                    last_beat = repository
+                        .stand_by(name, node)
+                        .ok()
+                        .map(|()| Instant::now());
                 }
             }
             Ok(None) if Instant::now() < bid_from => {}
@@ -80,14 +94,21 @@ pub(super) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> 
             let interval = lease.repository().heartbeat();
             let mut pause = interval;
             while done.sleep(pause) && lease.check().is_ok() {
-                pause = if lease.renew().is_ok() { interval } else { LOOK.min(interval) };
+                pause = if lease.renew().is_ok() {
+                    interval
+                } else {
+                    LOOK.min(interval)
+                };
             }
         });
         let _done = done.on_drop();
         work(lease)
     });
     if let Err(error) = lease.release() {
-        log::warn!("{}: the lease stays held until it expires: {error}", lease.job());
+        log::warn!(
+            "{}: the lease stays held until it expires: {error}",
+            lease.job()
+        );
     }
     result
 }

@@ -20,22 +20,35 @@ impl Timetable {
         let (now, job, stored) = (Utc::now(), lease.job(), lease.schedule_served()?);
         let missed = stored.and_then(|served| schedule.last_between(served, now, zone));
         if let Some(fire) = missed {
-            let plan = if misfire == Misfire::Skip { "skipping it" } else { "running it now, once" };
-            log::warn!("{job}: missed the fire at {}; {plan}", fire.with_timezone(&zone));
+            let plan = if misfire == Misfire::Skip {
+                "skipping it"
+            } else {
+                "running it now, once"
+            };
+            log::warn!(
+                "{job}: missed the fire at {}; {plan}",
+                fire.with_timezone(&zone)
+            );
         }
         let served = stored.filter(|_| missed.is_none() || misfire == Misfire::Once);
         if served.is_none() {
             lease.set_schedule_served(now)?;
         }
         log::info!("{job}: fires next at {}", schedule.upcoming(now, zone));
-        let mut timetable =
-            Self { schedule: schedule.clone(), zone, served: served.unwrap_or(now), due: None };
+        let mut timetable = Self {
+            schedule: schedule.clone(),
+            zone,
+            served: served.unwrap_or(now),
+            due: None,
+        };
         timetable.look_at_the_clock();
         Ok(timetable)
     }
 
     pub fn look_at_the_clock(&mut self) {
-        self.due = self.schedule.last_between(self.served, Utc::now(), self.zone);
+        self.due = self
+            .schedule
+            .last_between(self.served, Utc::now(), self.zone);
     }
 
     pub fn take_due(&mut self) -> Option<DateTime<Utc>> {
@@ -46,5 +59,9 @@ impl Timetable {
 
 /// A fire is keyed by its time, so it has one instance however many nodes see it.
 pub(super) fn parameter(fire: DateTime<Utc>) -> Result<Parameter> {
-    Parameter::new("scheduled_at", &fire.to_rfc3339_opts(SecondsFormat::Secs, true), "string")
+    Parameter::new(
+        "scheduled_at",
+        &fire.to_rfc3339_opts(SecondsFormat::Secs, true),
+        "string",
+    )
 }

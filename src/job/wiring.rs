@@ -22,9 +22,15 @@ impl Pitcher {
             None => Arc::new(Table::open(job, patience, self.config.repository.lease)?),
         };
         if job.queue == Queue::Broker && !self.has_broker() {
-            return Err(job.place.child("queue").error("there is no [broker]. Add one, with its `url`"));
+            return Err(job
+                .place
+                .child("queue")
+                .error("there is no [broker]. Add one, with its `url`"));
         }
-        let columns = Columns { names: source.columns(), source: source.clone() };
+        let columns = Columns {
+            names: source.columns(),
+            source: source.clone(),
+        };
         if let Some(Ordered::Column(field)) = &job.ordered {
             columns.require(field.name(), &job.place.child("ordered"))?;
         }
@@ -35,7 +41,9 @@ impl Pitcher {
         job.recipient
             .iter()
             .try_for_each(|field| columns.require(field.name(), &job.place.child("recipient")))?;
-        job.route.iter().try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
+        job.route
+            .iter()
+            .try_for_each(|route| columns.fill(route, &job.place.child("route")))?;
         let outlets = Outlets::new(job, self.outlets(job, &columns)?);
         Ok(Relay {
             brake: Arc::new(Brake::new(&job.name, outlets.names())),
@@ -61,14 +69,22 @@ impl Pitcher {
             own.body = Some(body.clone());
         }
         let mut outlets = vec![self.outlet(job, &own, columns)?];
-        for (name, settings) in self.config.gateways.iter().filter(|(name, _)| **name != job.gateway) {
+        for (name, settings) in self
+            .config
+            .gateways
+            .iter()
+            .filter(|(name, _)| **name != job.gateway)
+        {
             let is_named = job.mentions(name);
             if !is_named && job.route.is_none() {
                 continue;
             }
             // A route may reach any gateway, except one that is made for another job's columns.
-            let is_anothers =
-                self.config.jobs.values().any(|other| other.name != job.name && other.mentions(name));
+            let is_anothers = self
+                .config
+                .jobs
+                .values()
+                .any(|other| other.name != job.name && other.mentions(name));
             match self.outlet(job, settings, columns) {
                 Err(_) if is_anothers && !is_named => {}
                 outlet => outlets.push(outlet?),
@@ -77,8 +93,16 @@ impl Pitcher {
         Ok(outlets)
     }
 
-    fn outlet(&self, job: &JobSettings, settings: &GatewaySettings, columns: &Columns) -> Result<Outlet> {
-        settings.templates().into_iter().try_for_each(|(place, template)| columns.fill(template, &place))?;
+    fn outlet(
+        &self,
+        job: &JobSettings,
+        settings: &GatewaySettings,
+        columns: &Columns,
+    ) -> Result<Outlet> {
+        settings
+            .templates()
+            .into_iter()
+            .try_for_each(|(place, template)| columns.fill(template, &place))?;
         let adds_id = settings.kind == Kind::Http && settings.batch > 1 && settings.body.is_none();
         if adds_id && columns.names.iter().any(|name| name == "message_id") {
             let cause = "a batch adds `message_id` to each row, which has that column already. Give the gateway a `body`";
@@ -86,13 +110,25 @@ impl Pitcher {
         }
         let dispatcher = match self.dispatchers.lock().entry(settings.name.clone()) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => {
-                new.insert(Dispatcher::new(settings, self.metrics.latency(&settings.name))?).clone()
-            }
+            Entry::Vacant(new) => new
+                .insert(Dispatcher::new(
+                    settings,
+                    self.metrics.latency(&settings.name),
+                )?)
+                .clone(),
         };
-        let gateway = self.gateway(&GatewaySettings { region: job.region, ..settings.clone() })?;
-        let protocol = Protocol { gateway, privacy: job.privacy.clone() };
-        Ok(Outlet { protocol: Arc::new(protocol), dispatcher })
+        let gateway = self.gateway(&GatewaySettings {
+            region: job.region,
+            ..settings.clone()
+        })?;
+        let protocol = Protocol {
+            gateway,
+            privacy: job.privacy.clone(),
+        };
+        Ok(Outlet {
+            protocol: Arc::new(protocol),
+            dispatcher,
+        })
     }
 
     /// Readies `relay` for sending: it then follows operators' instructions, and reaches its workers.
@@ -137,15 +173,18 @@ impl Columns {
 
     fn fill(&self, template: &Template, place: &Place) -> Result<()> {
         for (name, as_column) in [("message_id", "row.message_id"), ("row", "pitcher.row.row")] {
-            if template.variables().contains(name) && self.names.iter().any(|column| column == name) {
+            if template.variables().contains(name) && self.names.iter().any(|column| column == name)
+            {
                 return Err(place.error(format!(
                     "`{name}` is both a column and one of pitcher's names. Write `{as_column}` for the column, \
                      or `pitcher.{name}` for pitcher's"
                 )));
             }
         }
-        let mut names =
-            template.variables().iter().filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
+        let mut names = template
+            .variables()
+            .iter()
+            .filter(|name| !Variables::BUILT_IN.contains(&name.as_str()));
         names.try_for_each(|name| self.require(name, place))?;
         for name in template.names_tested_for_truth() {
             if let Some(text) = self.source.false_as_text(&name)? {

@@ -39,7 +39,10 @@ impl<'a> Worker<'a> {
     pub fn run(pitcher: &'a Pitcher) -> Result<()> {
         let missing = || Error::Usage("a worker needs a [broker] in the config".to_owned());
         pitcher.has_broker().then_some(()).ok_or_else(missing)?;
-        let patience = Patience { stop: pitcher.stop.clone(), endless: true };
+        let patience = Patience {
+            stop: pitcher.stop.clone(),
+            endless: true,
+        };
         let repository = Repository::open(&pitcher.config.repository, &patience)?;
         repository.check_writable()?;
         let broker = pitcher.broker(&repository)?.ok_or_else(missing)?;
@@ -52,10 +55,18 @@ impl<'a> Worker<'a> {
             busy: Default::default(),
         };
         // A wrong config must be seen now, and not at the first ticket. It ends a worker that has no other job.
-        let relays = pitcher.config.jobs.values().filter(|job| job.queue == crate::config::Queue::Broker);
-        let errors: Vec<Error> = relays.clone().filter_map(|job| worker.relay(&job.name).err()).collect();
-        if let Some(error) =
-            errors.first().filter(|_| errors.len() == relays.count() && pitcher.config.flows.is_empty())
+        let relays = pitcher
+            .config
+            .jobs
+            .values()
+            .filter(|job| job.queue == crate::config::Queue::Broker);
+        let errors: Vec<Error> = relays
+            .clone()
+            .filter_map(|job| worker.relay(&job.name).err())
+            .collect();
+        if let Some(error) = errors
+            .first()
+            .filter(|_| errors.len() == relays.count() && pitcher.config.flows.is_empty())
         {
             return Err(error.clone());
         }
@@ -92,7 +103,12 @@ impl<'a> Worker<'a> {
         let mut subscription = self.broker.subscribe(name)?;
         log::info!(
             "taking {name}s{}",
-            self.pitcher.config.broker.as_ref().map(|broker| format!(" from {broker:?}")).unwrap_or_default()
+            self.pitcher
+                .config
+                .broker
+                .as_ref()
+                .map(|broker| format!(" from {broker:?}"))
+                .unwrap_or_default()
         );
         let mut swept = Instant::now();
         while !stop.is_requested() {
@@ -103,9 +119,16 @@ impl<'a> Worker<'a> {
             let delivered = subscription.next(SWEEP_INTERVAL / 2)?;
             *failures = 0;
             if swept.elapsed() >= SWEEP_INTERVAL {
-                let age = if delivered.is_some() { LOST_WHILE_BUSY } else { SWEEP_INTERVAL };
+                let age = if delivered.is_some() {
+                    LOST_WHILE_BUSY
+                } else {
+                    SWEEP_INTERVAL
+                };
                 // If the repository is away, the next sweep will do.
-                broker::offer(&*self.broker, self.repository.neglected(name, age).unwrap_or_default());
+                broker::offer(
+                    &*self.broker,
+                    self.repository.neglected(name, age).unwrap_or_default(),
+                );
                 swept = Instant::now();
             }
             if let Some(ticket) = delivered.as_deref().and_then(Ticket::parse)
@@ -127,22 +150,30 @@ impl<'a> Worker<'a> {
     }
 
     fn begin<'s>(&'s self, scope: &'s Scope<'s, '_>, kind: usize, ticket: Ticket) -> Result<()> {
-        let Some(job) = self.repository.job_of(ticket)? else { return Ok(()) };
+        let Some(job) = self.repository.job_of(ticket)? else {
+            return Ok(());
+        };
         let relay = (kind == 1).then(|| self.relay(&job)).transpose()?;
-        let reservation =
-            relay.as_ref().map(|relay| relay.outlets.all[0].dispatcher.reserve(CYCLE.rows, false));
+        let reservation = relay
+            .as_ref()
+            .map(|relay| relay.outlets.all[0].dispatcher.reserve(CYCLE.rows, false));
         self.busy[kind].fetch_add(1, Ordering::SeqCst);
         scope.spawn(move || {
             // A step that only waits for another job must not keep that job's steps from running.
             let counted = AtomicBool::new(true);
             let uncount = || {
-                _ = self.busy[kind].fetch_sub(counted.swap(false, Ordering::SeqCst).into(), Ordering::SeqCst)
+                _ = self.busy[kind].fetch_sub(
+                    counted.swap(false, Ordering::SeqCst).into(),
+                    Ordering::SeqCst,
+                )
             };
             let result = match (relay, self.pitcher.config.flows.get(&job)) {
                 (Some(relay), _) => self.dispatch(&relay, ticket, reservation),
                 (_, Some(flow)) => FlowRun::new(self.pitcher, flow, &self.repository)
                     .and_then(|run| run.work_on(ticket, uncount)),
-                _ => Err(Error::Usage(format!("this worker's config has no job `{job}`"))),
+                _ => Err(Error::Usage(format!(
+                    "this worker's config has no job `{job}`"
+                ))),
             };
             uncount();
             if let Some(error) = result.err().filter(|error| !error.is_stop()) {
@@ -156,7 +187,9 @@ impl<'a> Worker<'a> {
         if let Some(known) = self.relays.lock().get(job) {
             return Ok(known.clone());
         }
-        let mut relay = self.pitcher.relay(self.pitcher.config.job(job)?, &self.patience)?;
+        let mut relay = self
+            .pitcher
+            .relay(self.pitcher.config.job(job)?, &self.patience)?;
         source_change::check(&relay.settings, &self.repository)?;
         self.pitcher.attach(&mut relay, &self.repository)?;
         let relay = Arc::new(relay);
@@ -164,18 +197,44 @@ impl<'a> Worker<'a> {
         Ok(relay)
     }
 
-    fn dispatch(&self, relay: &Relay, ticket: Ticket, reservation: Option<Reservation>) -> Result<()> {
-        let Ticket::Chunk { instance_id, number } = ticket else { return Ok(()) };
-        let Some(lease) = self.repository.claim(ticket, &relay.settings.name)? else { return Ok(()) };
+    fn dispatch(
+        &self,
+        relay: &Relay,
+        ticket: Ticket,
+        reservation: Option<Reservation>,
+    ) -> Result<()> {
+        let Ticket::Chunk {
+            instance_id,
+            number,
+        } = ticket
+        else {
+            return Ok(());
+        };
+        let Some(lease) = self.repository.claim(ticket, &relay.settings.name)? else {
+            return Ok(());
+        };
         tenure::hold(&lease, |lease| {
             let relay = &relay.with_stored_brake(lease)?;
-            let (reader, order) = (Reader::default(), relay.settings.ordered.as_ref().map(Order::new));
+            let (reader, order) = (
+                Reader::default(),
+                relay.settings.ordered.as_ref().map(Order::new),
+            );
             relay.report_to(lease.node());
-            let mut cycle =
-                Cycle::new(relay, lease, &reader, instance_id, self.repository.origin_of(instance_id)?);
+            let mut cycle = Cycle::new(
+                relay,
+                lease,
+                &reader,
+                instance_id,
+                self.repository.origin_of(instance_id)?,
+            );
             cycle.only(number);
             (cycle.order, cycle.reservation) = (order.as_ref(), reservation);
-            if relay.outlets.all[0].dispatcher.demand(false).failing_since.is_some() {
+            if relay.outlets.all[0]
+                .dispatcher
+                .demand(false)
+                .failing_since
+                .is_some()
+            {
                 cycle.endurance = LONG_ENDURANCE;
             }
             let mut rated: Vec<&str> = relay
@@ -189,15 +248,20 @@ impl<'a> Worker<'a> {
             let mut send = || {
                 let result = Dispatch.run(&mut cycle, &mut engine::new_step(&[], "dispatch", 0));
                 // The next worker does not know when this one last sent.
-                let rest = relay.outlets.all.iter().map(|outlet| outlet.dispatcher.until_next_slot()).max();
+                let rest = relay
+                    .outlets
+                    .all
+                    .iter()
+                    .map(|outlet| outlet.dispatcher.until_next_slot())
+                    .max();
                 thread::sleep(rest.unwrap_or_default());
                 result
             };
             match self.alone_on(&rated, lease, &mut send) {
                 Ok(()) => lease.end(ticket, ""),
-                Err(cause @ (Error::Unavailable(_) | Error::Failed(_) | Error::OutsideWindow(_))) => {
-                    lease.end(ticket, &cause.to_string())
-                }
+                Err(
+                    cause @ (Error::Unavailable(_) | Error::Failed(_) | Error::OutsideWindow(_)),
+                ) => lease.end(ticket, &cause.to_string()),
                 // The ticket stays open for another worker.
                 Err(error) => Err(error),
             }
@@ -205,13 +269,24 @@ impl<'a> Worker<'a> {
     }
 
     /// A `rate` holds across workers because they take turns with its gateway.
-    fn alone_on(&self, gateways: &[&str], chunk: &Lease, work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let Some((gateway, others)) = gateways.split_first() else { return work() };
+    fn alone_on(
+        &self,
+        gateways: &[&str],
+        chunk: &Lease,
+        work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let Some((gateway, others)) = gateways.split_first() else {
+            return work();
+        };
         let (name, node) = (format!("@gateway-{gateway}"), Node::this_process());
         loop {
             match self.repository.bid_for(&name, chunk.job(), &node)? {
-                Bid::Won(turn) => return tenure::hold(&turn, |_| self.alone_on(others, chunk, work)),
-                Bid::Held(_) if self.patience.stop.sleep(Duration::from_millis(20)) => chunk.check()?,
+                Bid::Won(turn) => {
+                    return tenure::hold(&turn, |_| self.alone_on(others, chunk, work));
+                }
+                Bid::Held(_) if self.patience.stop.sleep(Duration::from_millis(20)) => {
+                    chunk.check()?
+                }
                 Bid::Held(_) => return Err(Error::Stopped),
             }
         }

@@ -24,12 +24,28 @@ pub(super) struct DailyFile {
 
 impl DailyFile {
     /// `None` if the config asks for no files.
-    pub fn open(settings: &LogSettings, stem: &'static str, extension: &'static str) -> Result<Option<Self>> {
-        let Some(folder) = settings.dir.clone() else { return Ok(None) };
+    pub fn open(
+        settings: &LogSettings,
+        stem: &'static str,
+        extension: &'static str,
+    ) -> Result<Option<Self>> {
+        let Some(folder) = settings.dir.clone() else {
+            return Ok(None);
+        };
         fs::create_dir_all(&folder).map_err(|error| {
-            Error::Usage(format!("logs.dir: cannot create {}: {error}", folder.display()))
+            Error::Usage(format!(
+                "logs.dir: cannot create {}: {error}",
+                folder.display()
+            ))
         })?;
-        let file = Self { folder, stem, extension, keep: settings.keep, open: None, failing: false };
+        let file = Self {
+            folder,
+            stem,
+            extension,
+            keep: settings.keep,
+            open: None,
+            failing: false,
+        };
         file.remove_old(Local::now().date_naive());
         Ok(Some(file))
     }
@@ -53,8 +69,17 @@ impl DailyFile {
             Some(open) => open,
             None => {
                 self.remove_old(today);
-                let path = self.folder.join(format!("{}-{today}.{}", self.stem, self.extension));
-                (today, File::options().create(true).append(true).mode(0o640).open(path)?)
+                let path = self
+                    .folder
+                    .join(format!("{}-{today}.{}", self.stem, self.extension));
+                (
+                    today,
+                    File::options()
+                        .create(true)
+                        .append(true)
+                        .mode(0o640)
+                        .open(path)?,
+                )
             }
         };
         file.write_all(lines)?;
@@ -88,17 +113,30 @@ mod tests {
     #[test]
     fn a_new_day_starts_a_new_file_and_removes_only_its_own_old_ones() {
         let folder = tempfile::tempdir().unwrap();
-        let settings =
-            LogSettings { dir: Some(folder.path().into()), keep: Some(Duration::from_secs(2 * 86_400)) };
-        let mut file = DailyFile::open(&settings, "sent", "jsonl").unwrap().unwrap();
+        let settings = LogSettings {
+            dir: Some(folder.path().into()),
+            keep: Some(Duration::from_secs(2 * 86_400)),
+        };
+        let mut file = DailyFile::open(&settings, "sent", "jsonl")
+            .unwrap()
+            .unwrap();
         fs::write(folder.path().join("sent-notes.jsonl"), "").unwrap();
         for day in ["2024-01-01", "2024-01-02", "2024-01-04", "2024-01-04"] {
             file.append_on(day.parse().unwrap(), b"x\n").unwrap();
         }
-        let mut names: Vec<_> =
-            fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        let mut names: Vec<_> = fs::read_dir(&folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .collect();
         names.sort();
-        assert_eq!(names, ["sent-2024-01-02.jsonl", "sent-2024-01-04.jsonl", "sent-notes.jsonl"]);
+        assert_eq!(
+            names,
+            [
+                "sent-2024-01-02.jsonl",
+                "sent-2024-01-04.jsonl",
+                "sent-notes.jsonl"
+            ]
+        );
         assert_eq!(fs::read(folder.path().join(&names[1])).unwrap(), b"x\nx\n");
     }
 }

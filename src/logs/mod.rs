@@ -14,26 +14,39 @@ use crate::error::Result;
 use crate::privacy;
 
 /// These libraries log whole requests and statements, whatever `RUST_LOG` asks for.
-const CAPPED: [&str; 7] = ["lapin", "redis", "ureq", "ureq_proto", "tokio_postgres", "mysql_async", "rustls"];
+const CAPPED: [&str; 7] = [
+    "lapin",
+    "redis",
+    "ureq",
+    "ureq_proto",
+    "tokio_postgres",
+    "mysql_async",
+    "rustls",
+];
 
 /// Sets up env_logger. `console` gets each line, as does the main log file if there is one.
 pub(crate) fn init(settings: &LogSettings, console: impl Fn(&[u8]) + Send + 'static) -> Result<()> {
     let file = DailyFile::open(settings, "pitcher", "log")?;
-    let mut builder =
-        env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn,pitcher=info"));
-    builder.target(env_logger::Target::Pipe(Box::new(Tee { console, file }))).format(|out, record| {
-        let library = record.target().split("::").next().unwrap_or_default();
-        if CAPPED.contains(&library) && (record.level() > LevelFilter::Warn || library == "lapin") {
-            return Ok(());
-        }
-        let time = chrono::Local::now().format("%Y-%m-%dT%H:%M:%S%.3f%:z");
-        writeln!(
-            out,
-            "{time} {:<5} {}",
-            record.level(),
-            one_line(&privacy::clean(&record.args().to_string()))
-        )
-    });
+    let mut builder = env_logger::Builder::from_env(
+        env_logger::Env::new().default_filter_or("warn,pitcher=info"),
+    );
+    builder
+        .target(env_logger::Target::Pipe(Box::new(Tee { console, file })))
+        .format(|out, record| {
+            let library = record.target().split("::").next().unwrap_or_default();
+            if CAPPED.contains(&library)
+                && (record.level() > LevelFilter::Warn || library == "lapin")
+            {
+                return Ok(());
+            }
+            let time = chrono::Local::now().format("%Y-%m-%dT%H:%M:%S%.3f%:z");
+            writeln!(
+                out,
+                "{time} {:<5} {}",
+                record.level(),
+                one_line(&privacy::clean(&record.args().to_string()))
+            )
+        });
     // A program that embeds the commands may have a logger of its own.
     let _ = builder.try_init();
     Ok(())

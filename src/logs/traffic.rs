@@ -37,12 +37,15 @@ impl Traffic {
     pub fn open(settings: &LogSettings) -> Result<Option<Self>> {
         let open = |stem| DailyFile::open(settings, stem, "jsonl").map(|file| file.map(Mutex::new));
         let files = open("sent")?.zip(open("failed")?).zip(open("webhook")?);
-        Ok(files.map(|((sent, failed), webhook)| Self { sent, failed, webhook }))
+        Ok(files.map(|((sent, failed), webhook)| Self {
+            sent,
+            failed,
+            webhook,
+        }))
     }
 
     pub fn webhook(&self, gateway: &str, answer: u16, receipts: &[Receipt]) {
-        let receipt =
-            |receipt: &Receipt| json!({ "message_id": receipt.message_id, "status": receipt.status() });
+        let receipt = |receipt: &Receipt| json!({ "message_id": receipt.message_id, "status": receipt.status() });
         let receipts: Vec<_> = receipts.iter().map(receipt).collect();
         self.call(json!({ "gateway": gateway, "answer": answer, "receipts": receipts }));
     }
@@ -52,15 +55,29 @@ impl Traffic {
     }
 
     fn call(&self, mut line: serde_json::Value) {
-        line["time"] = Local::now().to_rfc3339_opts(SecondsFormat::Millis, false).into();
+        line["time"] = Local::now()
+            .to_rfc3339_opts(SecondsFormat::Millis, false)
+            .into();
         self.webhook.lock().append(format!("{line}\n").as_bytes());
     }
 
-    pub fn messages<'a>(&self, job: &JobSettings, instance: i64, ended: impl Iterator<Item = Ended<'a>>) {
+    pub fn messages<'a>(
+        &self,
+        job: &JobSettings,
+        instance: i64,
+        ended: impl Iterator<Item = Ended<'a>>,
+    ) {
         let offset = *Local::now().offset();
         let (mut sent, mut failed) = (Vec::new(), Vec::new());
-        for Ended { message, outcome, gateway } in ended {
-            let time = DateTime::from_timestamp_micros(outcome.at).unwrap_or_default().with_timezone(&offset);
+        for Ended {
+            message,
+            outcome,
+            gateway,
+        } in ended
+        {
+            let time = DateTime::from_timestamp_micros(outcome.at)
+                .unwrap_or_default()
+                .with_timezone(&offset);
             let to = job.privacy.recipient_of(message.payload());
             let key = job.privacy.key_of(message);
             let line = Line {
@@ -75,7 +92,11 @@ impl Traffic {
                 to: to.as_deref().map(mask),
                 reason: (outcome.status != Status::Sent).then(|| outcome.reason()),
             };
-            let lines = if outcome.status == Status::Sent { &mut sent } else { &mut failed };
+            let lines = if outcome.status == Status::Sent {
+                &mut sent
+            } else {
+                &mut failed
+            };
             serde_json::to_writer(&mut *lines, &line).expect("writing to memory");
             lines.push(b'\n');
         }

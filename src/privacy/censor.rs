@@ -39,8 +39,14 @@ enum Kind {
 
 /// The letters and digits of a text, with where each of their bytes is in it.
 fn letters_of(text: &str) -> (String, Vec<usize>) {
-    let (mut letters, mut places) = (String::with_capacity(text.len()), Vec::with_capacity(text.len()));
-    for (at, letter) in text.char_indices().filter(|(_, letter)| letter.is_alphanumeric()) {
+    let (mut letters, mut places) = (
+        String::with_capacity(text.len()),
+        Vec::with_capacity(text.len()),
+    );
+    for (at, letter) in text
+        .char_indices()
+        .filter(|(_, letter)| letter.is_alphanumeric())
+    {
         letters.push(letter);
         places.extend(at..at + letter.len_utf8());
     }
@@ -52,8 +58,12 @@ impl Censor {
         // A gateway may echo only a part of a text, and the code in it is what matters.
         let words = value.split(|character: char| !character.is_ascii_alphanumeric());
         let numbers = value.split(|character: char| !character.is_ascii_digit());
-        let is_code = |word: &&str| word.len() > SHORTEST && word.bytes().any(|byte| byte.is_ascii_digit());
-        for part in [value].into_iter().chain(words.chain(numbers).filter(is_code)) {
+        let is_code =
+            |word: &&str| word.len() > SHORTEST && word.bytes().any(|byte| byte.is_ascii_digit());
+        for part in [value]
+            .into_iter()
+            .chain(words.chain(numbers).filter(is_code))
+        {
             self.add(part, Kind::Redacted);
         }
     }
@@ -67,7 +77,12 @@ impl Censor {
 
     fn add(&mut self, value: &str, kind: Kind) {
         let letters = letters_of(&Decoded::new(value, false).text).0;
-        if letters.len() >= SHORTEST && self.values.last().is_none_or(|last| last.letters != letters) {
+        if letters.len() >= SHORTEST
+            && self
+                .values
+                .last()
+                .is_none_or(|last| last.letters != letters)
+        {
             self.values.push(Private { letters, kind });
         }
     }
@@ -89,7 +104,12 @@ impl Censor {
     fn find(&self, decoded: &Decoded) -> Vec<Replacement> {
         let (letters, places) = letters_of(&decoded.text);
         // Building the searcher costs more than a request, and few replies echo anything.
-        if self.values.len() <= 32 && !self.values.iter().any(|value| letters.contains(&value.letters)) {
+        if self.values.len() <= 32
+            && !self
+                .values
+                .iter()
+                .any(|value| letters.contains(&value.letters))
+        {
             return Vec::new();
         }
         let searcher = self.searcher.get_or_init(|| {
@@ -105,7 +125,11 @@ impl Censor {
                     && (whole.len() > places.len() || overlaps(&times_and_ids, &whole));
             match &self.values[found.pattern().as_usize()].kind {
                 Kind::Phone => {
-                    let start = if places.len() > 8 { places[1] + 1 } else { whole.start };
+                    let start = if places.len() > 8 {
+                        places[1] + 1
+                    } else {
+                        whole.start
+                    };
                     Some((start..places[places.len() - 4], "****".to_owned()))
                 }
                 _ if is_by_chance => None,
@@ -113,7 +137,10 @@ impl Censor {
                 Kind::Recipient(masked) => Some((whole, masked.clone())),
             }
         };
-        searcher.find_overlapping_iter(&letters).filter_map(replacement).collect()
+        searcher
+            .find_overlapping_iter(&letters)
+            .filter_map(replacement)
+            .collect()
     }
 }
 

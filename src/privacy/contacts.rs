@@ -13,7 +13,8 @@ use crate::phone::{Phone, Region};
 /// Shorter numbers belong to services, and are more often a date.
 const DIGITS: std::ops::RangeInclusive<usize> = 9..=15;
 
-static REGIONS: LazyLock<RwLock<Vec<Region>>> = LazyLock::new(|| RwLock::new(vec![Region::default()]));
+static REGIONS: LazyLock<RwLock<Vec<Region>>> =
+    LazyLock::new(|| RwLock::new(vec![Region::default()]));
 
 /// Has the numbers of `region` masked from now on, also where they lack their country's code.
 pub(crate) fn add_region(region: Region) {
@@ -29,16 +30,23 @@ pub(super) fn mask_all(text: &str) -> String {
     if !may_have_any {
         return text.to_owned();
     }
-    Decoded::replace(text, |decoded| [phones(decoded), addresses(&decoded.text)].concat()).into_owned()
+    Decoded::replace(text, |decoded| {
+        [phones(decoded), addresses(&decoded.text)].concat()
+    })
+    .into_owned()
 }
 
 fn addresses(text: &str) -> Vec<Replacement> {
-    static PATTERN: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"[a-z0-9._+-]+@([a-z0-9-]+\.)+[a-z]{2,}").expect("a valid pattern"));
+    static PATTERN: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"[a-z0-9._+-]+@([a-z0-9-]+\.)+[a-z]{2,}").expect("a valid pattern")
+    });
     if !text.contains('@') {
         return Vec::new();
     }
-    PATTERN.find_iter(text).map(|found| (found.range(), mask(found.as_str()))).collect()
+    PATTERN
+        .find_iter(text)
+        .map(|found| (found.range(), mask(found.as_str())))
+        .collect()
 }
 
 fn phones(decoded: &Decoded) -> Vec<Replacement> {
@@ -68,7 +76,11 @@ fn mixed_words(text: &str) -> Vec<Range<usize>> {
 
 fn digit_groups(text: &str) -> Vec<Range<usize>> {
     let mut groups: Vec<Range<usize>> = Vec::new();
-    for (at, _) in text.bytes().enumerate().filter(|(_, byte)| byte.is_ascii_digit()) {
+    for (at, _) in text
+        .bytes()
+        .enumerate()
+        .filter(|(_, byte)| byte.is_ascii_digit())
+    {
         match groups.last_mut() {
             Some(group) if group.end == at => group.end += 1,
             _ => groups.push(at..at + 1),
@@ -80,15 +92,20 @@ fn digit_groups(text: &str) -> Vec<Range<usize>> {
 /// The phone number that starts with the first of `groups`, and how many of them it takes.
 fn phone_at(text: &str, groups: &[Range<usize>]) -> Option<(usize, Replacement)> {
     let before = &text[..groups[0].start];
-    let is_fraction =
-        before.strip_suffix('.').is_some_and(|whole| whole.ends_with(|last: char| last.is_ascii_digit()));
+    let is_fraction = before
+        .strip_suffix('.')
+        .is_some_and(|whole| whole.ends_with(|last: char| last.is_ascii_digit()));
     if is_fraction {
         return None;
     }
     let plus = if before.ends_with('+') { "+" } else { "" };
     let (mut digits, mut longest) = (String::new(), None);
     for (place, group) in groups.iter().enumerate() {
-        let gap = if place == 0 { "" } else { &text[groups[place - 1].end..group.start] };
+        let gap = if place == 0 {
+            ""
+        } else {
+            &text[groups[place - 1].end..group.start]
+        };
         digits += &text[group.clone()];
         if gap.len() > 3
             || !gap.chars().all(|one| " -.()+\u{A0}–".contains(one))
@@ -97,8 +114,13 @@ fn phone_at(text: &str, groups: &[Range<usize>]) -> Option<(usize, Replacement)>
             break;
         }
         if DIGITS.contains(&digits.len()) {
-            let found =
-                (place + 1, (groups[0].start - plus.len()..group.end, mask(&format!("{plus}{digits}"))));
+            let found = (
+                place + 1,
+                (
+                    groups[0].start - plus.len()..group.end,
+                    mask(&format!("{plus}{digits}")),
+                ),
+            );
             if is_phone(&digits, place > 0) {
                 return Some(found);
             }

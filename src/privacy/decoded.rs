@@ -35,8 +35,10 @@ impl Decoded {
     }
 
     pub fn new(original: &str, undoes_escapes: bool) -> Self {
-        let (mut text, mut origins) =
-            (String::with_capacity(original.len()), Vec::with_capacity(original.len() + 1));
+        let (mut text, mut origins) = (
+            String::with_capacity(original.len()),
+            Vec::with_capacity(original.len() + 1),
+        );
         let mut at = 0;
         while let Some(plain) = original[at..].chars().next() {
             let escaped = undoes_escapes.then(|| unescape(&original[at..])).flatten();
@@ -61,7 +63,10 @@ impl Decoded {
             let time = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?([+-][0-9]{2}:?[0-9]{2})?";
             Regex::new(&format!("{uuid}|{date}|{time}")).expect("a valid pattern")
         });
-        PATTERN.find_iter(&self.text).map(|found| found.range()).collect()
+        PATTERN
+            .find_iter(&self.text)
+            .map(|found| found.range())
+            .collect()
     }
 
     /// Of replacements that overlap, the first one's text stands for all of them.
@@ -81,21 +86,29 @@ impl Decoded {
 
 pub(super) fn overlaps(ranges: &[Range<usize>], other: &Range<usize>) -> bool {
     let first_not_before = ranges.partition_point(|range| range.end <= other.start);
-    ranges.get(first_not_before).is_some_and(|range| range.start < other.end)
+    ranges
+        .get(first_not_before)
+        .is_some_and(|range| range.start < other.end)
 }
 
 /// The character that `text` starts with in an escape of JSON, URLs or HTML, and the length of that escape.
 /// Libraries decode whole texts, and do not tell where each character was.
 fn unescape(text: &str) -> Option<(char, usize)> {
     let hex = |digits: Range<usize>| {
-        u32::from_str_radix(text.get(digits).filter(|digits| !digits.starts_with('+'))?, 16).ok()
+        u32::from_str_radix(
+            text.get(digits).filter(|digits| !digits.starts_with('+'))?,
+            16,
+        )
+        .ok()
     };
     match text.as_bytes() {
         [b'\\', b'u', ..] => Some((char::from_u32(hex(2..6)?).unwrap_or(' '), 6)),
         [b'\\', b'n' | b'r' | b't', ..] => Some(('\n', 2)),
         [b'%', ..] => {
             let length = (hex(1..3)? as u8).leading_ones().max(1) as usize * 3;
-            let decoded = percent_encoding::percent_decode_str(text.get(..length)?).decode_utf8().ok()?;
+            let decoded = percent_encoding::percent_decode_str(text.get(..length)?)
+                .decode_utf8()
+                .ok()?;
             Some((decoded.chars().next()?, length))
         }
         [b'&', ..] => {

@@ -41,7 +41,10 @@ pub(crate) struct Redaction(pub Vec<Field>);
 
 impl Redaction {
     fn values(&self, payload: &str) -> impl Iterator<Item = String> {
-        self.0.iter().filter_map(move |field| field.text(payload)).filter(|value| !value.is_empty())
+        self.0
+            .iter()
+            .filter_map(move |field| field.text(payload))
+            .filter(|value| !value.is_empty())
     }
 
     /// Whether `payload` has a value to take out.
@@ -85,7 +88,8 @@ impl Privacy {
         }
         let censor = self.redacting([payload]);
         let names = |field: &Field, column: &str| field.name() == column;
-        let columns: IndexMap<String, &RawValue> = serde_json::from_str(payload).unwrap_or_default();
+        let columns: IndexMap<String, &RawValue> =
+            serde_json::from_str(payload).unwrap_or_default();
         let kept = columns.into_iter().map(|(name, value)| {
             let json = value.get();
             let hidden = if self.redact.0.iter().any(|field| names(field, &name))
@@ -109,7 +113,9 @@ impl Privacy {
                 ),
             )
         });
-        serde_json::to_string(&IndexMap::<_, _>::from_iter(kept)).expect("plain data").into()
+        serde_json::to_string(&IndexMap::<_, _>::from_iter(kept))
+            .expect("plain data")
+            .into()
     }
 
     /// The key of a message's row as it may leave. The recipient may be a part of it.
@@ -125,7 +131,11 @@ impl Privacy {
         let text = key.to_string();
         // Most keys are small numbers, and a log may have a line for each message.
         let is_short_number = text.len() < 9 && matches!(key.parts(), [KeyPart::Int(_)]);
-        if is_short_number && self.recipient_of(payload).is_none_or(|recipient| recipient != text) {
+        if is_short_number
+            && self
+                .recipient_of(payload)
+                .is_none_or(|recipient| recipient != text)
+        {
             return text;
         }
         self.about(payload).clean(&text)
@@ -139,8 +149,8 @@ impl Privacy {
     pub fn canonical(&self, recipient: &str) -> String {
         let recipient = recipient.trim();
         // A number that is not in its country's plan is still one recipient, however it is spelt.
-        let is_dialled =
-            recipient.starts_with(['0', '+']) && recipient.bytes().filter(u8::is_ascii_digit).count() >= 9;
+        let is_dialled = recipient.starts_with(['0', '+'])
+            && recipient.bytes().filter(u8::is_ascii_digit).count() >= 9;
         let phone = if is_dialled {
             Phone::parse_unchecked(recipient, self.region)
         } else {
@@ -158,7 +168,11 @@ pub(crate) fn mask(recipient: &str) -> String {
         6..10 => (1, 2),
         _ => (3, 4),
     };
-    characters[..head].iter().chain(&['*'; 4]).chain(&characters[characters.len() - tail..]).collect()
+    characters[..head]
+        .iter()
+        .chain(&['*'; 4])
+        .chain(&characters[characters.len() - tail..])
+        .collect()
 }
 
 #[cfg(test)]
@@ -167,7 +181,11 @@ mod tests {
 
     fn privacy(redact: &str, recipient: &str) -> Privacy {
         let redact = Redaction(vec![redact.to_owned().into()]);
-        Privacy { redact, recipient: Some(recipient.to_owned().into()), region: Region::default() }
+        Privacy {
+            redact,
+            recipient: Some(recipient.to_owned().into()),
+            region: Region::default(),
+        }
     }
 
     #[test]
@@ -175,7 +193,10 @@ mod tests {
         let censor = privacy("msg", "to").about(r#"{"msg":"인증 481516 K7Q2ZP"}"#);
         for (echo, kept) in [
             ("bad: 인증 481516 K7Q2ZP", "bad: ***"),
-            (r#"{"text":"\uc778\uc99d 481516 K7Q2ZP","code":"0000"}"#, r#"{"text":"***","code":"0000"}"#),
+            (
+                r#"{"text":"\uc778\uc99d 481516 K7Q2ZP","code":"0000"}"#,
+                r#"{"text":"***","code":"0000"}"#,
+            ),
             (r"\uc99d\u0020K7Q2ZP\uc785", r"\uc99d\u0020***\uc785"),
             ("msg=%EC%9D%B8%EC%A6%9D+481516+k7q2zp", "msg=***"),
             ("50%481516, 481-516 and &#52;81516", "50%***, *** and ***"),
@@ -187,10 +208,8 @@ mod tests {
 
     #[test]
     fn a_stored_payload_loses_a_code_in_every_column_and_keeps_its_times() {
-        let row =
-            r#"{"id":2025,"code":"2025","msg":"code 2025.","at":"2025-01-15T09:30:00","to":"010-2025-0001"}"#;
-        let kept =
-            r#"{"id":2025,"code":"***","msg":"code ***.","at":"2025-01-15T09:30:00","to":"010-2025-0001"}"#;
+        let row = r#"{"id":2025,"code":"2025","msg":"code 2025.","at":"2025-01-15T09:30:00","to":"010-2025-0001"}"#;
+        let kept = r#"{"id":2025,"code":"***","msg":"code ***.","at":"2025-01-15T09:30:00","to":"010-2025-0001"}"#;
         assert_eq!(privacy("code", "to").redacted(row), kept);
     }
 
@@ -199,18 +218,36 @@ mod tests {
         let censor = privacy("msg", "to").about(r#"{"to":"Device_Token-77Ab"}"#);
         assert_eq!(censor.hide("no device_token%2D77ab."), "no Dev****77Ab.");
         let censor = privacy("msg", "to").about(r#"{"to":1073330002}"#);
-        assert_eq!(censor.hide("1073330002 or 82-10-7333-0002"), "10****0002 or 82-10****0002");
+        assert_eq!(
+            censor.hide("1073330002 or 82-10-7333-0002"),
+            "10****0002 or 82-10****0002"
+        );
     }
 
     #[test]
     fn phone_numbers_and_addresses_are_masked() {
         for (text, kept) in [
-            ("to '010-1234-5678' or +821012345678번", "to '010****5678' or +82****5678번"),
-            ("010 7333 0002 010.7333.0003 400", "010****0002 010****0003 400"),
-            ("+82 10 7111 0003, %2B821071110007, 821071110008", "+82****0003, +82****0007, 821****0008"),
-            (r#""call\n01073330002" ０１０７３３３０００２"#, r#""call\n010****0002" 010****0002"#),
+            (
+                "to '010-1234-5678' or +821012345678번",
+                "to '010****5678' or +82****5678번",
+            ),
+            (
+                "010 7333 0002 010.7333.0003 400",
+                "010****0002 010****0003 400",
+            ),
+            (
+                "+82 10 7111 0003, %2B821071110007, 821071110008",
+                "+82****0003, +82****0007, 821****0008",
+            ),
+            (
+                r#""call\n01073330002" ０１０７３３３０００２"#,
+                r#""call\n010****0002" 010****0002"#,
+            ),
             ("(02) 123-4567, +44 (0)7700 900123", "(0****67, +44****0123"),
-            ("Kim.Minsu@Example.com or kim%40example.com", "kim****.com or kim****.com"),
+            (
+                "Kim.Minsu@Example.com or kim%40example.com",
+                "kim****.com or kim****.com",
+            ),
         ] {
             assert_eq!(clean(text), kept);
         }

@@ -52,8 +52,15 @@ pub(crate) struct Replay {
 
 impl Replay {
     /// `SENT` is for messages that a gateway only seemed to accept. A `DELIVERED` one would surely be doubled.
-    pub const STATUSES: [&str; 7] =
-        ["SENT", "REJECTED", "FAILED", "EXPIRED", "CANCELLED", "UNKNOWN", "UNDELIVERED"];
+    pub const STATUSES: [&str; 7] = [
+        "SENT",
+        "REJECTED",
+        "FAILED",
+        "EXPIRED",
+        "CANCELLED",
+        "UNKNOWN",
+        "UNDELIVERED",
+    ];
 
     /// Whether the gateway gave its final word on them. Any other keeps its id, so that the gateway can
     /// drop a repeat; these get a new one, so that it does not.
@@ -77,7 +84,11 @@ pub(crate) struct Instruction {
 impl Instruction {
     /// For a pause: whether urgent rows still go out.
     pub fn pause(&self) -> Option<bool> {
-        if let Action::Pause { except_urgent } = self.action { Some(except_urgent) } else { None }
+        if let Action::Pause { except_urgent } = self.action {
+            Some(except_urgent)
+        } else {
+            None
+        }
     }
 }
 
@@ -101,11 +112,18 @@ pub(crate) struct AuditEntry {
 }
 
 /// The oldest first.
-pub(super) fn open_instructions(connection: &mut Connection, job: &str) -> Result<Vec<Instruction>> {
+pub(super) fn open_instructions(
+    connection: &mut Connection,
+    job: &str,
+) -> Result<Vec<Instruction>> {
     let id = connection.dialect().as_text("audit_id");
-    let query = format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
+    let query =
+        format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
     let mut open = connection.all(&sql!(query, job), |row| {
-        Ok(Instruction { id: read_id(row, 0)?, action: parse(row.bytes(1))? })
+        Ok(Instruction {
+            id: read_id(row, 0)?,
+            action: parse(row.bytes(1))?,
+        })
     })?;
     open.sort_by_key(|instruction| instruction.id);
     Ok(open)
@@ -123,7 +141,10 @@ fn now() -> Value<'static> {
 impl Repository {
     /// Opens a row.
     pub(crate) fn instruct(&self, job: &str, action: &Action, operator: &str) -> Result<Uuid> {
-        let (id, detail) = (Uuid::now_v7(), serde_json::to_value(action).expect("plain data"));
+        let (id, detail) = (
+            Uuid::now_v7(),
+            serde_json::to_value(action).expect("plain data"),
+        );
         let insert = sql!(
             "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) VALUES (?, ?, ?, ?, ?, ?)",
             id,
@@ -141,8 +162,10 @@ impl Repository {
 
     /// Closes a row with how many things it concerned, or why it was not carried out.
     pub(crate) fn conclude(&self, id: Uuid, outcome: &Result<usize>) -> Result<()> {
-        let error =
-            outcome.as_ref().err().map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
+        let error = outcome
+            .as_ref()
+            .err()
+            .map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
         let update = sql!(
             "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
             now(),
@@ -150,7 +173,9 @@ impl Repository {
             error,
             id,
         );
-        self.db.run(|connection| connection.execute(&update)).map(drop)
+        self.db
+            .run(|connection| connection.execute(&update))
+            .map(drop)
     }
 
     pub(crate) fn instructions(&self, job: &str) -> Result<Vec<Instruction>> {
@@ -159,16 +184,23 @@ impl Repository {
 
     pub(crate) fn watch_instructions(&self, job: &str) -> Result<Instructions> {
         let name = job.to_owned();
-        Ok(self.watch(self.instructions(job)?, move |connection| open_instructions(connection, &name)))
+        Ok(self.watch(self.instructions(job)?, move |connection| {
+            open_instructions(connection, &name)
+        }))
     }
 
     /// The row `id`, or else the latest few.
     pub(crate) fn audit(&self, id: Option<Uuid>) -> Result<Vec<AuditEntry>> {
-        let columns =
-            self.db.dialect().as_text("audit_id") + " AS id, job_name, detail, operator, affected, error";
+        let columns = self.db.dialect().as_text("audit_id")
+            + " AS id, job_name, detail, operator, affected, error";
         let query = match id {
-            Some(id) => sql!(format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"), id),
-            None => sql!(format!("SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10")),
+            Some(id) => sql!(
+                format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"),
+                id
+            ),
+            None => sql!(format!(
+                "SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10"
+            )),
         };
         self.db.run(|connection| {
             connection.all(&query, |row| {

@@ -37,13 +37,20 @@ impl Streak {
     }
 
     fn cursor_json(&self) -> Option<String> {
-        self.trial_cursor.as_ref().map(|key| serde_json::to_string(key).expect("plain data"))
+        self.trial_cursor
+            .as_ref()
+            .map(|key| serde_json::to_string(key).expect("plain data"))
     }
 }
 
 impl fmt::Display for Streak {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { gateway, unsent, last_reason, .. } = self;
+        let Self {
+            gateway,
+            unsent,
+            last_reason,
+            ..
+        } = self;
         let status = self.last_status.name();
         write!(
             out,
@@ -55,12 +62,18 @@ impl fmt::Display for Streak {
                 ". The brake holds, so rows stay in the table until one is accepted or `pitcher resume` is run"
             )?;
         }
-        write!(out, ". See `pitcher messages --status {}`", status.to_lowercase())
+        write!(
+            out,
+            ". See `pitcher messages --status {}`",
+            status.to_lowercase()
+        )
     }
 }
 
 fn millis_ago(millis: i64) -> Instant {
-    Instant::now().checked_sub(Duration::from_millis(millis.max(0) as u64)).unwrap_or_else(Instant::now)
+    Instant::now()
+        .checked_sub(Duration::from_millis(millis.max(0) as u64))
+        .unwrap_or_else(Instant::now)
 }
 
 pub(super) fn streaks(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
@@ -94,8 +107,9 @@ impl Repository {
 
     /// Forgets a job's streaks, as an operator may ask. Its master notices that they are gone.
     pub(crate) fn release_brake(&self, job: &str) -> Result<usize> {
-        self.db
-            .run(|connection| connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", job)))
+        self.db.run(|connection| {
+            connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", job))
+        })
     }
 }
 

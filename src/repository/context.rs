@@ -9,7 +9,10 @@ use super::execution::{SHORT_TEXT, cut};
 /// The values with their classes, and without. Spring Batch's default format is serialised Java, and reads as empty.
 pub(super) fn read(stored: &[u8]) -> (Context, Context) {
     let as_stored: Context = serde_json::from_slice(stored).unwrap_or_default();
-    let plain = as_stored.iter().map(|(name, value)| (name.clone(), untyped(value))).collect();
+    let plain = as_stored
+        .iter()
+        .map(|(name, value)| (name.clone(), untyped(value)))
+        .collect();
     (as_stored, plain)
 }
 
@@ -17,7 +20,10 @@ pub(super) fn read(stored: &[u8]) -> (Context, Context) {
 pub(super) fn columns(context: &Context, as_read: &Context) -> (String, Option<String>) {
     let with_class = |(name, value): (&String, &Value)| {
         let unchanged = as_read.get(name).filter(|read| untyped(read) == *value);
-        (name.clone(), unchanged.cloned().unwrap_or_else(|| typed(value)))
+        (
+            name.clone(),
+            unchanged.cloned().unwrap_or_else(|| typed(value)),
+        )
     };
     let json = Value::from_iter(context.iter().map(with_class)).to_string();
     match cut(&json, SHORT_TEXT).len() == json.len() {
@@ -28,10 +34,17 @@ pub(super) fn columns(context: &Context, as_read: &Context) -> (String, Option<S
 
 fn typed(value: &Value) -> Value {
     match value {
-        Value::Number(_) if value.as_i64().is_some_and(|number| i32::try_from(number).is_err()) => {
+        Value::Number(_)
+            if value
+                .as_i64()
+                .is_some_and(|number| i32::try_from(number).is_err()) =>
+        {
             json!(["java.lang.Long", value])
         }
-        Value::Array(items) => json!(["java.util.ArrayList", Value::from_iter(items.iter().map(typed))]),
+        Value::Array(items) => json!([
+            "java.util.ArrayList",
+            Value::from_iter(items.iter().map(typed))
+        ]),
         Value::Object(entries) => {
             json!([
                 "java.util.LinkedHashMap",
@@ -48,7 +61,10 @@ fn untyped(value: &Value) -> Value {
     };
     match inner {
         Value::Array(items) => items.iter().map(untyped).collect(),
-        Value::Object(entries) => entries.iter().map(|(name, value)| (name, untyped(value))).collect(),
+        Value::Object(entries) => entries
+            .iter()
+            .map(|(name, value)| (name, untyped(value)))
+            .collect(),
         plain => plain.clone(),
     }
 }

@@ -7,7 +7,9 @@ use super::Parameters;
 use crate::privacy;
 
 /// Spring Batch's statuses, from the mildest to the most severe.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum BatchStatus {
     /// It ran to its end.
@@ -96,8 +98,9 @@ pub struct Run {
 impl Run {
     /// It remembers what `earlier` did.
     pub(crate) fn start(earlier: Option<&Self>) -> Self {
-        let (context, as_read) =
-            earlier.map(|run| (run.context.clone(), run.as_read.clone())).unwrap_or_default();
+        let (context, as_read) = earlier
+            .map(|run| (run.context.clone(), run.as_read.clone()))
+            .unwrap_or_default();
         Self {
             status: BatchStatus::Started,
             start_time: Some(now()),
@@ -156,9 +159,12 @@ pub struct JobExecution {
 pub(super) const SHORT_TEXT: usize = 2500;
 
 pub(super) fn cut(text: &str, mut units: usize) -> &str {
-    let end = text
-        .char_indices()
-        .find(|(_, character)| units.checked_sub(character.len_utf16()).map(|left| units = left).is_none());
+    let end = text.char_indices().find(|(_, character)| {
+        units
+            .checked_sub(character.len_utf16())
+            .map(|left| units = left)
+            .is_none()
+    });
     &text[..end.map_or(text.len(), |(offset, _)| offset)]
 }
 

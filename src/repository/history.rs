@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use chrono::{DateTime, Local, NaiveDateTime};
 
 use super::{
-    BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run, StepExecution,
-    context,
+    BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run,
+    StepExecution, context,
 };
 use crate::db::{Cell, Connection, Dialect, Record, Sql, sql};
 use crate::error::Result;
@@ -27,8 +27,7 @@ pub struct ExecutionFilter {
 }
 
 /// What [`read_run`] reads, from the execution `e` and its context `c`.
-const RUN_COLUMNS: &str =
-    "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, COALESCE(c.SERIALIZED_CONTEXT, c.SHORT_CONTEXT)";
+const RUN_COLUMNS: &str = "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, COALESCE(c.SERIALIZED_CONTEXT, c.SHORT_CONTEXT)";
 
 /// With a join, a planner may start from all of a job's instances.
 const JOB_NAME: &str =
@@ -38,34 +37,58 @@ impl Repository {
     /// The instances that the newest executions of a job are among, so that finding those of a quiet job
     /// does not go through all of a busy one's. Any status but `COMPLETED` is rare, and has an index.
     fn newest_instances(&self, filter: &ExecutionFilter) -> Result<Option<Vec<i64>>> {
-        let (Some(job), Some(limit @ ..=1000), None, None | Some(BatchStatus::Completed)) =
-            (&filter.job, filter.limit, filter.id.or(filter.instance_id), filter.status)
-        else {
+        let (Some(job), Some(limit @ ..=1000), None, None | Some(BatchStatus::Completed)) = (
+            &filter.job,
+            filter.limit,
+            filter.id.or(filter.instance_id),
+            filter.status,
+        ) else {
             return Ok(None);
         };
-        let finished = if filter.status.is_some() { "AND finished_ms + 0 > 0" } else { "" };
+        let finished = if filter.status.is_some() {
+            "AND finished_ms + 0 > 0"
+        } else {
+            ""
+        };
         let mut ids = vec![0];
         for (rows, id) in [
-            ("BATCH_JOB_INSTANCE WHERE 1 = 1".to_owned(), "JOB_INSTANCE_ID"),
-            (format!("pitcher_instance WHERE 1 = 1 {finished}"), "job_execution_id"),
+            (
+                "BATCH_JOB_INSTANCE WHERE 1 = 1".to_owned(),
+                "JOB_INSTANCE_ID",
+            ),
+            (
+                format!("pitcher_instance WHERE 1 = 1 {finished}"),
+                "job_execution_id",
+            ),
         ] {
             // Each spelling is the one that keeps its planner on the index of name and id.
             let query = sql!(format!("SELECT JOB_INSTANCE_ID FROM {rows} AND JOB_NAME "));
             let query = match self.db.dialect() {
-                Dialect::Postgres => {
-                    query.and("BETWEEN ? AND ? ORDER BY JOB_NAME DESC,", [job.into(), job.into()])
-                }
+                Dialect::Postgres => query.and(
+                    "BETWEEN ? AND ? ORDER BY JOB_NAME DESC,",
+                    [job.into(), job.into()],
+                ),
                 _ => query.and("= ? ORDER BY", [job.into()]),
             };
-            let query = query.and(&format!(" {id} DESC LIMIT ?"), [limit.into()]).replanned();
-            ids.extend(self.db.run(|connection| connection.all(&query, |row| row.int(0)))?);
+            let query = query
+                .and(&format!(" {id} DESC LIMIT ?"), [limit.into()])
+                .replanned();
+            ids.extend(
+                self.db
+                    .run(|connection| connection.all(&query, |row| row.int(0)))?,
+            );
         }
         Ok(Some(ids))
     }
 
     /// One execution with its steps and parameters.
     pub(crate) fn execution(&self, id: i64) -> Result<Option<JobExecution>> {
-        Ok(self.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?.pop())
+        Ok(self
+            .executions(&ExecutionFilter {
+                id: Some(id),
+                ..ExecutionFilter::default()
+            })?
+            .pop())
     }
 
     /// Executions with their steps and parameters, the newest first.
@@ -102,7 +125,9 @@ impl Repository {
             query = query.and(&format!(" AND {column} = ?"), value);
         }
         if let Some(ids) = &instances {
-            query.push(" AND e.JOB_INSTANCE_ID IN ").list(ids.iter().copied());
+            query
+                .push(" AND e.JOB_INSTANCE_ID IN ")
+                .list(ids.iter().copied());
         }
         query.push(&format!(" ORDER BY {id} DESC"));
         if let Some(limit) = filter.limit {
@@ -126,14 +151,18 @@ impl Repository {
             for execution in &mut executions {
                 execution.steps = steps.remove(&execution.id).unwrap_or_default();
                 execution.steps.sort_by_key(|step| step.id);
-                execution.parameters = Parameters::new(parameters.remove(&execution.id).unwrap_or_default())?;
+                execution.parameters =
+                    Parameters::new(parameters.remove(&execution.id).unwrap_or_default())?;
             }
             Ok(executions)
         })
     }
 }
 
-fn read_steps(connection: &mut Connection, ids: &[i64]) -> Result<HashMap<i64, Vec<StepExecution>>> {
+fn read_steps(
+    connection: &mut Connection,
+    ids: &[i64],
+) -> Result<HashMap<i64, Vec<StepExecution>>> {
     let query = format!(
         "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.STEP_EXECUTION_ID, e.STEP_NAME, e.READ_COUNT, \
          e.WRITE_COUNT, e.FILTER_COUNT, e.READ_SKIP_COUNT + e.PROCESS_SKIP_COUNT + e.WRITE_SKIP_COUNT, \
@@ -149,17 +178,33 @@ fn read_steps(connection: &mut Connection, ids: &[i64]) -> Result<HashMap<i64, V
             skip: count(11)?,
             commit: count(12)?,
         };
-        let step = StepExecution { run: read_run(row), id: row.int(6)?, name: row.text(7), counters };
+        let step = StepExecution {
+            run: read_run(row),
+            id: row.int(6)?,
+            name: row.text(7),
+            counters,
+        };
         Ok((row.int(5)?, step))
     })
 }
 
-fn read_parameters(connection: &mut Connection, ids: &[i64]) -> Result<HashMap<i64, Vec<Parameter>>> {
+fn read_parameters(
+    connection: &mut Connection,
+    ids: &[i64],
+) -> Result<HashMap<i64, Vec<Parameter>>> {
     let query = "SELECT JOB_EXECUTION_ID, PARAMETER_NAME, PARAMETER_VALUE, PARAMETER_TYPE, IDENTIFYING \
                  FROM BATCH_JOB_EXECUTION_PARAMS e";
     by_execution(connection, query, ids, |row| {
         let (name, value, class) = (row.text(1), row.text(2), row.text(3));
-        Ok((row.int(0)?, Parameter { name, value, class, identifying: row.bytes(4) == b"Y" }))
+        Ok((
+            row.int(0)?,
+            Parameter {
+                name,
+                value,
+                class,
+                identifying: row.bytes(4) == b"Y",
+            },
+        ))
     })
 }
 
@@ -195,9 +240,11 @@ fn read_run(row: &Record) -> Run {
 
 fn read_time(row: &Record, column: usize) -> Option<NaiveDateTime> {
     match row.cell(column) {
-        Cell::Int(millis) => {
-            Some(DateTime::from_timestamp_millis(millis)?.with_timezone(&Local).naive_local())
-        }
+        Cell::Int(millis) => Some(
+            DateTime::from_timestamp_millis(millis)?
+                .with_timezone(&Local)
+                .naive_local(),
+        ),
         _ => row.text(column).parse().ok(),
     }
 }

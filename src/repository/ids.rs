@@ -28,28 +28,39 @@ impl Repository {
         let from_sequences = |connection: &mut Connection, next: &str| {
             let values: Vec<_> = names().map(|name| next.replace('?', name)).collect();
             let query = sql!(format!("SELECT {}", values.join(", ")));
-            let ids =
-                connection.first(&query, |row| (0..values.len()).map(|place| row.int(place)).collect())?;
+            let ids = connection.first(&query, |row| {
+                (0..values.len()).map(|place| row.int(place)).collect()
+            })?;
             Ok(ids.unwrap_or_default())
         };
         self.db.run(|connection| match connection.dialect() {
             Dialect::Postgres => from_sequences(connection, "nextval('?')"),
-            Dialect::Mysql if self.schema.has_sequences => from_sequences(connection, "NEXT VALUE FOR ?"),
-            Dialect::Mysql => names().map(|name| from_mysql_table(connection, name)).collect(),
+            Dialect::Mysql if self.schema.has_sequences => {
+                from_sequences(connection, "NEXT VALUE FOR ?")
+            }
+            Dialect::Mysql => names()
+                .map(|name| from_mysql_table(connection, name))
+                .collect(),
             Dialect::Sqlite => connection.transaction(self.lease, |connection| {
-                names().map(|name| from_sqlite_table(connection, name)).collect()
+                names()
+                    .map(|name| from_sqlite_table(connection, name))
+                    .collect()
             }),
         })
     }
 }
 
 fn from_mysql_table(connection: &mut Connection, name: &str) -> Result<i64> {
-    connection.execute(&sql!(format!("UPDATE {name} SET ID = LAST_INSERT_ID(ID + 1)")))?;
+    connection.execute(&sql!(format!(
+        "UPDATE {name} SET ID = LAST_INSERT_ID(ID + 1)"
+    )))?;
     connection.number(&sql!("SELECT LAST_INSERT_ID()"))
 }
 
 fn from_sqlite_table(connection: &mut Connection, name: &str) -> Result<i64> {
-    let id = connection.number(&sql!(format!("INSERT INTO {name} VALUES (NULL) RETURNING ID")))?;
+    let id = connection.number(&sql!(format!(
+        "INSERT INTO {name} VALUES (NULL) RETURNING ID"
+    )))?;
     connection.execute(&sql!(format!("DELETE FROM {name} WHERE ID < ?"), id))?;
     Ok(id)
 }

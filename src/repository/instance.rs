@@ -21,7 +21,13 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
-    pub(super) const ALL: [Self; 5] = [Self::Poll, Self::Urgent, Self::Replay, Self::Schedule, Self::User];
+    pub(super) const ALL: [Self; 5] = [
+        Self::Poll,
+        Self::Urgent,
+        Self::Replay,
+        Self::Schedule,
+        Self::User,
+    ];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -34,7 +40,10 @@ impl Origin {
     }
 
     fn parse(name: &str) -> Self {
-        Self::ALL.into_iter().find(|origin| origin.name() == name).unwrap_or(Self::User)
+        Self::ALL
+            .into_iter()
+            .find(|origin| origin.name() == name)
+            .unwrap_or(Self::User)
     }
 }
 
@@ -71,7 +80,11 @@ pub(crate) struct OpenInstance {
 
 impl Repository {
     /// The instance of `parameters`, or else one whose parameters differ only in their types.
-    pub(crate) fn find_instance(&self, job: &str, parameters: &Parameters) -> Result<Option<Instance>> {
+    pub(crate) fn find_instance(
+        &self,
+        job: &str,
+        parameters: &Parameters,
+    ) -> Result<Option<Instance>> {
         let spring = self.schema.spring;
         let mut query = sql!(
             "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
@@ -79,10 +92,18 @@ impl Repository {
              WHERE i.JOB_NAME = ? AND i.JOB_KEY IN ",
             job,
         );
-        query.list(parameters.in_every_type().iter().map(|typed| typed.job_key(spring)));
-        let query =
-            query.and(" ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID", [parameters.job_key(spring).into()]);
-        self.db.run(|connection| connection.first(&query, read_instance))
+        query.list(
+            parameters
+                .in_every_type()
+                .iter()
+                .map(|typed| typed.job_key(spring)),
+        );
+        let query = query.and(
+            " ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID",
+            [parameters.job_key(spring).into()],
+        );
+        self.db
+            .run(|connection| connection.first(&query, read_instance))
     }
 
     /// The `run.id` that `job` was last launched with, or zero.
@@ -102,21 +123,33 @@ impl Repository {
     /// The instance of an execution, which must not have finished.
     pub(crate) fn open_instance_of(&self, job: &str, execution_id: i64) -> Result<OpenInstance> {
         let instance_id = self.instance_of(execution_id)?;
-        let open = self.open_instances(job)?.into_iter().find(|open| open.instance.id == instance_id);
+        let open = self
+            .open_instances(job)?
+            .into_iter()
+            .find(|open| open.instance.id == instance_id);
         open.ok_or_else(|| {
-            Error::AlreadyComplete(format!("the instance of execution {execution_id} has finished"))
+            Error::AlreadyComplete(format!(
+                "the instance of execution {execution_id} has finished"
+            ))
         })
     }
 
     pub(crate) fn instance_of(&self, execution_id: i64) -> Result<i64> {
-        let query =
-            sql!("SELECT JOB_INSTANCE_ID FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?", execution_id);
+        let query = sql!(
+            "SELECT JOB_INSTANCE_ID FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
+            execution_id
+        );
         self.db.run(|connection| connection.number(&query))
     }
 
     pub(crate) fn origin_of(&self, instance_id: i64) -> Result<Origin> {
-        let query = sql!("SELECT origin FROM pitcher_instance WHERE job_instance_id = ?", instance_id);
-        let name = self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
+        let query = sql!(
+            "SELECT origin FROM pitcher_instance WHERE job_instance_id = ?",
+            instance_id
+        );
+        let name = self
+            .db
+            .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
         Ok(Origin::parse(&name.unwrap_or_default()))
     }
 
@@ -148,22 +181,39 @@ impl Repository {
 }
 
 /// Names every origin, so that the index on these three columns is used.
-pub(super) const OPEN: &str =
-    "job_name = ? AND origin IN ('poll', 'urgent', 'replay', 'schedule', 'user') AND finished_ms IS NULL";
+pub(super) const OPEN: &str = "job_name = ? AND origin IN ('poll', 'urgent', 'replay', 'schedule', 'user') AND finished_ms IS NULL";
 
 fn read_instance(row: &Record) -> Result<Instance> {
     let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);
-    Ok(Instance { id, origin, is_new: false, failures, handed_over: false })
+    Ok(Instance {
+        id,
+        origin,
+        is_new: false,
+        failures,
+        handed_over: false,
+    })
 }
 
 impl Lease {
     /// Makes `execution` the one that pitcher runs for `instance`.
-    pub(super) fn claim_instance(&self, instance: &Instance, execution: &JobExecution, writes: &mut Writes) {
+    pub(super) fn claim_instance(
+        &self,
+        instance: &Instance,
+        execution: &JobExecution,
+        writes: &mut Writes,
+    ) {
         let (id, job) = (instance.id, self.job());
         writes.push(match instance.is_new {
             true => {
-                let key = execution.parameters.job_key(self.repository().schema.spring);
-                sql!("INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)", id, job, key)
+                let key = execution
+                    .parameters
+                    .job_key(self.repository().schema.spring);
+                sql!(
+                    "INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)",
+                    id,
+                    job,
+                    key
+                )
             }
             false => sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id),
         });
@@ -183,7 +233,12 @@ impl Lease {
     /// Takes an instance that another program finished or abandoned off the open list.
     pub(crate) fn forget(&self, instance_id: i64) -> Result<()> {
         let dialect = self.repository().db.dialect();
-        self.commit(&Writes(vec![close(dialect, instance_id, BatchStatus::Completed, Retry::default())]))
+        self.commit(&Writes(vec![close(
+            dialect,
+            instance_id,
+            BatchStatus::Completed,
+            Retry::default(),
+        )]))
     }
 }
 
@@ -207,8 +262,10 @@ pub(crate) const CRASHED: &str = "its process died or lost its lease";
 
 /// Fails what an earlier master of `job` left running, and counts the executions.
 pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Result<usize> {
-    let query =
-        sql!(format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN} AND handed_over = 0"), job);
+    let query = sql!(
+        format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN} AND handed_over = 0"),
+        job
+    );
     let time = time_value(connection.dialect(), Some(now()));
     let mut failed = 0;
     for id in connection.all(&query, |row| row.int(0))? {

@@ -65,7 +65,8 @@ impl Repository {
             // Looking first keeps a loser from holding up the master's writes.
             match holder(connection, name, node)? {
                 Some(holder) => Ok(Err(holder)),
-                None => connection.transaction(self.lease, |connection| self.take(connection, name, node)),
+                None => connection
+                    .transaction(self.lease, |connection| self.take(connection, name, node)),
             }
         })?;
         Ok(epoch.map_or_else(Bid::Held, |epoch| {
@@ -84,12 +85,20 @@ impl Repository {
         }))
     }
 
-    fn take(&self, connection: &mut Connection, job: &str, node: &Node) -> Result<Result<i64, Holder>> {
+    fn take(
+        &self,
+        connection: &mut Connection,
+        job: &str,
+        node: &Node,
+    ) -> Result<Result<i64, Holder>> {
         let lock = match connection.dialect() {
             Dialect::Mysql => "ON DUPLICATE KEY UPDATE epoch = epoch",
             _ => "ON CONFLICT (job_name) DO UPDATE SET epoch = pitcher_lease.epoch",
         };
-        connection.execute(&sql!(format!("INSERT INTO pitcher_lease VALUES (?, 0, NULL) {lock}"), job))?;
+        connection.execute(&sql!(
+            format!("INSERT INTO pitcher_lease VALUES (?, 0, NULL) {lock}"),
+            job
+        ))?;
         if let Some(holder) = holder(connection, job, node)? {
             return Ok(Err(holder));
         }
@@ -101,11 +110,17 @@ impl Repository {
             0 => {}
             crashed => log::warn!("{job}: found {crashed} crashed execution(s) to restart"),
         }
-        connection.number(&sql!("SELECT epoch FROM pitcher_lease WHERE job_name = ?", job)).map(Ok)
+        connection
+            .number(&sql!(
+                "SELECT epoch FROM pitcher_lease WHERE job_name = ?",
+                job
+            ))
+            .map(Ok)
     }
 
     pub(crate) fn stand_by(&self, job: &str, node: &Node) -> Result<()> {
-        self.db.once(|connection| node.beat(connection, job, "standby", self.lease))
+        self.db
+            .once(|connection| node.beat(connection, job, "standby", self.lease))
     }
 
     pub(crate) fn leave(&self, job: &str, node: &Node) -> Result<()> {
@@ -114,7 +129,11 @@ impl Repository {
 }
 
 fn role(lease: &str) -> &'static str {
-    if lease.starts_with('@') && !lease.starts_with("@schedule") { "worker" } else { "master" }
+    if lease.starts_with('@') && !lease.starts_with("@schedule") {
+        "worker"
+    } else {
+        "master"
+    }
 }
 
 fn holder(connection: &mut Connection, job: &str, node: &Node) -> Result<Option<Holder>> {
@@ -125,7 +144,10 @@ fn holder(connection: &mut Connection, job: &str, node: &Node) -> Result<Option<
         connection.dialect().now_millis()
     );
     connection.first(&sql!(query, job, &node.id), |row| {
-        Ok(Holder { name: node::label(&row.text(0), row.int(1)?), seen_ms: row.int(2)? })
+        Ok(Holder {
+            name: node::label(&row.text(0), row.int(1)?),
+            seen_ms: row.int(2)?,
+        })
     })
 }
 
@@ -155,7 +177,10 @@ impl Lease {
     /// Fails once another node is known to have taken over.
     pub fn check(&self) -> Result<()> {
         match self.0.lost.load(Ordering::Relaxed) {
-            true => Err(Error::RunningElsewhere(format!("another node took over job `{}`", self.job()))),
+            true => Err(Error::RunningElsewhere(format!(
+                "another node took over job `{}`",
+                self.job()
+            ))),
             false => Ok(()),
         }
     }
@@ -180,7 +205,8 @@ impl Lease {
         self.repository().reserved.once(|connection| {
             connection.hurry(duration / 3);
             self.fenced(connection, |connection| {
-                self.node().beat(connection, &self.0.name, role(&self.0.name), duration)
+                self.node()
+                    .beat(connection, &self.0.name, role(&self.0.name), duration)
             })
         })?;
         self.confirmed(asked);
@@ -208,13 +234,25 @@ impl Lease {
 
     /// Commits `writes`, and removes this lease for good.
     pub(super) fn dissolve(&self, mut writes: Writes) -> Result<()> {
-        writes.push(sql!("DELETE FROM pitcher_node WHERE job_name = ?", &self.0.name));
-        writes.push(sql!("DELETE FROM pitcher_lease WHERE job_name = ?", &self.0.name));
+        writes.push(sql!(
+            "DELETE FROM pitcher_node WHERE job_name = ?",
+            &self.0.name
+        ));
+        writes.push(sql!(
+            "DELETE FROM pitcher_lease WHERE job_name = ?",
+            &self.0.name
+        ));
         let _no_renewal = self.0.renewing.lock();
         let result = self.commit(&writes);
         self.lose();
         // Where the answer to the commit was lost, its repeat finds the lease gone.
-        result.or_else(|error| if matches!(error, Error::RunningElsewhere(_)) { Ok(()) } else { Err(error) })
+        result.or_else(|error| {
+            if matches!(error, Error::RunningElsewhere(_)) {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
     fn lose(&self) {
@@ -269,6 +307,7 @@ impl Lease {
     }
 
     fn confirmed(&self, asked: Instant) {
-        self.permit().extend(asked + self.repository().lease.mul_f32(0.9));
+        self.permit()
+            .extend(asked + self.repository().lease.mul_f32(0.9));
     }
 }

@@ -39,7 +39,12 @@ impl<'a> Term<'a> {
 
     /// A key without the last three digits.
     pub fn key(key: &'a str) -> Self {
-        let digits = key.bytes().rev().take(3).take_while(u8::is_ascii_digit).count();
+        let digits = key
+            .bytes()
+            .rev()
+            .take(3)
+            .take_while(u8::is_ascii_digit)
+            .count();
         Self::Stem(&key[..key.len() - digits])
     }
 
@@ -67,7 +72,11 @@ pub(super) struct Stretch {
 
 impl Stretch {
     pub fn of(id: Uuid) -> Self {
-        Self { first: id, last: id, results: 1 }
+        Self {
+            first: id,
+            last: id,
+            results: 1,
+        }
     }
 }
 
@@ -99,8 +108,15 @@ impl Entries {
         }
     }
 
-    pub fn insert(mut self, connection: &mut Connection, job: &str, instance_id: i64) -> Result<()> {
-        let Some(oldest) = self.0.iter().map(|(_, run)| run.first).min() else { return Ok(()) };
+    pub fn insert(
+        mut self,
+        connection: &mut Connection,
+        job: &str,
+        instance_id: i64,
+    ) -> Result<()> {
+        let Some(oldest) = self.0.iter().map(|(_, run)| run.first).min() else {
+            return Ok(());
+        };
         if oldest < first_id_at(Utc::now() - PROMPT) {
             connection.execute(&sql!(
                 "INSERT INTO pitcher_lookup VALUES (?, 0, 0, ?, ?, ?, 0)",
@@ -116,7 +132,10 @@ impl Entries {
             "pitcher_lookup",
             vec![
                 ("job_name", Values::same(job)),
-                ("day", Values::alike(runs.clone().map(|run| day_of(run.last)))),
+                (
+                    "day",
+                    Values::alike(runs.clone().map(|run| day_of(run.last))),
+                ),
                 ("term", Values::each(self.0.iter().map(|(term, _)| *term))),
                 ("last_id", Values::each(runs.clone().map(|run| run.last))),
                 ("job_instance_id", Values::same(instance_id)),
@@ -153,14 +172,20 @@ pub(super) fn prune(dialect: Dialect, job: &str, before: Uuid, limit: usize) -> 
 }
 
 /// No result that ended since `time` has a lower id than this.
-pub(super) fn lowest_id_since(repository: &Repository, job: &str, time: DateTime<Utc>) -> Result<Uuid> {
+pub(super) fn lowest_id_since(
+    repository: &Repository,
+    job: &str,
+    time: DateTime<Utc>,
+) -> Result<Uuid> {
     let first = repository.db.dialect().as_text("first_id");
     let query = format!(
         "SELECT {first} AS id FROM pitcher_lookup WHERE job_name = ? AND day = 0 AND term = 0 AND last_id >= ? \
          ORDER BY first_id LIMIT 1"
     );
     let query = sql!(query, job, first_id_at(time)).replanned();
-    let late = repository.db.run(|connection| connection.first(&query, |row| read_id(row, 0)))?;
+    let late = repository
+        .db
+        .run(|connection| connection.first(&query, |row| read_id(row, 0)))?;
     Ok(first_id_at(time - PROMPT).min(late.unwrap_or(Uuid::max())))
 }
 
@@ -177,11 +202,18 @@ pub(super) struct Stretches<'a> {
 }
 
 impl<'a> Stretches<'a> {
-    pub fn new(repository: &'a Repository, job: &'a str, terms: &[Term<'_>], since: Uuid) -> Result<Self> {
+    pub fn new(
+        repository: &'a Repository,
+        job: &'a str,
+        terms: &[Term<'_>],
+        since: Uuid,
+    ) -> Result<Self> {
         let day = |end: &str| {
-            let query =
-                sql!(format!("SELECT {end}(day) FROM pitcher_lookup WHERE job_name = ? AND day > 0"), job)
-                    .replanned();
+            let query = sql!(
+                format!("SELECT {end}(day) FROM pitcher_lookup WHERE job_name = ? AND day > 0"),
+                job
+            )
+            .replanned();
             repository.db.run(|connection| connection.number(&query))
         };
         Ok(Self {
@@ -223,11 +255,17 @@ impl<'a> Stretches<'a> {
             self.since,
             self.through,
         );
-        query.list(self.terms.iter().copied()).push(&format!(" ORDER BY last_id DESC LIMIT {PAGE}"));
+        query
+            .list(self.terms.iter().copied())
+            .push(&format!(" ORDER BY last_id DESC LIMIT {PAGE}"));
         let query = query.replanned();
         db.run(|connection| {
             connection.all(&query, |row| {
-                Ok(Stretch { first: read_id(row, 0)?, last: read_id(row, 1)?, results: row.int(2)? as usize })
+                Ok(Stretch {
+                    first: read_id(row, 0)?,
+                    last: read_id(row, 1)?,
+                    results: row.int(2)? as usize,
+                })
             })
         })
     }

@@ -91,6 +91,12 @@ impl Repository {
                 settings.url
             );
         }
-        Ok(Self { reserved: db.reserved(), db, schema, lease: settings.lease, is_writable: Arc::default() })
+        Ok(Self {
+            reserved: db.reserved(),
+            db,
+            schema,
+            lease: settings.lease,
+            is_writable: Arc::default(),
+        })
     }
 }

@@ -37,7 +37,12 @@ pub(super) fn label(host: &str, pid: i64) -> String {
 impl Node {
     pub fn this_process() -> Self {
         let host = gethostname::gethostname().to_string_lossy().into_owned();
-        Self { id: Uuid::new_v4().to_string(), host, pid: std::process::id(), news: Arc::default() }
+        Self {
+            id: Uuid::new_v4().to_string(),
+            host,
+            pid: std::process::id(),
+            news: Arc::default(),
+        }
     }
 
     pub fn label(&self) -> String {
@@ -76,13 +81,19 @@ impl Node {
         role: &str,
         valid_for: Duration,
     ) -> Result<()> {
-        let (now, millis) = (connection.dialect().now_millis(), valid_for.as_millis() as i64);
+        let (now, millis) = (
+            connection.dialect().now_millis(),
+            valid_for.as_millis() as i64,
+        );
         let (polled, gateways, stranded) = {
             let news = self.news.lock();
             let polled = news.polled.map_or(0, |at| at.elapsed().as_millis() as i64);
             (
                 polled,
-                news.gateways.as_ref().map(|describe| describe()).unwrap_or_default(),
+                news.gateways
+                    .as_ref()
+                    .map(|describe| describe())
+                    .unwrap_or_default(),
                 news.stranded.clone().unwrap_or_default(),
             )
         };
@@ -90,12 +101,17 @@ impl Node {
             "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ?, \
              gateways = ?, stranded = ? WHERE job_name = ? AND node_id = ?"
         );
-        if connection.execute(&sql!(update, role, millis, polled, gateways, stranded, job, &self.id))? == 0 {
+        if connection.execute(&sql!(
+            update, role, millis, polled, gateways, stranded, job, &self.id
+        ))? == 0
+        {
             let insert = format!(
                 "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
                  VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"
             );
-            connection.execute(&sql!(insert, job, &self.id, role, &self.host, self.pid, millis))?;
+            connection.execute(&sql!(
+                insert, job, &self.id, role, &self.host, self.pid, millis
+            ))?;
         }
         Ok(())
     }

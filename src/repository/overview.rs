@@ -60,7 +60,10 @@ impl Repository {
         );
         self.db.run(|connection| {
             let chunks = connection.all(&sql!(chunks, job), |row| {
-                Ok((row.int(0)?, (row.int(2)? == 0).then_some(row.int(1)?.max(0))))
+                Ok((
+                    row.int(0)?,
+                    (row.int(2)? == 0).then_some(row.int(1)?.max(0)),
+                ))
             })?;
             Ok(Overview {
                 instructions: audit::open_instructions(connection, job)?,
@@ -68,8 +71,9 @@ impl Repository {
                 queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
                 oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
                 streaks: brake::streaks(connection, job)?,
-                failure: connection
-                    .first(&sql!(failure, job).replanned(), |row| Ok((row.int(0)?, row.text(1))))?,
+                failure: connection.first(&sql!(failure, job).replanned(), |row| {
+                    Ok((row.int(0)?, row.text(1)))
+                })?,
             })
         })
     }
@@ -95,11 +99,18 @@ impl Repository {
         let read = |row: &Record| {
             Ok(match BatchStatus::parse(&row.text(1)) {
                 BatchStatus::Stopped => Some(Interrupted::Stopped(row.int(0)?)),
-                status if status.is_running() && row.int(2)? == 0 => Some(Interrupted::Crashed(row.int(0)?)),
+                status if status.is_running() && row.int(2)? == 0 => {
+                    Some(Interrupted::Crashed(row.int(0)?))
+                }
                 _ => None,
             })
         };
-        Ok(self.db.run(|connection| connection.all(&sql!(query, job), read))?.into_iter().flatten().collect())
+        Ok(self
+            .db
+            .run(|connection| connection.all(&sql!(query, job), read))?
+            .into_iter()
+            .flatten()
+            .collect())
     }
 
     /// Whether a ticket of `job` has waited for `age`, and no worker has published it again or claimed it.
@@ -110,7 +121,10 @@ impl Repository {
             ticket::with_holders(dialect),
             dialect.now_millis()
         );
-        Ok(self.db.run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))? > 0)
+        Ok(self
+            .db
+            .run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))?
+            > 0)
     }
 }
 

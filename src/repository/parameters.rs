@@ -40,31 +40,51 @@ impl Parameter {
     /// An identifying parameter. `kind` is a Java class, or a short name such as `long`.
     pub fn new(name: &str, value: &str, kind: &str) -> Result<Self> {
         let wrong = |cause: String| Error::Usage(format!("parameter `{name}`: {cause}"));
-        let is_kind = |(short, class): &&(&str, &str)| short.eq_ignore_ascii_case(kind) || *class == kind;
+        let is_kind =
+            |(short, class): &&(&str, &str)| short.eq_ignore_ascii_case(kind) || *class == kind;
         let Some((short, class)) = TYPES.iter().find(is_kind) else {
             let known = suggest(kind, TYPES.map(|(short, _)| short));
             let commas = "A value with a comma needs its type after it, as in list=a,b,string";
             return Err(wrong(format!("`{kind}` is not a type. {known} {commas}")));
         };
         if !(1..=100).contains(&name.chars().count()) || value.chars().count() > 2500 {
-            return Err(wrong("a name has 1 to 100 characters, and a value at most 2,500".into()));
+            return Err(wrong(
+                "a name has 1 to 100 characters, and a value at most 2,500".into(),
+            ));
         }
-        let value = stored_form(short, value)
-            .ok_or_else(|| wrong(format!("`{value}` is not a {short}. Dates and times are ISO 8601")))?;
-        Ok(Self { name: name.to_owned(), value, class: (*class).to_owned(), identifying: true })
+        let value = stored_form(short, value).ok_or_else(|| {
+            wrong(format!(
+                "`{value}` is not a {short}. Dates and times are ISO 8601"
+            ))
+        })?;
+        Ok(Self {
+            name: name.to_owned(),
+            value,
+            class: (*class).to_owned(),
+            identifying: true,
+        })
     }
 
     /// The ways in which a command line may have spelled its value.
     fn spellings(&self) -> Vec<String> {
-        let whole = self.value.strip_suffix(".0").filter(|_| self.class == "java.lang.Double");
-        [self.value.clone(), self.key_form()].into_iter().chain(whole.map(str::to_owned)).collect()
+        let whole = self
+            .value
+            .strip_suffix(".0")
+            .filter(|_| self.class == "java.lang.Double");
+        [self.value.clone(), self.key_form()]
+            .into_iter()
+            .chain(whole.map(str::to_owned))
+            .collect()
     }
 
     /// Itself, and then the same value in each other type that can hold it. The text `007` is not the number 7.
     fn in_every_type(&self) -> Vec<Self> {
         let mut all = vec![self.clone()];
         for spelling in self.spellings() {
-            for typed in TYPES.iter().filter_map(|(kind, _)| Self::new(&self.name, &spelling, kind).ok()) {
+            for typed in TYPES
+                .iter()
+                .filter_map(|(kind, _)| Self::new(&self.name, &spelling, kind).ok())
+            {
                 if typed.spellings().contains(&spelling) && !all.contains(&typed) {
                     all.push(typed);
                 }
@@ -94,13 +114,21 @@ impl Parameter {
 fn stored_form(kind: &str, value: &str) -> Option<String> {
     let time = |text: &str| {
         let time = NaiveTime::from_str(text).ok()?.to_string();
-        Some(if time.contains('.') { time.trim_end_matches('0').to_owned() } else { time })
+        Some(if time.contains('.') {
+            time.trim_end_matches('0').to_owned()
+        } else {
+            time
+        })
     };
     let date = |text: &str| Some(NaiveDate::from_str(text).ok()?.to_string());
     match kind {
         "long" => Some(value.parse::<i64>().ok()?.to_string()),
         "int" => Some(value.parse::<i32>().ok()?.to_string()),
-        "double" => value.parse().ok().filter(|number: &f64| number.is_finite()).map(java_double),
+        "double" => value
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite())
+            .map(java_double),
         "boolean" => Some(value.to_ascii_lowercase().parse::<bool>().ok()?.to_string()),
         "date" => date(value),
         "time" => time(value),
@@ -117,7 +145,11 @@ fn java_double(number: f64) -> String {
         return format!("{number:?}");
     }
     let text = format!("{number:E}");
-    if text.contains('.') { text } else { text.replace('E', ".0E") }
+    if text.contains('.') {
+        text
+    } else {
+        text.replace('E', ".0E")
+    }
 }
 
 impl FromStr for Parameter {
@@ -125,13 +157,18 @@ impl FromStr for Parameter {
 
     fn from_str(text: &str) -> Result<Self> {
         let (name, rest) = text.split_once('=').ok_or_else(|| {
-            Error::Usage(format!("`{text}` is not a parameter. Write name=value[,type[,identifying]]"))
+            Error::Usage(format!(
+                "`{text}` is not a parameter. Write name=value[,type[,identifying]]"
+            ))
         })?;
         let flag = rest.rsplit_once(',').filter(|(head, _)| head.contains(','));
         let flag = flag.and_then(|(head, flag)| Some((head, flag.to_lowercase().parse().ok()?)));
         let (rest, identifying) = flag.unwrap_or((rest, true));
         let (value, kind) = rest.rsplit_once(',').unwrap_or((rest, "string"));
-        Ok(Self { identifying, ..Self::new(name, value, kind)? })
+        Ok(Self {
+            identifying,
+            ..Self::new(name, value, kind)?
+        })
     }
 }
 
@@ -145,7 +182,10 @@ impl Parameters {
         let mut sorted: Vec<_> = parameters.into_iter().collect();
         sorted.sort_by(|a, b| a.name.encode_utf16().cmp(b.name.encode_utf16()));
         match sorted.windows(2).find(|pair| pair[0].name == pair[1].name) {
-            Some(pair) => Err(Error::Usage(format!("parameter `{}` is given twice", pair[0].name))),
+            Some(pair) => Err(Error::Usage(format!(
+                "parameter `{}` is given twice",
+                pair[0].name
+            ))),
             None => Ok(Self(sorted)),
         }
     }
@@ -165,7 +205,9 @@ impl Parameters {
             types.truncate(MOST / all.len());
             let extended = |head: &Vec<Parameter>| {
                 Vec::from_iter(
-                    types.iter().map(|typed| [head.as_slice(), std::slice::from_ref(typed)].concat()),
+                    types
+                        .iter()
+                        .map(|typed| [head.as_slice(), std::slice::from_ref(typed)].concat()),
                 )
             };
             all = all.iter().flat_map(extended).collect();
@@ -189,7 +231,11 @@ impl Parameters {
 
 impl fmt::Display for Parameters {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pairs: Vec<_> = self.0.iter().map(|one| format!("{}={}", one.name, one.value)).collect();
+        let pairs: Vec<_> = self
+            .0
+            .iter()
+            .map(|one| format!("{}={}", one.name, one.value))
+            .collect();
         out.pad(&pairs.join(" "))
     }
 }
@@ -216,7 +262,11 @@ mod tests {
             7dc59ebf6b29a4472484928ab16d79e5 9e542497bbd9701cf4317ab0e06ab927 at=2024-01-15T09:30:00,datetime";
         for vector in vectors.lines() {
             let fields: Vec<&str> = vector.trim().splitn(3, ' ').collect();
-            assert_eq!(parse(fields[2]).job_key(Spring::Five), fields[0], "{vector}");
+            assert_eq!(
+                parse(fields[2]).job_key(Spring::Five),
+                fields[0],
+                "{vector}"
+            );
             assert_eq!(parse(fields[2]).job_key(Spring::Six), fields[1], "{vector}");
         }
     }
@@ -230,14 +280,28 @@ mod tests {
             ("1e7,double", "1.0E7", "1.0E7"),
             ("007,long", "7", "7"),
             ("09:30,time", "09:30:00", "09:30"),
-            ("2024-01-15T09:30:00.120,datetime", "2024-01-15T09:30:00.12", "2024-01-15T09:30:00.120"),
+            (
+                "2024-01-15T09:30:00.120,datetime",
+                "2024-01-15T09:30:00.12",
+                "2024-01-15T09:30:00.120",
+            ),
             ("a,b,string", "a,b", "a,b"),
             ("", "", ""),
         ] {
             let parameter: Parameter = format!("p={given}").parse().unwrap();
-            assert_eq!((&*parameter.value, &*parameter.key_form()), (stored, hashed));
+            assert_eq!(
+                (&*parameter.value, &*parameter.key_form()),
+                (stored, hashed)
+            );
         }
-        for wrong in ["p", "=1", "p=x,long", "p=a,b", "p=2024-02-30,date", "p=1,long,maybe"] {
+        for wrong in [
+            "p",
+            "=1",
+            "p=x,long",
+            "p=a,b",
+            "p=2024-02-30,date",
+            "p=1,long,maybe",
+        ] {
             assert!(wrong.parse::<Parameter>().is_err(), "{wrong}");
         }
     }

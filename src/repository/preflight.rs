@@ -26,23 +26,40 @@ struct Table {
 
 impl Table {
     const fn new(name: &'static str) -> Self {
-        Self { name, updated: None, deleted_from: true }
+        Self {
+            name,
+            updated: None,
+            deleted_from: true,
+        }
     }
 
     const fn updating(self, column: &'static str) -> Self {
-        Self { updated: Some(column), ..self }
+        Self {
+            updated: Some(column),
+            ..self
+        }
     }
 
     /// Each privilege that a run needs, with a statement that needs it.
     fn needs(&self) -> Vec<Need> {
         let name = self.name;
-        let need = |privilege, statement| Need { object: name, privilege, statement };
+        let need = |privilege, statement| Need {
+            object: name,
+            privilege,
+            statement,
+        };
         let mut needs = vec![
             need("SELECT", format!("SELECT * FROM {name} WHERE 1 = 0")),
-            need("INSERT", format!("INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0")),
+            need(
+                "INSERT",
+                format!("INSERT INTO {name} SELECT * FROM {name} WHERE 1 = 0"),
+            ),
         ];
         if let Some(column) = self.updated {
-            needs.push(need("UPDATE", format!("UPDATE {name} SET {column} = {column} WHERE 1 = 0")));
+            needs.push(need(
+                "UPDATE",
+                format!("UPDATE {name} SET {column} = {column} WHERE 1 = 0"),
+            ));
         }
         if self.deleted_from {
             needs.push(need("DELETE", format!("DELETE FROM {name} WHERE 1 = 0")));
@@ -59,7 +76,10 @@ const TABLES: [Table; 21] = [
     Table::new("BATCH_STEP_EXECUTION").updating("VERSION"),
     Table::new("BATCH_STEP_EXECUTION_CONTEXT"),
     Table::new("pitcher_alarm"),
-    Table { deleted_from: false, ..Table::new("pitcher_audit").updating("done_at") },
+    Table {
+        deleted_from: false,
+        ..Table::new("pitcher_audit").updating("done_at")
+    },
     Table::new("pitcher_brake").updating("unsent"),
     Table::new("pitcher_chunk").updating("unsettled"),
     Table::new("pitcher_instance").updating("failures"),
@@ -108,36 +128,63 @@ impl Repository {
             Spring::Five => "BATCH_JOB_SEQ",
             Spring::Six => "BATCH_JOB_INSTANCE_SEQ",
         };
-        let counters = [instances, "BATCH_JOB_EXECUTION_SEQ", "BATCH_STEP_EXECUTION_SEQ"].map(|object| {
+        let counters = [
+            instances,
+            "BATCH_JOB_EXECUTION_SEQ",
+            "BATCH_STEP_EXECUTION_SEQ",
+        ]
+        .map(|object| {
             let (privilege, statement) = match self.db.dialect() {
                 Dialect::Postgres => ("USAGE", String::new()),
                 Dialect::Mysql if self.schema.has_sequences => {
                     ("SELECT, INSERT", format!("SELECT NEXT VALUE FOR {object}"))
                 }
-                _ => ("SELECT, UPDATE", format!("UPDATE {object} SET ID = ID WHERE 1 = 0")),
+                _ => (
+                    "SELECT, UPDATE",
+                    format!("UPDATE {object} SET ID = ID WHERE 1 = 0"),
+                ),
             };
-            Need { object, privilege, statement }
+            Need {
+                object,
+                privilege,
+                statement,
+            }
         });
-        TABLES.iter().flat_map(Table::needs).chain(counters).collect()
+        TABLES
+            .iter()
+            .flat_map(Table::needs)
+            .chain(counters)
+            .collect()
     }
 }
 
 /// SQLite has no grants, so one write that matches no row tries the file, and a read finds each table.
 fn check_sqlite(connection: &mut Connection, needs: &[Need]) -> Result<()> {
-    let reads = needs.iter().filter(|need| need.privilege.starts_with("SELECT"));
-    let reads: Vec<_> = reads.map(|need| format!("SELECT 1 FROM {} WHERE 0", need.object)).collect();
+    let reads = needs
+        .iter()
+        .filter(|need| need.privilege.starts_with("SELECT"));
+    let reads: Vec<_> = reads
+        .map(|need| format!("SELECT 1 FROM {} WHERE 0", need.object))
+        .collect();
     connection
         .script(&reads.join(";"))
         .map_err(|error| error.caused_by_setting(&"a table is missing", RESTORE))?;
-    connection.script("DELETE FROM pitcher_lease WHERE 0").map_err(|error| {
-        let hint = "Let this user write to the file, its -wal and -shm files, and their folder";
-        error.caused_by_setting(&CANNOT_RECORD, hint)
-    })
+    connection
+        .script("DELETE FROM pitcher_lease WHERE 0")
+        .map_err(|error| {
+            let hint = "Let this user write to the file, its -wal and -shm files, and their folder";
+            error.caused_by_setting(&CANNOT_RECORD, hint)
+        })
 }
 
 fn check_postgres(connection: &mut Connection, needs: &[Need]) -> Result<()> {
     let values: Vec<_> = (needs.iter().enumerate())
-        .map(|(place, need)| format!("({place}, to_regclass('{}')::oid, '{}')", need.object, need.privilege))
+        .map(|(place, need)| {
+            format!(
+                "({place}, to_regclass('{}')::oid, '{}')",
+                need.object, need.privilege
+            )
+        })
         .collect();
     // Row security is harmless only under a policy that lets this user do everything with every row.
     let policies = "SELECT FROM pg_policy WHERE polrelid = object AND EXISTS \
@@ -168,16 +215,27 @@ fn check_postgres(connection: &mut Connection, needs: &[Need]) -> Result<()> {
         })
     })?;
     let those = |test: fn(&Answer) -> bool| -> Vec<&Need> {
-        needs.iter().zip(&answers).filter(|(_, answer)| test(answer)).map(|(need, _)| need).collect()
+        needs
+            .iter()
+            .zip(&answers)
+            .filter(|(_, answer)| test(answer))
+            .map(|(need, _)| need)
+            .collect()
     };
     if answers.iter().any(|answer| answer.is_read_only) {
         return Err(read_only("default_transaction_read_only"));
     }
     if let Some(need) = those(|answer| answer.is_missing).first() {
-        return Err(Error::Usage(format!("{} does not exist. {RESTORE}", need.object)));
+        return Err(Error::Usage(format!(
+            "{} does not exist. {RESTORE}",
+            need.object
+        )));
     }
     require_grants(&those(|answer| !answer.is_granted))?;
-    let mut secured: Vec<_> = those(|answer| answer.hides_rows).iter().map(|need| need.object).collect();
+    let mut secured: Vec<_> = those(|answer| answer.hides_rows)
+        .iter()
+        .map(|need| need.object)
+        .collect();
     secured.dedup();
     if !secured.is_empty() {
         return Err(Error::Usage(format!(
@@ -199,7 +257,10 @@ fn check_mysql(connection: &mut Connection, needs: &[Need]) -> Result<()> {
         if value == "ON" {
             return Err(read_only(&name));
         }
-        if value.parse().is_ok_and(|bytes: u64| bytes < SMALLEST_PACKET_LIMIT) {
+        if value
+            .parse()
+            .is_ok_and(|bytes: u64| bytes < SMALLEST_PACKET_LIMIT)
+        {
             return Err(Error::Usage(format!(
                 "max_allowed_packet is {value} bytes, which is too small to queue a row of 8 MiB with its \
                  messages. Set it to 16M or more"
@@ -218,26 +279,35 @@ fn check_mysql(connection: &mut Connection, needs: &[Need]) -> Result<()> {
             other => other?,
         }
     }
-    require_grants(&refused).map_err(|error| Error::Usage(format!("{error}. The server said: {cause}")))
+    require_grants(&refused)
+        .map_err(|error| Error::Usage(format!("{error}. The server said: {cause}")))
 }
 
 fn prepare_all(connection: &mut Connection, needs: &[Need]) -> Result<()> {
     let prepare = |need: &Need| format!("PREPARE pitcher_trial FROM '{}'; ", need.statement);
-    connection.script(&(needs.iter().map(prepare).collect::<String>() + "DEALLOCATE PREPARE pitcher_trial"))
+    connection.script(
+        &(needs.iter().map(prepare).collect::<String>() + "DEALLOCATE PREPARE pitcher_trial"),
+    )
 }
 
 /// This is not a usage error, because a provider may lift it, and a service manager should then try again.
 fn read_only(setting: &str) -> Error {
-    Error::Failed(format!("it is read-only, so {CANNOT_RECORD}. Turn `{setting}` off"))
+    Error::Failed(format!(
+        "it is read-only, so {CANNOT_RECORD}. Turn `{setting}` off"
+    ))
 }
 
 fn require_grants(missing: &[&Need]) -> Result<()> {
-    let grants = missing.chunk_by(|one, next| one.object == next.object).map(|needs| {
-        let privileges: Vec<_> = needs.iter().map(|need| need.privilege).collect();
-        format!("{} ON {}", privileges.join(", "), needs[0].object)
-    });
+    let grants = missing
+        .chunk_by(|one, next| one.object == next.object)
+        .map(|needs| {
+            let privileges: Vec<_> = needs.iter().map(|need| need.privilege).collect();
+            format!("{} ON {}", privileges.join(", "), needs[0].object)
+        });
     match grants.collect::<Vec<_>>().join("; ") {
         grants if grants.is_empty() => Ok(()),
-        grants => Err(Error::Usage(format!("{CANNOT_RECORD}. Grant this user {grants}"))),
+        grants => Err(Error::Usage(format!(
+            "{CANNOT_RECORD}. Grant this user {grants}"
+        ))),
     }
 }

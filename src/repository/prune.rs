@@ -21,13 +21,26 @@ impl Repository {
                 connection.number(Sql::raw("SELECT COUNT(*) FROM ").replanned().append(&rows))
             })
         };
-        let instances = self.old_instances(job, retention).map(count).sum::<Result<_>>()?;
-        Ok((instances, retention.results.map_or(Ok(0), |age| count(old_results(job, age)))?))
+        let instances = self
+            .old_instances(job, retention)
+            .map(count)
+            .sum::<Result<_>>()?;
+        Ok((
+            instances,
+            retention
+                .results
+                .map_or(Ok(0), |age| count(old_results(job, age)))?,
+        ))
     }
 
     /// Removes the expired history of `job` for as long as `go_on` says, and counts it. Only what has
     /// finished is touched, so this needs no lease.
-    pub(crate) fn prune(&self, job: &str, retention: &Retention, go_on: impl Fn() -> bool) -> Result<usize> {
+    pub(crate) fn prune(
+        &self,
+        job: &str,
+        retention: &Retention,
+        go_on: impl Fn() -> bool,
+    ) -> Result<usize> {
         self.prune_throughput(job)?;
         let mut total = 0;
         loop {
@@ -39,8 +52,12 @@ impl Repository {
             if let Some(age) = retention.results {
                 let results = self.prune_results(&old_results(job, age))?;
                 if results == 0 {
-                    let delete =
-                        lookup::prune(self.db.dialect(), job, first_id_at(Utc::now() - age), RESULTS_A_BATCH);
+                    let delete = lookup::prune(
+                        self.db.dialect(),
+                        job,
+                        first_id_at(Utc::now() - age),
+                        RESULTS_A_BATCH,
+                    );
                     entries = self.db.run(|connection| connection.execute(&delete))?;
                 }
                 removed += results;
@@ -52,24 +69,36 @@ impl Repository {
         }
     }
 
-    fn old_instances<'a>(&self, job: &'a str, retention: &Retention) -> impl Iterator<Item = Sql<'a>> {
+    fn old_instances<'a>(
+        &self,
+        job: &'a str,
+        retention: &Retention,
+    ) -> impl Iterator<Item = Sql<'a>> {
         let now = self.db.dialect().now_millis();
         let rows = format!(
             "pitcher_instance WHERE job_name = ? AND origin = ? AND finished_ms < (SELECT {now}) - ?"
         );
         Origin::ALL.into_iter().filter_map(move |origin| {
-            let age = if origin == Origin::User { retention.instances } else { retention.cycles }?;
+            let age = if origin == Origin::User {
+                retention.instances
+            } else {
+                retention.cycles
+            }?;
             Some(sql!(rows, job, origin.name(), age.as_millis() as i64))
         })
     }
 
     fn prune_instances(&self, old: &Sql<'_>) -> Result<usize> {
         let mut query = Sql::raw("SELECT job_instance_id FROM ").replanned();
-        query.append(old).push(&format!(" ORDER BY finished_ms LIMIT {INSTANCES_A_BATCH}"));
+        query
+            .append(old)
+            .push(&format!(" ORDER BY finished_ms LIMIT {INSTANCES_A_BATCH}"));
         self.db.run(|connection| {
             let instances = connection.all(&query, |row| row.int(0))?;
             if !instances.is_empty() {
-                connection.transaction(self.lease, |connection| delete_instances(connection, &instances))?;
+                connection.transaction(self.lease, |connection| {
+                    delete_instances(connection, &instances)
+                })?;
             }
             Ok(instances.len())
         })
@@ -78,10 +107,15 @@ impl Repository {
     fn prune_results(&self, old: &Sql<'_>) -> Result<usize> {
         let (head, tail) = match self.db.dialect() {
             Dialect::Mysql => ("DELETE FROM ", ""),
-            _ => ("DELETE FROM pitcher_result WHERE message_id IN (SELECT message_id FROM ", ")"),
+            _ => (
+                "DELETE FROM pitcher_result WHERE message_id IN (SELECT message_id FROM ",
+                ")",
+            ),
         };
         let mut delete = Sql::raw(head).replanned();
-        delete.append(old).push(&format!(" ORDER BY message_id LIMIT {RESULTS_A_BATCH}{tail}"));
+        delete.append(old).push(&format!(
+            " ORDER BY message_id LIMIT {RESULTS_A_BATCH}{tail}"
+        ));
         self.db.run(|connection| connection.execute(&delete))
     }
 }
@@ -97,18 +131,30 @@ fn old_results(job: &str, age: Duration) -> Sql<'_> {
 }
 
 fn delete_instances(connection: &mut Connection, instances: &[i64]) -> Result<()> {
-    let executions =
-        children(connection, "JOB_EXECUTION_ID FROM BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID", instances)?;
+    let executions = children(
+        connection,
+        "JOB_EXECUTION_ID FROM BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID",
+        instances,
+    )?;
     let steps = children(
         connection,
         "STEP_EXECUTION_ID FROM BATCH_STEP_EXECUTION WHERE JOB_EXECUTION_ID",
         &executions,
     )?;
     for (rows, ids) in [
-        ("BATCH_STEP_EXECUTION_CONTEXT WHERE STEP_EXECUTION_ID", steps.as_slice()),
+        (
+            "BATCH_STEP_EXECUTION_CONTEXT WHERE STEP_EXECUTION_ID",
+            steps.as_slice(),
+        ),
         ("BATCH_STEP_EXECUTION WHERE STEP_EXECUTION_ID", &steps),
-        ("BATCH_JOB_EXECUTION_CONTEXT WHERE JOB_EXECUTION_ID", &executions),
-        ("BATCH_JOB_EXECUTION_PARAMS WHERE JOB_EXECUTION_ID", &executions),
+        (
+            "BATCH_JOB_EXECUTION_CONTEXT WHERE JOB_EXECUTION_ID",
+            &executions,
+        ),
+        (
+            "BATCH_JOB_EXECUTION_PARAMS WHERE JOB_EXECUTION_ID",
+            &executions,
+        ),
         ("BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID", &executions),
         ("BATCH_JOB_INSTANCE WHERE JOB_INSTANCE_ID", instances),
         ("pitcher_instance WHERE job_instance_id", instances),

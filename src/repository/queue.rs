@@ -37,7 +37,10 @@ impl Progress {
     /// Its tries, as someone who has just taken over the message must count them: a request that was intended
     /// and has no outcome was cut off by a crash.
     pub fn tries_at_takeover(&self) -> Tries {
-        Tries { uncounted_doubt: self.tries.uncounted_doubt || self.intended, ..self.tries }
+        Tries {
+            uncounted_doubt: self.tries.uncounted_doubt || self.intended,
+            ..self.tries
+        }
     }
 
     /// Whether it went back to the source unsent.
@@ -53,7 +56,10 @@ impl Progress {
     fn as_events(&self) -> impl Iterator<Item = Event> {
         let events = [
             self.gateway.clone().map(Event::Routed),
-            self.last_response.clone().map(|reason| Event::Waiting { tries: self.tries, reason }),
+            self.last_response.clone().map(|reason| Event::Waiting {
+                tries: self.tries,
+                reason,
+            }),
             self.intended.then_some(Event::Intended),
             self.outcome.clone().map(Event::Ended),
             self.removed.then_some(Event::Removed),
@@ -88,7 +94,10 @@ impl Chunk {
                 .iter()
                 .map(|message| Progress {
                     removed: message.replays.is_some(),
-                    gateway: message.replays.as_ref().and_then(|original| original.gateway.clone()),
+                    gateway: message
+                        .replays
+                        .as_ref()
+                        .and_then(|original| original.gateway.clone()),
                     tries: Tries {
                         uncounted_doubt: message
                             .replays
@@ -121,7 +130,11 @@ impl Chunk {
     pub fn ended<'a>(&'a self, index: usize, gateway: &'a str) -> Option<Ended<'a>> {
         let progress = &self.progress[index];
         let gateway = progress.gateway.as_deref().unwrap_or(gateway);
-        Some(Ended { message: &self.messages[index], outcome: progress.outcome.as_ref()?, gateway })
+        Some(Ended {
+            message: &self.messages[index],
+            outcome: progress.outcome.as_ref()?,
+            gateway,
+        })
     }
 
     /// The first message of each row that is settled, or of each that is not.
@@ -138,11 +151,16 @@ impl Chunk {
     /// The indices of the messages that are still to be sent.
     pub fn pending(&self) -> Vec<usize> {
         let is_pending = |progress: &Progress| progress.outcome.is_none() && !progress.is_settled();
-        (0..self.progress.len()).filter(|index| is_pending(&self.progress[*index])).collect()
+        (0..self.progress.len())
+            .filter(|index| is_pending(&self.progress[*index]))
+            .collect()
     }
 
     pub fn unsettled(&self) -> usize {
-        self.progress.iter().filter(|progress| !progress.is_settled()).count()
+        self.progress
+            .iter()
+            .filter(|progress| !progress.is_settled())
+            .count()
     }
 
     pub fn has_unwritten(&self) -> bool {
@@ -154,11 +172,21 @@ impl Chunk {
         match event {
             Event::Intended => progress.intended = true,
             Event::Waiting { tries, reason } => {
-                (progress.tries, progress.intended, progress.last_response) = (tries, false, Some(reason))
+                (progress.tries, progress.intended, progress.last_response) =
+                    (tries, false, Some(reason))
             }
-            Event::WaitingInFormat1 { attempts, blamed, reason } => {
+            Event::WaitingInFormat1 {
+                attempts,
+                blamed,
+                reason,
+            } => {
                 // However often it was tried before the upgrade, it keeps its one repeat.
-                let tries = Tries { attempts, blamed, in_doubt: attempts.min(1), ..progress.tries };
+                let tries = Tries {
+                    attempts,
+                    blamed,
+                    in_doubt: attempts.min(1),
+                    ..progress.tries
+                };
                 self.apply(index, Event::Waiting { tries, reason });
             }
             Event::OwnGateway(name) => self.own_gateway = Some(name),
@@ -168,7 +196,10 @@ impl Chunk {
             Event::Removed => progress.removed = true,
             Event::Recorded => progress.recorded = true,
             Event::Routed(gateway) => {
-                let tries = Tries { uncounted_doubt: progress.tries.uncounted_doubt, ..Tries::default() };
+                let tries = Tries {
+                    uncounted_doubt: progress.tries.uncounted_doubt,
+                    ..Tries::default()
+                };
                 *progress = Progress {
                     gateway: Some(gateway),
                     removed: progress.removed,
@@ -188,13 +219,21 @@ impl Chunk {
         if !self.restates() {
             return pack(&self.unwritten);
         }
-        let own_gateway = self.own_gateway.clone().map(|name| (0, Event::OwnGateway(name)));
+        let own_gateway = self
+            .own_gateway
+            .clone()
+            .map(|name| (0, Event::OwnGateway(name)));
         let of_messages = self
             .progress
             .iter()
             .enumerate()
             .flat_map(|(index, progress)| progress.as_events().map(move |event| (index, event)));
-        pack(&own_gateway.into_iter().chain(of_messages).fold(Vec::new(), |all, one| serialise(&one, all)))
+        pack(
+            &own_gateway
+                .into_iter()
+                .chain(of_messages)
+                .fold(Vec::new(), |all, one| serialise(&one, all)),
+        )
     }
 
     fn written(&mut self) {
@@ -214,11 +253,13 @@ fn pack(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Result<Vec<T>> {
-    let damaged = |cause: &dyn std::fmt::Display| Error::Failed(format!("the queue is unreadable: {cause}"));
+    let damaged =
+        |cause: &dyn std::fmt::Display| Error::Failed(format!("the queue is unreadable: {cause}"));
     let Some((1..=FORMAT, compressed)) = packed.split_first() else {
         return Err(damaged(&"it is in another release's format"));
     };
-    let bytes = lz4_flex::block::decompress_size_prepended(compressed).map_err(|error| damaged(&error))?;
+    let bytes =
+        lz4_flex::block::decompress_size_prepended(compressed).map_err(|error| damaged(&error))?;
     let (mut items, mut rest) = (Vec::new(), bytes.as_slice());
     while !rest.is_empty() {
         let item;
@@ -231,30 +272,41 @@ fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Result<Vec<T>> {
 impl Repository {
     /// The chunks that hold unsettled messages of `job`, by instance and number, with how many.
     pub(crate) fn queued(&self, job: &str) -> Result<Vec<(i64, usize, usize)>> {
-        let query = "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
+        let query =
+            "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
         self.db.run(|connection| {
-            connection
-                .all(&sql!(query, job), |row| Ok((row.int(0)?, row.int(1)? as usize, row.int(2)? as usize)))
+            connection.all(&sql!(query, job), |row| {
+                Ok((row.int(0)?, row.int(1)? as usize, row.int(2)? as usize))
+            })
         })
     }
 
     pub(crate) fn chunk_numbers(&self, instance_id: i64) -> Result<Vec<usize>> {
-        let query = "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
-        self.db.run(|connection| connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize)))
+        let query =
+            "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
+        self.db.run(|connection| {
+            connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize))
+        })
     }
 
     /// `None` once all its messages are settled.
     pub(crate) fn load_chunk(&self, instance_id: i64, number: usize) -> Result<Option<Chunk>> {
         self.db.run(|connection| {
             // The journal first: the two are deleted together, and a chunk must not outlive it here.
-            let journal =
-                format!("SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no");
+            let journal = format!(
+                "SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no"
+            );
             let journal = connection.all(&sql!(journal, instance_id, number), |row| {
                 Ok((row.int(0)? as usize, unpack(row.bytes(1))?))
             })?;
             let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
             let mut chunk = connection.first(&sql!(query, instance_id, number), |row| {
-                Ok(Chunk::new(instance_id, number, row.int(0)?, unpack(row.bytes(1))?))
+                Ok(Chunk::new(
+                    instance_id,
+                    number,
+                    row.int(0)?,
+                    unpack(row.bytes(1))?,
+                ))
             })?;
             if let Some(chunk) = &mut chunk {
                 chunk.journal_entries = journal.last().map_or(0, |(entry_no, _)| entry_no + 1);
@@ -272,7 +324,12 @@ impl Lease {
     /// The statements that put `chunks` in the queue.
     pub(crate) fn enqueue(&self, chunks: &[Chunk]) -> Writes {
         let insert = |chunk: &Chunk| {
-            let messages = pack(&chunk.messages.iter().fold(Vec::new(), |all, one| serialise(one, all)));
+            let messages = pack(
+                &chunk
+                    .messages
+                    .iter()
+                    .fold(Vec::new(), |all, one| serialise(one, all)),
+            );
             sql!(
                 "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
                 chunk.instance_id,
@@ -283,13 +340,21 @@ impl Lease {
                 Value::Bytes(messages.into()),
             )
         };
-        let marks = chunks.iter().flat_map(|chunk| result::mark_replayed(&chunk.messages));
+        let marks = chunks
+            .iter()
+            .flat_map(|chunk| result::mark_replayed(&chunk.messages));
         Writes(chunks.iter().map(insert).chain(marks).collect())
     }
 
     /// Commits the events that `chunks` have noted. Says whether there were any.
-    pub(crate) fn journal<'a>(&self, chunks: impl IntoIterator<Item = &'a mut Chunk>) -> Result<bool> {
-        let mut chunks: Vec<_> = chunks.into_iter().filter(|chunk| chunk.has_unwritten()).collect();
+    pub(crate) fn journal<'a>(
+        &self,
+        chunks: impl IntoIterator<Item = &'a mut Chunk>,
+    ) -> Result<bool> {
+        let mut chunks: Vec<_> = chunks
+            .into_iter()
+            .filter(|chunk| chunk.has_unwritten())
+            .collect();
         if chunks.is_empty() {
             return Ok(false);
         }
@@ -338,15 +403,29 @@ impl Lease {
 fn append(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {
     for chunk in chunks.iter().filter(|chunk| chunk.restates()) {
         let delete = format!("DELETE FROM pitcher_journal WHERE {OF_CHUNK} AND entry_no < ?");
-        connection.execute(&sql!(delete, chunk.instance_id, chunk.number, chunk.journal_entries))?;
+        connection.execute(&sql!(
+            delete,
+            chunk.instance_id,
+            chunk.number,
+            chunk.journal_entries
+        ))?;
     }
     let events: Vec<_> = chunks.iter().map(|chunk| chunk.next_entry()).collect();
     connection.insert_all(
         "pitcher_journal",
         vec![
-            ("job_instance_id", Values::each(chunks.iter().map(|chunk| chunk.instance_id))),
-            ("chunk_no", Values::each(chunks.iter().map(|chunk| chunk.number))),
-            ("entry_no", Values::each(chunks.iter().map(|chunk| chunk.journal_entries))),
+            (
+                "job_instance_id",
+                Values::each(chunks.iter().map(|chunk| chunk.instance_id)),
+            ),
+            (
+                "chunk_no",
+                Values::each(chunks.iter().map(|chunk| chunk.number)),
+            ),
+            (
+                "entry_no",
+                Values::each(chunks.iter().map(|chunk| chunk.journal_entries)),
+            ),
             ("events", Values::each(events.iter().map(Vec::as_slice))),
         ],
     )

@@ -21,7 +21,13 @@ impl Repository {
                 connection.dialect().now_millis()
             );
             connection
-                .execute(&sql!(insert, receipt.message_id, gateway, receipt.status(), &receipt.detail))
+                .execute(&sql!(
+                    insert,
+                    receipt.message_id,
+                    gateway,
+                    receipt.status(),
+                    &receipt.detail
+                ))
                 .map(drop)
         });
         match stored {
@@ -59,20 +65,33 @@ impl Repository {
             "DELETE FROM pitcher_receipt WHERE received_ms < (SELECT {}) - ?",
             self.db.dialect().now_millis()
         );
-        self.db.once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
+        self.db
+            .once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
     }
 }
 
 /// A receipt also settles a message that ended in doubt.
 fn apply(connection: &mut Connection, gateway: &str, receipt: &Receipt) -> Result<usize> {
-    match lookup::add_status(receipt.message_id, receipt.status()).map(|insert| connection.execute(&insert)) {
+    match lookup::add_status(receipt.message_id, receipt.status())
+        .map(|insert| connection.execute(&insert))
+    {
         None | Some(Ok(_) | Err(Error::Duplicate(_))) => {}
         Some(Err(error)) => return Err(error),
     }
-    let overrides = if receipt.delivered { ", 'UNDELIVERED'" } else { "" };
+    let overrides = if receipt.delivered {
+        ", 'UNDELIVERED'"
+    } else {
+        ""
+    };
     let update = format!(
         "UPDATE pitcher_result SET status = ?, receipt = ? \
          WHERE message_id = ? AND gateway = ? AND status IN ('SENT', 'UNKNOWN', 'FAILED'{overrides})"
     );
-    connection.execute(&sql!(update, receipt.status(), &receipt.detail, receipt.message_id, gateway))
+    connection.execute(&sql!(
+        update,
+        receipt.status(),
+        &receipt.detail,
+        receipt.message_id,
+        gateway
+    ))
 }

@@ -6,8 +6,8 @@ use chrono::{Local, NaiveDateTime};
 
 use super::execution::now;
 use super::{
-    BatchStatus, Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket, Watched,
-    context, instance,
+    BatchStatus, Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket,
+    Watched, context, instance,
 };
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
@@ -31,19 +31,31 @@ impl Lease {
         retry: Retry,
         writes: Writes,
     ) -> Result<()> {
-        let mut recorder = Recorder { dialect: self.repository().db.dialect(), writes };
+        let mut recorder = Recorder {
+            dialect: self.repository().db.dialect(),
+            writes,
+        };
         if execution.run.stored.is_none() {
             self.claim_instance(instance, execution, &mut recorder.writes);
         }
         recorder.changes(execution, retry);
         self.commit(&recorder.writes)?;
-        stored(execution.steps.iter_mut().map(|step| &mut step.run).chain([&mut execution.run]));
+        stored(
+            execution
+                .steps
+                .iter_mut()
+                .map(|step| &mut step.run)
+                .chain([&mut execution.run]),
+        );
         Ok(())
     }
 
     /// Writes one step as it is now.
     pub(crate) fn record_step(&self, execution_id: i64, step: &mut StepExecution) -> Result<()> {
-        let mut recorder = Recorder { dialect: self.repository().db.dialect(), writes: Writes::default() };
+        let mut recorder = Recorder {
+            dialect: self.repository().db.dialect(),
+            writes: Writes::default(),
+        };
         recorder.step(execution_id, step);
         self.commit(&recorder.writes)?;
         stored([&mut step.run]);
@@ -57,7 +69,12 @@ impl Lease {
 
 impl Repository {
     pub(crate) fn issuing(&self, job: &str, tickets: impl IntoIterator<Item = Ticket>) -> Writes {
-        Writes(tickets.into_iter().map(|ticket| ticket.insert(self.db.dialect(), job)).collect())
+        Writes(
+            tickets
+                .into_iter()
+                .map(|ticket| ticket.insert(self.db.dialect(), job))
+                .collect(),
+        )
     }
 
     /// Asks a running execution to stop, as Spring Batch does. False if it is not running.
@@ -76,13 +93,17 @@ impl Repository {
             "SELECT COUNT(*) FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STOPPING', 'STOPPED')",
             execution.id
         );
-        self.watch(execution.run.status != BatchStatus::Started, move |connection| {
-            Ok(connection.number(&query)? > 0)
-        })
+        self.watch(
+            execution.run.status != BatchStatus::Started,
+            move |connection| Ok(connection.number(&query)? > 0),
+        )
     }
 
     pub(crate) fn version_of(&self, execution_id: i64) -> Result<i64> {
-        let query = sql!("SELECT VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?", execution_id);
+        let query = sql!(
+            "SELECT VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
+            execution_id
+        );
         self.db.run(|connection| connection.number(&query))
     }
 
@@ -95,7 +116,10 @@ impl Repository {
         retry: Retry,
         writes: Writes,
     ) -> Result<bool> {
-        let mut recorder = Recorder { dialect: self.db.dialect(), writes };
+        let mut recorder = Recorder {
+            dialect: self.db.dialect(),
+            writes,
+        };
         recorder.changes(execution, retry);
         let guard = sql!(
             "UPDATE BATCH_JOB_EXECUTION SET VERSION = VERSION + 1 WHERE JOB_EXECUTION_ID = ? AND VERSION = ?",
@@ -103,9 +127,11 @@ impl Repository {
             version
         );
         self.db.run(|connection| {
-            connection.transaction(self.lease, |connection| match connection.execute(&guard)? {
-                0 => Ok(false),
-                _ => connection.execute_all(&recorder.writes.0).map(|()| true),
+            connection.transaction(self.lease, |connection| {
+                match connection.execute(&guard)? {
+                    0 => Ok(false),
+                    _ => connection.execute_all(&recorder.writes.0).map(|()| true),
+                }
             })
         })
     }
@@ -143,8 +169,19 @@ impl Recorder {
     }
 
     fn job(&mut self, job: &JobExecution) {
-        self.run("JOB", job.id, &job.run, vec![("JOB_INSTANCE_ID", job.instance_id.into())], Vec::new());
-        for parameter in job.parameters.as_slice().iter().filter(|_| job.run.stored.is_none()) {
+        self.run(
+            "JOB",
+            job.id,
+            &job.run,
+            vec![("JOB_INSTANCE_ID", job.instance_id.into())],
+            Vec::new(),
+        );
+        for parameter in job
+            .parameters
+            .as_slice()
+            .iter()
+            .filter(|_| job.run.stored.is_none())
+        {
             self.writes.push(sql!(
                 "INSERT INTO BATCH_JOB_EXECUTION_PARAMS VALUES (?, ?, ?, ?, ?)",
                 job.id,
@@ -157,7 +194,10 @@ impl Recorder {
     }
 
     fn step(&mut self, job_id: i64, step: &StepExecution) {
-        let identity = vec![("STEP_NAME", (&step.name).into()), ("JOB_EXECUTION_ID", job_id.into())];
+        let identity = vec![
+            ("STEP_NAME", (&step.name).into()),
+            ("JOB_EXECUTION_ID", job_id.into()),
+        ];
         let counters = [
             ("COMMIT_COUNT", step.counters.commit),
             ("READ_COUNT", step.counters.read),
@@ -178,8 +218,18 @@ impl Recorder {
     }
 
     /// Inserts or updates a row of `BATCH_<kind>_EXECUTION`. `identity` never changes, `state` does.
-    fn run<'a>(&mut self, kind: &str, id: i64, run: &'a Run, identity: Columns<'a>, mut state: Columns<'a>) {
-        let (table, key) = (format!("BATCH_{kind}_EXECUTION"), format!("{kind}_EXECUTION_ID"));
+    fn run<'a>(
+        &mut self,
+        kind: &str,
+        id: i64,
+        run: &'a Run,
+        identity: Columns<'a>,
+        mut state: Columns<'a>,
+    ) {
+        let (table, key) = (
+            format!("BATCH_{kind}_EXECUTION"),
+            format!("{kind}_EXECUTION_ID"),
+        );
         let time = |time| time_value(self.dialect, time);
         let exit_code = match (run.status.is_running(), kind) {
             (true, "STEP") => "EXECUTING",
@@ -200,21 +250,33 @@ impl Recorder {
                 ("VERSION", Value::Int(0)),
                 ("CREATE_TIME", time(run.start_time)),
             ];
-            self.writes.push(Sql::insert(&table, new.into_iter().chain(identity).chain(state)));
+            self.writes.push(Sql::insert(
+                &table,
+                new.into_iter().chain(identity).chain(state),
+            ));
         } else {
             let mut update = Sql::raw(format!("UPDATE {table} SET VERSION = VERSION + 1"));
             for (column, value) in state {
                 update.push(", ").push(column).push(" = ").bind(value);
             }
-            self.writes.push(update.and(&format!(" WHERE {key} = ?"), [id.into()]));
+            self.writes
+                .push(update.and(&format!(" WHERE {key} = ?"), [id.into()]));
         }
         // A missing context row reads as empty, so one that never gets content is never written.
         if run.context != run.stored_context {
             if run.stored.is_some() {
-                self.writes.push(sql!(format!("DELETE FROM {table}_CONTEXT WHERE {key} = ?"), id));
+                self.writes.push(sql!(
+                    format!("DELETE FROM {table}_CONTEXT WHERE {key} = ?"),
+                    id
+                ));
             }
             let (short, long) = context::columns(&run.context, &run.as_read);
-            self.writes.push(sql!(format!("INSERT INTO {table}_CONTEXT VALUES (?, ?, ?)"), id, short, long));
+            self.writes.push(sql!(
+                format!("INSERT INTO {table}_CONTEXT VALUES (?, ?, ?)"),
+                id,
+                short,
+                long
+            ));
         }
     }
 }
@@ -223,9 +285,11 @@ impl Recorder {
 pub(super) fn time_value(dialect: Dialect, time: Option<NaiveDateTime>) -> Value<'static> {
     match (dialect, time) {
         (_, None) => Value::Null,
-        (Dialect::Sqlite, Some(time)) => {
-            time.and_local_timezone(Local).earliest().map(|time| time.timestamp_millis()).into()
-        }
+        (Dialect::Sqlite, Some(time)) => time
+            .and_local_timezone(Local)
+            .earliest()
+            .map(|time| time.timestamp_millis())
+            .into(),
         (_, Some(time)) => Value::WallClock(time.and_utc().timestamp_micros()),
     }
 }

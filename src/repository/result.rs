@@ -18,17 +18,27 @@ const ROWS_A_STATEMENT: usize = 512;
 
 impl Lease {
     /// Writes the results of the messages at `indices`, and frees what is settled.
-    pub(crate) fn complete(&self, chunk: &mut Chunk, job: &JobSettings, indices: &[usize]) -> Result<()> {
+    pub(crate) fn complete(
+        &self,
+        chunk: &mut Chunk,
+        job: &JobSettings,
+        indices: &[usize],
+    ) -> Result<()> {
         self.settle(chunk, |connection, chunk| {
             let mut entries = Entries::default();
             for indices in indices.chunks(ROWS_A_STATEMENT) {
-                let mut ended: Vec<_> =
-                    indices.iter().filter_map(|index| chunk.ended(*index, &job.gateway)).collect();
+                let mut ended: Vec<_> = indices
+                    .iter()
+                    .filter_map(|index| chunk.ended(*index, &job.gateway))
+                    .collect();
                 supersede(connection, &mut ended)?;
                 if ended.is_empty() {
                     continue;
                 }
-                let keys: Vec<_> = ended.iter().map(|one| key_text(&one.message.row.key)).collect();
+                let keys: Vec<_> = ended
+                    .iter()
+                    .map(|one| key_text(&one.message.row.key))
+                    .collect();
                 insert(connection, job, chunk.instance_id, &ended, &keys)?;
                 index(&mut entries, job, &ended, &keys);
             }
@@ -44,8 +54,14 @@ fn insert(
     ended: &[Ended<'_>],
     keys: &[String],
 ) -> Result<()> {
-    let (messages, outcomes) = (ended.iter().map(|one| one.message), ended.iter().map(|one| one.outcome));
-    let payloads: Vec<_> = messages.clone().map(|message| job.privacy.redacted(message.payload())).collect();
+    let (messages, outcomes) = (
+        ended.iter().map(|one| one.message),
+        ended.iter().map(|one| one.outcome),
+    );
+    let payloads: Vec<_> = messages
+        .clone()
+        .map(|message| job.privacy.redacted(message.payload()))
+        .collect();
     let no_replay: Vec<_> = ended
         .iter()
         .zip(&payloads)
@@ -54,27 +70,57 @@ fn insert(
     connection.insert_all(
         "pitcher_result",
         vec![
-            ("message_id", Values::each(messages.clone().map(|message| message.id))),
+            (
+                "message_id",
+                Values::each(messages.clone().map(|message| message.id)),
+            ),
             ("job_name", Values::same(&job.name)),
             ("job_instance_id", Values::same(instance_id)),
             ("source_key", Values::each(keys)),
-            ("status", Values::alike(outcomes.clone().map(|outcome| outcome.status.name()))),
-            ("gateway", Values::alike(ended.iter().map(|one| one.gateway))),
-            ("attempts", Values::alike(outcomes.clone().map(|outcome| outcome.attempts))),
-            ("response", Values::each(outcomes.clone().map(|outcome| &*outcome.response))),
-            ("payload", Values::each(payloads.into_iter().map(Value::Text))),
-            ("completed_at", Values::each(outcomes.map(|outcome| Value::Instant(outcome.at)))),
+            (
+                "status",
+                Values::alike(outcomes.clone().map(|outcome| outcome.status.name())),
+            ),
+            (
+                "gateway",
+                Values::alike(ended.iter().map(|one| one.gateway)),
+            ),
+            (
+                "attempts",
+                Values::alike(outcomes.clone().map(|outcome| outcome.attempts)),
+            ),
+            (
+                "response",
+                Values::each(outcomes.clone().map(|outcome| &*outcome.response)),
+            ),
+            (
+                "payload",
+                Values::each(payloads.into_iter().map(Value::Text)),
+            ),
+            (
+                "completed_at",
+                Values::each(outcomes.map(|outcome| Value::Instant(outcome.at))),
+            ),
             (
                 "expires_ms",
                 Values::alike(
-                    messages.clone().map(|message| message.row.expires_at.map(|micros| micros / 1000)),
+                    messages
+                        .clone()
+                        .map(|message| message.row.expires_at.map(|micros| micros / 1000)),
                 ),
             ),
             (
                 "any_hour",
-                Values::alike(messages.clone().map(|message| (!message.row.windowed).then_some(1_i64))),
+                Values::alike(
+                    messages
+                        .clone()
+                        .map(|message| (!message.row.windowed).then_some(1_i64)),
+                ),
             ),
-            ("replay_of", Values::alike(messages.map(|message| message.replay_of()))),
+            (
+                "replay_of",
+                Values::alike(messages.map(|message| message.replay_of())),
+            ),
             ("no_replay", Values::alike(no_replay.into_iter())),
         ],
     )
@@ -85,21 +131,38 @@ fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
     match ended.message.row.defect {
         _ if is_redacted => Some("redacted"),
         Some(_) => Some("unsendable"),
-        None => ended.outcome.response.starts_with(Outcome::WITHDRAWN).then_some("withdrawn"),
+        None => ended
+            .outcome
+            .response
+            .starts_with(Outcome::WITHDRAWN)
+            .then_some("withdrawn"),
     }
 }
 
 /// Marks the results that `messages` send again.
 pub(super) fn mark_replayed(messages: &[Message]) -> Vec<Sql<'static>> {
-    let ids: Vec<_> = messages.iter().filter_map(|message| message.replay_of()).collect();
-    Sql::for_ids("UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id", &ids).collect()
+    let ids: Vec<_> = messages
+        .iter()
+        .filter_map(|message| message.replay_of())
+        .collect();
+    Sql::for_ids(
+        "UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id",
+        &ids,
+    )
+    .collect()
 }
 
 /// A replay that keeps its id takes the place of its old result, unless that says more: that the message
 /// arrived, or that it may have. It then leaves `ended`.
 fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<()> {
-    let ids = ended.iter().map(|one| one.message).filter(|message| message.replay_of() == Some(message.id));
-    let (ids, mut old) = (Vec::from_iter(ids.map(|message| message.id)), HashMap::new());
+    let ids = ended
+        .iter()
+        .map(|one| one.message)
+        .filter(|message| message.replay_of() == Some(message.id));
+    let (ids, mut old) = (
+        Vec::from_iter(ids.map(|message| message.id)),
+        HashMap::new(),
+    );
     if ids.is_empty() {
         return Ok(());
     }
@@ -112,16 +175,27 @@ fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<
     }
     let says_less = |one: &mut Ended<'_>| match old.get(&one.message.id).map(String::as_str) {
         Some("DELIVERED") => true,
-        Some("UNKNOWN" | "FAILED") => {
-            !matches!(one.outcome.status, Status::Sent | Status::Unknown | Status::Failed)
-        }
+        Some("UNKNOWN" | "FAILED") => !matches!(
+            one.outcome.status,
+            Status::Sent | Status::Unknown | Status::Failed
+        ),
         _ => false,
     };
-    let kept: Vec<_> = ended.extract_if(.., says_less).map(|one| one.message.id).collect();
-    let replaced: Vec<_> = ended.iter().map(|one| one.message.id).filter(|id| old.contains_key(id)).collect();
-    let reopen = "UPDATE pitcher_result SET no_replay = NULL, replay_of = message_id WHERE message_id";
-    let changes = Sql::for_ids(reopen, &kept)
-        .chain(Sql::for_ids("DELETE FROM pitcher_result WHERE message_id", &replaced));
+    let kept: Vec<_> = ended
+        .extract_if(.., says_less)
+        .map(|one| one.message.id)
+        .collect();
+    let replaced: Vec<_> = ended
+        .iter()
+        .map(|one| one.message.id)
+        .filter(|id| old.contains_key(id))
+        .collect();
+    let reopen =
+        "UPDATE pitcher_result SET no_replay = NULL, replay_of = message_id WHERE message_id";
+    let changes = Sql::for_ids(reopen, &kept).chain(Sql::for_ids(
+        "DELETE FROM pitcher_result WHERE message_id",
+        &replaced,
+    ));
     connection.execute_all(&Vec::from_iter(changes))
 }
 
@@ -132,13 +206,25 @@ fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys
         let keys = keys.split_off(..ended.len()).expect("a key for each");
         let ids: Vec<_> = ended.iter().map(|one| one.message.id).collect();
         let recipient = |one: &Ended<'_>| {
-            job.privacy.recipient_of(one.message.payload()).map(|text| job.privacy.canonical(&text))
+            job.privacy
+                .recipient_of(one.message.payload())
+                .map(|text| job.privacy.canonical(&text))
         };
         let recipients: Vec<_> = ended.iter().map(recipient).collect();
         entries.add(&ids, std::iter::repeat(Some(Term::Any)));
-        entries.add(&ids, ended.iter().map(|one| Term::status(one.outcome.status.name())));
+        entries.add(
+            &ids,
+            ended
+                .iter()
+                .map(|one| Term::status(one.outcome.status.name())),
+        );
         entries.add(&ids, keys.iter().map(|key| Some(Term::key(key))));
-        entries.add(&ids, recipients.iter().map(|recipient| Some(Term::Recipient(recipient.as_deref()))));
+        entries.add(
+            &ids,
+            recipients
+                .iter()
+                .map(|recipient| Some(Term::Recipient(recipient.as_deref()))),
+        );
     }
 }
 
@@ -148,11 +234,16 @@ pub(super) fn first_id_at(time: DateTime<Utc>) -> Uuid {
 }
 
 pub(super) fn read_id(row: &Record, column: usize) -> Result<Uuid> {
-    Uuid::try_parse_ascii(row.bytes(column)).map_err(|_| Error::Failed("not a message id".to_owned()))
+    Uuid::try_parse_ascii(row.bytes(column))
+        .map_err(|_| Error::Failed("not a message id".to_owned()))
 }
 
 /// PostgreSQL stores no NUL in text. The payload has the key as it was.
 fn key_text(key: &Key) -> String {
     let text = key.to_string();
-    if text.contains('\0') { text.replace('\0', "\\0") } else { text }
+    if text.contains('\0') {
+        text.replace('\0', "\\0")
+    } else {
+        text
+    }
 }

@@ -36,7 +36,10 @@ macro_rules! script {
 
 /// In order. MySQL cannot roll DDL back, so each must be safe to run again.
 fn migrations(dialect: Dialect) -> [&'static str; 2] {
-    [script!(dialect, "0001_queue_and_results.sql"), script!(dialect, "0002_brake_and_replay_limits.sql")]
+    [
+        script!(dialect, "0001_queue_and_results.sql"),
+        script!(dialect, "0002_brake_and_replay_limits.sql"),
+    ]
 }
 
 /// MariaDB differs from MySQL in having sequences.
@@ -52,17 +55,30 @@ fn spring_batch(flavour: Flavour) -> (Dialect, String) {
     let (dialect, counters) = match flavour {
         Flavour::Sqlite => (Dialect::Sqlite, ""),
         Flavour::Postgres => (Dialect::Postgres, ""),
-        Flavour::Mysql => (Dialect::Mysql, include_str!("../../migrations/mysql/counters_mysql.sql")),
-        Flavour::Mariadb => (Dialect::Mysql, include_str!("../../migrations/mysql/counters_mariadb.sql")),
+        Flavour::Mysql => (
+            Dialect::Mysql,
+            include_str!("../../migrations/mysql/counters_mysql.sql"),
+        ),
+        Flavour::Mariadb => (
+            Dialect::Mysql,
+            include_str!("../../migrations/mysql/counters_mariadb.sql"),
+        ),
     };
-    (dialect, [script!(dialect, "spring_batch.sql"), counters].concat())
+    (
+        dialect,
+        [script!(dialect, "spring_batch.sql"), counters].concat(),
+    )
 }
 
 /// The script that makes a new repository.
 pub(crate) fn ddl(flavour: Flavour) -> String {
     let (dialect, spring_batch) = spring_batch(flavour);
     let (own, id) = (migrations(dialect), Uuid::new_v4());
-    format!("{spring_batch}\n{}\nINSERT INTO pitcher_schema VALUES ({}, '{id}');", own.join("\n"), own.len())
+    format!(
+        "{spring_batch}\n{}\nINSERT INTO pitcher_schema VALUES ({}, '{id}');",
+        own.join("\n"),
+        own.len()
+    )
 }
 
 /// The script that brings a repository of `version` up to date.
@@ -70,9 +86,15 @@ pub(crate) fn upgrade_ddl(flavour: Flavour, version: usize) -> Result<String> {
     let own = migrations(spring_batch(flavour).0);
     let latest = own.len();
     if !(1..latest).contains(&version) {
-        return Err(Error::Usage(format!("--from takes a version from 1 to {}", latest - 1)));
+        return Err(Error::Usage(format!(
+            "--from takes a version from 1 to {}",
+            latest - 1
+        )));
     }
-    Ok(format!("{}\nUPDATE pitcher_schema SET version = {latest};", own[version..].join("\n")))
+    Ok(format!(
+        "{}\nUPDATE pitcher_schema SET version = {latest};",
+        own[version..].join("\n")
+    ))
 }
 
 pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<Schema> {
@@ -83,7 +105,10 @@ pub(super) fn prepare(connection: &mut Connection, may_migrate: bool) -> Result<
         if !may_migrate {
             let (state, option) = match found.version {
                 0 => ("it lacks pitcher's tables".to_owned(), String::new()),
-                version => (format!("its tables are of version {version}"), format!(" --from {version}")),
+                version => (
+                    format!("its tables are of version {version}"),
+                    format!(" --from {version}"),
+                ),
             };
             return Err(Error::Usage(format!(
                 "{state}, and `migrate` is false. Run the script that `pitcher schema DATABASE{option}` prints"
@@ -136,9 +161,13 @@ impl Found {
                  WHERE TABLE_SCHEMA = DATABASE() AND lower(TABLE_NAME) IN"
             }
         };
-        let objects =
-            connection.all(&sql!(format!("{query} {NAMES}")), |row| Ok((row.text(0), row.text(1))))?;
-        let mut found = Self { objects, ..Self::default() };
+        let objects = connection.all(&sql!(format!("{query} {NAMES}")), |row| {
+            Ok((row.text(0), row.text(1)))
+        })?;
+        let mut found = Self {
+            objects,
+            ..Self::default()
+        };
         if found.has("pitcher_schema") {
             let query = sql!("SELECT version, repository_id FROM pitcher_schema");
             let row = connection.first(&query, |row| Ok((row.int(0)? as usize, row.text(1))))?;
@@ -159,17 +188,26 @@ fn migrate(connection: &mut Connection, found: &Found) -> Result<()> {
         let flavour = match dialect {
             Dialect::Sqlite => Flavour::Sqlite,
             Dialect::Postgres => Flavour::Postgres,
-            Dialect::Mysql if connection.number(&sql!("SELECT VERSION() LIKE '%MariaDB%'"))? == 1 => {
+            Dialect::Mysql
+                if connection.number(&sql!("SELECT VERSION() LIKE '%MariaDB%'"))? == 1 =>
+            {
                 Flavour::Mariadb
             }
             Dialect::Mysql => Flavour::Mysql,
         };
         connection.script(&spring_batch(flavour).1)?;
     }
-    for (done, migration) in migrations(dialect).into_iter().enumerate().skip(found.version) {
+    for (done, migration) in migrations(dialect)
+        .into_iter()
+        .enumerate()
+        .skip(found.version)
+    {
         connection.script(migration)?;
         connection.execute(&match done {
-            0 => sql!("INSERT INTO pitcher_schema VALUES (1, ?)", Uuid::new_v4().to_string()),
+            0 => sql!(
+                "INSERT INTO pitcher_schema VALUES (1, ?)",
+                Uuid::new_v4().to_string()
+            ),
             _ => sql!("UPDATE pitcher_schema SET version = ?", done + 1),
         })?;
     }
@@ -177,7 +215,10 @@ fn migrate(connection: &mut Connection, found: &Found) -> Result<()> {
 }
 
 /// Keeps nodes that start together from migrating together.
-fn under_lock<T>(connection: &mut Connection, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+fn under_lock<T>(
+    connection: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T>,
+) -> Result<T> {
     const IDLE_LIMIT: Duration = Duration::from_secs(30);
     const MYSQL_LOCK: &str = "CONCAT('pitcher_schema.', LEFT(DATABASE(), 45))";
     match connection.dialect() {

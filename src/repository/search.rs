@@ -68,10 +68,14 @@ impl Repository {
         mut visit: impl FnMut(StoredResult) -> ControlFlow<()>,
     ) -> Result<()> {
         if let Some(id) = filter.id {
-            self.results(job, filter, &[id])?.into_iter().for_each(|result| _ = visit(result));
+            self.results(job, filter, &[id])?
+                .into_iter()
+                .for_each(|result| _ = visit(result));
             return Ok(());
         }
-        let since = filter.since.map_or(Ok(Uuid::nil()), |time| lowest_id_since(self, job, time))?;
+        let since = filter
+            .since
+            .map_or(Ok(Uuid::nil()), |time| lowest_id_since(self, job, time))?;
         let mut stretches = Stretches::new(self, job, &filter.terms(), since)?;
         // Stretches may overlap. What lies from this id up has been visited.
         let mut covered = Uuid::max();
@@ -84,7 +88,9 @@ impl Repository {
                 size += stretch.results;
                 batch.push(stretch);
             }
-            let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else { return Ok(()) };
+            let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else {
+                return Ok(());
+            };
             let found = self.results_in(job, filter, &batch)?.into_iter().rev();
             if found
                 .filter(|result| (since..covered).contains(&result.id))
@@ -94,7 +100,10 @@ impl Repository {
                 return Ok(());
             }
             covered = covered.min(lowest);
-            if filter.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            if filter
+                .deadline
+                .is_some_and(|deadline| Instant::now() > deadline)
+            {
                 return Ok(());
             }
         }
@@ -107,7 +116,11 @@ impl Repository {
         filter: &ResultFilter<'_>,
         ids: &[Uuid],
     ) -> Result<Vec<StoredResult>> {
-        self.results_in(job, filter, &Vec::from_iter(ids.iter().copied().map(Stretch::of)))
+        self.results_in(
+            job,
+            filter,
+            &Vec::from_iter(ids.iter().copied().map(Stretch::of)),
+        )
     }
 
     fn results_in(
@@ -119,20 +132,44 @@ impl Repository {
         let mut query = Sql::raw(format!(
             "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {}, expires_ms, any_hour FROM pitcher_result WHERE (",
             self.db.dialect().as_text("message_id"),
-            if filter.brief { "NULL, NULL, NULL" } else { "response, receipt, payload" },
+            if filter.brief {
+                "NULL, NULL, NULL"
+            } else {
+                "response, receipt, payload"
+            },
         ));
-        let (single, wide): (Vec<&Stretch>, _) =
-            stretches.iter().partition(|stretch| stretch.first == stretch.last);
-        query.push("message_id IN ").list(single.iter().map(|stretch| stretch.first).chain([Uuid::nil()]));
+        let (single, wide): (Vec<&Stretch>, _) = stretches
+            .iter()
+            .partition(|stretch| stretch.first == stretch.last);
+        query.push("message_id IN ").list(
+            single
+                .iter()
+                .map(|stretch| stretch.first)
+                .chain([Uuid::nil()]),
+        );
         for stretch in wide {
-            query.push(" OR message_id BETWEEN ").bind(stretch.first).push(" AND ").bind(stretch.last);
+            query
+                .push(" OR message_id BETWEEN ")
+                .bind(stretch.first)
+                .push(" AND ")
+                .bind(stretch.last);
         }
         query.push(") AND job_name = ").bind(job);
         for (test, value) in [
             ("source_key = ", filter.key.map(Value::from)),
             ("status = ", filter.status.map(Value::from)),
-            ("completed_at >= ", filter.since.map(|time| Value::Instant(time.timestamp_micros()))),
-            ("completed_at <= ", filter.ended_by.map(|time| Value::Instant(time.timestamp_micros()))),
+            (
+                "completed_at >= ",
+                filter
+                    .since
+                    .map(|time| Value::Instant(time.timestamp_micros())),
+            ),
+            (
+                "completed_at <= ",
+                filter
+                    .ended_by
+                    .map(|time| Value::Instant(time.timestamp_micros())),
+            ),
         ] {
             value.map(|value| query.push(" AND ").push(test).bind(value));
         }
@@ -141,8 +178,10 @@ impl Repository {
             connection.all(&query, |row| {
                 let [key, status, no_replay, gateway, response, receipt, payload] =
                     [1, 2, 4, 5, 6, 7, 8].map(|column| row.text(column));
-                let (is_replay, no_replay) =
-                    (row.int(3)? == 1, Some(no_replay).filter(|reason| !reason.is_empty()));
+                let (is_replay, no_replay) = (
+                    row.int(3)? == 1,
+                    Some(no_replay).filter(|reason| !reason.is_empty()),
+                );
                 Ok(StoredResult {
                     id: read_id(row, 0)?,
                     key,

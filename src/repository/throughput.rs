@@ -16,17 +16,30 @@ pub(crate) struct Throughput {
 
 impl Repository {
     pub(super) fn add_throughput(&self, job: &str, ended: Throughput) -> Result<()> {
-        let insert =
-            format!("INSERT INTO pitcher_throughput VALUES (?, {}, ?, ?)", self.db.dialect().now_millis());
+        let insert = format!(
+            "INSERT INTO pitcher_throughput VALUES (?, {}, ?, ?)",
+            self.db.dialect().now_millis()
+        );
         self.reserved.once(|connection| {
             connection.hurry(self.lease / 3);
-            connection.execute(&sql!(insert, job, ended.sent, ended.failed)).map(drop)
+            connection
+                .execute(&sql!(insert, job, ended.sent, ended.failed))
+                .map(drop)
         })
     }
 
     /// What ended in each of the last `count` spans of time, the oldest first.
-    pub(crate) fn throughput(&self, job: &str, span_ms: i64, count: usize) -> Result<Vec<Throughput>> {
-        let divided_by = if self.db.dialect() == Dialect::Mysql { "DIV" } else { "/" };
+    pub(crate) fn throughput(
+        &self,
+        job: &str,
+        span_ms: i64,
+        count: usize,
+    ) -> Result<Vec<Throughput>> {
+        let divided_by = if self.db.dialect() == Dialect::Mysql {
+            "DIV"
+        } else {
+            "/"
+        };
         let query = format!(
             "SELECT (? - at_ms) {divided_by} ?, {sent}, {failed} FROM pitcher_throughput \
              WHERE job_name = ? AND at_ms > ? AND at_ms <= ? GROUP BY 1",
@@ -34,12 +47,22 @@ impl Repository {
             failed = self.db.dialect().as_text("SUM(failed)"),
         );
         self.db.run(|connection| {
-            let now = connection.number(&sql!(format!("SELECT {}", connection.dialect().now_millis())))?;
-            let query = sql!(query, now, span_ms, job, now - span_ms * count as i64, now).replanned();
+            let now = connection.number(&sql!(format!(
+                "SELECT {}",
+                connection.dialect().now_millis()
+            )))?;
+            let query =
+                sql!(query, now, span_ms, job, now - span_ms * count as i64, now).replanned();
             let mut spans = vec![Throughput::default(); count];
-            for (ago, ended) in connection
-                .all(&query, |row| Ok((row.int(0)?, Throughput { sent: row.int(1)?, failed: row.int(2)? })))?
-            {
+            for (ago, ended) in connection.all(&query, |row| {
+                Ok((
+                    row.int(0)?,
+                    Throughput {
+                        sent: row.int(1)?,
+                        failed: row.int(2)?,
+                    },
+                ))
+            })? {
                 spans[count - 1 - ago as usize] = ended;
             }
             Ok(spans)
@@ -48,8 +71,11 @@ impl Repository {
 
     pub(crate) fn prune_throughput(&self, job: &str) -> Result<()> {
         let now = self.db.dialect().now_millis();
-        let delete =
-            format!("DELETE FROM pitcher_throughput WHERE job_name = ? AND at_ms < (SELECT {now}) - ?");
-        self.db.run(|connection| connection.execute(&sql!(delete, job, KEPT_MILLIS))).map(drop)
+        let delete = format!(
+            "DELETE FROM pitcher_throughput WHERE job_name = ? AND at_ms < (SELECT {now}) - ?"
+        );
+        self.db
+            .run(|connection| connection.execute(&sql!(delete, job, KEPT_MILLIS)))
+            .map(drop)
     }
 }

@@ -26,31 +26,45 @@ impl Ticket {
 
     pub fn parse(name: &str) -> Option<Self> {
         match name.split('-').collect::<Vec<_>>()[..] {
-            ["@step", execution, step] => {
-                Some(Self::Step { execution_id: execution.parse().ok()?, step_id: step.parse().ok()? })
-            }
-            ["@chunk", instance, number] => {
-                Some(Self::Chunk { instance_id: instance.parse().ok()?, number: number.parse().ok()? })
-            }
+            ["@step", execution, step] => Some(Self::Step {
+                execution_id: execution.parse().ok()?,
+                step_id: step.parse().ok()?,
+            }),
+            ["@chunk", instance, number] => Some(Self::Chunk {
+                instance_id: instance.parse().ok()?,
+                number: number.parse().ok()?,
+            }),
             _ => None,
         }
     }
 
     pub(super) fn insert(self, dialect: Dialect, job: &str) -> Sql<'static> {
-        let insert = format!("INSERT INTO pitcher_ticket VALUES (?, ?, {}, NULL)", dialect.now_millis());
+        let insert = format!(
+            "INSERT INTO pitcher_ticket VALUES (?, ?, {}, NULL)",
+            dialect.now_millis()
+        );
         sql!(insert, self.to_string(), job.to_owned())
     }
 
     fn delete(self) -> Sql<'static> {
-        sql!("DELETE FROM pitcher_ticket WHERE name = ?", self.to_string())
+        sql!(
+            "DELETE FROM pitcher_ticket WHERE name = ?",
+            self.to_string()
+        )
     }
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Step { execution_id, step_id } => write!(out, "@step-{execution_id}-{step_id}"),
-            Self::Chunk { instance_id, number } => write!(out, "@chunk-{instance_id}-{number}"),
+            Self::Step {
+                execution_id,
+                step_id,
+            } => write!(out, "@step-{execution_id}-{step_id}"),
+            Self::Chunk {
+                instance_id,
+                number,
+            } => write!(out, "@chunk-{instance_id}-{number}"),
         }
     }
 }
@@ -75,9 +89,12 @@ pub(super) fn with_holders(dialect: Dialect) -> String {
 impl Repository {
     /// The job of `ticket`, if it is open.
     pub(crate) fn job_of(&self, ticket: Ticket) -> Result<Option<String>> {
-        let query =
-            sql!("SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL", ticket.to_string());
-        self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))
+        let query = sql!(
+            "SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL",
+            ticket.to_string()
+        );
+        self.db
+            .run(|connection| connection.first(&query, |row| Ok(row.text(0))))
     }
 
     /// `None` if another worker has it, or it is no longer open.
@@ -130,15 +147,20 @@ impl Repository {
             with_holders(dialect)
         );
         self.db.once(|connection| {
-            let names = connection
-                .all(&sql!(query, format!("@{kind}-%"), age.as_millis() as i64), |row| Ok(row.text(0)))?;
+            let names = connection.all(
+                &sql!(query, format!("@{kind}-%"), age.as_millis() as i64),
+                |row| Ok(row.text(0)),
+            )?;
             for name in &names {
                 connection.execute(&sql!(
                     format!("UPDATE pitcher_ticket SET published_ms = {now} WHERE name = ?"),
                     name
                 ))?;
             }
-            Ok(names.iter().filter_map(|name| Ticket::parse(name)).collect())
+            Ok(names
+                .iter()
+                .filter_map(|name| Ticket::parse(name))
+                .collect())
         })
     }
 }
@@ -146,7 +168,10 @@ impl Repository {
 impl Lease {
     /// Opens `ticket` anew. A worker that holds it from an earlier master simply goes on.
     pub(crate) fn issue(&self, ticket: Ticket) -> Result<()> {
-        self.commit(&Writes(vec![ticket.delete(), ticket.insert(self.repository().db.dialect(), self.job())]))
+        self.commit(&Writes(vec![
+            ticket.delete(),
+            ticket.insert(self.repository().db.dialect(), self.job()),
+        ]))
     }
 
     /// Removes the ticket that this lease is for, and the lease with it.

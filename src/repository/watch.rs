@@ -52,7 +52,12 @@ impl Repository {
                 thread::sleep(LOOK);
                 let Some(watched) = weak.upgrade() else { break };
                 let query = watched.query.lock();
-                if let Some(new) = watched.db.once(&*query).ok().filter(|new| *new != *watched.get()) {
+                if let Some(new) = watched
+                    .db
+                    .once(&*query)
+                    .ok()
+                    .filter(|new| *new != *watched.get())
+                {
                     *watched.get() = new;
                     owner.unpark();
                 }

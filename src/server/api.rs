@@ -69,12 +69,23 @@ struct Listing {
     status: Option<BatchStatus>,
 }
 
-async fn executions(State(board): Shared, Query(Listing { id, job, status }): Query<Listing>) -> Response {
-    let filter = ExecutionFilter { id, job, status, limit: Some(ROWS), ..ExecutionFilter::default() };
+async fn executions(
+    State(board): Shared,
+    Query(Listing { id, job, status }): Query<Listing>,
+) -> Response {
+    let filter = ExecutionFilter {
+        id,
+        job,
+        status,
+        limit: Some(ROWS),
+        ..ExecutionFilter::default()
+    };
     board
         .answer(move |board| {
             let now = chrono::Local::now().naive_local();
-            Ok(cleaned(json!({ "now": now, "executions": board.console.executions(&filter)? })))
+            Ok(cleaned(
+                json!({ "now": now, "executions": board.console.executions(&filter)? }),
+            ))
         })
         .await
 }
@@ -91,24 +102,42 @@ struct Wanted {
 
 impl Wanted {
     fn since(&self) -> Option<Duration> {
-        self.since_hours.map(|hours| Duration::from_hours(hours.into()))
+        self.since_hours
+            .map(|hours| Duration::from_hours(hours.into()))
     }
 }
 
 async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response {
     let since = wanted.since();
-    let Wanted { job, to, key, id, status, .. } = wanted;
+    let Wanted {
+        job,
+        to,
+        key,
+        id,
+        status,
+        ..
+    } = wanted;
     board
         .answer(move |board| {
-            let found = board
-                .console
-                .find_messages(job.as_deref(), &Search { to, key, id, status, since, limit: ROWS })?;
+            let found = board.console.find_messages(
+                job.as_deref(),
+                &Search {
+                    to,
+                    key,
+                    id,
+                    status,
+                    since,
+                    limit: ROWS,
+                },
+            )?;
             let sightings = Value::from_iter(found.sightings.into_iter().map(|sighting| {
                 let mut shown = json!(sighting);
                 shown["payload"] = sighting.payload.into();
                 shown
             }));
-            Ok(cleaned(json!({ "sightings": sightings, "caveats": found.caveats })))
+            Ok(cleaned(
+                json!({ "sightings": sightings, "caveats": found.caveats }),
+            ))
         })
         .await
 }
@@ -116,7 +145,9 @@ async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response 
 /// Counts, and returns the order that would replay just those.
 async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Response {
     let since = wanted.since().and_then(ago);
-    let Wanted { job, id, status, .. } = wanted;
+    let Wanted {
+        job, id, status, ..
+    } = wanted;
     // Whoever picks one message means that one.
     let replay = Replay {
         status: status.unwrap_or_default(),
@@ -151,8 +182,11 @@ async fn order(State(board): Shared, Json(Asked { job, action }): Json<Asked>) -
                 _ => return Err(Error::Usage("that is only for the command line".to_owned())),
             }
             let carry_out = move || -> Result<()> {
-                let done =
-                    shared.console.set_going(&Directive { job: &job, operator: "the dashboard", action });
+                let done = shared.console.set_going(&Directive {
+                    job: &job,
+                    operator: "the dashboard",
+                    action,
+                });
                 shared.forget_statuses();
                 done
             };

@@ -17,8 +17,13 @@ pub(super) fn routes() -> Router {
         "image/svg+xml": "icon.svg";
         "text/javascript": "main.js", "api.js", "dom.js", "format.js", "chart.js", "orders.js", "overview.js", "executions.js", "messages.js";
     };
-    files.into_iter().fold(Router::new(), |routes, (path, kind, text)| {
-        let answer = ([(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))], text);
-        routes.route(path.trim_end_matches("index.html"), get(answer))
-    })
+    files
+        .into_iter()
+        .fold(Router::new(), |routes, (path, kind, text)| {
+            let answer = (
+                [(header::CONTENT_TYPE, format!("{kind}; charset=utf-8"))],
+                text,
+            );
+            routes.route(path.trim_end_matches("index.html"), get(answer))
+        })
 }

@@ -27,7 +27,12 @@ pub(super) struct Board {
 impl Board {
     pub fn new(pitcher: &Pitcher) -> Self {
         let calls = Arc::new(Semaphore::new(MOST_CALLS));
-        Self { console: Console::new(pitcher), statuses: Mutex::default(), calls, restarts: Mutex::default() }
+        Self {
+            console: Console::new(pitcher),
+            statuses: Mutex::default(),
+            calls,
+            restarts: Mutex::default(),
+        }
     }
 
     /// However many ask, counting the backlog takes a small part of a source's time.
@@ -35,12 +40,17 @@ impl Board {
         let (mut known, started) = (self.statuses.lock(), Instant::now());
         known.take_if(|(_, until)| *until < started);
         let (statuses, _) = known.get_or_insert_with(|| {
-            let statuses =
-                self.console.config().job_names().map(|job| self.console.status(job, None)).collect();
+            let statuses = self
+                .console
+                .config()
+                .job_names()
+                .map(|job| self.console.status(job, None))
+                .collect();
             (
                 statuses,
                 Instant::now()
-                    + (started.elapsed() * 10).clamp(Duration::from_millis(500), Duration::from_secs(10)),
+                    + (started.elapsed() * 10)
+                        .clamp(Duration::from_millis(500), Duration::from_secs(10)),
             )
         });
         statuses.clone()
@@ -60,7 +70,9 @@ impl Board {
             let _turn = turn;
             work(&self).map_err(refusal).into_response()
         });
-        answer.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+        answer
+            .await
+            .unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
     }
 
     /// For a job of steps that an operator restarts, which may take hours.
@@ -71,12 +83,17 @@ impl Board {
     }
 
     pub fn await_restarts(&self) {
-        std::mem::take(&mut *self.restarts.lock()).into_iter().for_each(|restart| _ = restart.join());
+        std::mem::take(&mut *self.restarts.lock())
+            .into_iter()
+            .for_each(|restart| _ = restart.join());
     }
 }
 
 fn refusal(error: Error) -> (StatusCode, String) {
-    let status =
-        if error.exit_code() == 1 { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::BAD_REQUEST };
+    let status = if error.exit_code() == 1 {
+        StatusCode::SERVICE_UNAVAILABLE
+    } else {
+        StatusCode::BAD_REQUEST
+    };
     (status, privacy::clean(&error.to_string()))
 }

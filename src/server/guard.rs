@@ -23,7 +23,10 @@ pub(super) enum Guard {
 
 impl Guard {
     pub fn new(config: &Config, settings: &ServerSettings) -> Self {
-        let takes_receipts = config.gateways.values().any(|gateway| gateway.receipt_secret.is_some());
+        let takes_receipts = config
+            .gateways
+            .values()
+            .any(|gateway| gateway.receipt_secret.is_some());
         match &settings.token {
             Some(token) => Self::Token(token.clone()),
             None if takes_receipts || settings.public_url.is_some() => Self::Closed,
@@ -32,11 +35,16 @@ impl Guard {
     }
 
     fn refusal(&self, headers: &HeaderMap) -> Option<(StatusCode, &'static str)> {
-        let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        let text = |name: &str| {
+            headers
+                .get(name)
+                .map(|value| value.to_str().unwrap_or_default())
+        };
         match self {
             Self::Token(token) => {
-                let given =
-                    text("authorization").and_then(|value| value.strip_prefix("Bearer ")).unwrap_or_default();
+                let given = text("authorization")
+                    .and_then(|value| value.strip_prefix("Bearer "))
+                    .unwrap_or_default();
                 let is_right: bool = given.as_bytes().ct_eq(token.as_bytes()).into();
                 (!is_right).then_some((
                     StatusCode::UNAUTHORIZED,
@@ -50,9 +58,13 @@ impl Guard {
             Self::Loopback => {
                 let host = text("host").unwrap_or_default();
                 let is_direct = is_loopback(host)
-                    && text("origin").is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
-                    && text("sec-fetch-site").is_none_or(|site| ["same-origin", "none"].contains(&site))
-                    && ["forwarded", "x-forwarded-for", "x-real-ip"].iter().all(|name| text(name).is_none());
+                    && text("origin")
+                        .is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
+                    && text("sec-fetch-site")
+                        .is_none_or(|site| ["same-origin", "none"].contains(&site))
+                    && ["forwarded", "x-forwarded-for", "x-real-ip"]
+                        .iter()
+                        .all(|name| text(name).is_none());
                 (!is_direct).then_some((
                     StatusCode::FORBIDDEN,
                     "with no `token` in [server], only this machine may ask, and no other site",
@@ -64,12 +76,21 @@ impl Guard {
 
 /// Any other name may be one that a site has pointed at this machine.
 fn is_loopback(host: &str) -> bool {
-    let Ok(authority) = host.parse::<axum::http::uri::Authority>() else { return false };
+    let Ok(authority) = host.parse::<axum::http::uri::Authority>() else {
+        return false;
+    };
     let name = authority.host().trim_matches(['[', ']']);
-    name == "localhost" || name.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    name == "localhost"
+        || name
+            .parse()
+            .is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
-pub(super) async fn admit(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
+pub(super) async fn admit(
+    State(guard): State<Arc<Guard>>,
+    request: Request,
+    next: Next,
+) -> Response {
     match guard.refusal(request.headers()) {
         Some(refusal) => refusal.into_response(),
         None => next.run(request).await,
@@ -84,7 +105,9 @@ pub(super) async fn harden(mut response: Response) -> Response {
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ] {
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
     }
     response
 }

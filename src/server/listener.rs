@@ -19,8 +19,9 @@ pub(crate) fn listen(address: SocketAddr, routes: Router) -> Result<SocketAddr> 
         .max_blocking_threads(BLOCKING_THREADS)
         .build()?;
     std::thread::spawn(move || {
-        let served = runtime
-            .block_on(async { axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await });
+        let served = runtime.block_on(async {
+            axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await
+        });
         if let Err(error) = served {
             log::error!("no longer listening on {address}: {error}");
         }

@@ -23,19 +23,28 @@ use crate::job::Pitcher;
 
 /// Serves the jobs, and takes calls meanwhile.
 pub(crate) fn serve(pitcher: &Pitcher) -> Result<()> {
-    let Some(settings) = &pitcher.config().server else { return pitcher.serve() };
+    let Some(settings) = &pitcher.config().server else {
+        return pitcher.serve();
+    };
     let receipts = Arc::new(Receipts::new(pitcher)?);
     // Each has its own, so that a slow search never holds up a health check.
     let [board, monitors] = [(); 2].map(|()| Arc::new(Board::new(pitcher)));
     let routes = api::routes()
-        .route("/metrics", get(monitoring::metrics).with_state(monitors.clone()))
+        .route(
+            "/metrics",
+            get(monitoring::metrics).with_state(monitors.clone()),
+        )
         .route_layer(middleware::from_fn_with_state(
             Arc::new(Guard::new(pitcher.config(), settings)),
             guard::admit,
         ))
         .route("/healthz", get(monitoring::health).with_state(monitors))
         .with_state(board.clone())
-        .merge(Router::new().route("/receipts/{gateway}", any(receipts::take)).with_state(receipts.clone()))
+        .merge(
+            Router::new()
+                .route("/receipts/{gateway}", any(receipts::take))
+                .with_state(receipts.clone()),
+        )
         .merge(assets::routes())
         .layer(middleware::map_response(guard::harden));
     let address = listen(settings.listen, routes).map_err(|error| error.about("server.listen"))?;

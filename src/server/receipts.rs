@@ -38,38 +38,55 @@ impl Receipts {
         let (config, mut gateways) = (pitcher.config(), HashMap::new());
         for (name, settings) in &config.gateways {
             // Receipts need no body, and a gateway may get its own only from a job.
-            let from_job =
-                || config.jobs.values().filter(|job| job.gateway == *name).find_map(|job| job.body.clone());
+            let from_job = || {
+                config
+                    .jobs
+                    .values()
+                    .filter(|job| job.gateway == *name)
+                    .find_map(|job| job.body.clone())
+            };
             let mut settings = settings.clone();
             settings.body = settings.body.or_else(from_job);
             gateways.insert(name.clone(), pitcher.gateway(&settings)?);
         }
-        Ok(Self { gateways, console: Console::new(pitcher), traffic: Traffic::open(&config.logs)? })
+        Ok(Self {
+            gateways,
+            console: Console::new(pitcher),
+            traffic: Traffic::open(&config.logs)?,
+        })
     }
 
     fn answer(&self, name: &str, call: &Request<Vec<u8>>) -> StatusCode {
-        let Some(gateway) = self.gateways.get(name) else { return StatusCode::NOT_FOUND };
+        let Some(gateway) = self.gateways.get(name) else {
+            return StatusCode::NOT_FOUND;
+        };
         let (answer, receipts) = match gateway.receipts(call) {
             Ok(receipts) if self.store(name, &receipts).is_ok() => (StatusCode::OK, receipts),
             Ok(receipts) => (StatusCode::SERVICE_UNAVAILABLE, receipts),
             Err(BadCall::NotAuthentic) => (StatusCode::FORBIDDEN, Vec::new()),
             Err(BadCall::Unreadable) => (StatusCode::BAD_REQUEST, Vec::new()),
         };
-        self.traffic.iter().for_each(|traffic| traffic.webhook(name, answer.as_u16(), &receipts));
+        self.traffic
+            .iter()
+            .for_each(|traffic| traffic.webhook(name, answer.as_u16(), &receipts));
         answer
     }
 
     fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
         let repository = self.console.repository()?;
         // The words after a receipt's code may quote the message, which is no longer at hand to compare.
-        let redacts = self
-            .console
-            .config()
-            .jobs
-            .values()
-            .any(|job| !job.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some()));
+        let redacts =
+            self.console.config().jobs.values().any(|job| {
+                !job.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some())
+            });
         receipts.iter().cloned().try_for_each(|mut receipt| {
-            receipt.detail.truncate(receipt.detail.find(' ').filter(|_| redacts).unwrap_or(usize::MAX));
+            receipt.detail.truncate(
+                receipt
+                    .detail
+                    .find(' ')
+                    .filter(|_| redacts)
+                    .unwrap_or(usize::MAX),
+            );
             repository.store_receipt(gateway, &receipt)
         })
     }
@@ -88,7 +105,9 @@ impl Receipts {
             });
             if applied.unwrap_or(0) == 0 {
                 // However many wait in vain, looking takes a small part of the time.
-                stop.sleep((started.elapsed() * 50).clamp(Duration::from_secs(1), Duration::from_secs(30)));
+                stop.sleep(
+                    (started.elapsed() * 50).clamp(Duration::from_secs(1), Duration::from_secs(30)),
+                );
             }
         }
     }

@@ -48,7 +48,10 @@ impl Brake {
         let stored = lease.repository().streaks(&self.job)?;
         self.change(|streaks| {
             for (streak, gateway) in streaks.iter_mut().zip(&self.gateways) {
-                *streak = stored.iter().find(|streak| streak.gateway == *gateway).cloned();
+                *streak = stored
+                    .iter()
+                    .find(|streak| streak.gateway == *gateway)
+                    .cloned();
             }
         });
         *self.stored.lock() = stored;
@@ -58,7 +61,9 @@ impl Brake {
     /// Stores the streaks if they have changed, and drops those that an operator has released.
     pub fn store(&self, lease: &Lease) -> Result<()> {
         let mut stored = self.stored.lock();
-        if stored.iter().any(|streak| streak.unsent >= Streak::SUSPICIOUS)
+        if stored
+            .iter()
+            .any(|streak| streak.unsent >= Streak::SUSPICIOUS)
             && lease.repository().streaks(&self.job)?.is_empty()
         {
             log::info!("{}: an operator released the brake", self.job);
@@ -82,42 +87,64 @@ impl Brake {
     }
 
     pub fn holds(&self, outlet: usize) -> bool {
-        self.has_streak() && self.streaks.lock()[outlet].as_ref().is_some_and(Streak::holds)
+        self.has_streak()
+            && self.streaks.lock()[outlet]
+                .as_ref()
+                .is_some_and(Streak::holds)
     }
 
     /// The outlets for which it holds.
     pub fn holding(&self) -> Vec<usize> {
-        (0..self.gateways.len()).filter(|outlet| self.holds(*outlet)).collect()
+        (0..self.gateways.len())
+            .filter(|outlet| self.holds(*outlet))
+            .collect()
     }
 
     /// Why it holds, if it does for any outlet.
     pub fn reason(&self) -> Option<String> {
-        self.streaks().iter().find(|streak| streak.holds()).map(Streak::to_string)
+        self.streaks()
+            .iter()
+            .find(|streak| streak.holds())
+            .map(Streak::to_string)
     }
 
     /// Whether the last message to fail was left in doubt. A trial then costs each message that it tries.
     pub fn is_for_doubt(&self) -> bool {
-        self.streaks().iter().any(|streak| streak.holds() && streak.last_status == Status::Unknown)
+        self.streaks()
+            .iter()
+            .any(|streak| streak.holds() && streak.last_status == Status::Unknown)
     }
 
     /// How many messages to try at a time while it holds. In order, a message that fails has to end, or none
     /// behind it could be tried.
     pub fn trial_size(&self, is_ordered: bool) -> usize {
-        if is_ordered || self.is_for_doubt() { 1 } else { TRIAL_SIZE }
+        if is_ordered || self.is_for_doubt() {
+            1
+        } else {
+            TRIAL_SIZE
+        }
     }
 
     pub fn trial_cursor(&self) -> Option<Key> {
-        self.streaks().into_iter().find_map(|streak| streak.trial_cursor)
+        self.streaks()
+            .into_iter()
+            .find_map(|streak| streak.trial_cursor)
     }
 
     pub fn set_trial_cursor(&self, cursor: Option<&Key>) {
         self.change(|streaks| {
-            streaks.iter_mut().flatten().for_each(|streak| streak.trial_cursor = cursor.cloned())
+            streaks
+                .iter_mut()
+                .flatten()
+                .for_each(|streak| streak.trial_cursor = cursor.cloned())
         });
     }
 
     pub(super) fn note_accepted(&self, outlet: usize) {
-        if self.change(|streaks| streaks[outlet].take()).is_some_and(|streak| streak.holds()) {
+        if self
+            .change(|streaks| streaks[outlet].take())
+            .is_some_and(|streak| streak.holds())
+        {
             log::info!(
                 "{}: gateway {} accepted a message, so the brake is released",
                 self.job,
@@ -140,7 +167,8 @@ impl Brake {
             });
             let held = streak.holds();
             streak.unsent += 1;
-            streak.unsafe_to_replay += usize::from(!can_replay || outcome.status == Status::Unknown);
+            streak.unsafe_to_replay +=
+                usize::from(!can_replay || outcome.status == Status::Unknown);
             // A message that made no request does not show that the gateway's replies can be judged again.
             if outcome.attempts > 0 || streak.last_status != Status::Unknown {
                 streak.last_at = Instant::now();
@@ -158,7 +186,8 @@ impl Brake {
     fn change<T>(&self, change: impl FnOnce(&mut [Option<Streak>]) -> T) -> T {
         let mut streaks = self.streaks.lock();
         let result = change(&mut streaks);
-        self.has_streak.store(streaks.iter().any(Option::is_some), Ordering::Relaxed);
+        self.has_streak
+            .store(streaks.iter().any(Option::is_some), Ordering::Relaxed);
         result
     }
 }

@@ -27,7 +27,9 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         for number in cycle.chunk_numbers()? {
             take_from_workers(cycle, number)?;
-            let Some(mut chunk) = cycle.take(number)? else { continue };
+            let Some(mut chunk) = cycle.take(number)? else {
+                continue;
+            };
             let unwanted = self.unwanted(&chunk)?;
             execution.counters.read += unwanted.len();
             cycle.tally.unsent += chunk.pending().len() - unwanted.len();
@@ -41,27 +43,44 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
             execution.counters.commit += usize::from(cycle.lease.journal([&mut chunk])?);
             cycle.put_back(chunk)?;
         }
-        if self.has_unread || cycle.tally.unsent > 0 { Err(Error::Stopped) } else { Ok(()) }
+        if self.has_unread || cycle.tally.unsent > 0 {
+            Err(Error::Stopped)
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Cancel<'_> {
     fn unwanted(&self, chunk: &Chunk) -> Result<Vec<usize>> {
         let mut pending = chunk.pending();
-        let Some(source) = self.among else { return Ok(pending) };
+        let Some(source) = self.among else {
+            return Ok(pending);
+        };
         pending.retain(|index| chunk.messages[*index].replay_of().is_none());
         if pending.is_empty() {
             return Ok(pending);
         }
-        let there =
-            source.still_there(&Vec::from_iter(pending.iter().map(|index| &chunk.messages[*index])))?;
-        Ok(pending.into_iter().zip(there).filter_map(|(index, there)| there.then_some(index)).collect())
+        let there = source.still_there(&Vec::from_iter(
+            pending.iter().map(|index| &chunk.messages[*index]),
+        ))?;
+        Ok(pending
+            .into_iter()
+            .zip(there)
+            .filter_map(|(index, there)| there.then_some(index))
+            .collect())
     }
 }
 
 /// A master that died may have left the chunk with a worker. That is halted too, or has only a few urgent messages.
 fn take_from_workers(cycle: &Cycle<'_>, number: usize) -> Result<()> {
-    let (lease, ticket) = (cycle.lease, Ticket::Chunk { instance_id: cycle.instance_id, number });
+    let (lease, ticket) = (
+        cycle.lease,
+        Ticket::Chunk {
+            instance_id: cycle.instance_id,
+            number,
+        },
+    );
     while cycle.is_restart
         && cycle.relay.broker.is_some()
         && !lease.repository().withdraw(ticket, lease.job())?

@@ -19,21 +19,34 @@ impl Stage<Cycle<'_>> for Complete {
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let (settings, counters) = (&cycle.relay.settings, &mut execution.counters);
         for number in cycle.chunk_numbers()? {
-            let Some(mut chunk) = cycle.take(number)? else { continue };
+            let Some(mut chunk) = cycle.take(number)? else {
+                continue;
+            };
             let outcome = |index: &usize| {
-                chunk.progress[*index].outcome.as_ref().filter(|_| !chunk.progress[*index].recorded)
+                chunk.progress[*index]
+                    .outcome
+                    .as_ref()
+                    .filter(|_| !chunk.progress[*index].recorded)
             };
             let is_kept = |index: &usize| {
-                settings.save_results || outcome(index).is_some_and(|outcome| outcome.status != Status::Sent)
+                settings.save_results
+                    || outcome(index).is_some_and(|outcome| outcome.status != Status::Sent)
             };
-            let ended: Vec<usize> =
-                (0..chunk.messages.len()).filter(|index| outcome(index).is_some()).collect();
+            let ended: Vec<usize> = (0..chunk.messages.len())
+                .filter(|index| outcome(index).is_some())
+                .collect();
             let kept: Vec<usize> = ended.iter().copied().filter(is_kept).collect();
-            ended.iter().for_each(|index| chunk.note(*index, Event::Recorded));
+            ended
+                .iter()
+                .for_each(|index| chunk.note(*index, Event::Recorded));
             cycle.lease.complete(&mut chunk, settings, &kept)?;
 
             cycle.reader.free(chunk.holders(true));
-            let endings = || ended.iter().filter_map(|index| chunk.ended(*index, &settings.gateway));
+            let endings = || {
+                ended
+                    .iter()
+                    .filter_map(|index| chunk.ended(*index, &settings.gateway))
+            };
             if let Some(traffic) = &cycle.relay.traffic {
                 traffic.messages(settings, chunk.instance_id, endings());
             }

@@ -93,11 +93,17 @@ impl<'a> Cycle<'a> {
     }
 
     pub(super) fn tell_brake(&self, message: &Message, outcome: &Outcome) {
-        let Relay { brake, outlets, settings, .. } = self.relay;
+        let Relay {
+            brake,
+            outlets,
+            settings,
+            ..
+        } = self.relay;
         if outcome.status == Status::Sent && brake.has_streak() {
             brake.note_accepted(outlets.entrance(message));
         } else if outcome.status.is_failure() {
-            let can_replay = message.row.defect.is_none() && !settings.redact.applies_to(message.payload());
+            let can_replay =
+                message.row.defect.is_none() && !settings.redact.applies_to(message.payload());
             brake.note_unsent(outlets.entrance(message), outcome, can_replay);
         }
     }
@@ -105,7 +111,10 @@ impl<'a> Cycle<'a> {
     /// Keeps the chunks that are all this instance has, and are about to be committed.
     pub(super) fn adopt(&mut self, chunks: Vec<Chunk>) {
         self.numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
-        self.resident = chunks.into_iter().map(|chunk| (chunk.number, chunk)).collect();
+        self.resident = chunks
+            .into_iter()
+            .map(|chunk| (chunk.number, chunk))
+            .collect();
     }
 
     /// Limits the cycle to one chunk, which is all that a worker has claimed.

@@ -15,9 +15,16 @@ pub(super) struct Deferred {
 impl Deferred {
     pub fn new(relay: &Relay) -> Self {
         let holding = relay.brake.holding();
-        let trial_size =
-            if holding.is_empty() { 0 } else { relay.brake.trial_size(relay.settings.ordered.is_some()) };
-        Self { messages: Vec::new(), holding, trial_size }
+        let trial_size = if holding.is_empty() {
+            0
+        } else {
+            relay.brake.trial_size(relay.settings.ordered.is_some())
+        };
+        Self {
+            messages: Vec::new(),
+            holding,
+            trial_size,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -30,14 +37,20 @@ impl Deferred {
 
     /// The outlets for which the brake has begun to hold since the last call.
     pub fn newly_held(&mut self, holding: Vec<usize>) -> Vec<usize> {
-        let new = holding.iter().copied().filter(|outlet| !self.holding.contains(outlet)).collect();
+        let new = holding
+            .iter()
+            .copied()
+            .filter(|outlet| !self.holding.contains(outlet))
+            .collect();
         self.holding = holding;
         new
     }
 
     /// Takes those for which the brake no longer holds.
     pub fn take_released(&mut self) -> Vec<Place> {
-        let released = self.messages.extract_if(.., |(outlet, _)| !self.holding.contains(outlet));
+        let released = self
+            .messages
+            .extract_if(.., |(outlet, _)| !self.holding.contains(outlet));
         released.map(|(_, place)| place).collect()
     }
 
@@ -48,7 +61,10 @@ impl Deferred {
         if size < self.messages.len() {
             fastrand::shuffle(&mut self.messages);
         }
-        self.messages.drain(..size).map(|(_, place)| place).collect()
+        self.messages
+            .drain(..size)
+            .map(|(_, place)| place)
+            .collect()
     }
 
     pub fn take_all(&mut self) -> Vec<Place> {

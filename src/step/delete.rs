@@ -25,16 +25,20 @@ impl Stage<Cycle<'_>> for Delete {
         let counters = &mut execution.counters;
         let mut refusal = None;
         for number in cycle.chunk_numbers()? {
-            let Some(mut chunk) = cycle.take(number)? else { continue };
+            let Some(mut chunk) = cycle.take(number)? else {
+                continue;
+            };
             // A row leaves once all its messages have ended.
             let is_due = |row: &Range<usize>| {
                 let progress = &chunk.progress[row.clone()];
-                progress.iter().all(|one| one.outcome.is_some()) && progress.iter().any(|one| !one.removed)
+                progress.iter().all(|one| one.outcome.is_some())
+                    && progress.iter().any(|one| !one.removed)
             };
             let rows: Vec<_> = chunk.rows().filter(is_due).collect();
             counters.read += rows.len();
             let removed = most_at_once(cycle, &rows).and_then(|most| {
-                rows.chunks(most).try_for_each(|rows| remove(cycle, &mut chunk, rows, counters, &mut refusal))
+                rows.chunks(most)
+                    .try_for_each(|rows| remove(cycle, &mut chunk, rows, counters, &mut refusal))
             });
             cycle.put_back(chunk)?;
             removed?;
@@ -51,7 +55,11 @@ impl Stage<Cycle<'_>> for Delete {
 
 /// Where a failure leaves writes behind, trying the other rows of its set again would repeat them.
 fn most_at_once(cycle: &Cycle<'_>, rows: &[Range<usize>]) -> Result<usize> {
-    Ok(if rows.len() <= 1 || cycle.relay.source.removes_singly()? { 1 } else { rows.len() })
+    Ok(if rows.len() <= 1 || cycle.relay.source.removes_singly()? {
+        1
+    } else {
+        rows.len()
+    })
 }
 
 /// Halves a set that the source refuses, so that one row which cannot go holds back no other.
@@ -63,8 +71,9 @@ fn remove(
     refusal: &mut Option<String>,
 ) -> Result<()> {
     let indices = || rows.iter().cloned().flatten();
-    let ended: Vec<_> =
-        indices().filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway)).collect();
+    let ended: Vec<_> = indices()
+        .filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway))
+        .collect();
     let result = loop {
         cycle.lease.await_permit(&cycle.relay.patience)?;
         match cycle.relay.source.remove(&ended, cycle.lease.permit()) {
@@ -82,7 +91,11 @@ fn remove(
             // A trigger or a constraint may quote the row in its error.
             let (message, privacy) = (&chunk.messages[only.start], &cycle.relay.settings.privacy);
             refusal.get_or_insert_with(|| {
-                format!("row {}: {}", privacy.key_of(message), privacy.about(message.payload()).hide(&cause))
+                format!(
+                    "row {}: {}",
+                    privacy.key_of(message),
+                    privacy.about(message.payload()).hide(&cause)
+                )
             });
         }
         (Err(Error::Failed(_) | Error::Duplicate(_)), _) => {

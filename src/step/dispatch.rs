@@ -43,10 +43,15 @@ impl Stage<Cycle<'_>> for Dispatch {
             put_off: None,
         };
         let result = run.send_all();
-        let Run { cycle, counters, last_response, .. } = run;
+        let Run {
+            cycle,
+            counters,
+            last_response,
+            ..
+        } = run;
         let privacy = &cycle.relay.settings.privacy;
-        let last_response =
-            last_response.map(|(message, response)| privacy.about(message.payload()).clean(&response));
+        let last_response = last_response
+            .map(|(message, response)| privacy.about(message.payload()).clean(&response));
         report(cycle, counters, last_response, execution);
         result
     }
@@ -62,7 +67,10 @@ pub(super) fn report(
     execution.counters = counters;
     let context = &mut execution.run.context;
     context.clear();
-    context.insert("gateway".to_owned(), cycle.relay.settings.gateway.as_str().into());
+    context.insert(
+        "gateway".to_owned(),
+        cycle.relay.settings.gateway.as_str().into(),
+    );
     for (status, count) in &cycle.tally.outcomes {
         context.insert(status.name().to_lowercase(), (*count).into());
     }
@@ -118,7 +126,10 @@ impl Run<'_, '_> {
                 && round.late.is_empty()
                 && self.taken_back.is_empty()
                 && !self.lanes.has_outgoing();
-            round.events.into_iter().for_each(|(outlet, place, event)| self.receive(outlet, place, event));
+            round
+                .events
+                .into_iter()
+                .for_each(|(outlet, place, event)| self.receive(outlet, place, event));
             round.late.into_iter().for_each(|place| self.send(place));
             for (place, why) in std::mem::take(&mut self.taken_back) {
                 match why {
@@ -146,10 +157,22 @@ impl Run<'_, '_> {
                 });
             }
         }
-        let Counters { read, write, skip, filter, .. } = self.counters;
+        let Counters {
+            read,
+            write,
+            skip,
+            filter,
+            ..
+        } = self.counters;
         let all_ended = read == write + skip + filter && self.unopened.is_empty();
-        std::mem::take(&mut self.open).into_values().try_for_each(|(chunk, _)| self.cycle.put_back(chunk))?;
-        ending.or(self.lanes.failure()).or(self.put_off.take()).filter(|_| !all_ended).map_or(Ok(()), Err)
+        std::mem::take(&mut self.open)
+            .into_values()
+            .try_for_each(|(chunk, _)| self.cycle.put_back(chunk))?;
+        ending
+            .or(self.lanes.failure())
+            .or(self.put_off.take())
+            .filter(|_| !all_ended)
+            .map_or(Ok(()), Err)
     }
 
     /// With the lanes empty, whether nothing more will enter them.
@@ -157,7 +180,9 @@ impl Run<'_, '_> {
         let relay = self.cycle.relay;
         let patience = self.cycle.endurance + relay.outlets.all[0].dispatcher.settings().timeout;
         if !self.turns.is_empty()
-            && (self.turns.still_for() > patience || self.put_off.is_some() || self.lanes.failure().is_some())
+            && (self.turns.still_for() > patience
+                || self.put_off.is_some()
+                || self.lanes.failure().is_some())
         {
             self.put_off.get_or_insert(Error::Unavailable(
                 "an earlier message of the same order is not sent yet".to_owned(),
@@ -186,16 +211,30 @@ impl Run<'_, '_> {
             self.cancel_withdrawn()?;
         }
         self.follow_brake();
-        let is_hungry = || waiting < relay.outlets.all[0].dispatcher.demand(false).portion.min(5000);
+        let is_hungry = || {
+            waiting
+                < relay.outlets.all[0]
+                    .dispatcher
+                    .demand(false)
+                    .portion
+                    .min(5000)
+        };
         if !self.unopened.is_empty() && self.open.len() < MOST_OPEN_CHUNKS && is_hungry() {
             self.open_next()?;
         }
         if let Some(order) = self.cycle.order.filter(|_| self.unopened.is_empty()) {
             order.listed(self.cycle.instance_id);
         }
-        self.turns.take_due().into_iter().for_each(|place| self.send_unless_braked(place));
+        self.turns
+            .take_due()
+            .into_iter()
+            .for_each(|place| self.send_unless_braked(place));
         // The lanes start nothing without a permit, so a one-shot command must not wait for ever.
-        if relay.patience.endless { Ok(()) } else { lease.await_permit(&relay.patience) }
+        if relay.patience.endless {
+            Ok(())
+        } else {
+            lease.await_permit(&relay.patience)
+        }
     }
 
     fn open_next(&mut self) -> Result<()> {
@@ -205,13 +244,23 @@ impl Run<'_, '_> {
         let Some(chunk) = chunk else { return Ok(()) };
         let is_stale = self.cycle.is_restart
             || Utc::now().timestamp_millis() - chunk.read_ms > STALE_AFTER.as_millis() as i64;
-        let mut pending: Vec<Place> = chunk.pending().into_iter().map(|index| (number, index)).collect();
+        let mut pending: Vec<Place> = chunk
+            .pending()
+            .into_iter()
+            .map(|index| (number, index))
+            .collect();
         self.counters.read += pending.len();
         let messages = chunk.messages.clone();
         self.open.insert(number, (chunk, pending.len()));
 
-        let withdrawn = if is_stale { self.withdrawn(&pending)? } else { HashSet::new() };
-        pending.retain(|place| !self.at(*place).1.intended || self.take_over_intent(*place).is_continue());
+        let withdrawn = if is_stale {
+            self.withdrawn(&pending)?
+        } else {
+            HashSet::new()
+        };
+        pending.retain(|place| {
+            !self.at(*place).1.intended || self.take_over_intent(*place).is_continue()
+        });
         let own_gateway = self.cycle.relay.outlets.all[0].name();
         if self.open[&number].0.own_gateway.as_deref() != Some(own_gateway) {
             self.note((number, 0), Event::OwnGateway(own_gateway.into()));
@@ -237,13 +286,28 @@ impl Run<'_, '_> {
         {
             self.note(place, Event::Routed(name));
         }
-        let outlet = self.at(place).1.gateway.as_deref().and_then(|name| outlets.find(name)).unwrap_or(0);
+        let outlet = self
+            .at(place)
+            .1
+            .gateway
+            .as_deref()
+            .and_then(|name| outlets.find(name))
+            .unwrap_or(0);
         if outlets.all[outlet].dispatcher.settings().on_unknown == OnUnknown::Hold {
-            let tries = Tries { attempts: tries.attempts + 1, ..tries };
+            let tries = Tries {
+                attempts: tries.attempts + 1,
+                ..tries
+            };
             self.finish(place, tries.outcome(Status::Unknown, REASON));
             return ControlFlow::Break(());
         }
-        self.note(place, Event::Waiting { tries, reason: REASON.into() });
+        self.note(
+            place,
+            Event::Waiting {
+                tries,
+                reason: REASON.into(),
+            },
+        );
         ControlFlow::Continue(())
     }
 
@@ -257,7 +321,10 @@ impl Run<'_, '_> {
     /// The outlet that a message goes to first, if the brake holds for that.
     fn braked_outlet(&self, place: Place) -> Option<usize> {
         let Relay { brake, outlets, .. } = self.cycle.relay;
-        brake.has_streak().then(|| outlets.entrance(self.at(place).0)).filter(|outlet| brake.holds(*outlet))
+        brake
+            .has_streak()
+            .then(|| outlets.entrance(self.at(place).0))
+            .filter(|outlet| brake.holds(*outlet))
     }
 
     fn defer(&mut self, outlet: usize, place: Place) {
@@ -274,9 +341,16 @@ impl Run<'_, '_> {
             let caught = |place: &Place| relay.outlets.entrance(self.at(*place).0) == outlet;
             let caught: HashSet<Place> = self.lanes.waiting().into_iter().filter(caught).collect();
             let taken = self.lanes.withdraw(|place| caught.contains(&place));
-            self.taken_back.extend(taken.into_iter().map(|place| (place, TakenBack::Braked(outlet))));
+            self.taken_back.extend(
+                taken
+                    .into_iter()
+                    .map(|place| (place, TakenBack::Braked(outlet))),
+            );
         }
-        self.deferred.take_released().into_iter().for_each(|place| self.send_unless_braked(place));
+        self.deferred
+            .take_released()
+            .into_iter()
+            .for_each(|place| self.send_unless_braked(place));
     }
 
     /// With the lanes empty, tries a few of the messages that wait for the brake, or else gives up on them
@@ -284,7 +358,9 @@ impl Run<'_, '_> {
     fn deal_with_deferred(&mut self) -> Result<()> {
         let relay = self.cycle.relay;
         let can_open_more = !self.unopened.is_empty() && self.open.len() < MOST_OPEN_CHUNKS;
-        let Some(reason) = relay.brake.reason().filter(|_| !can_open_more) else { return Ok(()) };
+        let Some(reason) = relay.brake.reason().filter(|_| !can_open_more) else {
+            return Ok(());
+        };
         let trial = self.deferred.take_trial();
         if !trial.is_empty() {
             trial.into_iter().for_each(|place| self.send(place));
@@ -295,7 +371,11 @@ impl Run<'_, '_> {
             self.return_rows(&deferred);
         }
         let error = self.put_off.insert(Error::Unavailable(reason));
-        if relay.can_pass_over() || self.cycle.order.is_some() { Ok(()) } else { Err(error.clone()) }
+        if relay.can_pass_over() || self.cycle.order.is_some() {
+            Ok(())
+        } else {
+            Err(error.clone())
+        }
     }
 
     /// Only a poll reads a row again. Under `ordered`, a later row could be read before it.
@@ -308,33 +388,54 @@ impl Run<'_, '_> {
         let mut returned = Vec::new();
         for (&number, (chunk, _)) in &self.open {
             let is_unsent = |index: usize| {
-                deferred.contains(&(number, index)) && !chunk.progress[index].tries.may_have_arrived()
+                deferred.contains(&(number, index))
+                    && !chunk.progress[index].tries.may_have_arrived()
             };
             let rows = chunk.rows().filter(|row| row.clone().all(is_unsent));
             returned.extend(rows.flatten().map(|index| (number, index)));
         }
-        returned.into_iter().for_each(|place| self.note(place, Event::Returned));
+        returned
+            .into_iter()
+            .for_each(|place| self.note(place, Event::Returned));
     }
 
     /// Hands a message to its gateway, unless it cannot be sent, or it is too late for that or too early.
     fn send(&mut self, place: Place) {
         let (relay, (message, progress)) = (self.cycle.relay, self.at(place));
-        let (tries, urgent, expires_at) = (progress.tries, message.row.urgent, message.row.expires_at);
+        let (tries, urgent, expires_at) =
+            (progress.tries, message.row.urgent, message.row.expires_at);
         if let Some(defect) = message.row.defect.clone() {
             return self.end(place, Status::Rejected, &defect);
         }
         if expires_at.is_some_and(|expiry| expiry <= Utc::now().timestamp_micros()) {
             return self.end(place, Status::Expired, "it expired before it was sent");
         }
-        let closes_at = match message.row.windowed.then(|| relay.settings.window_now()).flatten() {
+        let closes_at = match message
+            .row
+            .windowed
+            .then(|| relay.settings.window_now())
+            .flatten()
+        {
             Some(Err(opens)) => {
-                self.put_off = Some(Error::OutsideWindow((opens - Utc::now()).to_std().unwrap_or_default()));
-                return self
-                    .note(place, Event::Waiting { tries, reason: "outside the sending window".into() });
+                self.put_off = Some(Error::OutsideWindow(
+                    (opens - Utc::now()).to_std().unwrap_or_default(),
+                ));
+                return self.note(
+                    place,
+                    Event::Waiting {
+                        tries,
+                        reason: "outside the sending window".into(),
+                    },
+                );
             }
-            open => open.and_then(Result::ok).map(|closes| closes.timestamp_micros()),
+            open => open
+                .and_then(Result::ok)
+                .map(|closes| closes.timestamp_micros()),
         };
-        let known = progress.gateway.as_deref().and_then(|name| relay.outlets.find(name));
+        let known = progress
+            .gateway
+            .as_deref()
+            .and_then(|name| relay.outlets.find(name));
         // Only the gateway that may have a message can drop its repeat. A replay has an operator's consent.
         let must_stay = tries.may_have_arrived() && message.replay_of().is_none();
         let outlet = match known {
@@ -352,30 +453,55 @@ impl Run<'_, '_> {
                 Err(cause) => return self.end(place, Status::Rejected, &cause),
             },
         };
-        if tries.in_doubt >= relay.outlets.all[outlet].dispatcher.settings().on_unknown.most_in_doubt() {
-            return self.end(place, Status::Unknown, "`on_unknown` allows it no further try");
+        if tries.in_doubt
+            >= relay.outlets.all[outlet]
+                .dispatcher
+                .settings()
+                .on_unknown
+                .most_in_doubt()
+        {
+            return self.end(
+                place,
+                Status::Unknown,
+                "`on_unknown` allows it no further try",
+            );
         }
         if known.is_none() && outlet != 0 {
-            self.note(place, Event::Routed(relay.outlets.all[outlet].name().into()));
+            self.note(
+                place,
+                Event::Routed(relay.outlets.all[outlet].name().into()),
+            );
         }
         let deadline = expires_at.into_iter().chain(closes_at).min();
         self.lanes.add(
             (outlet, urgent),
-            Parcel::new(self.open[&place.0].0.messages.clone(), place, tries, deadline),
+            Parcel::new(
+                self.open[&place.0].0.messages.clone(),
+                place,
+                tries,
+                deadline,
+            ),
         );
     }
 
     fn receive(&mut self, outlet: usize, place: Place, event: Event) {
         let outlets = &self.cycle.relay.outlets;
         match (event, outlets.after(outlet)) {
-            (Event::Ended(Outcome { status: Status::Rejected, .. }), Some(next)) => {
+            (
+                Event::Ended(Outcome {
+                    status: Status::Rejected,
+                    ..
+                }),
+                Some(next),
+            ) => {
                 self.note(place, Event::Routed(outlets.all[next].name().into()));
                 self.send(place);
             }
             (Event::Ended(outcome), _) => self.finish(place, outcome),
             (event, _) => {
                 // A message in doubt stays with its gateway, even if the job is given another.
-                let leaves_doubt = matches!(&event, Event::Waiting { tries, .. } if tries.in_doubt > 0);
+                let leaves_doubt =
+                    matches!(&event, Event::Waiting { tries, .. } if tries.in_doubt > 0);
                 if leaves_doubt && self.at(place).1.gateway.is_none() {
                     self.note(place, Event::Routed(outlets.all[outlet].name().into()));
                 }
@@ -397,7 +523,11 @@ impl Run<'_, '_> {
         };
         let mut cancelled = self.lanes.withdraw(|place| withdrawn.contains(&place));
         cancelled.extend(self.turns.withdraw(|place| withdrawn.contains(&place)));
-        self.taken_back.extend(cancelled.into_iter().map(|place| (place, TakenBack::Withdrawn)));
+        self.taken_back.extend(
+            cancelled
+                .into_iter()
+                .map(|place| (place, TakenBack::Withdrawn)),
+        );
         self.checked = Instant::now();
         Ok(())
     }
@@ -409,7 +539,12 @@ impl Run<'_, '_> {
         }
         let messages: Vec<&Message> = places.iter().map(|place| self.at(*place).0).collect();
         let there = self.cycle.relay.source.still_there(&messages)?;
-        Ok(places.iter().zip(there).filter(|(_, there)| !there).map(|(place, _)| *place).collect())
+        Ok(places
+            .iter()
+            .zip(there)
+            .filter(|(_, there)| !there)
+            .map(|(place, _)| *place)
+            .collect())
     }
 
     fn at(&self, (number, index): Place) -> (&Message, &Progress) {
@@ -430,24 +565,36 @@ impl Run<'_, '_> {
     /// Ends a message. While the brake holds, one that surely was not accepted waits instead, so that its row
     /// stays. Under `ordered` it would block those behind it, and a replay has no row.
     fn finish(&mut self, place: Place, outcome: Outcome) {
-        let may_wait = matches!(outcome.status, Status::Rejected | Status::Failed | Status::Expired)
-            && self.cycle.order.is_none()
+        let may_wait = matches!(
+            outcome.status,
+            Status::Rejected | Status::Failed | Status::Expired
+        ) && self.cycle.order.is_none()
             && self.cycle.origin != Origin::Replay;
         let Some(outlet) = may_wait.then(|| self.braked_outlet(place)).flatten() else {
             return self.note(place, Event::Ended(outcome));
         };
         let (message, progress) = self.at(place);
         self.cycle.tell_brake(message, &outcome);
-        self.note(place, Event::Waiting { tries: progress.tries, reason: outcome.response });
+        self.note(
+            place,
+            Event::Waiting {
+                tries: progress.tries,
+                reason: outcome.response,
+            },
+        );
         self.deferred.add(outlet, place);
     }
 
     fn note(&mut self, (number, index): Place, event: Event) {
-        let (chunk, pending) = self.open.get_mut(&number).expect("open while a message is pending");
+        let (chunk, pending) = self
+            .open
+            .get_mut(&number)
+            .expect("open while a message is pending");
         match &event {
             Event::Ended(outcome) => {
                 *pending -= 1;
-                self.cycle.count(&mut self.counters, &chunk.messages[index], outcome);
+                self.cycle
+                    .count(&mut self.counters, &chunk.messages[index], outcome);
                 self.turns.ended(&chunk.messages[index], (number, index));
             }
             Event::Returned => {
@@ -458,7 +605,10 @@ impl Run<'_, '_> {
                 self.last_response = Some((chunk.messages[index].clone(), reason.clone()));
                 // An event that changes nothing need not grow the journal.
                 let progress = &chunk.progress[index];
-                if *tries == progress.tries && !progress.intended && progress.last_response.is_some() {
+                if *tries == progress.tries
+                    && !progress.intended
+                    && progress.last_response.is_some()
+                {
                     return;
                 }
             }
@@ -468,14 +618,21 @@ impl Run<'_, '_> {
     }
 
     fn commit(&mut self) -> Result<()> {
-        let committed = self.cycle.lease.journal(self.open.values_mut().map(|(chunk, _)| chunk))?;
+        let committed = self
+            .cycle
+            .lease
+            .journal(self.open.values_mut().map(|(chunk, _)| chunk))?;
         self.counters.commit += usize::from(committed);
         self.lanes.committed();
         if self.unopened.is_empty() {
             self.cycle.reservation = None;
         }
         self.turns.committed();
-        let done: Vec<_> = self.open.extract_if(.., |_, (_, pending)| *pending == 0).collect();
-        done.into_iter().try_for_each(|(_, (chunk, _))| self.cycle.put_back(chunk))
+        let done: Vec<_> = self
+            .open
+            .extract_if(.., |_, (_, pending)| *pending == 0)
+            .collect();
+        done.into_iter()
+            .try_for_each(|(_, (chunk, _))| self.cycle.put_back(chunk))
     }
 }

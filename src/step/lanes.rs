@@ -62,8 +62,14 @@ impl<'a> Lanes<'a> {
         for ((outlet, urgent), parcels) in std::mem::take(&mut self.outgoing) {
             if !self.closed && !self.given_up.contains_key(&outlet) {
                 let (to, stop) = (&self.relay.outlets.all[outlet], &self.relay.patience.stop);
-                let open = || to.dispatcher.lane(to.protocol.clone(), self.permit, stop, urgent);
-                self.open.entry((outlet, urgent)).or_insert_with(open).submit(parcels);
+                let open = || {
+                    to.dispatcher
+                        .lane(to.protocol.clone(), self.permit, stop, urgent)
+                };
+                self.open
+                    .entry((outlet, urgent))
+                    .or_insert_with(open)
+                    .submit(parcels);
             }
         }
     }
@@ -78,7 +84,12 @@ impl<'a> Lanes<'a> {
         };
         for ((outlet, _), lane) in &self.open {
             let round = lane.round();
-            all.events.extend(round.events.into_iter().map(|(place, event)| (*outlet, place, event)));
+            all.events.extend(
+                round
+                    .events
+                    .into_iter()
+                    .map(|(place, event)| (*outlet, place, event)),
+            );
             all.late.extend(round.late);
             all.rest = all.rest.min(round.rest);
             all.waiting += round.waiting;
@@ -92,7 +103,10 @@ impl<'a> Lanes<'a> {
     }
 
     pub fn withdraw(&self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
-        self.open.values().flat_map(|lane| lane.withdraw(&unwanted)).collect()
+        self.open
+            .values()
+            .flat_map(|lane| lane.withdraw(&unwanted))
+            .collect()
     }
 
     pub fn close(&mut self) {
@@ -113,13 +127,20 @@ impl<'a> Lanes<'a> {
         for ((outlet, _), lane) in &self.open {
             if let Some(stall) = lane.stall().filter(is_spent) {
                 let settings = self.relay.outlets.all[*outlet].dispatcher.settings();
-                let cause = format!("gateway {} at {:?}: {}", settings.name, settings.url, stall.cause);
-                self.given_up.entry(*outlet).or_insert(Error::Unavailable(cause));
+                let cause = format!(
+                    "gateway {} at {:?}: {}",
+                    settings.name, settings.url, stall.cause
+                );
+                self.given_up
+                    .entry(*outlet)
+                    .or_insert(Error::Unavailable(cause));
                 lane.close();
             }
         }
         match self.failure() {
-            Some(error) if self.given_up.contains_key(&0) && !self.relay.outlets.has_route() => Err(error),
+            Some(error) if self.given_up.contains_key(&0) && !self.relay.outlets.has_route() => {
+                Err(error)
+            }
             _ => Ok(()),
         }
     }

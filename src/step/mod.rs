@@ -66,6 +66,10 @@ pub(crate) fn cancel_steps<'a, 'c>(cancel: &'a Cancel<'_>) -> [&'a dyn Stage<Cyc
 }
 
 pub(crate) fn relay_steps<'a>(relay: &Relay) -> [&'a dyn Stage<Cycle<'a>>; 4] {
-    let dispatch: &dyn Stage<_> = if relay.broker.is_some() { &remote::RemoteDispatch } else { &Dispatch };
+    let dispatch: &dyn Stage<_> = if relay.broker.is_some() {
+        &remote::RemoteDispatch
+    } else {
+        &Dispatch
+    };
     [&read::Read, dispatch, &delete::Delete, &complete::Complete]
 }

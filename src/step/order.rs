@@ -34,7 +34,10 @@ struct State {
 impl State {
     /// The first instance before `instance_id` that it has to wait for.
     fn unlisted_before(&self, instance_id: i64, urgent: bool) -> Option<i64> {
-        self.unlisted.range(..instance_id).find(|(_, has_urgent)| **has_urgent || !urgent).map(|(id, _)| *id)
+        self.unlisted
+            .range(..instance_id)
+            .find(|(_, has_urgent)| **has_urgent || !urgent)
+            .map(|(id, _)| *id)
     }
 }
 
@@ -44,13 +47,19 @@ impl Order {
             Ordered::Table(_) => None,
             Ordered::Column(field) => Some(field.clone()),
         };
-        Self { column, state: Mutex::default() }
+        Self {
+            column,
+            state: Mutex::default(),
+        }
     }
 
     /// Holds back all later instances until [`Self::listed`].
     pub fn expect(&self, instance: &Instance, has_read: bool) {
         let mut state = self.state.lock();
-        state.unlisted.insert(instance.id, !matches!(instance.origin, Origin::Poll | Origin::Replay));
+        state.unlisted.insert(
+            instance.id,
+            !matches!(instance.origin, Origin::Poll | Origin::Replay),
+        );
         state.unread.extend((!has_read).then_some(instance.id));
     }
 
@@ -60,7 +69,11 @@ impl Order {
 
     /// An instance that went on reading after a later one had read would get the later rows.
     pub fn may_read(&self, instance_id: i64) -> bool {
-        self.state.lock().unread.first().is_none_or(|unread| *unread >= instance_id)
+        self.state
+            .lock()
+            .unread
+            .first()
+            .is_none_or(|unread| *unread >= instance_id)
     }
 
     /// Stops waiting for an instance's messages.
@@ -68,7 +81,10 @@ impl Order {
         let mut state = self.state.lock();
         state.unlisted.remove(&instance_id);
         state.unread.remove(&instance_id);
-        state.lines.values_mut().for_each(|positions| positions.retain(|(id, _)| *id != instance_id));
+        state
+            .lines
+            .values_mut()
+            .for_each(|positions| positions.retain(|(id, _)| *id != instance_id));
     }
 
     pub(super) fn listed(&self, instance_id: i64) {
@@ -77,17 +93,32 @@ impl Order {
 
     /// Whether every earlier instance is listed.
     pub(super) fn is_next(&self, instance_id: i64, urgent: bool) -> bool {
-        self.state.lock().unlisted_before(instance_id, urgent).is_none()
+        self.state
+            .lock()
+            .unlisted_before(instance_id, urgent)
+            .is_none()
     }
 
     /// Urgent rows overtake by definition, so they have lines of their own.
     fn line_of(&self, message: &Message) -> String {
-        let value = self.column.as_ref().and_then(|column| column.text(message.payload()));
-        format!("{}{}", u8::from(message.row.urgent), value.unwrap_or_default())
+        let value = self
+            .column
+            .as_ref()
+            .and_then(|column| column.text(message.payload()));
+        format!(
+            "{}{}",
+            u8::from(message.row.urgent),
+            value.unwrap_or_default()
+        )
     }
 
     fn join(&self, line: &str, position: Position) {
-        self.state.lock().lines.entry(line.to_owned()).or_default().insert(position);
+        self.state
+            .lock()
+            .lines
+            .entry(line.to_owned())
+            .or_default()
+            .insert(position);
     }
 
     fn leave(&self, line: &str, position: Position) {
@@ -123,12 +154,20 @@ pub(super) struct Turns<'a> {
 
 impl<'a> Turns<'a> {
     pub fn new(order: Option<&'a Order>, instance_id: i64) -> Self {
-        Self { order, instance_id, lines: HashMap::new(), leaving: Vec::new(), moved: Instant::now() }
+        Self {
+            order,
+            instance_id,
+            lines: HashMap::new(),
+            leaving: Vec::new(),
+            moved: Instant::now(),
+        }
     }
 
     /// Says whether the message has to wait its turn.
     pub fn join(&mut self, message: &Message, place: Place) -> bool {
-        let Some(order) = self.order else { return false };
+        let Some(order) = self.order else {
+            return false;
+        };
         let line = order.line_of(message);
         order.join(&line, (self.instance_id, place));
         self.lines.entry(line).or_default().0.push_back(place);
@@ -149,12 +188,14 @@ impl<'a> Turns<'a> {
     }
 
     pub fn ended(&mut self, message: &Message, place: Place) {
-        self.leaving.extend(self.order.map(|order| (order.line_of(message), place)));
+        self.leaving
+            .extend(self.order.map(|order| (order.line_of(message), place)));
     }
 
     pub fn committed(&mut self) {
         for (line, place) in self.leaving.drain(..) {
-            self.order.inspect(|order| order.leave(&line, (self.instance_id, place)));
+            self.order
+                .inspect(|order| order.leave(&line, (self.instance_id, place)));
         }
     }
 

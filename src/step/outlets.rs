@@ -30,17 +30,30 @@ pub(crate) struct Outlets {
 
 impl Outlets {
     pub fn new(job: &JobSettings, all: Vec<Outlet>) -> Self {
-        let route = job
-            .route
-            .clone()
-            .map(|route| (route.clone(), Variables::from_iter(route.variables()).in_region(job.region)));
-        let mut outlets = Self { all, route, fallback: Vec::new() };
-        outlets.fallback = job.fallback.iter().filter_map(|name| outlets.find(name)).collect();
+        let route = job.route.clone().map(|route| {
+            (
+                route.clone(),
+                Variables::from_iter(route.variables()).in_region(job.region),
+            )
+        });
+        let mut outlets = Self {
+            all,
+            route,
+            fallback: Vec::new(),
+        };
+        outlets.fallback = job
+            .fallback
+            .iter()
+            .filter_map(|name| outlets.find(name))
+            .collect();
         outlets
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.all.iter().map(|outlet| outlet.name().to_owned()).collect()
+        self.all
+            .iter()
+            .map(|outlet| outlet.name().to_owned())
+            .collect()
     }
 
     /// Where a message goes first. One that cannot be routed counts for the job's own gateway.
@@ -58,7 +71,9 @@ impl Outlets {
 
     /// Where a new message goes. An error is the reason to reject it.
     pub fn route(&self, message: &Message) -> Result<usize, String> {
-        let Some((route, variables)) = &self.route else { return Ok(0) };
+        let Some((route, variables)) = &self.route else {
+            return Ok(0);
+        };
         match route
             .render(&variables.of(message))
             .map_err(|cause| format!("cannot be routed: {cause}"))?
@@ -73,8 +88,11 @@ impl Outlets {
 
     /// Where a message goes that `outlet` rejected.
     pub fn after(&self, outlet: usize) -> Option<usize> {
-        let next =
-            self.fallback.iter().rposition(|fallback| *fallback == outlet).map_or(0, |place| place + 1);
+        let next = self
+            .fallback
+            .iter()
+            .rposition(|fallback| *fallback == outlet)
+            .map_or(0, |place| place + 1);
         self.fallback.get(next).copied()
     }
 }

@@ -8,7 +8,10 @@ use crate::message::Message;
 use crate::privacy::Privacy;
 use crate::repository::{Chunk, StepExecution, Writes};
 
-const CHUNK: Room = Room { rows: 5000, bytes: 1 << 20 };
+const CHUNK: Room = Room {
+    rows: 5000,
+    bytes: 1 << 20,
+};
 
 pub(super) struct Read;
 
@@ -18,7 +21,11 @@ impl Stage<Cycle<'_>> for Read {
     }
 
     /// A poll has its rows already, so its cycle exists whole or not at all.
-    fn run_in_memory(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Option<Writes> {
+    fn run_in_memory(
+        &self,
+        cycle: &mut Cycle<'_>,
+        execution: &mut StepExecution,
+    ) -> Option<Writes> {
         let messages = cycle.polled.take()?;
         count(&messages, &cycle.relay.settings.privacy, execution);
         let chunks = into_chunks(messages, cycle.instance_id, 0);
@@ -30,8 +37,15 @@ impl Stage<Cycle<'_>> for Read {
     /// Any other instance takes every waiting row, going on behind the last that it queued.
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let (relay, lease, id) = (cycle.relay, cycle.lease, cycle.instance_id);
-        let mut next_number = lease.repository().chunk_numbers(id)?.pop().map_or(0, |last| last + 1);
-        let page = Room { rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)), ..CHUNK };
+        let mut next_number = lease
+            .repository()
+            .chunk_numbers(id)?
+            .pop()
+            .map_or(0, |last| last + 1);
+        let page = Room {
+            rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)),
+            ..CHUNK
+        };
         cycle.reader.take_all(relay, lease, id, page, |messages| {
             if relay.is_halted(false) {
                 return Err(Error::Stopped);
@@ -47,9 +61,13 @@ impl Stage<Cycle<'_>> for Read {
 }
 
 fn count(messages: &[Message], privacy: &Privacy, execution: &mut StepExecution) {
-    let (Some(first), Some(last)) = (messages.first(), messages.last()) else { return };
+    let (Some(first), Some(last)) = (messages.first(), messages.last()) else {
+        return;
+    };
     let (context, counters) = (&mut execution.run.context, &mut execution.counters);
-    context.entry("first_key").or_insert(privacy.key_of(first).into());
+    context
+        .entry("first_key")
+        .or_insert(privacy.key_of(first).into());
     context.insert("last_key".to_owned(), privacy.key_of(last).into());
     counters.read += messages.len();
     counters.write += messages.len();
@@ -63,7 +81,9 @@ fn into_chunks(messages: Vec<Message>, instance_id: i64, first_number: usize) ->
         // The messages of one row stay together.
         let fits = |taken: &[Message], bytes: usize, next: &Message| {
             taken.len() < CHUNK.rows && bytes < CHUNK.bytes
-                || taken.last().is_some_and(|last| last.row.key == next.row.key)
+                || taken
+                    .last()
+                    .is_some_and(|last| last.row.key == next.row.key)
         };
         while let Some(message) = messages.next_if(|next| fits(&taken, bytes, next)) {
             bytes += message.size();

@@ -50,7 +50,9 @@ struct Cursor {
 
 impl Reader {
     pub(super) fn free<'a>(&self, holders: impl Iterator<Item = &'a Message>) {
-        self.freed.lock().extend(holders.map(|message| (message.row.key.clone(), message.id)));
+        self.freed
+            .lock()
+            .extend(holders.map(|message| (message.row.key.clone(), message.id)));
     }
 
     /// Has the next read take in the keys that were queued without this reader.
@@ -65,31 +67,60 @@ impl Reader {
 
     /// Takes the next rows, and holds their keys. `None` while the queue has no room.
     pub fn poll(&self, relay: &Relay, lease: &Lease, mut want: Want<'_>) -> Result<Option<Poll>> {
-        let Some(mut state) = self.state.try_lock() else { return Ok(None) };
+        let Some(mut state) = self.state.try_lock() else {
+            return Ok(None);
+        };
         if !self.catch_up(&mut state, relay, lease, None)? {
             return Ok(None);
         }
         let urgent = want.urgent == Some(true);
         let most = relay.settings.max_queue_size;
-        let kept_for_urgent =
-            if relay.source.has_urgent() && !urgent { most.div_ceil(10).min(most - 1) } else { 0 };
-        want.room.rows = want.room.rows.min((most - kept_for_urgent).saturating_sub(state.held.len()));
+        let kept_for_urgent = if relay.source.has_urgent() && !urgent {
+            most.div_ceil(10).min(most - 1)
+        } else {
+            0
+        };
+        want.room.rows = want
+            .room
+            .rows
+            .min((most - kept_for_urgent).saturating_sub(state.held.len()));
         if want.room.rows == 0 {
             return Ok(None);
         }
         let (cursor, mut messages) = (&mut state.cursors[usize::from(urgent)], Vec::new());
         // In key order, a row that committed behind the cursor must come before any ahead of it.
-        let after = cursor.after.clone().filter(|_| relay.settings.ordered.is_none());
-        if after.is_none() || cursor.looked_behind.is_none_or(|at| at.elapsed() > LOOK_BEHIND) {
+        let after = cursor
+            .after
+            .clone()
+            .filter(|_| relay.settings.ordered.is_none());
+        if after.is_none()
+            || cursor
+                .looked_behind
+                .is_none_or(|at| at.elapsed() > LOOK_BEHIND)
+        {
             cursor.looked_behind = Some(Instant::now());
             if after.is_some() && want.room.rows > 1 {
-                let room = Room { rows: want.room.rows / 2, bytes: want.room.bytes / 2 };
-                state.scan(relay, None, Want { room, through: after.as_ref(), ..want }, &mut messages)?;
+                let room = Room {
+                    rows: want.room.rows / 2,
+                    bytes: want.room.bytes / 2,
+                };
+                state.scan(
+                    relay,
+                    None,
+                    Want {
+                        room,
+                        through: after.as_ref(),
+                        ..want
+                    },
+                    &mut messages,
+                )?;
             }
         }
         let next = state.scan(relay, after, want, &mut messages)?;
         state.hold(&messages);
-        lease.node().note_stranded(state.scanner.stranded.as_deref());
+        lease
+            .node()
+            .note_stranded(state.scanner.stranded.as_deref());
         let more = next.is_some();
         state.cursors[usize::from(urgent)].after = next;
         Ok(Some(Poll { messages, more }))
@@ -99,19 +130,29 @@ impl Reader {
     /// others are from a sweep through the table, so that each row gets its chance. In order, it takes the first.
     pub fn sample(&self, relay: &Relay, lease: &Lease, want: Want<'_>) -> Result<Vec<Message>> {
         let mut messages = Vec::new();
-        let Some(mut state) = self.state.try_lock() else { return Ok(messages) };
+        let Some(mut state) = self.state.try_lock() else {
+            return Ok(messages);
+        };
         if !self.catch_up(&mut state, relay, lease, None)? {
             return Ok(messages);
         }
         let is_ordered = relay.settings.ordered.is_some();
-        let rows = want.room.rows.min(relay.settings.max_queue_size.saturating_sub(state.held.len()));
+        let rows = want.room.rows.min(
+            relay
+                .settings
+                .max_queue_size
+                .saturating_sub(state.held.len()),
+        );
         let newest = match rows {
             _ if is_ordered => 0,
             // If the only row were always the newest, a bad one there would keep the brake on for good.
             1 => usize::from(fastrand::bool()),
             _ => rows.div_ceil(5),
         };
-        let with_rows = |rows| Want { room: Room { rows, ..want.room }, ..want };
+        let with_rows = |rows| Want {
+            room: Room { rows, ..want.room },
+            ..want
+        };
         // The urgent rows are few, and must not move the sweep through the others.
         let sweeps = !is_ordered && want.urgent != Some(true);
         let after = relay.brake.trial_cursor().filter(|_| sweeps);
@@ -121,7 +162,15 @@ impl Reader {
         }
         state.hold(&messages);
         let mut last = Vec::new();
-        state.scan(relay, None, Want { from_end: true, ..with_rows(newest) }, &mut last)?;
+        state.scan(
+            relay,
+            None,
+            Want {
+                from_end: true,
+                ..with_rows(newest)
+            },
+            &mut last,
+        )?;
         state.hold(&last);
         messages.append(&mut last);
         Ok(messages)
@@ -141,18 +190,25 @@ impl Reader {
         let mut state = self.state.lock();
         if !self.catch_up(&mut state, relay, lease, Some(instance_id))? {
             return Err(Error::Unavailable(
-                "earlier instances hold more than max_queue_size rows. Run restart-failed first".to_owned(),
+                "earlier instances hold more than max_queue_size rows. Run restart-failed first"
+                    .to_owned(),
             ));
         }
         state.complete = false;
         let (mut urgent, mut after) = (relay.source.has_urgent(), None);
         for number in lease.repository().chunk_numbers(instance_id)? {
-            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else { continue };
-            let Some(last) = chunk.messages.last() else { continue };
+            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else {
+                continue;
+            };
+            let Some(last) = chunk.messages.last() else {
+                continue;
+            };
             (urgent, after) = (last.row.urgent, Some(last.row.key.clone()));
             state.hold(if urgent { &chunk.messages } else { &[] });
         }
-        let Some(last) = relay.source.last_key()? else { return Ok(()) };
+        let Some(last) = relay.source.last_key()? else {
+            return Ok(());
+        };
         loop {
             let mut messages = Vec::new();
             let want = Want {
@@ -174,7 +230,13 @@ impl Reader {
     }
 
     /// Brings `held` up to date, but for one instance. False if its keys would not fit the queue.
-    fn catch_up(&self, state: &mut State, relay: &Relay, lease: &Lease, except: Option<i64>) -> Result<bool> {
+    fn catch_up(
+        &self,
+        state: &mut State,
+        relay: &Relay,
+        lease: &Lease,
+        except: Option<i64>,
+    ) -> Result<bool> {
         for (key, id) in std::mem::take(&mut *self.freed.lock()) {
             if let std::collections::hash_map::Entry::Occupied(holder) = state.held.entry(key)
                 && *holder.get() == id
@@ -187,12 +249,23 @@ impl Reader {
         }
         let mut chunks = lease.repository().queued(lease.job())?;
         chunks.retain(|(instance_id, ..)| Some(*instance_id) != except);
-        if chunks.iter().map(|(.., unsettled)| unsettled).sum::<usize>() > relay.settings.max_queue_size {
+        if chunks
+            .iter()
+            .map(|(.., unsettled)| unsettled)
+            .sum::<usize>()
+            > relay.settings.max_queue_size
+        {
             return Ok(false);
         }
         for (instance_id, number, _) in chunks {
-            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else { continue };
-            state.held.extend(chunk.holders(false).map(|message| (message.row.key.clone(), message.id)));
+            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else {
+                continue;
+            };
+            state.held.extend(
+                chunk
+                    .holders(false)
+                    .map(|message| (message.row.key.clone(), message.id)),
+            );
         }
         state.complete = true;
         Ok(true)
@@ -202,7 +275,8 @@ impl Reader {
 impl State {
     fn hold(&mut self, messages: &[Message]) {
         let holders = message::rows(messages).map(|row| &messages[row.start]);
-        self.held.extend(holders.map(|message| (message.row.key.clone(), message.id)));
+        self.held
+            .extend(holders.map(|message| (message.row.key.clone(), message.id)));
     }
 
     fn scan(
@@ -212,6 +286,12 @@ impl State {
         want: Want<'_>,
         messages: &mut Vec<Message>,
     ) -> Result<Option<Key>> {
-        self.scanner.scan(relay, after, want, &|key| self.held.contains_key(key), messages)
+        self.scanner.scan(
+            relay,
+            after,
+            want,
+            &|key| self.held.contains_key(key),
+            messages,
+        )
     }
 }

@@ -46,7 +46,10 @@ impl Relay {
         };
         self.patience.stop.is_requested()
             || self.is_clearing.load(Ordering::SeqCst)
-            || self.instructions.as_ref().is_some_and(|open| open.get().iter().any(halts))
+            || self
+                .instructions
+                .as_ref()
+                .is_some_and(|open| open.get().iter().any(halts))
     }
 
     /// Whether it can leave one gateway's rows in the table, and go on with those of the others.
@@ -59,29 +62,49 @@ impl Relay {
         let brake = Brake::new(&self.settings.name, self.outlets.names());
         brake.load(lease)?;
         // Under `hold`, a run that starts at full pace in an outage loses a message for each sender.
-        for streak in brake.streaks().iter().filter(|streak| streak.last_status == Status::Unknown) {
-            let dispatcher =
-                self.outlets.find(&streak.gateway).map(|outlet| &self.outlets.all[outlet].dispatcher);
+        for streak in brake
+            .streaks()
+            .iter()
+            .filter(|streak| streak.last_status == Status::Unknown)
+        {
+            let dispatcher = self
+                .outlets
+                .find(&streak.gateway)
+                .map(|outlet| &self.outlets.all[outlet].dispatcher);
             if let Some(dispatcher) =
                 dispatcher.filter(|dispatcher| dispatcher.settings().on_unknown == OnUnknown::Hold)
             {
                 dispatcher.suspect(streak.last_at);
             }
         }
-        Ok(Self { brake: Arc::new(brake), ..self.clone() })
+        Ok(Self {
+            brake: Arc::new(brake),
+            ..self.clone()
+        })
     }
 
     /// The same job over a part of its table, for finding rows.
     pub fn narrowed(&self, narrowing: &Narrowing<'_>) -> Result<Self> {
         let table = Table::open(&self.settings, &self.patience, Duration::MAX)?;
-        Ok(Self { source: Arc::new(table.narrowed(narrowing)?), ..self.clone() })
+        Ok(Self {
+            source: Arc::new(table.narrowed(narrowing)?),
+            ..self.clone()
+        })
     }
 
     /// Has the heartbeats of `node` say how the gateways are.
     pub fn report_to(&self, node: &Node) {
-        let dispatchers: Vec<_> = self.outlets.all.iter().map(|outlet| outlet.dispatcher.clone()).collect();
+        let dispatchers: Vec<_> = self
+            .outlets
+            .all
+            .iter()
+            .map(|outlet| outlet.dispatcher.clone())
+            .collect();
         node.report_gateways(move || {
-            let conditions: Vec<_> = dispatchers.iter().map(|dispatcher| dispatcher.condition()).collect();
+            let conditions: Vec<_> = dispatchers
+                .iter()
+                .map(|dispatcher| dispatcher.condition())
+                .collect();
             serde_json::to_string(&conditions).expect("plain data")
         });
     }

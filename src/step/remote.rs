@@ -23,8 +23,13 @@ impl Stage<Cycle<'_>> for RemoteDispatch {
 
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let unpublished = cycle.chunk_numbers()?.into();
-        let mut run =
-            Run { cycle, unpublished, outstanding: Vec::new(), counters: Counters::default(), failure: None };
+        let mut run = Run {
+            cycle,
+            unpublished,
+            outstanding: Vec::new(),
+            counters: Counters::default(),
+            failure: None,
+        };
         let result = run.see_through();
         report(run.cycle, run.counters, None, execution);
         result
@@ -50,24 +55,41 @@ impl Run<'_, '_> {
     fn see_through(&mut self) -> Result<()> {
         let (relay, lease, id) = (self.cycle.relay, self.cycle.lease, self.cycle.instance_id);
         let mut moved = Instant::now();
-        while !self.outstanding.is_empty() || !self.unpublished.is_empty() && self.failure.is_none() {
+        while !self.outstanding.is_empty() || !self.unpublished.is_empty() && self.failure.is_none()
+        {
             lease.check()?;
             // Order needs one chunk at a time, across all cycles.
             let most = self.cycle.order.map_or(MOST_OUTSTANDING, |order| {
-                order.is_next(id, self.cycle.origin == Origin::Urgent).into()
+                order
+                    .is_next(id, self.cycle.origin == Origin::Urgent)
+                    .into()
             });
-            while self.failure.is_none() && self.outstanding.len() < most && !self.unpublished.is_empty() {
+            while self.failure.is_none()
+                && self.outstanding.len() < most
+                && !self.unpublished.is_empty()
+            {
                 self.publish_next()?;
             }
             let states = lease.repository().ticket_states(id)?;
-            let state = |one: &Outstanding| states.get(&one.ticket).cloned().unwrap_or(TicketState::Waiting);
-            if self.outstanding.iter().any(|one| state(one) != TicketState::Waiting)
+            let state = |one: &Outstanding| {
+                states
+                    .get(&one.ticket)
+                    .cloned()
+                    .unwrap_or(TicketState::Waiting)
+            };
+            if self
+                .outstanding
+                .iter()
+                .any(|one| state(one) != TicketState::Waiting)
                 || most == 0 && relay.patience.endless
             {
                 moved = Instant::now();
             }
-            let unclaimed =
-                most == 0 || self.outstanding.iter().any(|one| state(one) == TicketState::Waiting);
+            let unclaimed = most == 0
+                || self
+                    .outstanding
+                    .iter()
+                    .any(|one| state(one) == TicketState::Waiting);
             if self.unpublished.is_empty() && !unclaimed {
                 self.cycle.reservation = None;
             }
@@ -83,58 +105,98 @@ impl Run<'_, '_> {
             for one in std::mem::take(&mut self.outstanding) {
                 match state(&one) {
                     TicketState::Ended(cause) => self.collect(one, cause)?,
-                    TicketState::Waiting if self.failure.is_some() => self.collect(one, String::new())?,
+                    TicketState::Waiting if self.failure.is_some() => {
+                        self.collect(one, String::new())?
+                    }
                     _ => self.outstanding.push(one),
                 }
             }
-            std::thread::sleep(Duration::from_millis(if unclaimed && moved.elapsed().as_millis() < 200 {
-                5
-            } else {
-                25
-            }));
+            std::thread::sleep(Duration::from_millis(
+                if unclaimed && moved.elapsed().as_millis() < 200 {
+                    5
+                } else {
+                    25
+                },
+            ));
         }
-        let Counters { read, write, skip, filter, .. } = self.counters;
+        let Counters {
+            read,
+            write,
+            skip,
+            filter,
+            ..
+        } = self.counters;
         if read == write + skip + filter && self.unpublished.is_empty() {
             self.cycle.order.inspect(|order| order.listed(id));
             return Ok(());
         }
-        Err(self.failure.take().unwrap_or(Error::Unavailable("a worker left messages unsent".to_owned())))
+        Err(self.failure.take().unwrap_or(Error::Unavailable(
+            "a worker left messages unsent".to_owned(),
+        )))
     }
 
     fn publish_next(&mut self) -> Result<()> {
-        let Some(number) = self.unpublished.pop_front() else { return Ok(()) };
+        let Some(number) = self.unpublished.pop_front() else {
+            return Ok(());
+        };
         // Taken for good: the worker's journal will make this copy stale.
-        let Some(chunk) = self.cycle.take(number)? else { return Ok(()) };
+        let Some(chunk) = self.cycle.take(number)? else {
+            return Ok(());
+        };
         let pending = chunk.pending();
         self.counters.read += pending.len();
-        let ticket = Ticket::Chunk { instance_id: chunk.instance_id, number };
+        let ticket = Ticket::Chunk {
+            instance_id: chunk.instance_id,
+            number,
+        };
         // The worker goes by the brake as it is stored.
         self.cycle.relay.brake.store(self.cycle.lease)?;
         self.cycle.lease.issue(ticket)?;
-        self.cycle.relay.broker.iter().for_each(|broker| broker::offer(&**broker, [ticket]));
-        self.outstanding.push(Outstanding { ticket, number, pending });
+        self.cycle
+            .relay
+            .broker
+            .iter()
+            .for_each(|broker| broker::offer(&**broker, [ticket]));
+        self.outstanding.push(Outstanding {
+            ticket,
+            number,
+            pending,
+        });
         Ok(())
     }
 
     /// Takes a ticket back, unless a worker has it, and counts what became of its messages.
     fn collect(&mut self, one: Outstanding, cause: String) -> Result<()> {
-        if !self.cycle.lease.repository().withdraw(one.ticket, self.cycle.lease.job())? {
+        if !self
+            .cycle
+            .lease
+            .repository()
+            .withdraw(one.ticket, self.cycle.lease.job())?
+        {
             self.outstanding.push(one);
             return Ok(());
         }
         if !cause.is_empty() {
             let closed = self.cycle.relay.settings.window_now().and_then(Result::err);
-            let closed = closed.filter(|_| cause == Error::OutsideWindow(Duration::ZERO).to_string());
-            let put_off = closed
-                .map(|opens| Error::OutsideWindow((opens - chrono::Utc::now()).to_std().unwrap_or_default()));
-            self.failure.get_or_insert(put_off.unwrap_or(Error::Unavailable(cause)));
+            let closed =
+                closed.filter(|_| cause == Error::OutsideWindow(Duration::ZERO).to_string());
+            let put_off = closed.map(|opens| {
+                Error::OutsideWindow((opens - chrono::Utc::now()).to_std().unwrap_or_default())
+            });
+            self.failure
+                .get_or_insert(put_off.unwrap_or(Error::Unavailable(cause)));
         }
-        let Some(chunk) = self.cycle.take(one.number)? else { return Ok(()) };
+        let Some(chunk) = self.cycle.take(one.number)? else {
+            return Ok(());
+        };
         for &index in &one.pending {
             match &chunk.progress[index] {
-                Progress { outcome: Some(outcome), .. } => {
-                    self.cycle.count(&mut self.counters, &chunk.messages[index], outcome)
-                }
+                Progress {
+                    outcome: Some(outcome),
+                    ..
+                } => self
+                    .cycle
+                    .count(&mut self.counters, &chunk.messages[index], outcome),
                 progress if progress.is_returned() => self.cycle.count_returned(&mut self.counters),
                 _ => {}
             }

@@ -48,17 +48,26 @@ impl Scanner {
         messages: &mut Vec<Message>,
     ) -> Result<Option<Key>> {
         const FIRST_PAGE: usize = 256;
-        let Want { room, urgent, through, not_for, from_end } = want;
+        let Want {
+            room,
+            urgent,
+            through,
+            not_for,
+            from_end,
+        } = want;
         if room.rows == 0 {
             return Ok(after);
         }
         // Only a look at every row shows that none is stranded any longer.
-        let mut is_all_clear = after.is_none() && through.is_none() && urgent != Some(true) && !from_end;
+        let mut is_all_clear =
+            after.is_none() && through.is_none() && urgent != Some(true) && !from_end;
         let outside_window = !self.ignores_window && relay.settings.is_outside_window();
         let (mut size, mut passed_over) = (messages.iter().map(Message::size).sum::<usize>(), 0);
         while messages.len() < room.rows && size < room.bytes {
             let (wanted, bytes) = (room.rows - messages.len(), room.bytes - size);
-            let fitting = self.row_size.map_or(FIRST_PAGE, |row_size| bytes / row_size + 1);
+            let fitting = self
+                .row_size
+                .map_or(FIRST_PAGE, |row_size| bytes / row_size + 1);
             // Doubling gets past a long run of rows that are not for now in few statements.
             let rows = wanted.min(fitting).max(passed_over.min(10_000));
             let scan = Scan {
@@ -74,23 +83,36 @@ impl Scanner {
             let mut page = relay.source.read(&scan)?;
             is_all_clear &= page.stranded.is_none();
             if page.stranded.is_some() && page.stranded != self.stranded {
-                log::error!("{}: {}", relay.settings.name, page.stranded.as_deref().unwrap_or_default());
+                log::error!(
+                    "{}: {}",
+                    relay.settings.name,
+                    page.stranded.as_deref().unwrap_or_default()
+                );
                 self.stranded = page.stranded;
             }
             let (found, before) = (page.rows.len(), messages.len());
-            if let Some(average) =
-                page.rows.iter().map(|row| row.payload.len()).sum::<usize>().checked_div(found)
+            if let Some(average) = page
+                .rows
+                .iter()
+                .map(|row| row.payload.len())
+                .sum::<usize>()
+                .checked_div(found)
             {
                 self.row_size = Some(average + 1);
             }
-            let mut payloads = relay.source.expand(&mut page.rows, bytes)?.map(Vec::into_iter);
+            let mut payloads = relay
+                .source
+                .expand(&mut page.rows, bytes)?
+                .map(Vec::into_iter);
             let mut rows_left = page.rows.into_iter();
             while let Some(row) = rows_left.next() {
                 let first = messages.len();
-                let is_last = rows_left.len() > 0 && payloads.as_ref().is_some_and(|rest| rest.len() <= 1);
+                let is_last =
+                    rows_left.len() > 0 && payloads.as_ref().is_some_and(|rest| rest.len() <= 1);
                 after = Some(row.key.clone());
                 add_messages(row, payloads.as_mut().and_then(Iterator::next), messages);
-                let goes_nowhere = |message: &Message| not_for.contains(&relay.outlets.entrance(message));
+                let goes_nowhere =
+                    |message: &Message| not_for.contains(&relay.outlets.entrance(message));
                 if !not_for.is_empty() && messages[first..].iter().all(goes_nowhere) {
                     messages.truncate(first);
                 }
@@ -126,8 +148,18 @@ pub(crate) struct Waiting {
 
 impl Waiting {
     pub fn new(relay: Relay, urgent: Option<bool>, through: Option<Key>) -> Self {
-        let scanner = Scanner { ignores_window: true, ..Scanner::default() };
-        Self { relay, scanner, urgent, through, next: Some(None), rows: 0 }
+        let scanner = Scanner {
+            ignores_window: true,
+            ..Scanner::default()
+        };
+        Self {
+            relay,
+            scanner,
+            urgent,
+            through,
+            next: Some(None),
+            rows: 0,
+        }
     }
 
     pub fn messages(relay: Relay) -> impl Iterator<Item = Result<Message>> {
@@ -144,15 +176,28 @@ impl Iterator for Waiting {
     fn next(&mut self) -> Option<Self::Item> {
         // Most callers want only the first few.
         self.rows = (self.rows * 4).clamp(32, 5000);
-        let room = Room { rows: self.rows, bytes: 4 << 20 };
+        let room = Room {
+            rows: self.rows,
+            bytes: 4 << 20,
+        };
         let (want, mut page) = (
-            Want { room, urgent: self.urgent, through: self.through.as_ref(), not_for: &[], from_end: false },
+            Want {
+                room,
+                urgent: self.urgent,
+                through: self.through.as_ref(),
+                not_for: &[],
+                from_end: false,
+            },
             Vec::new(),
         );
-        Some(self.scanner.scan(&self.relay, self.next.take()?, want, &|_| false, &mut page).map(|after| {
-            self.next = after.map(Some);
-            page
-        }))
+        Some(
+            self.scanner
+                .scan(&self.relay, self.next.take()?, want, &|_| false, &mut page)
+                .map(|after| {
+                    self.next = after.map(Some);
+                    page
+                }),
+        )
     }
 }
 
@@ -164,9 +209,11 @@ fn add_messages(mut row: Row, payloads: Option<Vec<Box<str>>>, messages: &mut Ve
         row.defect = Some(format!("the row is {size} bytes, over the limit of 1 MiB").into());
     }
     match payloads.filter(|_| row.defect.is_none()) {
-        Some(payloads) => {
-            messages.extend(payloads.into_iter().map(|payload| Message::new(row.clone(), Some(payload))))
-        }
+        Some(payloads) => messages.extend(
+            payloads
+                .into_iter()
+                .map(|payload| Message::new(row.clone(), Some(payload))),
+        ),
         None => messages.push(Message::new(row, None)),
     }
 }

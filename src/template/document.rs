@@ -27,7 +27,9 @@ impl TryFrom<toml::Value> for Document {
                 Some(expression) => {
                     let plain = Template::try_from(format!("{expression}}}}}"));
                     // A column is JSON already, digit for digit.
-                    let column = plain.ok().filter(|plain| matches!(plain.form, Form::Variable(_)));
+                    let column = plain
+                        .ok()
+                        .filter(|plain| matches!(plain.form, Form::Variable(_)));
                     Self::Json(column.map_or_else(|| text.try_into(), Ok)?)
                 }
                 None => Self::Text(text.try_into()?),
@@ -36,9 +38,12 @@ impl TryFrom<toml::Value> for Document {
             Toml::Float(number) => Self::Literal(serde_json::Value::from(number).to_string()),
             Toml::Boolean(flag) => Self::Literal(flag.to_string()),
             Toml::Datetime(time) => Self::Text(time.to_string().try_into()?),
-            Toml::Array(items) => {
-                Self::List(items.into_iter().map(Self::try_from).collect::<Result<_, _>>()?)
-            }
+            Toml::Array(items) => Self::List(
+                items
+                    .into_iter()
+                    .map(Self::try_from)
+                    .collect::<Result<_, _>>()?,
+            ),
             Toml::Table(table) => {
                 let entry = |(name, value): (String, Toml)| match Self::try_from(value) {
                     Ok(value) => Ok((name, value)),
@@ -62,7 +67,10 @@ impl Document {
             Self::Literal(_) => Vec::new(),
             Self::Text(template) | Self::Json(template) => vec![template],
             Self::List(items) => items.iter().flat_map(Self::templates).collect(),
-            Self::Table(entries) => entries.iter().flat_map(|(_, item)| item.templates()).collect(),
+            Self::Table(entries) => entries
+                .iter()
+                .flat_map(|(_, item)| item.templates())
+                .collect(),
         }
     }
 
@@ -89,7 +97,11 @@ impl Document {
         let entries = self.entries().iter();
         entries
             .map(|(name, item)| {
-                Ok((name.as_str(), item.text(fields).map_err(|cause| format!("{name}: {cause}"))?))
+                Ok((
+                    name.as_str(),
+                    item.text(fields)
+                        .map_err(|cause| format!("{name}: {cause}"))?,
+                ))
             })
             .collect()
     }
@@ -119,7 +131,8 @@ impl Document {
                 Some(json) => out.extend_from_slice(json.as_bytes()),
                 None => {
                     let json = template.render(fields)?;
-                    serde_json::from_str::<IgnoredAny>(&json).map_err(|_| "not JSON after tojson")?;
+                    serde_json::from_str::<IgnoredAny>(&json)
+                        .map_err(|_| "not JSON after tojson")?;
                     out.extend_from_slice(json.as_bytes());
                 }
             },
@@ -137,7 +150,8 @@ impl Document {
                     out.extend((position > 0).then_some(b','));
                     quote(name, out)?;
                     out.push(b':');
-                    item.write_json(fields, out).map_err(|cause| format!("{name}: {cause}"))?;
+                    item.write_json(fields, out)
+                        .map_err(|cause| format!("{name}: {cause}"))?;
                 }
                 out.push(b'}');
             }

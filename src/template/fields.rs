@@ -25,7 +25,10 @@ impl<'a> FromIterator<&'a String> for Variables {
         let mut names: Vec<String> = names.into_iter().cloned().collect();
         names.sort();
         names.dedup();
-        Self { names, region: Region::default() }
+        Self {
+            names,
+            region: Region::default(),
+        }
     }
 }
 
@@ -50,7 +53,14 @@ impl Variables {
     pub fn over<'a>(&'a self, payload: &'a str, id: Uuid) -> Fields<'a> {
         let mut columns = vec![None; self.names.len()];
         pick(payload, &self.names, &mut columns);
-        Fields { names: &self.names, region: self.region, columns, payload, id, context: OnceCell::new() }
+        Fields {
+            names: &self.names,
+            region: self.region,
+            columns,
+            payload,
+            id,
+            context: OnceCell::new(),
+        }
     }
 }
 
@@ -109,12 +119,17 @@ impl<'a> Fields<'a> {
 
     /// The object `pitcher`. `end` closes it.
     fn own_names(&self, end: &str) -> String {
-        format!(r#"{{"message_id":"{}","row":{}{end}"#, self.id, self.payload)
+        format!(
+            r#"{{"message_id":"{}","row":{}{end}"#,
+            self.id, self.payload
+        )
     }
 
     /// The variable as text. NULL is empty, and a JSON column is its JSON.
     pub fn text(&self, name: &str) -> Result<String, String> {
-        let json = self.json(name).ok_or_else(|| format!("the row has no column `{name}`"))?;
+        let json = self
+            .json(name)
+            .ok_or_else(|| format!("the row has no column `{name}`"))?;
         match json.as_ref() {
             "null" => Ok(String::new()),
             quoted if quoted.starts_with('"') => {

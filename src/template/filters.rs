@@ -20,8 +20,13 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     });
     environment.add_filter("nfc", |text: Value| composed(&text));
     environment.add_filter("euckr_bytes", |text: Value| euckr_bytes(&text));
-    environment
-        .add_filter("sms_type", |text: Value| if euckr_bytes(&text) > SMS_BYTES { "LMS" } else { "SMS" });
+    environment.add_filter("sms_type", |text: Value| {
+        if euckr_bytes(&text) > SMS_BYTES {
+            "LMS"
+        } else {
+            "SMS"
+        }
+    });
     environment.add_filter("fill", fill);
     environment.add_filter("kakao_variables", kakao_variables);
 }
@@ -31,8 +36,10 @@ fn wrong(cause: String) -> Error {
 }
 
 fn phone(state: &State, value: &Value) -> Result<(Phone, Region), Error> {
-    let region =
-        state.lookup(REGION).and_then(|code| Region::try_from(code.to_string()).ok()).unwrap_or_default();
+    let region = state
+        .lookup(REGION)
+        .and_then(|code| Region::try_from(code.to_string()).ok())
+        .unwrap_or_default();
     match Phone::parse(&text_of(value), region) {
         Some(phone) => Ok((phone, region)),
         None => Err(wrong(format!(
@@ -48,7 +55,10 @@ fn composed(text: &Value) -> String {
 }
 
 fn euckr_bytes(text: &Value) -> usize {
-    composed(text).chars().map(|character| if character.is_ascii() { 1 } else { 2 }).sum()
+    composed(text)
+        .chars()
+        .map(|character| if character.is_ascii() { 1 } else { 2 })
+        .sum()
 }
 
 /// The names and values in a JSON column, or in a text column that holds JSON.
@@ -56,14 +66,16 @@ fn variables(source: &Value) -> Result<Vec<(String, String)>, Error> {
     let source = match source.as_str().map(str::trim) {
         _ if source.is_none() => return Ok(Vec::new()),
         Some("") => return Ok(Vec::new()),
-        Some(json) => {
-            serde_json::from_str(json).map_err(|_| wrong("the variables are not JSON".to_owned()))?
-        }
+        Some(json) => serde_json::from_str(json)
+            .map_err(|_| wrong("the variables are not JSON".to_owned()))?,
         None => source.clone(),
     };
     let pair = |key: Value| {
         let name = key.to_string();
-        let bare = name.strip_prefix("#{").and_then(|rest| rest.strip_suffix('}')).unwrap_or(&name);
+        let bare = name
+            .strip_prefix("#{")
+            .and_then(|rest| rest.strip_suffix('}'))
+            .unwrap_or(&name);
         Ok((bare.to_owned(), text_of(&source.get_item(&key)?)))
     };
     source.try_iter()?.map(pair).collect()
@@ -77,7 +89,12 @@ fn fill(text: Value, values: Value) -> Result<String, Error> {
         && let Some((name, after)) = after.split_once('}')
     {
         let value = values.iter().find(|(known, _)| known == name);
-        out.extend([before, &value.ok_or_else(|| wrong(format!("#{{{name}}} has no value")))?.1]);
+        out.extend([
+            before,
+            &value
+                .ok_or_else(|| wrong(format!("#{{{name}}} has no value")))?
+                .1,
+        ]);
         rest = after;
     }
     Ok(out + rest)
@@ -85,7 +102,9 @@ fn fill(text: Value, values: Value) -> Result<String, Error> {
 
 fn kakao_variables(values: Value) -> Result<Value, Error> {
     Ok(Value::from_pairs(
-        variables(&values)?.into_iter().map(|(name, value)| (format!("#{{{name}}}"), value)),
+        variables(&values)?
+            .into_iter()
+            .map(|(name, value)| (format!("#{{{name}}}"), value)),
     ))
 }
 
@@ -94,23 +113,36 @@ mod tests {
     use super::super::ENVIRONMENT;
 
     fn eval(expression: &str) -> Option<String> {
-        ENVIRONMENT.render_str(&format!("{{{{ {expression} }}}}"), ()).ok()
+        ENVIRONMENT
+            .render_str(&format!("{{{{ {expression} }}}}"), ())
+            .ok()
     }
 
     #[test]
     fn ninety_euc_kr_bytes_are_an_sms() {
-        assert_eq!(eval("'a가\u{1100}\u{1161}\\r\\n' | euckr_bytes").as_deref(), Some("7"));
+        assert_eq!(
+            eval("'a가\u{1100}\u{1161}\\r\\n' | euckr_bytes").as_deref(),
+            Some("7")
+        );
         assert_eq!(eval("('가' * 45) | sms_type").as_deref(), Some("SMS"));
         assert_eq!(eval("('가' * 45 ~ 'a') | sms_type").as_deref(), Some("LMS"));
     }
 
     #[test]
     fn variables_are_filled_once() {
-        assert_eq!(eval("'#{a}, #{b}' | fill({'a': '#{b}', '#{b}': 2})").as_deref(), Some("#{b}, 2"));
-        assert_eq!(eval("'#{이름}' | fill('{\"이름\": \"김\"}')").as_deref(), Some("김"));
+        assert_eq!(
+            eval("'#{a}, #{b}' | fill({'a': '#{b}', '#{b}': 2})").as_deref(),
+            Some("#{b}, 2")
+        );
+        assert_eq!(
+            eval("'#{이름}' | fill('{\"이름\": \"김\"}')").as_deref(),
+            Some("김")
+        );
         assert_eq!(eval("'#{a}' | fill(none)"), None);
         assert_eq!(
-            eval("{'a': 1} | kakao_variables | tojson").unwrap().replace(' ', ""),
+            eval("{'a': 1} | kakao_variables | tojson")
+                .unwrap()
+                .replace(' ', ""),
             r##"{"#{a}":"1"}"##
         );
     }

@@ -10,7 +10,9 @@ mod values;
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use minijinja::machinery::{self, CompiledTemplate, Instruction, TemplateConfig, get_compiled_template};
+use minijinja::machinery::{
+    self, CompiledTemplate, Instruction, TemplateConfig, get_compiled_template,
+};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior};
 use parking_lot::Mutex;
@@ -32,7 +34,10 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
 });
 
 fn syntax() -> SyntaxConfig {
-    SyntaxConfig::builder().keep_trailing_newline(true).build().expect("the default delimiters")
+    SyntaxConfig::builder()
+        .keep_trailing_newline(true)
+        .build()
+        .expect("the default delimiters")
 }
 
 fn describe(error: &minijinja::Error) -> String {
@@ -42,17 +47,24 @@ fn describe(error: &minijinja::Error) -> String {
     }
 }
 
-fn instructions<'a>(template: &'a minijinja::Template<'a, 'a>) -> impl Iterator<Item = &'a Instruction<'a>> {
+fn instructions<'a>(
+    template: &'a minijinja::Template<'a, 'a>,
+) -> impl Iterator<Item = &'a Instruction<'a>> {
     (0..).map_while(|place| get_compiled_template(template).instructions.get(place))
 }
 
 /// minijinja's own list misses what is sliced, as in `msg[:80]`.
 fn variables_of(template: &minijinja::Template<'_, '_>) -> BTreeSet<String> {
-    let (mut names, mut locals) = (BTreeSet::from_iter(template.undeclared_variables(false)), vec!["loop"]);
+    let (mut names, mut locals) = (
+        BTreeSet::from_iter(template.undeclared_variables(false)),
+        vec!["loop"],
+    );
     for instruction in instructions(template) {
         match instruction {
             Instruction::StoreLocal(name) => locals.push(name),
-            Instruction::Lookup(name) if !locals.contains(name) => _ = names.insert((*name).to_owned()),
+            Instruction::Lookup(name) if !locals.contains(name) => {
+                _ = names.insert((*name).to_owned())
+            }
             _ => {}
         }
     }
@@ -68,14 +80,21 @@ fn refuse_unknown_calls(template: &minijinja::Template<'_, '_>) -> Result<(), St
             Instruction::ApplyFilter(name, ..) => (name, state.apply_filter(name, &[]).err()),
             Instruction::PerformTest(name, ..) => (name, state.perform_test(name, &[]).err()),
             Instruction::CallMethod(name, _) if !["cycle", "changed"].contains(name) => {
-                return Err(format!("not valid: there are no methods such as `.{name}()`. Use a filter"));
+                return Err(format!(
+                    "not valid: there are no methods such as `.{name}()`. Use a filter"
+                ));
             }
             _ => continue,
         };
-        if failure
-            .is_some_and(|error| matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest))
-        {
-            return Err(format!("not valid: minijinja has no filter or test `{name}`. Check its spelling"));
+        if failure.is_some_and(|error| {
+            matches!(
+                error.kind(),
+                ErrorKind::UnknownFilter | ErrorKind::UnknownTest
+            )
+        }) {
+            return Err(format!(
+                "not valid: minijinja has no filter or test `{name}`. Check its spelling"
+            ));
         }
     }
     Ok(())
@@ -103,19 +122,32 @@ impl TryFrom<String> for Template {
 
     fn try_from(source: String) -> Result<Self, String> {
         if !["{{", "{%"].iter().any(|opening| source.contains(opening)) {
-            return Ok(Self { source, form: Form::Constant, variables: BTreeSet::new() });
+            return Ok(Self {
+                source,
+                form: Form::Constant,
+                variables: BTreeSet::new(),
+            });
         }
         let invalid = |error| format!("not a valid template: {}", describe(&error));
         let compiled = ENVIRONMENT.template_from_str(&source).map_err(invalid)?;
         refuse_unknown_calls(&compiled)?;
         let variables = variables_of(&compiled);
-        let inside = source.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
-        let form = match inside.map(str::trim).filter(|name| variables.contains(*name)) {
+        let inside = source
+            .strip_prefix("{{")
+            .and_then(|rest| rest.strip_suffix("}}"));
+        let form = match inside
+            .map(str::trim)
+            .filter(|name| variables.contains(*name))
+        {
             Some(name) => Form::Variable(name.to_owned()),
             None => Form::General(Arc::new(compile(&source).map_err(invalid)?)),
         };
         drop(compiled);
-        Ok(Self { source, form, variables })
+        Ok(Self {
+            source,
+            form,
+            variables,
+        })
     }
 }
 
@@ -138,10 +170,16 @@ impl Template {
         match &self.form {
             Form::Constant => true,
             Form::Variable(name) => paths.contains(&name.as_str()),
-            Form::General(_) => ENVIRONMENT.template_from_str(&self.source).is_ok_and(|template| {
-                !instructions(&template).any(|instruction| matches!(instruction, Instruction::Slice))
-                    && template.undeclared_variables(true).iter().all(|path| paths.contains(&path.as_str()))
-            }),
+            Form::General(_) => ENVIRONMENT
+                .template_from_str(&self.source)
+                .is_ok_and(|template| {
+                    !instructions(&template)
+                        .any(|instruction| matches!(instruction, Instruction::Slice))
+                        && template
+                            .undeclared_variables(true)
+                            .iter()
+                            .all(|path| paths.contains(&path.as_str()))
+                }),
         }
     }
 
@@ -172,13 +210,20 @@ fn compile(source: &str) -> Result<CompiledTemplate<'static>, minijinja::Error> 
     // The instructions borrow their source. Each different text is kept once, for the life of the process.
     static SOURCES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut sources = SOURCES.lock();
-    let source = sources.get(source).copied().unwrap_or_else(|| source.to_owned().leak());
+    let source = sources
+        .get(source)
+        .copied()
+        .unwrap_or_else(|| source.to_owned().leak());
     sources.insert(source);
-    let config =
-        TemplateConfig { syntax_config: syntax(), default_auto_escape: Arc::new(|_| AutoEscape::None) };
+    let config = TemplateConfig {
+        syntax_config: syntax(),
+        default_auto_escape: Arc::new(|_| AutoEscape::None),
+    };
     let mut compiled = CompiledTemplate::new("", source, &config)?;
     for place in 0.. {
-        let Some(instruction) = compiled.instructions.get_mut(place) else { break };
+        let Some(instruction) = compiled.instructions.get_mut(place) else {
+            break;
+        };
         values::adapt(instruction);
     }
     Ok(compiled)
@@ -192,7 +237,10 @@ mod tests {
     fn null_is_empty_and_a_boolean_is_lower_case_wherever_they_stand() {
         let row = r#"{"name":null,"blank":"","flag":true,"n":7,"vars":{"a":null,"b":[false]}}"#;
         for (source, expected) in [
-            ("Hi {{ name | trim }}{{ name | upper }}{{ name[:3] }}{{ name | replace('N', 'x') }}", "Hi "),
+            (
+                "Hi {{ name | trim }}{{ name | upper }}{{ name[:3] }}{{ name | replace('N', 'x') }}",
+                "Hi ",
+            ),
             (
                 "{{ 'Hi ' ~ name }}|{{ name + '!' }}|{{ [name, 'a'] | join('-') }}|{{ name | string }}",
                 "Hi |!|-a|",
@@ -209,8 +257,14 @@ mod tests {
                 "{{ name | length }} {{ name | int }} {{ name > 3 }} {{ n > 3 }} {{ 'x' in name }}",
                 "0 0 false true false",
             ),
-            ("{{ vars.a | trim }}{{ row.name | title }}{{ 'x' ~ ('y' if name) }}", "x"),
-            ("{{ flag }} {{ 'is ' ~ flag }} {{ vars }}", r#"true is true {"a":null,"b":[false]}"#),
+            (
+                "{{ vars.a | trim }}{{ row.name | title }}{{ 'x' ~ ('y' if name) }}",
+                "x",
+            ),
+            (
+                "{{ flag }} {{ 'is ' ~ flag }} {{ vars }}",
+                r#"true is true {"a":null,"b":[false]}"#,
+            ),
             (
                 "{{ (name if flag else 1) | tojson }} {{ blank | tojson }} {{ none | tojson }}",
                 r#"null "" null"#,
@@ -218,19 +272,29 @@ mod tests {
         ] {
             let template = Template::try_from(source.to_owned()).unwrap();
             let variables: Variables = template.variables().iter().collect();
-            assert_eq!(template.render(&variables.over(row, uuid::Uuid::nil())).as_deref(), Ok(expected));
+            assert_eq!(
+                template
+                    .render(&variables.over(row, uuid::Uuid::nil()))
+                    .as_deref(),
+                Ok(expected)
+            );
         }
     }
 
     #[test]
     fn a_misspelt_field_is_an_error_and_not_empty() {
-        for source in
-            ["{{ vars.nmae }}", "{{ 'a' ~ vars.nmae }}", "{{ vars.nmae > 1 }}", "{{ vars.nmae | string }}"]
-        {
+        for source in [
+            "{{ vars.nmae }}",
+            "{{ 'a' ~ vars.nmae }}",
+            "{{ vars.nmae > 1 }}",
+            "{{ vars.nmae | string }}",
+        ] {
             let template = Template::try_from(source.to_owned()).unwrap();
             let variables: Variables = template.variables().iter().collect();
             assert!(
-                template.render(&variables.over(r#"{"vars":{}}"#, uuid::Uuid::nil())).is_err(),
+                template
+                    .render(&variables.over(r#"{"vars":{}}"#, uuid::Uuid::nil()))
+                    .is_err(),
                 "{source}"
             );
         }

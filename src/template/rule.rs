@@ -21,7 +21,12 @@ pub(crate) enum Missing {
 
 /// In the order of [`Missing`].
 static ENVIRONMENTS: LazyLock<[Environment<'static>; 3]> = LazyLock::new(|| {
-    [UndefinedBehavior::Strict, UndefinedBehavior::SemiStrict, UndefinedBehavior::Chainable].map(|behavior| {
+    [
+        UndefinedBehavior::Strict,
+        UndefinedBehavior::SemiStrict,
+        UndefinedBehavior::Chainable,
+    ]
+    .map(|behavior| {
         let mut environment = Environment::new();
         environment.set_undefined_behavior(behavior);
         super::filters::add_to(&mut environment);
@@ -46,14 +51,28 @@ impl TryFrom<String> for Rule {
             let example = "A rule looks like \"body.code == '0000'\", with no braces";
             format!("not a valid rule: {}. {example}", describe(&error))
         };
-        let compile =
-            |environment: &'static Environment<'static>| environment.compile_expression_owned(source.clone());
-        let expressions = ENVIRONMENTS.iter().map(compile).collect::<Result<_, _>>().map_err(invalid)?;
+        let compile = |environment: &'static Environment<'static>| {
+            environment.compile_expression_owned(source.clone())
+        };
+        let expressions = ENVIRONMENTS
+            .iter()
+            .map(compile)
+            .collect::<Result<_, _>>()
+            .map_err(invalid)?;
         let as_template = format!("{{{{ {source} }}}}");
-        let template = ENVIRONMENT.template_from_str(&as_template).map_err(invalid)?;
+        let template = ENVIRONMENT
+            .template_from_str(&as_template)
+            .map_err(invalid)?;
         refuse_unknown_calls(&template)?;
-        let reads_json = template.undeclared_variables(true).iter().any(|path| path.starts_with("body."));
-        Ok(Self { expressions, variables: variables_of(&template), reads_json })
+        let reads_json = template
+            .undeclared_variables(true)
+            .iter()
+            .any(|path| path.starts_with("body."));
+        Ok(Self {
+            expressions,
+            variables: variables_of(&template),
+            reads_json,
+        })
     }
 }
 

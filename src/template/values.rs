@@ -23,7 +23,9 @@ pub(super) fn with_nulls_as(value: &Value, null: &Value) -> Value {
     let items = || value.try_iter().into_iter().flatten();
     match value.kind() {
         _ if is_null(value) => null.clone(),
-        ValueKind::Seq | ValueKind::Iterable => items().map(|item| with_nulls_as(&item, null)).collect(),
+        ValueKind::Seq | ValueKind::Iterable => {
+            items().map(|item| with_nulls_as(&item, null)).collect()
+        }
         ValueKind::Map => Value::from_pairs(items().map(|name| {
             let item = with_nulls_as(&value.get_item(&name).unwrap_or_default(), null);
             (name, item)
@@ -52,7 +54,9 @@ pub(super) fn text_of(value: &Value) -> String {
 fn defined(value: &Value) -> Result<&Value, Error> {
     // An `if` with no `else` gives an undefined value too, and only minijinja's own filters can tell it apart.
     if value.is_undefined() {
-        super::ENVIRONMENT.empty_state().apply_filter("trim", std::slice::from_ref(value))?;
+        super::ENVIRONMENT
+            .empty_state()
+            .apply_filter("trim", std::slice::from_ref(value))?;
     }
     Ok(value)
 }
@@ -64,18 +68,34 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     });
     environment.add_test("none", |value: &Value| is_null(value));
     for name in ["default", "d"] {
-        environment.add_filter(name, |state: &State, value: &Value, arguments: Rest<Value>| {
-            filters::default(state, if is_null(value) { &Value::UNDEFINED } else { value }, arguments)
-        });
+        environment.add_filter(
+            name,
+            |state: &State, value: &Value, arguments: Rest<Value>| {
+                filters::default(
+                    state,
+                    if is_null(value) {
+                        &Value::UNDEFINED
+                    } else {
+                        value
+                    },
+                    arguments,
+                )
+            },
+        );
     }
-    environment.add_filter("tojson", |value: &Value, indent: Option<Value>, options: Kwargs| {
-        filters::tojson(&plain(defined(value)?), indent, options)
-    });
+    environment.add_filter(
+        "tojson",
+        |value: &Value, indent: Option<Value>, options: Kwargs| {
+            filters::tojson(&plain(defined(value)?), indent, options)
+        },
+    );
     environment.add_filter(
         "int",
-        |state: &State, value: &Value, default: Option<Value>, base: Option<u32>, options: Kwargs| {
-            filters::int(state, &plain(value), default, base, options)
-        },
+        |state: &State,
+         value: &Value,
+         default: Option<Value>,
+         base: Option<u32>,
+         options: Kwargs| { filters::int(state, &plain(value), default, base, options) },
     );
     environment.add_filter(
         "float",
@@ -85,21 +105,34 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     );
     environment.add_filter("string", |value: &Value| defined(value).map(text_of));
 
-    environment.add_filter("~", |left: &Value, right: &Value| -> Result<String, Error> {
-        Ok(text_of(defined(left)?) + &text_of(defined(right)?))
-    });
-    let comparisons: [(&str, fn(Ordering) -> bool); 4] =
-        [("<", Ordering::is_lt), ("<=", Ordering::is_le), (">", Ordering::is_gt), (">=", Ordering::is_ge)];
+    environment.add_filter(
+        "~",
+        |left: &Value, right: &Value| -> Result<String, Error> {
+            Ok(text_of(defined(left)?) + &text_of(defined(right)?))
+        },
+    );
+    let comparisons: [(&str, fn(Ordering) -> bool); 4] = [
+        ("<", Ordering::is_lt),
+        ("<=", Ordering::is_le),
+        (">", Ordering::is_gt),
+        (">=", Ordering::is_ge),
+    ];
     for (name, holds) in comparisons {
-        environment.add_filter(name, move |left: &Value, right: &Value| -> Result<bool, Error> {
-            Ok(holds(plain(defined(left)?).cmp(&plain(defined(right)?))))
-        });
+        environment.add_filter(
+            name,
+            move |left: &Value, right: &Value| -> Result<bool, Error> {
+                Ok(holds(plain(defined(left)?).cmp(&plain(defined(right)?))))
+            },
+        );
     }
     for (name, wanted) in [("==", true), ("!=", false)] {
-        environment.add_filter(name, move |left: &Value, right: &Value| -> Result<bool, Error> {
-            let (left, right) = (defined(left)?, defined(right)?);
-            Ok((left == right || is_null(left) && is_null(right)) == wanted)
-        });
+        environment.add_filter(
+            name,
+            move |left: &Value, right: &Value| -> Result<bool, Error> {
+                let (left, right) = (defined(left)?, defined(right)?);
+                Ok((left == right || is_null(left) && is_null(right)) == wanted)
+            },
+        );
     }
 }
 

@@ -23,9 +23,9 @@ fn a_batch_is_an_array_of_rows_with_their_ids() {
         world.assert_delivered(1..=100);
         assert_eq!(world.gateway.count(), 7);
         let id = &world.gateway.taken()[&1][0];
-        assert!(
-            world.repository.has(&format!("pitcher_result WHERE source_key = '1' AND message_id = '{id}'"))
-        );
+        assert!(world.repository.has(&format!(
+            "pitcher_result WHERE source_key = '1' AND message_id = '{id}'"
+        )));
     }
 }
 
@@ -36,10 +36,16 @@ fn a_rejected_batch_is_split_to_find_the_culprits() {
         "body = { id = '{{ id | tojson }}', message_id = '{{ message_id }}', n = '{{ 1 // (id - 40) }}' }",
     );
     world.gateway.answer(|request| {
-        if has_row(request, 5) || has_row(request, 6) { Answer::status(400) } else { Answer::ok() }
+        if has_row(request, 5) || has_row(request, 6) {
+            Answer::status(400)
+        } else {
+            Answer::ok()
+        }
     });
     world.run("run-job pitch", 0);
-    world.gateway.assert_once((1..=64).filter(|row| ![5, 6, 40].contains(row)));
+    world
+        .gateway
+        .assert_once((1..=64).filter(|row| ![5, 6, 40].contains(row)));
     assert_eq!(world.results(), ["REJECTED|3", "SENT|61"]);
     assert!(world.gateway.count() < 24);
 }
@@ -47,7 +53,13 @@ fn a_rejected_batch_is_split_to_find_the_culprits() {
 #[test]
 fn a_message_that_breaks_its_batch_fails_alone() {
     let world = world_with(200, "max_attempts = 2\nretry = 'status == 500'");
-    world.gateway.answer(|request| if has_row(request, 5) { Answer::status(500) } else { Answer::ok() });
+    world.gateway.answer(|request| {
+        if has_row(request, 5) {
+            Answer::status(500)
+        } else {
+            Answer::ok()
+        }
+    });
     world.run("run-job pitch", 0);
     assert_eq!(world.results(), ["FAILED|1", "SENT|199"]);
 }
@@ -69,13 +81,25 @@ fn rules_that_use_the_index_judge_each_message() {
                 0
             }
         };
-        let results: Value = rows.iter().map(|(row, _)| json!({ "code": code(*row), "row": row })).collect();
+        let results: Value = rows
+            .iter()
+            .map(|(row, _)| json!({ "code": code(*row), "row": row }))
+            .collect();
         Answer::ok().body(&json!({ "results": results }).to_string())
     });
     world.run("run-job pitch", 0);
-    assert_eq!((world.gateway.count(), world.gateway.repeats(1..=16)), (2, 1));
+    assert_eq!(
+        (world.gateway.count(), world.gateway.repeats(1..=16)),
+        (2, 1)
+    );
     let results = world.repository.rows(
         "SELECT status, response FROM pitcher_result WHERE source_key IN ('3', '4') ORDER BY source_key",
     );
-    assert_eq!(results, [r#"REJECTED|HTTP 200: {"code":1,"row":3}"#, r#"SENT|{"code":0,"row":4}"#]);
+    assert_eq!(
+        results,
+        [
+            r#"REJECTED|HTTP 200: {"code":1,"row":3}"#,
+            r#"SENT|{"code":0,"row":4}"#
+        ]
+    );
 }

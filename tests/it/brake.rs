@@ -5,16 +5,31 @@ use crate::support::*;
 on_every_database!(the_brake_is_stored_so_that_cron_deletes_no_more);
 
 fn reject_all(world: &World) {
-    world.gateway.answer_all(Answer::status(400).body("no credit"));
+    world
+        .gateway
+        .answer_all(Answer::status(400).body("no credit"));
 }
 
 #[test]
 fn the_brake_holds_for_every_cause() {
     let causes: [(fn(&World), usize); 6] = [
-        (|world| world.gateway_is("body = { to = '{{ msg | national }}' }"), 1000),
+        (
+            |world| world.gateway_is("body = { to = '{{ msg | national }}' }"),
+            1000,
+        ),
         (|world| world.job_is("route = '{{ msg }}'"), 1000),
-        (|world| world.source_is("expires_at = \"'2020-01-01 00:00:00'\""), 1000),
-        (|world| world.source.run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)"), 100),
+        (
+            |world| world.source_is("expires_at = \"'2020-01-01 00:00:00'\""),
+            1000,
+        ),
+        (
+            |world| {
+                world
+                    .source
+                    .run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)")
+            },
+            100,
+        ),
         (reject_all, 1000),
         (
             |world| {
@@ -28,12 +43,21 @@ fn the_brake_holds_for_every_cause() {
         let world = World::new(Kind::Sqlite);
         world.insert(1..=6000);
         cause(&world);
-        assert_has(&world.run("run-job pitch", 1), &["ERROR", "messages in a row", "The brake holds"]);
+        assert_has(
+            &world.run("run-job pitch", 1),
+            &["ERROR", "messages in a row", "The brake holds"],
+        );
         // Two cycles may each end a message at the moment when the brake begins to hold.
         let ended = 6000 - world.waiting();
-        assert!((limit..limit + 4).contains(&ended), "cause {number}: {ended}");
+        assert!(
+            (limit..limit + 4).contains(&ended),
+            "cause {number}: {ended}"
+        );
         assert_eq!(
-            (world.repository.count("pitcher_result"), world.repository.count("pitcher_chunk")),
+            (
+                world.repository.count("pitcher_result"),
+                world.repository.count("pitcher_chunk")
+            ),
             (ended, 0)
         );
         assert_has(&world.run("status --check", 1), &["The brake holds"]);
@@ -48,7 +72,10 @@ fn the_brake_is_stored_so_that_cron_deletes_no_more(kind: Kind) {
     world.run("run-job pitch", 1);
     let (left, requests) = (world.waiting(), world.gateway.count());
     (0..2).for_each(|_| _ = world.run("run-job pitch", 1));
-    assert_eq!((world.waiting(), world.gateway.count()), (left, requests + 200));
+    assert_eq!(
+        (world.waiting(), world.gateway.count()),
+        (left, requests + 200)
+    );
 
     world.gateway.answer_all(Answer::ok());
     assert_has(&world.run("run-job pitch", 0), &["the brake is released"]);
@@ -62,9 +89,13 @@ fn good_rows_further_back_get_their_chance() {
     let world = World::new(Kind::Sqlite);
     world.job_is("redact = 'msg'");
     world.insert(1..=2000);
-    world
-        .gateway
-        .answer(|request| Answer::status(if [600, 2000, 2001].contains(&request.id()) { 200 } else { 400 }));
+    world.gateway.answer(|request| {
+        Answer::status(if [600, 2000, 2001].contains(&request.id()) {
+            200
+        } else {
+            400
+        })
+    });
     let is_sent = |row: i64| world.gateway.taken().contains_key(&row);
     world.run("run-job pitch", 1);
     assert!(is_sent(2000), "the newest rows are tried at once");
@@ -82,9 +113,14 @@ fn good_rows_further_back_get_their_chance() {
 #[test]
 fn replies_that_cannot_be_judged_count_for_the_brake() {
     let world = World::new(Kind::Sqlite);
-    world.gateway.answer_all(Answer::ok().body("<html><body>Sign in</body></html>"));
+    world
+        .gateway
+        .answer_all(Answer::ok().body("<html><body>Sign in</body></html>"));
     world.insert(1..=3000);
-    assert_has(&world.run("run-job pitch", 1), &["The brake holds", "HTML page"]);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &["The brake holds", "HTML page"],
+    );
     let lost = 3000 - world.waiting();
     assert!((100..150).contains(&lost), "{lost}");
     assert_eq!(world.results(), [format!("UNKNOWN|{lost}")]);
@@ -92,7 +128,9 @@ fn replies_that_cannot_be_judged_count_for_the_brake() {
     assert_eq!(3000 - world.waiting(), lost + 1);
 
     // Rows that make no request say nothing about the gateway, so trials stay at one message.
-    world.source.run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)");
+    world
+        .source
+        .run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)");
     world.run("run-job pitch", 1);
     world.source.run("UPDATE send_request SET msg = 'mended'");
     world.run("run-job pitch", 1);
@@ -108,7 +146,11 @@ fn the_brake_of_one_route_stops_no_other() {
     world.insert(1..=4000);
     world.run("run-job pitch", 1);
     even.assert_once((2..=4000).step_by(2));
-    assert!((1897..=1900).contains(&world.waiting()), "{}", world.waiting());
+    assert!(
+        (1897..=1900).contains(&world.waiting()),
+        "{}",
+        world.waiting()
+    );
 }
 
 #[test]
@@ -131,7 +173,10 @@ fn an_instance_that_the_brake_stops_goes_on_at_its_restart() {
 #[ignore = "needs PostgreSQL and Redis: run scripts/test"]
 fn workers_keep_to_the_brake() {
     let world = World::new(Kind::Postgres);
-    world.set("broker", &format!("url = '{}'", std::env::var("PITCHER_TEST_REDIS").unwrap()));
+    world.set(
+        "broker",
+        &format!("url = '{}'", std::env::var("PITCHER_TEST_REDIS").unwrap()),
+    );
     world.job_is("queue = 'broker'\nredact = 'msg'");
     world.insert(1..=3000);
     reject_all(&world);
@@ -152,7 +197,9 @@ fn resume_releases_the_brake_of_a_running_daemon() {
     world.insert(1..=150);
     reject_all(&world);
     let _daemon = world.serve();
-    until("the brake is stored", || world.repository.has("pitcher_brake WHERE unsent > 100"));
+    until("the brake is stored", || {
+        world.repository.has("pitcher_brake WHERE unsent > 100")
+    });
     world.run("resume pitch", 0);
     world.await_drained();
     assert_eq!(world.results(), ["REJECTED|150"]);
@@ -167,20 +214,36 @@ fn a_run_of_rejections_is_a_trouble_everywhere_until_a_message_is_accepted() {
     reject_all(&world);
     world.insert(1..=19);
     let (daemon, url) = world.listen();
-    let health = || agent().get(format!("{url}/healthz")).call().unwrap().status().as_u16();
+    let health = || {
+        agent()
+            .get(format!("{url}/healthz"))
+            .call()
+            .unwrap()
+            .status()
+            .as_u16()
+    };
     world.await_drained();
-    until("the streak is stored", || world.repository.has("pitcher_brake WHERE unsent = 19"));
+    until("the streak is stored", || {
+        world.repository.has("pitcher_brake WHERE unsent = 19")
+    });
     assert!(!world.run("status --max-age 1ms", 0).contains("in a row"));
 
     world.insert(20..=900);
     daemon.await_log("20 messages in a row for gateway main were not accepted");
     until("the listener is called", || world.path("called").exists());
     until("the health check fails", || health() == 503);
-    until("a heartbeat has the gateway", || world.run("status --check", 1).contains("main failing"));
-    assert_has(&world.run("status --check", 1), &["the last as REJECTED (HTTP 400)"]);
+    until("a heartbeat has the gateway", || {
+        world.run("status --check", 1).contains("main failing")
+    });
+    assert_has(
+        &world.run("status --check", 1),
+        &["the last as REJECTED (HTTP 400)"],
+    );
 
     world.await_drained();
     world.gateway.answer_all(Answer::ok());
     world.insert([901]);
-    until("all is well", || health() == 200 && !world.repository.has("pitcher_brake"));
+    until("all is well", || {
+        health() == 200 && !world.repository.has("pitcher_brake")
+    });
 }

@@ -8,8 +8,7 @@ use crate::support::*;
 
 type Reply = Box<dyn Fn(&Request) -> Answer + Send + Sync>;
 
-pub const UMS: &str =
-    "kind = 'ums'\nto = '{{ phone | national }}'\nbody = { SENDERID = 'app', SMS_MSG = '{{ msg }}' }";
+pub const UMS: &str = "kind = 'ums'\nto = '{{ phone | national }}'\nbody = { SENDERID = 'app', SMS_MSG = '{{ msg }}' }";
 pub const SOLAPI: &str = "kind = 'solapi'\napi_key = 'KEY'\napi_secret = 'pitcher-made-up-secret'\nbatch = 10\n\
                           body = { from = '15440000', to = '{{ phone }}', text = '{{ msg }}', subject = '' }";
 pub const TWILIO: &str = "kind = 'twilio'\naccount_sid = 'AC1'\nauth_token = 'pitcher-made-up-token'\n\
@@ -30,10 +29,12 @@ pub fn ums_reply(code: &str) -> Answer {
 
 pub fn solapi_reply(request: &Request, code_for: impl Fn(&Value) -> &'static str) -> Answer {
     let messages = request.json()["messages"].as_array().unwrap().clone();
-    let item =
-        |message: &Value| json!({ "statusCode": code_for(message), "customFields": message["customFields"] });
-    let (accepted, failed): (Vec<_>, Vec<_>) =
-        messages.iter().rev().map(item).partition(|item| item["statusCode"] == "2000");
+    let item = |message: &Value| json!({ "statusCode": code_for(message), "customFields": message["customFields"] });
+    let (accepted, failed): (Vec<_>, Vec<_>) = messages
+        .iter()
+        .rev()
+        .map(item)
+        .partition(|item| item["statusCode"] == "2000");
     Answer::ok().body(&json!({ "messageList": accepted, "failedMessageList": failed }).to_string())
 }
 
@@ -46,12 +47,21 @@ pub fn twilio_reply() -> Answer {
 fn assert_codes(world: &World, firsts: Vec<(Reply, &str)>, ok: fn(&Request) -> Answer) {
     for (id, (first, expected)) in (100..).zip(firsts) {
         let tries = Dial::default();
-        world.gateway.answer(move |request| if tries.add(1) == 1 { first(request) } else { ok(request) });
+        world.gateway.answer(move |request| {
+            if tries.add(1) == 1 {
+                first(request)
+            } else {
+                ok(request)
+            }
+        });
         let before = world.gateway.count();
         world.insert([id]);
         world.run("run-job pitch", 0);
         let requests = if expected.starts_with("SENT") { 2 } else { 1 };
-        let ended = (world.stored("status, attempts").pop().unwrap(), world.gateway.count() - before);
+        let ended = (
+            world.stored("status, attempts").pop().unwrap(),
+            world.gateway.count() - before,
+        );
         assert_eq!(ended, (expected.to_owned(), requests), "case {}", id - 100);
     }
 }
@@ -68,8 +78,12 @@ fn ums_gets_a_form_with_all_four_channels() {
          body = { SENDERID = 'app', PUSH_TEMPL_ID = 1, RCS_TEMPL_ID = '2', ALLIMTOLK_TEMPLCODE = 'A', SMS_TEMPL_ID = '4', \
          TITLE = '{{ none }}', REPLACE_VARS = { '#{name}' = '{{ msg }}' } }",
     );
-    world.source.run(r#"INSERT INTO send_request VALUES (1, '+82 10-1234-5678', '김 "A&B=1"')"#);
-    world.gateway.answer_all(Answer::ok().body(r#"{"HEADER":{"RESULT_CODE":"0000"}}"#));
+    world
+        .source
+        .run(r#"INSERT INTO send_request VALUES (1, '+82 10-1234-5678', '김 "A&B=1"')"#);
+    world
+        .gateway
+        .answer_all(Answer::ok().body(r#"{"HEADER":{"RESULT_CODE":"0000"}}"#));
     world.run("run-job pitch", 0);
     let request = &world.gateway.requests()[0];
     assert_eq!(request.path, "/api/send/potalSendApi.ums");
@@ -91,7 +105,10 @@ fn ums_codes() {
         ("500", "SENT|2"),
     ];
     let mut firsts = Vec::from(codes.map(|(code, expected)| fixed(ums_reply(code), expected)));
-    firsts.extend([fixed(Answer::status(403), "SENT|1"), fixed(Answer::ok().body("<html>"), "UNKNOWN|1")]);
+    firsts.extend([
+        fixed(Answer::status(403), "SENT|1"),
+        fixed(Answer::ok().body("<html>"), "UNKNOWN|1"),
+    ]);
     assert_codes(&world_of(UMS), firsts, |_| ums_reply("0000"));
 }
 
@@ -105,11 +122,20 @@ fn solapi_signs_each_batch_and_judges_each_message() {
     };
     // This vector came out of the vendor's SDK.
     let vector = sign("2026-01-02T03:04:05+09:000123456789abcdef0123456789abcdef");
-    assert_eq!(vector, "94ede9000d0072e33e4392eb879f8499776b454b3ed904492abad2aafaf1f33e");
+    assert_eq!(
+        vector,
+        "94ede9000d0072e33e4392eb879f8499776b454b3ed904492abad2aafaf1f33e"
+    );
     let world = world_of(SOLAPI);
     world.insert(1..=20);
     world.gateway.answer(|request| {
-        solapi_reply(request, |message| if message["text"] == "code 2" { "1031" } else { "2000" })
+        solapi_reply(request, |message| {
+            if message["text"] == "code 2" {
+                "1031"
+            } else {
+                "2000"
+            }
+        })
     });
     world.run("run-job pitch", 0);
     assert_eq!(
@@ -123,7 +149,13 @@ fn solapi_signs_each_batch_and_judges_each_message() {
             .map(|field| field.split_once('=').unwrap())
             .collect();
         assert_eq!(fields[0], ("HMAC-SHA256 apiKey", "KEY"));
-        assert_eq!(fields[3], ("signature", sign(&[fields[1].1, fields[2].1].concat()).as_str()));
+        assert_eq!(
+            fields[3],
+            (
+                "signature",
+                sign(&[fields[1].1, fields[2].1].concat()).as_str()
+            )
+        );
         assert!(fields[1].1.parse::<chrono::DateTime<chrono::Utc>>().is_ok());
         assert_eq!(
             (&*request.path, &request.json()["allowDuplicates"]),
@@ -132,7 +164,8 @@ fn solapi_signs_each_batch_and_judges_each_message() {
         assert!(request.json()["messages"][0].get("subject").is_none());
     }
     assert!(
-        requests.len() == 2 && requests[0].headers["authorization"] != requests[1].headers["authorization"]
+        requests.len() == 2
+            && requests[0].headers["authorization"] != requests[1].headers["authorization"]
     );
 }
 
@@ -140,7 +173,9 @@ fn solapi_signs_each_batch_and_judges_each_message() {
 fn a_thousand_rejections_in_batches_apply_the_brake() {
     let world = world_of(SOLAPI);
     world.gateway_is("batch = 100");
-    world.gateway.answer(|request| solapi_reply(request, |_| "1042"));
+    world
+        .gateway
+        .answer(|request| solapi_reply(request, |_| "1042"));
     world.insert(1..=20_000);
     let mut daemon = world.serve();
     daemon.await_log("The brake holds");
@@ -151,9 +186,13 @@ fn a_thousand_rejections_in_batches_apply_the_brake() {
 #[test]
 fn solapi_codes() {
     let each = |code: &'static str, expected| {
-        (Box::new(move |request: &Request| solapi_reply(request, |_| code)) as _, expected)
+        (
+            Box::new(move |request: &Request| solapi_reply(request, |_| code)) as _,
+            expected,
+        )
     };
-    let error = |status, code: &str| Answer::status(status).body(&json!({ "errorCode": code }).to_string());
+    let error =
+        |status, code: &str| Answer::status(status).body(&json!({ "errorCode": code }).to_string());
     let firsts = vec![
         each("1029", "REJECTED|1"),
         each("1030", "SENT|1"),
@@ -164,14 +203,19 @@ fn solapi_codes() {
         fixed(error(400, "ValidationError"), "REJECTED|1"),
         fixed(Answer::ok().body("<html>"), "UNKNOWN|1"),
     ];
-    assert_codes(&world_of(SOLAPI), firsts, |request| solapi_reply(request, |_| "2000"));
+    assert_codes(&world_of(SOLAPI), firsts, |request| {
+        solapi_reply(request, |_| "2000")
+    });
 }
 
 #[test]
 fn twilio_requests_and_codes() {
     let world = world_of(TWILIO);
     let error = |status, code: u32, expected| {
-        fixed(Answer::status(status).body(&json!({ "code": code }).to_string()), expected)
+        fixed(
+            Answer::status(status).body(&json!({ "code": code }).to_string()),
+            expected,
+        )
     };
     let firsts = vec![
         error(400, 21211, "REJECTED|1"),
@@ -186,7 +230,10 @@ fn twilio_requests_and_codes() {
     assert_eq!(request.path, "/2010-04-01/Accounts/AC1/Messages.json");
     assert_eq!(
         request.headers["authorization"],
-        format!("Basic {}", BASE64_STANDARD.encode("AC1:pitcher-made-up-token"))
+        format!(
+            "Basic {}",
+            BASE64_STANDARD.encode("AC1:pitcher-made-up-token")
+        )
     );
     assert_eq!(
         json!(request.form()),
@@ -206,20 +253,33 @@ pub fn token_endpoint(world: &World, lifetime: u64) -> Gateway {
     openssl("genpkey -algorithm RSA -out key.pem");
     let public_key = openssl("rsa -in key.pem -RSAPublicKey_out -outform DER");
     let (endpoint, issued) = (Gateway::start(None), Dial::default());
-    let (key, uri) = (std::fs::read_to_string(world.path("key.pem")).unwrap(), endpoint.url());
+    let (key, uri) = (
+        std::fs::read_to_string(world.path("key.pem")).unwrap(),
+        endpoint.url(),
+    );
     let account = json!({ "project_id": "demo", "client_email": "app@demo.example", "private_key": key, "token_uri": uri });
     std::fs::write(world.path("service-account.json"), account.to_string()).unwrap();
     endpoint.answer(move |request| {
-        let (form, decode) = (request.form(), |part: &str| BASE64_URL_SAFE_NO_PAD.decode(part).unwrap());
+        let (form, decode) = (request.form(), |part: &str| {
+            BASE64_URL_SAFE_NO_PAD.decode(part).unwrap()
+        });
         let (signed, proof) = form["assertion"].rsplit_once('.').unwrap();
-        let claims: Value = serde_json::from_slice(&decode(signed.split_once('.').unwrap().1)).unwrap();
-        let key = signature::UnparsedPublicKey::new(&signature::RSA_PKCS1_2048_8192_SHA256, &public_key);
+        let claims: Value =
+            serde_json::from_slice(&decode(signed.split_once('.').unwrap().1)).unwrap();
+        let key =
+            signature::UnparsedPublicKey::new(&signature::RSA_PKCS1_2048_8192_SHA256, &public_key);
         let is_right = key.verify(signed.as_bytes(), &decode(proof)).is_ok()
             && form["grant_type"] == "urn:ietf:params:oauth:grant-type:jwt-bearer"
             && claims["scope"] == "https://www.googleapis.com/auth/firebase.messaging"
-            && (&claims["iss"], &claims["aud"]) == (&account["client_email"], &account["token_uri"]);
-        let token = json!({ "access_token": format!("token-{}", issued.add(1)), "expires_in": lifetime });
-        if is_right { Answer::ok().body(&token.to_string()) } else { Answer::status(400) }
+            && (&claims["iss"], &claims["aud"])
+                == (&account["client_email"], &account["token_uri"]);
+        let token =
+            json!({ "access_token": format!("token-{}", issued.add(1)), "expires_in": lifetime });
+        if is_right {
+            Answer::ok().body(&token.to_string())
+        } else {
+            Answer::status(400)
+        }
     });
     endpoint
 }
@@ -228,8 +288,7 @@ pub fn fcm_reply() -> Answer {
     Answer::ok().body(r#"{"name":"projects/demo/messages/1"}"#)
 }
 
-const FCM: &str =
-    "kind = 'fcm'\ncredentials = 'service-account.json'\nbody = { token = '{{ phone }}', data = { n = 1 } }";
+const FCM: &str = "kind = 'fcm'\ncredentials = 'service-account.json'\nbody = { token = '{{ phone }}', data = { n = 1 } }";
 
 #[test]
 #[ignore = "needs openssl: run scripts/test"]
@@ -279,6 +338,9 @@ fn fcm_tokens_are_refreshed_and_none_means_waiting() {
     assert!((2..20).contains(&tokens.count()), "{}", tokens.count());
     tokens.answer_all(Answer::status(400).body(r#"{"error":"invalid_grant"}"#));
     world.insert(41..=42);
-    assert_has(&world.run("run-job pitch", 1), &["no access token", "invalid_grant"]);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &["no access token", "invalid_grant"],
+    );
     assert_eq!((world.waiting(), world.gateway.count()), (2, 40));
 }

@@ -15,9 +15,14 @@ fn a_character_that_only_looks_right_is_named() {
         ("\u{A0}url = 'http://a'", "U+00A0"),
         ("url = “http://a”", "U+201C"),
     ] {
-        let error =
-            pitcher::Config::parse(&format!("[gateways.main]\n{line}"), "p.toml".as_ref()).unwrap_err();
-        assert!(["line 2", code].iter().all(|part| error.to_string().contains(part)), "{line}: {error}");
+        let error = pitcher::Config::parse(&format!("[gateways.main]\n{line}"), "p.toml".as_ref())
+            .unwrap_err();
+        assert!(
+            ["line 2", code]
+                .iter()
+                .all(|part| error.to_string().contains(part)),
+            "{line}: {error}"
+        );
     }
 }
 
@@ -27,53 +32,177 @@ fn a_wrong_setting_is_named_with_its_line_and_its_fix() {
         (
             "gateways.main",
             "concurency = 4",
-            &["line 7", "unknown key `concurency`", "Did you mean `concurrency`"],
+            &[
+                "line 7",
+                "unknown key `concurency`",
+                "Did you mean `concurrency`",
+            ],
         ),
-        ("gateways.main", "concurrency = 0", &["line 6", "gateways.main.concurrency", "from 1 to 10000"]),
-        ("gateways.main", "timeout = 10", &["line 7", "with its unit"]),
-        ("gateways.main", "url = 'gateway.example/send'", &["line 5", "http://"]),
-        ("gateways.main", "on_unknown = 'holt'", &["line 7", "Did you mean `hold`"]),
-        ("gateways.main", "body = { to = '{{ phone' }", &["line 7", "`to` is not a valid template"]),
+        (
+            "gateways.main",
+            "concurrency = 0",
+            &["line 6", "gateways.main.concurrency", "from 1 to 10000"],
+        ),
+        (
+            "gateways.main",
+            "timeout = 10",
+            &["line 7", "with its unit"],
+        ),
+        (
+            "gateways.main",
+            "url = 'gateway.example/send'",
+            &["line 5", "http://"],
+        ),
+        (
+            "gateways.main",
+            "on_unknown = 'holt'",
+            &["line 7", "Did you mean `hold`"],
+        ),
+        (
+            "gateways.main",
+            "body = { to = '{{ phone' }",
+            &["line 7", "`to` is not a valid template"],
+        ),
         (
             "gateways.main",
             "body = { to = '{{ phon }}' }",
             &["line 7", "no column `phon`", "Did you mean `phone`"],
         ),
-        ("gateways.main", "body = { to = '{{ phone | uper }}' }", &["line 7", "uper"]),
-        ("gateways.main", "success = 'body.code == OK'", &["line 7", "unknown name `OK`"]),
-        ("gateways.main", "success = 'body.code = 1'", &["line 7", "not a valid rule"]),
-        ("gateways.main", "headers = { A = '${PITCHER_UNSET}' }", &["line 7", "PITCHER_UNSET is not set"]),
+        (
+            "gateways.main",
+            "body = { to = '{{ phone | uper }}' }",
+            &["line 7", "uper"],
+        ),
+        (
+            "gateways.main",
+            "success = 'body.code == OK'",
+            &["line 7", "unknown name `OK`"],
+        ),
+        (
+            "gateways.main",
+            "success = 'body.code = 1'",
+            &["line 7", "not a valid rule"],
+        ),
+        (
+            "gateways.main",
+            "headers = { A = '${PITCHER_UNSET}' }",
+            &["line 7", "PITCHER_UNSET is not set"],
+        ),
         ("gateways.main", "timeout = \"10s", &["line 7"]),
-        ("gateways.other", "timeout = '1s'", &["line 12", "`url` is missing"]),
-        ("jobs.pitch", "gateway = 'mian'", &["line 8", "Did you mean `main`"]),
-        ("gateways.main", "kind = 'twilio'", &["`account_sid` is missing"]),
-        ("gateways.main", "api_key = 'x'", &["line 7", "no use for it"]),
+        (
+            "gateways.other",
+            "timeout = '1s'",
+            &["line 12", "`url` is missing"],
+        ),
+        (
+            "jobs.pitch",
+            "gateway = 'mian'",
+            &["line 8", "Did you mean `main`"],
+        ),
+        (
+            "gateways.main",
+            "kind = 'twilio'",
+            &["`account_sid` is missing"],
+        ),
+        (
+            "gateways.main",
+            "api_key = 'x'",
+            &["line 7", "no use for it"],
+        ),
         ("gateways.main", "format = 'form'", &["`body` is missing"]),
-        ("gateways.main", "rate = 0", &["line 7", "messages a second"]),
-        ("jobs.pitch", "ordered = 'phon'", &["line 9", "Did you mean `phone`"]),
-        ("jobs.pitch", "route = '{{ chanel }}'", &["line 9", "no column `chanel`"]),
-        ("jobs.pitch", "fallback = 'sms'", &["line 9", "no [gateways.sms]"]),
+        (
+            "gateways.main",
+            "rate = 0",
+            &["line 7", "messages a second"],
+        ),
+        (
+            "jobs.pitch",
+            "ordered = 'phon'",
+            &["line 9", "Did you mean `phone`"],
+        ),
+        (
+            "jobs.pitch",
+            "route = '{{ chanel }}'",
+            &["line 9", "no column `chanel`"],
+        ),
+        (
+            "jobs.pitch",
+            "fallback = 'sms'",
+            &["line 9", "no [gateways.sms]"],
+        ),
         ("jobs.pitch", "window = '8-20'", &["line 9", "08:00-20:50"]),
-        ("jobs.pitch.source", "mark = { state = 'Y' }", &["line 12", "no column `state`"]),
+        (
+            "jobs.pitch.source",
+            "mark = { state = 'Y' }",
+            &["line 12", "no column `state`"],
+        ),
         ("jobs.pitch.source", "send_at = 'due'", &["line 12", "due"]),
-        ("jobs.pitch.source", "select = 'SELECT msg FROM send_request'", &["line 12", "key `id`"]),
-        ("jobs.pitch.source", "recipients = 'SELECT 1 WHERE :fone'", &["line 12", "Did you mean `phone`"]),
-        ("jobs.pitch.source", "on_result = 'INSERT INTO log VALUES (:id)'", &["line 12", "no such table"]),
-        ("jobs.pitch.source", "on_result = 'DELETE FROM t WHERE a = {{ msg }}'", &["line 12", ":name"]),
-        ("jobs.pitch", "poll_interval = '1ms'", &["line 9", "from 10ms"]),
-        ("jobs.pitch", "schedule = '* * * *'", &["line 9", "five fields"]),
-        ("jobs.pitch", "schedule = '* * * * *'\ntimezone = 'KST'", &["line 10", "Asia/Seoul"]),
-        ("jobs.pitch", "schedule = '* * * * *'\npoll_interval = '1s'", &["line 10", "does not poll"]),
-        ("jobs.pitch.source", "url = 'oracle://db'", &["line 10", "postgres://"]),
-        ("jobs.pitch.source", "url = 'postgres://app:pa/ss@db/x'", &["line 10", "%2F"]),
-        ("jobs.pitch.source", "url = 'sqlite:mistyped.db'", &["line 10", "mistyped.db does not exist"]),
+        (
+            "jobs.pitch.source",
+            "select = 'SELECT msg FROM send_request'",
+            &["line 12", "key `id`"],
+        ),
+        (
+            "jobs.pitch.source",
+            "recipients = 'SELECT 1 WHERE :fone'",
+            &["line 12", "Did you mean `phone`"],
+        ),
+        (
+            "jobs.pitch.source",
+            "on_result = 'INSERT INTO log VALUES (:id)'",
+            &["line 12", "no such table"],
+        ),
+        (
+            "jobs.pitch.source",
+            "on_result = 'DELETE FROM t WHERE a = {{ msg }}'",
+            &["line 12", ":name"],
+        ),
+        (
+            "jobs.pitch",
+            "poll_interval = '1ms'",
+            &["line 9", "from 10ms"],
+        ),
+        (
+            "jobs.pitch",
+            "schedule = '* * * *'",
+            &["line 9", "five fields"],
+        ),
+        (
+            "jobs.pitch",
+            "schedule = '* * * * *'\ntimezone = 'KST'",
+            &["line 10", "Asia/Seoul"],
+        ),
+        (
+            "jobs.pitch",
+            "schedule = '* * * * *'\npoll_interval = '1s'",
+            &["line 10", "does not poll"],
+        ),
+        (
+            "jobs.pitch.source",
+            "url = 'oracle://db'",
+            &["line 10", "postgres://"],
+        ),
+        (
+            "jobs.pitch.source",
+            "url = 'postgres://app:pa/ss@db/x'",
+            &["line 10", "%2F"],
+        ),
+        (
+            "jobs.pitch.source",
+            "url = 'sqlite:mistyped.db'",
+            &["line 10", "mistyped.db does not exist"],
+        ),
     ];
     for (section, setting, expected) in cases {
         let world = World::new(Kind::Sqlite);
         world.insert(1..=1);
         world.set(section, setting);
         assert_has(&world.run("run-job pitch", 2), expected);
-        assert!(world.waiting() == 1 && world.gateway.count() == 0 && !world.path("mistyped.db").exists());
+        assert!(
+            world.waiting() == 1
+                && world.gateway.count() == 0
+                && !world.path("mistyped.db").exists()
+        );
     }
 }
 
@@ -83,10 +212,16 @@ fn a_wrong_call_is_exit_2() {
     assert_has(&world.run("run-job pich", 2), &["Did you mean `pitch`"]);
     assert_has(&world.run("run-job pitch day", 2), &["name=value"]);
     assert_has(&world.run("run-job pitch a=1 a=2", 2), &["given twice"]);
-    assert_has(&world.run("--config other.toml run-job pitch", 2), &["other.toml"]);
+    assert_has(
+        &world.run("--config other.toml run-job pitch", 2),
+        &["other.toml"],
+    );
     assert_has(&world.run("show 7", 2), &["no execution 7"]);
     world.set("jobs.twin", "gateway = 'main'");
-    world.set("jobs.twin.source", &format!("url = '{}'\ntable = 'send_request'", world.source.url));
+    world.set(
+        "jobs.twin.source",
+        &format!("url = '{}'\ntable = 'send_request'", world.source.url),
+    );
     assert_has(&world.run("serve", 2), &["sent twice"]);
 }
 
@@ -95,11 +230,20 @@ fn a_missing_table_or_column_lists_what_exists(kind: Kind) {
     world.insert(1..=1);
     world.source.run("CREATE TABLE keyless (a INT)");
     for (setting, expected) in [
-        ("table = 'send_requests'", &["line 11", "Did you mean `send_request`", "keyless"][..]),
+        (
+            "table = 'send_requests'",
+            &["line 11", "Did you mean `send_request`", "keyless"][..],
+        ),
         ("table = 'keyless'", &["no unique key", "Add a primary key"]),
-        ("table = 'send_request'\nkey = ['idd']", &["line 12", "id, phone, msg"]),
+        (
+            "table = 'send_request'\nkey = ['idd']",
+            &["line 12", "id, phone, msg"],
+        ),
         ("key = ['phone']", &["line 12", "Its unique keys are (id)"]),
-        ("key = 'id'\nwhere = 'state = 1'", &["line 13", "state", "id, phone, msg"]),
+        (
+            "key = 'id'\nwhere = 'state = 1'",
+            &["line 13", "state", "id, phone, msg"],
+        ),
     ] {
         world.source_is(setting);
         assert_has(&world.run("run-job pitch", 2), expected);
@@ -119,7 +263,10 @@ fn an_unreachable_server_is_named_without_its_password(kind: Kind) {
         assert!(!output.contains("hunter2"), "{output}");
     }
     world.source_is(&format!("url = '{}x'", world.source.url));
-    assert_has(&world.run("run-job pitch", 1), &[kind.pick("", "does not exist", "Unknown database")]);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &[kind.pick("", "does not exist", "Unknown database")],
+    );
 }
 
 #[test]
@@ -137,12 +284,18 @@ fn seven_lines_are_enough_however_an_editor_saved_them() {
         fs::write(world.path("elsewhere.toml"), bytes).unwrap();
         world.insert(id..=id);
         let mut command = world.command("run-job pitch");
-        command.current_dir("/").env("PITCHER_CONFIG", world.path("elsewhere.toml"));
+        command
+            .current_dir("/")
+            .env("PITCHER_CONFIG", world.path("elsewhere.toml"));
         world.start(command).exits(0);
     }
     world.gateway.assert_once(1..=3);
     assert!(world.path("pitcher.db").exists());
-    fs::write(world.path("pitcher.toml"), encoding_rs::EUC_KR.encode(&text).0).unwrap();
+    fs::write(
+        world.path("pitcher.toml"),
+        encoding_rs::EUC_KR.encode(&text).0,
+    )
+    .unwrap();
     assert_has(&world.run("run-job pitch", 2), &["line 4 is not UTF-8"]);
 }
 
@@ -156,17 +309,32 @@ fn secrets_come_from_outside_and_reach_no_log_or_table() {
          headers = {{ X-Api-Key = 'written-out', X-One = '${{file:token}}', X-Two = '${{TOKEN}}', X-Plain = '$${{X}}' }}",
         world.gateway.port
     ));
-    world
-        .gateway
-        .answer(|request| Answer::status(400).body(&format!("{} {:?}", request.path, request.headers)));
+    world.gateway.answer(|request| {
+        Answer::status(400).body(&format!("{} {:?}", request.path, request.headers))
+    });
     world.insert(1..=1);
     let mut command = world.command("run-job pitch");
-    command.envs([("TOKEN", "from-the-environment"), ("PASSWORD", "p@ss/word#1"), ("RUST_LOG", "trace")]);
+    command.envs([
+        ("TOKEN", "from-the-environment"),
+        ("PASSWORD", "p@ss/word#1"),
+        ("RUST_LOG", "trace"),
+    ]);
     let output = world.start(command).exits(0);
     let headers = &world.gateway.requests()[0].headers;
     let sent = ["x-one", "x-two", "x-plain", "authorization"].map(|name| headers[name].as_str());
-    assert_eq!(sent, ["from-a-file", "from-the-environment", "${X}", "Basic YXBwOnBAc3Mvd29yZCMx"]);
-    let stored = world.repository.rows("SELECT response FROM pitcher_result").concat();
+    assert_eq!(
+        sent,
+        [
+            "from-a-file",
+            "from-the-environment",
+            "${X}",
+            "Basic YXBwOnBAc3Mvd29yZCMx"
+        ]
+    );
+    let stored = world
+        .repository
+        .rows("SELECT response FROM pitcher_result")
+        .concat();
     for secret in [
         "from-a-file",
         "from-the-environment",
@@ -175,6 +343,9 @@ fn secrets_come_from_outside_and_reach_no_log_or_table() {
         "YXBwOnBAc3Mvd29yZCMx",
         "code 1",
     ] {
-        assert!(!output.contains(secret) && !stored.contains(secret), "{secret} in {output} {stored}");
+        assert!(
+            !output.contains(secret) && !stored.contains(secret),
+            "{secret} in {output} {stored}"
+        );
     }
 }

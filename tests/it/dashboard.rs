@@ -39,9 +39,15 @@ fn an_operator_sees_a_relay_live_and_mends_it() {
     until("one is found", || {
         browser.eval("document.querySelectorAll('#messages-page tbody tr').length") == 1
     });
-    assert_has(&browser.text(), &[MARKUP, "010****0007 수신 거부", "주문이 접수되었습니다"]);
+    assert_has(
+        &browser.text(),
+        &[MARKUP, "010****0007 수신 거부", "주문이 접수되었습니다"],
+    );
     assert!(!browser.text().contains("01000000007"));
-    assert_eq!(browser.eval("window.hacked ?? document.querySelectorAll('main img').length"), 0);
+    assert_eq!(
+        browser.eval("window.hacked ?? document.querySelectorAll('main img').length"),
+        0
+    );
     browser.photograph("messages");
     world.gateway.answer_all(Answer::ok());
     browser.click("main", "Replay");
@@ -64,7 +70,10 @@ fn behind_a_token_a_failed_job_shows_its_steps_and_restarts() {
     let (world, browser) = (World::new(Kind::Sqlite), Browser::start());
     flow_is(
         &world,
-        &[step("export", "sleep 0.2", ""), step("upload", "echo 연결 실패 010-1234-5678; [ -e go ]", "")],
+        &[
+            step("export", "sleep 0.2", ""),
+            step("upload", "echo 연결 실패 010-1234-5678; [ -e go ]", ""),
+        ],
     );
     world.run("run-job flow", 1);
     world.set("server", "token = 'open-sesame'");
@@ -76,9 +85,12 @@ fn behind_a_token_a_failed_job_shows_its_steps_and_restarts() {
     browser.click("main", "Execution 1 failed");
     browser.sees("upload.output: 연결 실패 010****5678");
     browser.sees("`sh` ended with exit status: 1");
-    let starts =
-        browser.eval("[...document.querySelectorAll('.timeline rect')].map((bar) => bar.x.baseVal.value)");
-    assert!(starts[0].as_f64().unwrap() < starts[1].as_f64().unwrap(), "{starts}");
+    let starts = browser
+        .eval("[...document.querySelectorAll('.timeline rect')].map((bar) => bar.x.baseVal.value)");
+    assert!(
+        starts[0].as_f64().unwrap() < starts[1].as_f64().unwrap(),
+        "{starts}"
+    );
     browser.photograph("execution");
     touch(&world, "go");
     browser.click("main", "Restart");
@@ -91,27 +103,53 @@ fn behind_a_token_a_failed_job_shows_its_steps_and_restarts() {
 #[test]
 #[ignore = "needs Chromium: run scripts/test"]
 fn another_site_can_neither_read_nor_act() {
-    let (world, browser, site) = (World::new(Kind::Sqlite), Browser::start(), Gateway::start(None));
+    let (world, browser, site) = (
+        World::new(Kind::Sqlite),
+        Browser::start(),
+        Gateway::start(None),
+    );
     let (_daemon, url) = world.listen();
-    site.answer_all(Answer::ok().header("content-type", "text/html").body("<p>another site"));
+    site.answer_all(
+        Answer::ok()
+            .header("content-type", "text/html")
+            .body("<p>another site"),
+    );
     let pause = r#"method: 'POST', body: '{"job":"pitch","action":"pause","except_urgent":false}'"#;
     let json = "headers: { 'content-type': 'application/json' }";
-    let status = |call: &str| browser.eval(&format!("fetch({call}).then((reply) => reply.status, () => 0)"));
+    let status = |call: &str| {
+        browser.eval(&format!(
+            "fetch({call}).then((reply) => reply.status, () => 0)"
+        ))
+    };
     for origin in [site.url(), site.url().replace("127.0.0.1", "site.test")] {
         browser.open(&origin);
         assert_eq!(status(&format!("'{url}/api/executions'")), 0);
-        assert_eq!(status(&format!("'{url}/api/orders', {{ {pause}, {json} }}")), 0);
-        status(&format!("'{url}/api/orders', {{ {pause}, mode: 'no-cors' }}"));
+        assert_eq!(
+            status(&format!("'{url}/api/orders', {{ {pause}, {json} }}")),
+            0
+        );
+        status(&format!(
+            "'{url}/api/orders', {{ {pause}, mode: 'no-cors' }}"
+        ));
     }
     // A site that points its own name at this machine is of the same origin.
-    browser.open(&format!("{}/healthz", url.replace("127.0.0.1", "site.test")));
+    browser.open(&format!(
+        "{}/healthz",
+        url.replace("127.0.0.1", "site.test")
+    ));
     assert_eq!(
-        [status("'/api/executions'"), status(&format!("'/api/orders', {{ {pause}, {json} }}"))],
+        [
+            status("'/api/executions'"),
+            status(&format!("'/api/orders', {{ {pause}, {json} }}"))
+        ],
         [403, 403]
     );
     assert_eq!(world.repository.count("pitcher_audit"), 0);
     browser.open(&url);
-    assert_eq!(status(&format!("'/api/orders', {{ {pause}, {json} }}")), 200);
+    assert_eq!(
+        status(&format!("'/api/orders', {{ {pause}, {json} }}")),
+        200
+    );
 }
 
 #[test]
@@ -135,7 +173,10 @@ fn a_search_can_be_typed_while_the_page_refreshes() {
         await_refresh();
     }
     let form = "[document.activeElement.value, document.querySelector('[name=status]').value]";
-    assert_eq!(browser.eval(form), serde_json::json!(["010-0000-0002", "SENT"]));
+    assert_eq!(
+        browser.eval(form),
+        serde_json::json!(["010-0000-0002", "SENT"])
+    );
     browser.type_slowly("\u{E007}");
     until("one is found", || {
         browser.eval("document.querySelectorAll('#messages-page tbody tr').length") == 1

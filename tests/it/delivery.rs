@@ -7,7 +7,10 @@ use chrono::{TimeDelta, Utc};
 
 use crate::support::*;
 
-on_every_database!(each_recipient_has_its_own_id_outcome_and_retry, an_urgent_row_overtakes_a_full_queue);
+on_every_database!(
+    each_recipient_has_its_own_id_outcome_and_retry,
+    an_urgent_row_overtakes_a_full_queue
+);
 
 #[test]
 fn a_route_chooses_the_gateway_and_a_fallback_takes_what_is_rejected() {
@@ -17,7 +20,11 @@ fn a_route_chooses_the_gateway_and_a_fallback_takes_what_is_rejected() {
     world.source.run("INSERT INTO send_request (id, msg) VALUES (1, 'talk'), (2, 'talk'), (3, 'talk'), (4, NULL), (5, 'fax'), (6, 'talk')");
     let takes = |row: i64| {
         move |request: &Request| {
-            if [row, 4].contains(&request.id()) { Answer::ok() } else { Answer::status(400) }
+            if [row, 4].contains(&request.id()) {
+                Answer::ok()
+            } else {
+                Answer::status(400)
+            }
         }
     };
     talk.answer(takes(1));
@@ -28,9 +35,20 @@ fn a_route_chooses_the_gateway_and_a_fallback_takes_what_is_rejected() {
     world.run("run-job pitch", 0);
     assert_eq!(
         world.stored("status, gateway"),
-        ["SENT|talk", "SENT|main", "SENT|last", "SENT|main", "REJECTED|main", "REJECTED|last"]
+        [
+            "SENT|talk",
+            "SENT|main",
+            "SENT|last",
+            "SENT|main",
+            "REJECTED|main",
+            "REJECTED|last"
+        ]
     );
-    assert_eq!((talk.count(), world.gateway.count(), world.waiting()), (4, 4, 0), "the restart went back");
+    assert_eq!(
+        (talk.count(), world.gateway.count(), world.waiting()),
+        (4, 4, 0),
+        "the restart went back"
+    );
 }
 
 #[test]
@@ -50,7 +68,9 @@ fn one_gateways_outage_does_not_fill_the_queue_for_the_others() {
 
 fn each_recipient_has_its_own_id_outcome_and_retry(kind: Kind) {
     let world = World::new(kind);
-    let devices: Vec<_> = (0..10).map(|device| format!("('01000000001', {})", 100 + device)).collect();
+    let devices: Vec<_> = (0..10)
+        .map(|device| format!("('01000000001', {})", 100 + device))
+        .collect();
     world.source.run(&format!(
         "CREATE TABLE device (phone VARCHAR(20), id INT); INSERT INTO device VALUES {}",
         devices.join(",")
@@ -72,12 +92,22 @@ fn each_recipient_has_its_own_id_outcome_and_retry(kind: Kind) {
     assert_eq!(world.source.rows("SELECT id FROM send_request"), ["1"]);
     world.gateway.answer_all(Answer::ok());
     world.run("run-job pitch", 0);
-    world.gateway.assert_once((100..110).filter(|device| *device != 103));
-    assert_eq!((world.waiting(), world.results()), (0, vec!["REJECTED|2".to_owned(), "SENT|9".to_owned()]));
-    assert!(
-        world.repository.has("pitcher_result WHERE source_key = '2' AND response = 'it has no recipient'")
+    world
+        .gateway
+        .assert_once((100..110).filter(|device| *device != 103));
+    assert_eq!(
+        (world.waiting(), world.results()),
+        (0, vec!["REJECTED|2".to_owned(), "SENT|9".to_owned()])
     );
-    assert_eq!(world.stored("payload")[0], r#"{"id":100,"phone":"01000000001","msg":"code 1"}"#);
+    assert!(
+        world
+            .repository
+            .has("pitcher_result WHERE source_key = '2' AND response = 'it has no recipient'")
+    );
+    assert_eq!(
+        world.stored("payload")[0],
+        r#"{"id":100,"phone":"01000000001","msg":"code 1"}"#
+    );
 }
 
 fn an_urgent_row_overtakes_a_full_queue(kind: Kind) {
@@ -99,11 +129,20 @@ fn an_urgent_row_overtakes_a_full_queue(kind: Kind) {
     });
     let _daemon = world.serve();
     until("the queue is full", || {
-        world.repository.rows("SELECT SUM(unsettled) FROM pitcher_chunk") == ["36"]
+        world
+            .repository
+            .rows("SELECT SUM(unsettled) FROM pitcher_chunk")
+            == ["36"]
     });
-    world.source.run("INSERT INTO send_request VALUES (9999, '', 'now')");
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (9999, '', 'now')");
     world.gateway.await_count(25);
-    assert!(world.gateway.requests()[..25].iter().any(|request| request.id() == 9999));
+    assert!(
+        world.gateway.requests()[..25]
+            .iter()
+            .any(|request| request.id() == 9999)
+    );
 }
 
 #[test]
@@ -113,7 +152,15 @@ fn a_named_instance_sends_its_urgent_rows_first() {
     world.source_is("urgent = 'id % 3 = 0'");
     world.insert(1..=6);
     world.run("run-job pitch n=1", 0);
-    assert_eq!(world.gateway.requests().iter().map(Request::id).collect::<Vec<_>>(), [3, 6, 1, 2, 4, 5]);
+    assert_eq!(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .map(Request::id)
+            .collect::<Vec<_>>(),
+        [3, 6, 1, 2, 4, 5]
+    );
 }
 
 /// Each message of a line arrives only after the one before it was accepted.
@@ -124,7 +171,12 @@ fn assert_in_order(world: &World, lines: i64) {
             let is_next = request.id() == before.id() + lines
                 && before.status == 200
                 && before.answered.unwrap() <= request.arrived;
-            assert!(is_next || request.id() == before.id(), "{} came after {}", request.id(), before.id());
+            assert!(
+                is_next || request.id() == before.id(),
+                "{} came after {}",
+                request.id(),
+                before.id()
+            );
         }
     }
 }
@@ -167,14 +219,30 @@ fn order_holds_across_retries_cycles_and_crashes() {
 fn a_message_that_is_stuck_holds_back_only_its_own_line() {
     let world = World::new(Kind::Sqlite);
     world.job_is("ordered = 'phone'");
-    world.gateway.answer(|request| if request.id() == 1 { Answer::status(503) } else { Answer::ok() });
+    world.gateway.answer(|request| {
+        if request.id() == 1 {
+            Answer::status(503)
+        } else {
+            Answer::ok()
+        }
+    });
     let _daemon = world.serve();
     for id in 1..=6 {
-        world.source.run(&format!("INSERT INTO send_request (id, phone) VALUES ({id}, {id} % 2)"));
+        world.source.run(&format!(
+            "INSERT INTO send_request (id, phone) VALUES ({id}, {id} % 2)"
+        ));
         sleep_ms(200);
     }
-    until("the even rows are sent", || world.gateway.taken().contains_key(&6));
-    assert!(world.gateway.requests().iter().all(|request| ![3, 5].contains(&request.id())));
+    until("the even rows are sent", || {
+        world.gateway.taken().contains_key(&6)
+    });
+    assert!(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .all(|request| ![3, 5].contains(&request.id()))
+    );
     world.gateway.answer_all(Answer::ok());
     world.await_drained();
     assert_in_order(&world, 2);
@@ -186,19 +254,33 @@ fn jobs_with_their_own_bodies_share_one_rate_evenly() {
     let world = World::new(Kind::Sqlite);
     world.gateway_is("rate = 20");
     world.source_is("where = 'id <= 30'");
-    world.set("jobs.other", "gateway = 'main'\nbody = { id = '{{ id | tojson }}', other = true }");
+    world.set(
+        "jobs.other",
+        "gateway = 'main'\nbody = { id = '{{ id | tojson }}', other = true }",
+    );
     world.set(
         "jobs.other.source",
-        &format!("url = '{}'\ntable = 'send_request'\nwhere = 'id > 30'", world.source.url),
+        &format!(
+            "url = '{}'\ntable = 'send_request'\nwhere = 'id > 30'",
+            world.source.url
+        ),
     );
     world.insert(1..=60);
     let _daemon = world.serve();
     world.await_drained();
     world.assert_delivered(1..=60);
     let requests = world.gateway.requests();
-    assert!(requests.iter().all(|request| (request.json()["other"] == true) == (request.id() > 30)));
+    assert!(
+        requests
+            .iter()
+            .all(|request| (request.json()["other"] == true) == (request.id() > 30))
+    );
     // Twenty gaps are a second. A late arrival may shorten that, and a burst would end it.
-    assert!(requests.windows(21).all(|some| some[20].arrived - some[0].arrived > Duration::from_millis(600)));
+    assert!(
+        requests
+            .windows(21)
+            .all(|some| some[20].arrived - some[0].arrived > Duration::from_millis(600))
+    );
 }
 
 #[test]
@@ -206,7 +288,8 @@ fn nothing_that_a_window_applies_to_goes_out_while_it_is_closed() {
     let world = World::new(Kind::Sqlite);
     let at = |seconds| Utc::now() + TimeDelta::seconds(seconds);
     let (closes, opens) = (at(4), at(8));
-    let seoul = |time: chrono::DateTime<Utc>| time.with_timezone(&chrono_tz::Asia::Seoul).format("%T");
+    let seoul =
+        |time: chrono::DateTime<Utc>| time.with_timezone(&chrono_tz::Asia::Seoul).format("%T");
     world.job_is(&format!(
         "window = '{}-{}'\ntimezone = 'Asia/Seoul'\nwindow_for = 'id < 10'",
         seoul(opens),
@@ -240,10 +323,19 @@ fn an_outage_does_not_give_up_the_message_at_the_front() {
     world.job_is("ordered = true");
     world.gateway_is("max_attempts = 2");
     world.insert(1..=20);
-    world.gateway.answer(|request| if request.id() <= 10 { Answer::ok() } else { Answer::status(502) });
+    world.gateway.answer(|request| {
+        if request.id() <= 10 {
+            Answer::ok()
+        } else {
+            Answer::status(502)
+        }
+    });
     world.gateway.answer_checks(502);
     world.run("run-job pitch", 1);
-    assert_eq!((world.results(), world.waiting()), (vec!["SENT|10".to_owned()], 10));
+    assert_eq!(
+        (world.results(), world.waiting()),
+        (vec!["SENT|10".to_owned()], 10)
+    );
 }
 
 #[test]
@@ -266,5 +358,13 @@ fn order_includes_a_row_that_commits_behind_the_cursor() {
     world.insert(1..=1);
     gate.set(1);
     world.await_drained();
-    assert!(world.gateway.requests().iter().position(|request| request.id() == 1).unwrap() <= 8);
+    assert!(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .position(|request| request.id() == 1)
+            .unwrap()
+            <= 8
+    );
 }

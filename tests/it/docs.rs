@@ -9,15 +9,21 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 fn files(path: &Path) -> Vec<PathBuf> {
     match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| files(&entry.unwrap().path())).collect(),
+        Ok(entries) => entries
+            .flat_map(|entry| files(&entry.unwrap().path()))
+            .collect(),
         Err(_) => vec![path.to_owned()],
     }
 }
 
 fn texts(paths: &[&str], extension: &str) -> Vec<(PathBuf, String)> {
-    let all = paths.iter().flat_map(|path| files(&Path::new(ROOT).join(path)));
+    let all = paths
+        .iter()
+        .flat_map(|path| files(&Path::new(ROOT).join(path)));
     let wanted = all.filter(|file| file.extension().is_some_and(|found| found == extension));
-    wanted.map(|file| (file.clone(), fs::read_to_string(file).unwrap())).collect()
+    wanted
+        .map(|file| (file.clone(), fs::read_to_string(file).unwrap()))
+        .collect()
 }
 
 fn pages() -> Vec<(PathBuf, String)> {
@@ -28,7 +34,12 @@ fn configs(page: &str) -> impl Iterator<Item = toml::Table> {
     page.split("```toml").skip(1).map(|rest| {
         let block = rest.split_once("```").unwrap().0;
         // No variable is set here, so each stands for itself.
-        block.replace("${", "variable-").replace("_PASSWORD}", "").replace("TOKEN}", "").parse().unwrap()
+        block
+            .replace("${", "variable-")
+            .replace("_PASSWORD}", "")
+            .replace("TOKEN}", "")
+            .parse()
+            .unwrap()
     })
 }
 
@@ -66,11 +77,19 @@ fn every_link_in_the_docs_leads_somewhere() {
             .filter(|link| !link.contains("://"))
         {
             let (path, heading) = link.split_once('#').unwrap_or((link, ""));
-            let target = if path.is_empty() { file.clone() } else { file.with_file_name(path) };
-            let text = fs::read_to_string(&target).unwrap_or_default().to_lowercase().replace(['`', ','], "");
+            let target = if path.is_empty() {
+                file.clone()
+            } else {
+                file.with_file_name(path)
+            };
+            let text = fs::read_to_string(&target)
+                .unwrap_or_default()
+                .to_lowercase()
+                .replace(['`', ','], "");
             assert!(
                 target.exists()
-                    && (heading.is_empty() || text.contains(&format!("# {}\n", heading.replace('-', " ")))),
+                    && (heading.is_empty()
+                        || text.contains(&format!("# {}\n", heading.replace('-', " ")))),
                 "{file:?}: {link}"
             );
         }
@@ -85,24 +104,39 @@ fn every_command_is_in_the_docs() {
         .skip_while(|line| *line != "Commands:")
         .skip(1)
         .map_while(|line| line.split_whitespace().next());
-    let commands: Vec<_> =
-        commands.filter(|command| *command != "help").map(|command| format!("`{command}")).collect();
+    let commands: Vec<_> = commands
+        .filter(|command| *command != "help")
+        .map(|command| format!("`{command}"))
+        .collect();
     assert!(commands.len() > 15);
-    assert_has(include_str!("../../docs/commands.md"), &Vec::from_iter(commands.iter().map(String::as_str)));
+    assert_has(
+        include_str!("../../docs/commands.md"),
+        &Vec::from_iter(commands.iter().map(String::as_str)),
+    );
 }
 
 #[test]
 fn imports_run_one_way() {
     let groups = include_str!("../../src/lib.rs").split("\n\n").map(|group| {
-        Vec::from_iter(group.lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';')))
+        Vec::from_iter(
+            group
+                .lines()
+                .filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';')),
+        )
     });
     let mut above = Vec::new();
     for group in groups {
         for module in &group {
             for (file, code) in texts(&[&format!("src/{module}")], "rs").into_iter().chain(
-                fs::read_to_string(format!("{ROOT}/src/{module}.rs")).map(|code| (module.into(), code)),
+                fs::read_to_string(format!("{ROOT}/src/{module}.rs"))
+                    .map(|code| (module.into(), code)),
             ) {
-                assert!(above.iter().all(|higher| !code.contains(&format!("crate::{higher}::"))), "{file:?}");
+                assert!(
+                    above
+                        .iter()
+                        .all(|higher| !code.contains(&format!("crate::{higher}::"))),
+                    "{file:?}"
+                );
             }
         }
         above.extend(group);

@@ -49,7 +49,13 @@ fn d1_under_hold_a_lost_answer_ends_as_unknown(kind: Kind) {
 fn d2_a_bad_row_does_not_make_its_neighbours_repeat(kind: Kind) {
     let world = World::new(kind);
     world.insert(1..=5);
-    world.gateway.answer(|request| if request.id() == 4 { Answer::status(422) } else { Answer::ok() });
+    world.gateway.answer(|request| {
+        if request.id() == 4 {
+            Answer::status(422)
+        } else {
+            Answer::ok()
+        }
+    });
     (0..3).for_each(|_| _ = world.run("run-job pitch", 0));
     world.gateway.assert_once([1, 2, 3, 5]);
     assert_eq!(world.gateway.count(), 5);
@@ -68,11 +74,17 @@ fn d3_a_row_that_cannot_be_deleted_is_not_sent_again(kind: Kind) {
         "CREATE TRIGGER keep BEFORE DELETE ON send_request FOR EACH ROW \
          IF OLD.id IN (3, 7) THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'kept'; END IF",
     ));
-    assert_has(&world.run("run-job pitch", 1), &["2 row(s) cannot be removed", "row 3", "kept"]);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &["2 row(s) cannot be removed", "row 3", "kept"],
+    );
     world.insert(10..=10);
     (0..3).for_each(|_| _ = world.run("run-job pitch", 1));
     assert_has(&world.run("run-job pitch", 1), &["not due yet"]);
-    assert_eq!((world.waiting(), world.results()), (2, vec!["SENT|10".to_owned()]));
+    assert_eq!(
+        (world.waiting(), world.results()),
+        (2, vec!["SENT|10".to_owned()])
+    );
     world.source.run(kind.pick(
         "DROP TRIGGER keep",
         "DROP TRIGGER keep ON send_request",
@@ -88,9 +100,9 @@ fn d3_sending_stops_when_no_row_can_be_deleted() {
     world.job_is("max_queue_size = 4000");
     world.gateway.delay(10);
     world.insert(1..=20_000);
-    world
-        .source
-        .run("CREATE TRIGGER keep BEFORE DELETE ON send_request BEGIN SELECT RAISE(ABORT, 'kept'); END");
+    world.source.run(
+        "CREATE TRIGGER keep BEFORE DELETE ON send_request BEGIN SELECT RAISE(ABORT, 'kept'); END",
+    );
     world.run("run-job pitch", 1);
     assert!(world.gateway.count() <= 4000);
 }
@@ -144,7 +156,13 @@ fn a_commit_whose_answer_is_lost_is_harmless(kind: Kind) {
     proxy.set(Mode::Pass);
     daemon.stop();
     world.assert_delivered(1..=500);
-    assert!(proxy.commits.get() > 70 && world.executions().iter().all(|status| status == "COMPLETED"));
+    assert!(
+        proxy.commits.get() > 70
+            && world
+                .executions()
+                .iter()
+                .all(|status| status == "COMPLETED")
+    );
 }
 
 #[test]
@@ -168,8 +186,17 @@ fn h1_a_connection_closed_after_the_request_is_an_unknown_outcome() {
         world.gateway_is(&format!("on_unknown = '{mode}'"));
         world.insert(1..=1);
         let tries = Dial::default();
-        world.gateway.answer(move |_| if tries.add(1) == 1 { Answer::status(0) } else { Answer::ok() });
+        world.gateway.answer(move |_| {
+            if tries.add(1) == 1 {
+                Answer::status(0)
+            } else {
+                Answer::ok()
+            }
+        });
         world.run("run-job pitch", 0);
-        assert_eq!((world.gateway.repeats(1..=1), world.results()), (repeats, vec![results.to_owned()]));
+        assert_eq!(
+            (world.gateway.repeats(1..=1), world.results()),
+            (repeats, vec![results.to_owned()])
+        );
     }
 }

@@ -17,12 +17,17 @@ on_servers!(
 );
 
 fn roles(world: &World) -> Vec<String> {
-    world.repository.rows("SELECT role, pid FROM pitcher_node ORDER BY role")
+    world
+        .repository
+        .rows("SELECT role, pid FROM pitcher_node ORDER BY role")
 }
 
 fn two_nodes(world: &World) -> (Process, Process) {
     let (master, standby) = (world.serve(), world.serve());
-    let expected = [format!("master|{}", master.pid()), format!("standby|{}", standby.pid())];
+    let expected = [
+        format!("master|{}", master.pid()),
+        format!("standby|{}", standby.pid()),
+    ];
     until("both nodes show their role", || roles(world) == expected);
     (master, standby)
 }
@@ -39,7 +44,10 @@ fn e4_a_standby_takes_over_from_a_killed_master(kind: Kind) {
     assert!(world.gateway.repeats(1..=600) <= 8 + 24);
     assert_eq!(
         (roles(&world), world.results()),
-        (vec![format!("master|{}", standby.pid())], vec!["SENT|600".to_owned()])
+        (
+            vec![format!("master|{}", standby.pid())],
+            vec!["SENT|600".to_owned()]
+        )
     );
 }
 
@@ -64,7 +72,9 @@ fn e2_a_frozen_master_that_wakes_does_nothing_more(kind: Kind) {
     world.insert(1..=30);
     world.gateway.await_count(8);
     // A process frozen inside a SQLite write would lock the file for everyone.
-    world.repository.run(kind.pick("BEGIN IMMEDIATE", "BEGIN", "BEGIN"));
+    world
+        .repository
+        .run(kind.pick("BEGIN IMMEDIATE", "BEGIN", "BEGIN"));
     master.signal(Signal::SIGSTOP);
     sleep_ms(100);
     world.repository.run("COMMIT");
@@ -73,12 +83,18 @@ fn e2_a_frozen_master_that_wakes_does_nothing_more(kind: Kind) {
     assert_eq!(world.gateway.repeats(1..=30), 8);
 
     // The same rows again: the old master has answers for eight of them, and must not delete them.
-    world.gateway.answer_all(Answer::status(503).header("Retry-After", "200"));
+    world
+        .gateway
+        .answer_all(Answer::status(503).header("Retry-After", "200"));
     world.insert(1..=30);
-    until("the new master is told to wait", || world.gateway.count() > 38);
+    until("the new master is told to wait", || {
+        world.gateway.count() > 38
+    });
     master.signal(Signal::SIGCONT);
     master.await_log("standing by");
-    let old_ids = world.repository.rows("SELECT message_id FROM pitcher_result");
+    let old_ids = world
+        .repository
+        .rows("SELECT message_id FROM pitcher_result");
     assert!(
         world.gateway.requests()[38..]
             .iter()
@@ -97,7 +113,11 @@ fn e2_a_master_frozen_inside_a_transaction_does_not_block_its_successor(kind: Ki
     let gate = world.gateway.stall();
     world.insert(1..=5);
     world.gateway.await_count(5);
-    locker.run(kind.pick("", "BEGIN; LOCK pitcher_journal", "LOCK TABLES pitcher_journal WRITE"));
+    locker.run(kind.pick(
+        "",
+        "BEGIN; LOCK pitcher_journal",
+        "LOCK TABLES pitcher_journal WRITE",
+    ));
     gate.set(1);
     sleep_ms(300);
     master.signal(Signal::SIGSTOP);
@@ -117,8 +137,18 @@ fn e1_a_node_with_a_wrong_clock_does_not_take_a_live_lease(kind: Kind) {
         .unwrap()
         .map(|entry| entry.unwrap().path().join("faketime/libfaketimeMT.so.1"));
     let mut fast = world.command("serve");
-    fast.env("LD_PRELOAD", library.into_iter().find(|path| path.exists()).expect("libfaketime is installed"));
-    fast.envs([("FAKETIME", "+3d"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1"), ("TZ", "Pacific/Kiritimati")]);
+    fast.env(
+        "LD_PRELOAD",
+        library
+            .into_iter()
+            .find(|path| path.exists())
+            .expect("libfaketime is installed"),
+    );
+    fast.envs([
+        ("FAKETIME", "+3d"),
+        ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
+        ("TZ", "Pacific/Kiritimati"),
+    ]);
     let standby = world.start(fast);
     standby.await_log("standing by");
     let year_and_day = |log: String| log[..10].parse::<chrono::NaiveDate>().unwrap();
@@ -148,7 +178,11 @@ fn e3_the_lease_outlives_its_connections(kind: Kind) {
              WHERE datname = current_database() AND application_name = 'pitcher'",
             "SELECT CONCAT('KILL ', id) FROM information_schema.processlist WHERE db = DATABASE() AND id <> CONNECTION_ID()",
         ));
-        killed += sessions.iter().flatten().filter(|kill| killer.try_rows(kill).is_ok()).count();
+        killed += sessions
+            .iter()
+            .flatten()
+            .filter(|kill| killer.try_rows(kill).is_ok())
+            .count();
         sleep_ms(500);
     }
     world.await_drained();

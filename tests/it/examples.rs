@@ -20,11 +20,20 @@ use crate::channels::*;
 use crate::support::*;
 
 fn example(world: &World, name: &str, arguments: &str, variables: &[(&str, &str)]) -> Process {
-    let text = fs::read_to_string(format!("{}/examples/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    fs::write(world.path("example.toml"), format!("[repository]\nurl = '{}'\n{text}", world.repository.url))
-        .unwrap();
+    let text = fs::read_to_string(format!(
+        "{}/examples/{name}.toml",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap();
+    fs::write(
+        world.path("example.toml"),
+        format!("[repository]\nurl = '{}'\n{text}", world.repository.url),
+    )
+    .unwrap();
     let mut command = world.command(&format!("--config example.toml {arguments}"));
-    command.env("SOURCE_URL", &world.source.url).envs(variables.iter().copied());
+    command
+        .env("SOURCE_URL", &world.source.url)
+        .envs(variables.iter().copied());
     world.start(command)
 }
 
@@ -32,10 +41,18 @@ fn example(world: &World, name: &str, arguments: &str, variables: &[(&str, &str)
 #[ignore = "needs MariaDB: run scripts/test"]
 fn sc_tran_goes_through_ums_and_is_marked() {
     let world = World::new(Kind::Mariadb);
-    world.source.run(include_str!("../tables/sc_tran.mariadb.sql"));
+    world
+        .source
+        .run(include_str!("../tables/sc_tran.mariadb.sql"));
     world.gateway.answer_all(ums_reply("0000"));
     (0..2).for_each(|_| {
-        _ = example(&world, "sc_tran", "run-job pitch", &[("UMS_URL", &world.gateway.url())]).exits(0)
+        _ = example(
+            &world,
+            "sc_tran",
+            "run-job pitch",
+            &[("UMS_URL", &world.gateway.url())],
+        )
+        .exits(0)
     });
     let mut sent: Vec<_> = world
         .gateway
@@ -52,23 +69,38 @@ fn sc_tran_goes_through_ums_and_is_marked() {
     ];
     assert_eq!(sent, texts);
     let rows = world.source.rows("SELECT TR_SENDSTAT, TR_RSLTSTAT, TR_RSLTDATE > NOW() - INTERVAL 5 MINUTE FROM SC_TRAN ORDER BY TR_NUM");
-    assert_eq!(rows, ["2|06|1", "2|06|1", "2|06|1", "0|00|0", "2|00|0", "2|99|1"]);
+    assert_eq!(
+        rows,
+        ["2|06|1", "2|06|1", "2|06|1", "0|00|0", "2|00|0", "2|99|1"]
+    );
 }
 
 #[test]
 #[ignore = "needs PostgreSQL: run scripts/test"]
 fn biz_msg_goes_through_solapi_and_falls_back() {
     let world = World::new(Kind::Postgres);
-    world.source.run(include_str!("../tables/biz_msg.postgres.sql"));
+    world
+        .source
+        .run(include_str!("../tables/biz_msg.postgres.sql"));
     world.gateway.answer(|request| {
-        solapi_reply(request, |message| if message["type"] == "ATA" { "3104" } else { "2000" })
+        solapi_reply(request, |message| {
+            if message["type"] == "ATA" {
+                "3104"
+            } else {
+                "2000"
+            }
+        })
     });
     let url = world.gateway.url();
     example(
         &world,
         "biz_msg",
         "run-job pitch",
-        &[("SOLAPI_URL", &url), ("SOLAPI_KEY", "k"), ("SOLAPI_SECRET", "s")],
+        &[
+            ("SOLAPI_URL", &url),
+            ("SOLAPI_KEY", "k"),
+            ("SOLAPI_SECRET", "s"),
+        ],
     )
     .exits(0);
     let messages: Vec<Value> = world
@@ -78,13 +110,25 @@ fn biz_msg_goes_through_solapi_and_falls_back() {
         .flat_map(|request| request.json()["messages"].as_array().unwrap().clone())
         .collect();
     let find = |to: &str, kind: &str| {
-        messages.iter().find(|message| message["to"] == to && message["type"] == kind).unwrap()
+        messages
+            .iter()
+            .find(|message| message["to"] == to && message["type"] == kind)
+            .unwrap()
     };
-    assert_eq!(find("01000000001", "ATA")["kakaoOptions"]["variables"], json!({ "#{name}": "김하나" }));
-    assert_eq!(find("01000000001", "SMS")["text"], "김하나님, 주문이 접수되었습니다 ");
+    assert_eq!(
+        find("01000000001", "ATA")["kakaoOptions"]["variables"],
+        json!({ "#{name}": "김하나" })
+    );
+    assert_eq!(
+        find("01000000001", "SMS")["text"],
+        "김하나님, 주문이 접수되었습니다 "
+    );
     assert!(find("01000000002", "LMS").get("kakaoOptions").is_none());
     assert_eq!(
-        (world.stored("status, gateway"), world.source.count("biz_msg")),
+        (
+            world.stored("status, gateway"),
+            world.source.count("biz_msg")
+        ),
         (vec!["SENT|text".to_owned(); 3], 0)
     );
 }
@@ -93,10 +137,18 @@ fn biz_msg_goes_through_solapi_and_falls_back() {
 #[ignore = "needs openssl: run scripts/test"]
 fn alerts_fan_out_through_fcm() {
     let world = World::new(Kind::Sqlite);
-    world.source.run(include_str!("../tables/alerts.sqlite.sql"));
+    world
+        .source
+        .run(include_str!("../tables/alerts.sqlite.sql"));
     let tokens = token_endpoint(&world, 3600);
     world.gateway.answer_all(fcm_reply());
-    example(&world, "alerts", "run-job pitch", &[("FCM_URL", &world.gateway.url())]).exits(0);
+    example(
+        &world,
+        "alerts",
+        "run-job pitch",
+        &[("FCM_URL", &world.gateway.url())],
+    )
+    .exits(0);
     let mut devices: Vec<_> = world
         .gateway
         .requests()
@@ -104,9 +156,16 @@ fn alerts_fan_out_through_fcm() {
         .map(|request| request.json()["message"]["token"].to_string())
         .collect();
     devices.sort();
-    assert_eq!(devices, Vec::from_iter((0..10).map(|device| format!("\"token-{device}\""))));
     assert_eq!(
-        (world.results().join(" "), tokens.count(), world.source.count("alert")),
+        devices,
+        Vec::from_iter((0..10).map(|device| format!("\"token-{device}\"")))
+    );
+    assert_eq!(
+        (
+            world.results().join(" "),
+            tokens.count(),
+            world.source.count("alert")
+        ),
         ("REJECTED|1 SENT|10".to_owned(), 1, 0)
     );
 }
@@ -114,12 +173,22 @@ fn alerts_fan_out_through_fcm() {
 #[test]
 #[ignore = "needs ntfy: run scripts/test"]
 fn ntfy_gets_each_message_once_despite_its_rate_limit() {
-    let ntfy = Server::new("ntfy")
-        .started(&["--visitor-request-limit-burst=10", "--visitor-request-limit-replenish=1s"]);
-    let (world, url) = (World::new(Kind::Sqlite), format!("http://127.0.0.1:{}", ntfy.port));
+    let ntfy = Server::new("ntfy").started(&[
+        "--visitor-request-limit-burst=10",
+        "--visitor-request-limit-replenish=1s",
+    ]);
+    let (world, url) = (
+        World::new(Kind::Sqlite),
+        format!("http://127.0.0.1:{}", ntfy.port),
+    );
     world.insert(1..=13);
-    world.source.run("UPDATE send_request SET phone = 'a', msg = '인증 ' || id");
-    assert_has(&example(&world, "ntfy", "run-job pitch", &[("NTFY_URL", &url)]).exits(0), &["13 sent"]);
+    world
+        .source
+        .run("UPDATE send_request SET phone = 'a', msg = '인증 ' || id");
+    assert_has(
+        &example(&world, "ntfy", "run-job pitch", &[("NTFY_URL", &url)]).exits(0),
+        &["13 sent"],
+    );
     let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
     let mut stored = String::new();
     until("ntfy lets us read", || {
@@ -131,7 +200,8 @@ fn ntfy_gets_each_message_once_despite_its_rate_limit() {
             .is_ok()
     });
     assert!(
-        stored.lines().count() == 13 && (1..=13).all(|id| stored.contains(&format!("\"인증 {id}\""))),
+        stored.lines().count() == 13
+            && (1..=13).all(|id| stored.contains(&format!("\"인증 {id}\""))),
         "{stored}"
     );
 }
@@ -151,21 +221,34 @@ fn kannel_sends_korean_and_reports_delivery() {
     fs::write(world.path("kannel.conf"), config).unwrap();
     let start = |program: &str, arguments: &str| {
         let mut command = Command::new(program);
-        command.args(arguments.split(' ')).current_dir(&world.folder).stdin(std::process::Stdio::piped());
+        command
+            .args(arguments.split(' '))
+            .current_dir(&world.folder)
+            .stdin(std::process::Stdio::piped());
         world.start(command)
     };
     let bearerbox = start("/usr/sbin/bearerbox", "kannel.conf");
     bearerbox.await_log("entering mainloop");
     until("the carrier's port is open", || {
-        fs::read_to_string("/proc/net/tcp").unwrap().contains(&format!(":{carrier:04X} "))
+        fs::read_to_string("/proc/net/tcp")
+            .unwrap()
+            .contains(&format!(":{carrier:04X} "))
     });
-    let fake_carrier = start("/usr/lib/kannel/test/fakesmsc", &format!("-H 127.0.0.1 -r {carrier}"));
+    let fake_carrier = start(
+        "/usr/lib/kannel/test/fakesmsc",
+        &format!("-H 127.0.0.1 -r {carrier}"),
+    );
     let smsbox = start("/usr/sbin/smsbox", "kannel.conf");
     smsbox.await_log("Connected to bearerbox");
 
     world.insert(1..=5);
-    world.source.run("UPDATE send_request SET msg = '인증&' WHERE id = 1");
-    let (url, listen) = (format!("http://127.0.0.1:{sendsms}"), format!("127.0.0.1:{listen}"));
+    world
+        .source
+        .run("UPDATE send_request SET msg = '인증&' WHERE id = 1");
+    let (url, listen) = (
+        format!("http://127.0.0.1:{sendsms}"),
+        format!("127.0.0.1:{listen}"),
+    );
     let variables = [
         ("KANNEL_URL", &*url),
         ("LISTEN", &listen),
@@ -175,8 +258,13 @@ fn kannel_sends_korean_and_reports_delivery() {
     let _daemon = example(&world, "kannel", "serve", &variables);
     world.await_drained();
     until("all are delivered", || world.results() == ["DELIVERED|5"]);
-    until("the carrier has printed them", || fake_carrier.log().matches("Got message").count() == 5);
-    assert_has(&fake_carrier.log(), &["15440000 01000000001 ucs-2 %C7x%C9%9D%00%26"]);
+    until("the carrier has printed them", || {
+        fake_carrier.log().matches("Got message").count() == 5
+    });
+    assert_has(
+        &fake_carrier.log(),
+        &["15440000 01000000001 ucs-2 %C7x%C9%9D%00%26"],
+    );
 }
 
 #[test]
@@ -188,10 +276,20 @@ fn a_source_of_ones_own_is_relayed() {
     );
     fs::create_dir(world.path("spool")).unwrap();
     (1..=50).for_each(|id| {
-        fs::write(world.path(&format!("spool/{id}.json")), format!("{{\"id\":{id}}}\n")).unwrap()
+        fs::write(
+            world.path(&format!("spool/{id}.json")),
+            format!("{{\"id\":{id}}}\n"),
+        )
+        .unwrap()
     });
     let pitcher = Pitcher::new(Config::parse(&text, &world.path("own.toml")).unwrap());
-    assert_eq!(pitcher.run_job("pitch", &Parameters::default()).unwrap_err().exit_code(), 2);
+    assert_eq!(
+        pitcher
+            .run_job("pitch", &Parameters::default())
+            .unwrap_err()
+            .exit_code(),
+        2
+    );
     let summary = pitcher
         .with_source("pitch", own_source::Spool(world.path("spool")))
         .run_job("pitch", &Parameters::default());
@@ -205,10 +303,19 @@ fn a_gateway_of_ones_own_is_used() {
     let world = World::new(Kind::Sqlite);
     world.insert(1..=3);
     world.gateway.answer(|request| {
-        Answer::ok().body(if request.body.ends_with("\"code 2\"\n") { "ERR number" } else { "OK" })
+        Answer::ok().body(if request.body.ends_with("\"code 2\"\n") {
+            "ERR number"
+        } else {
+            "OK"
+        })
     });
     let pitcher = Pitcher::new(Config::load(world.path("pitcher.toml")).unwrap());
-    let pitcher = pitcher.with_gateway("main", own_gateway::LineProtocol { url: world.gateway.url() });
+    let pitcher = pitcher.with_gateway(
+        "main",
+        own_gateway::LineProtocol {
+            url: world.gateway.url(),
+        },
+    );
     pitcher.run_job("pitch", &Parameters::default()).unwrap();
     assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
 }
@@ -220,20 +327,43 @@ fn the_nightly_job_resumes_and_then_is_refused() {
         .source
         .run("CREATE TABLE payment (day TEXT, amount INT); CREATE TABLE daily_total (day TEXT, total INT)");
     let day = chrono::Local::now().date_naive().pred_opt().unwrap();
-    world.source.run(&format!("INSERT INTO payment VALUES ('{day}', 3), ('{day}', 4), ('2001-01-01', 9)"));
+    world.source.run(&format!(
+        "INSERT INTO payment VALUES ('{day}', 3), ('{day}', 4), ('2001-01-01', 9)"
+    ));
     let run = |code| {
-        example(&world, "nightly", "run-job nightly", &[("LEDGER_URL", &world.gateway.url())]).exits(code)
+        example(
+            &world,
+            "nightly",
+            "run-job nightly",
+            &[("LEDGER_URL", &world.gateway.url())],
+        )
+        .exits(code)
     };
     world.gateway.answer_all(Answer::status(503));
     run(1);
-    assert_has(&fs::read_to_string(world.path("failures.jsonl")).unwrap(), &["job.failed", "announce"]);
+    assert_has(
+        &fs::read_to_string(world.path("failures.jsonl")).unwrap(),
+        &["job.failed", "announce"],
+    );
     world.gateway.answer_all(Answer::ok());
     run(0);
     run(3);
-    assert_eq!(world.source.rows("SELECT * FROM daily_total"), [format!("{day}|7")]);
+    assert_eq!(
+        world.source.rows("SELECT * FROM daily_total"),
+        [format!("{day}|7")]
+    );
     assert_eq!(world.gateway.count(), 5);
     let key = |request: &Request| request.headers["idempotency-key"].clone();
-    assert_eq!(world.gateway.requests().iter().map(key).collect::<std::collections::HashSet<_>>().len(), 1);
+    assert_eq!(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .map(key)
+            .collect::<std::collections::HashSet<_>>()
+            .len(),
+        1
+    );
     assert_eq!(world.gateway.requests()[4].json(), json!({ "closed": day }));
 }
 
@@ -262,21 +392,52 @@ fn sub_routes_run_side_by_side() {
 #[test]
 fn a_chunk_step_restarts_from_its_last_commit() {
     let world = World::new(Kind::Sqlite);
-    let lines: String =
-        (1..=35).map(|id| if id == 4 { "oops\n".to_owned() } else { format!("{id},{}\n", id - 1) }).collect();
+    let lines: String = (1..=35)
+        .map(|id| {
+            if id == 4 {
+                "oops\n".to_owned()
+            } else {
+                format!("{id},{}\n", id - 1)
+            }
+        })
+        .collect();
     fs::write(world.path("payments.csv"), lines).unwrap();
     // A folder in the way of the 25th file.
     fs::create_dir_all(world.path("spool/25")).unwrap();
-    let (ends, flow) =
-        (Dial::default(), import_payments::flow(world.path("payments.csv"), world.path("spool")));
+    let (ends, flow) = (
+        Dial::default(),
+        import_payments::flow(world.path("payments.csv"), world.path("spool")),
+    );
     let counted = ends.clone();
     let flow = flow.listener(move |_| _ = counted.add(1));
-    let pitcher = Pitcher::new(Config::load(world.path("pitcher.toml")).unwrap()).with_flow(flow).unwrap();
-    assert!(pitcher.run_job("import", &Parameters::default()).unwrap().error.is_some());
+    let pitcher = Pitcher::new(Config::load(world.path("pitcher.toml")).unwrap())
+        .with_flow(flow)
+        .unwrap();
+    assert!(
+        pitcher
+            .run_job("import", &Parameters::default())
+            .unwrap()
+            .error
+            .is_some()
+    );
     fs::remove_dir(world.path("spool/25")).unwrap();
-    assert!(pitcher.run_job("import", &Parameters::default()).unwrap().error.is_none());
-    let steps =
-        "SELECT STATUS, WRITE_COUNT, FILTER_COUNT FROM BATCH_STEP_EXECUTION ORDER BY STEP_EXECUTION_ID";
-    assert_eq!(world.repository.rows(steps), ["FAILED|18|1", "COMPLETED|15|0"]);
-    assert_eq!((fs::read_dir(world.path("spool")).unwrap().count(), ends.get()), (33, 4));
+    assert!(
+        pitcher
+            .run_job("import", &Parameters::default())
+            .unwrap()
+            .error
+            .is_none()
+    );
+    let steps = "SELECT STATUS, WRITE_COUNT, FILTER_COUNT FROM BATCH_STEP_EXECUTION ORDER BY STEP_EXECUTION_ID";
+    assert_eq!(
+        world.repository.rows(steps),
+        ["FAILED|18|1", "COMPLETED|15|0"]
+    );
+    assert_eq!(
+        (
+            fs::read_dir(world.path("spool")).unwrap().count(),
+            ends.get()
+        ),
+        (33, 4)
+    );
 }

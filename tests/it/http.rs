@@ -14,42 +14,72 @@ fn world_with(rows: i64, gateway: &str) -> World {
 
 #[test]
 fn the_default_request_is_the_row_with_its_id_in_a_header() {
-    let world = world_with(1, "headers = { Authorization = 'Bearer abc', X-Row = 'r{{ id }}' }");
+    let world = world_with(
+        1,
+        "headers = { Authorization = 'Bearer abc', X-Row = 'r{{ id }}' }",
+    );
     world.run("run-job pitch", 0);
     let request = &world.gateway.requests()[0];
     assert_eq!((&*request.method, &*request.path), ("POST", "/send"));
-    assert_eq!(request.body, r#"{"id":1,"phone":"01000000001","msg":"code 1"}"#);
+    assert_eq!(
+        request.body,
+        r#"{"id":1,"phone":"01000000001","msg":"code 1"}"#
+    );
     let header = |name: &str| request.headers[name].as_str();
     assert_eq!(
-        [header("content-type"), header("authorization"), header("x-row")],
+        [
+            header("content-type"),
+            header("authorization"),
+            header("x-row")
+        ],
         ["application/json", "Bearer abc", "r1"]
     );
-    assert_eq!(header("idempotency-key").parse::<uuid::Uuid>().unwrap().get_version_num(), 7);
-    let result = world.repository.rows("SELECT message_id, response FROM pitcher_result");
-    assert_eq!(result, [format!(r#"{}|{{"code":"0000"}}"#, header("idempotency-key"))]);
+    assert_eq!(
+        header("idempotency-key")
+            .parse::<uuid::Uuid>()
+            .unwrap()
+            .get_version_num(),
+        7
+    );
+    let result = world
+        .repository
+        .rows("SELECT message_id, response FROM pitcher_result");
+    assert_eq!(
+        result,
+        [format!(
+            r#"{}|{{"code":"0000"}}"#,
+            header("idempotency-key")
+        )]
+    );
 }
 
 #[test]
 fn row_text_stays_text_in_templates_and_headers() {
     let body = "{ to = '{{ phone }}', text = '[{{ msg }}]', same = '{{ msg }}', n = '{{ id | tojson }}', \
                 ref = '{{ message_id }}', more = { list = ['{{ id + 1 }}', '{{ [id, phone] | tojson }}', 2, true] } }";
-    let world = world_with(0, &format!("body = {body}\nheaders = {{ X-To = '<{{{{ phone }}}}>' }}"));
+    let world = world_with(
+        0,
+        &format!("body = {body}\nheaders = {{ X-To = '<{{{{ phone }}}}>' }}"),
+    );
     let text = "\",\"to\":\"evil\" {{ 7*7 }} \\ ${HOME}\n인증 🚚";
-    world
-        .source
-        .run(&format!("INSERT INTO send_request VALUES (1, NULL, '{text}'), (2, 'a\r\nX-Evil: 1', '')"));
+    world.source.run(&format!(
+        "INSERT INTO send_request VALUES (1, NULL, '{text}'), (2, 'a\r\nX-Evil: 1', '')"
+    ));
     world.run("run-job pitch", 0);
-    let [request] = &world.gateway.requests()[..] else { panic!("the forged header was sent") };
+    let [request] = &world.gateway.requests()[..] else {
+        panic!("the forged header was sent")
+    };
     let expected = serde_json::json!({
         "to": "", "text": format!("[{text}]"), "same": text, "n": 1, "ref": request.headers["idempotency-key"],
         "more": { "list": ["2", [1, null], 2, true] },
     });
-    assert_eq!((request.json(), request.headers["x-to"].as_str()), (expected, "<>"));
-    assert!(
-        world
-            .repository
-            .has("pitcher_result WHERE status = 'REJECTED' AND response LIKE '%x-to%' AND attempts = 0")
+    assert_eq!(
+        (request.json(), request.headers["x-to"].as_str()),
+        (expected, "<>")
     );
+    assert!(world.repository.has(
+        "pitcher_result WHERE status = 'REJECTED' AND response LIKE '%x-to%' AND attempts = 0"
+    ));
 }
 
 #[test]
@@ -67,12 +97,18 @@ fn each_status_means_what_the_table_says() {
     let world = world_with(0, "concurrency = 1");
     for (status, result) in cases {
         let tries = Dial::default();
-        world.gateway.answer(move |_| if tries.add(1) == 1 { Answer::status(status) } else { Answer::ok() });
+        world.gateway.answer(move |_| {
+            if tries.add(1) == 1 {
+                Answer::status(status)
+            } else {
+                Answer::ok()
+            }
+        });
         world.insert([i64::from(status)]);
         world.run("run-job pitch", 0);
-        let stored = world
-            .repository
-            .rows(&format!("SELECT status, attempts FROM pitcher_result WHERE source_key = '{status}'"));
+        let stored = world.repository.rows(&format!(
+            "SELECT status, attempts FROM pitcher_result WHERE source_key = '{status}'"
+        ));
         assert_eq!(stored, [result], "{status}");
     }
 }
@@ -86,7 +122,15 @@ fn h2_rules_read_the_body_and_what_they_cannot_read_is_unknown() {
     let world = world_with(7, rules);
     let seen = world.gateway.clone();
     world.gateway.answer(move |request| match request.id() {
-        id if seen.requests().iter().filter(|earlier| earlier.id() == id).count() > 1 => Answer::ok(),
+        id if seen
+            .requests()
+            .iter()
+            .filter(|earlier| earlier.id() == id)
+            .count()
+            > 1 =>
+        {
+            Answer::ok()
+        }
         1 => Answer::ok().body(r#"{"code":"1002"}"#),
         2 => Answer::ok().body("<html>Welcome</html>"),
         3 => Answer::ok().body(""),
@@ -96,17 +140,28 @@ fn h2_rules_read_the_body_and_what_they_cannot_read_is_unknown() {
         _ => Answer::status(500).body("a bad number"),
     });
     world.run("run-job pitch", 0);
-    let results = world.repository.rows("SELECT status, attempts FROM pitcher_result ORDER BY source_key");
+    let results = world
+        .repository
+        .rows("SELECT status, attempts FROM pitcher_result ORDER BY source_key");
     assert_eq!(
         results,
-        ["REJECTED|1", "UNKNOWN|1", "UNKNOWN|1", "UNKNOWN|1", "SENT|1", "SENT|2", "REJECTED|1"]
+        [
+            "REJECTED|1",
+            "UNKNOWN|1",
+            "UNKNOWN|1",
+            "UNKNOWN|1",
+            "SENT|1",
+            "SENT|2",
+            "REJECTED|1"
+        ]
     );
 }
 
 #[test]
 fn h3_retry_after_pauses_the_whole_gateway() {
     let date = || httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3));
-    let forms: [(fn() -> String, u64); 3] = [(|| "2".into(), 2000), (date, 1900), (|| "soon".into(), 0)];
+    let forms: [(fn() -> String, u64); 3] =
+        [(|| "2".into(), 2000), (date, 1900), (|| "soon".into(), 0)];
     for (value, least) in forms {
         let world = world_with(4, "concurrency = 1");
         let tries = Dial::default();
@@ -120,7 +175,9 @@ fn h3_retry_after_pauses_the_whole_gateway() {
         world.assert_delivered(1..=4);
     }
     let world = world_with(4, "concurrency = 1");
-    world.gateway.answer_all(Answer::status(429).header("Retry-After", "999999"));
+    world
+        .gateway
+        .answer_all(Answer::status(429).header("Retry-After", "999999"));
     world.run("run-job pitch", 1);
     assert_eq!((world.gateway.count(), world.waiting()), (1, 4));
 }
@@ -133,7 +190,13 @@ fn h4_a_redirect_is_not_followed_and_keeps_the_row() {
         _ => Answer::status(302).header("Location", "/login"),
     });
     assert_has(&world.run("run-job pitch", 1), &["HTTP 302, a redirect"]);
-    assert!(world.gateway.requests().iter().all(|request| request.path == "/send"));
+    assert!(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .all(|request| request.path == "/send")
+    );
     assert_eq!((world.waiting(), world.results().len()), (2, 0));
 }
 
@@ -145,13 +208,24 @@ fn h6_an_outage_uses_up_no_attempts_and_few_requests() {
                 let world = world_with(1000, "max_attempts = 2");
                 let served = Dial::default();
                 world.gateway.answer(move |_| {
-                    if served.add(1) <= 100 { Answer::ok() } else { Answer::status(status) }
+                    if served.add(1) <= 100 {
+                        Answer::ok()
+                    } else {
+                        Answer::status(status)
+                    }
                 });
                 world.gateway.answer_checks(status);
                 let started = Instant::now();
                 world.run("run-job pitch", 1);
-                assert!(started.elapsed() > Duration::from_secs(5), "gave up on a short outage");
-                assert!(world.gateway.count() < 200, "{} requests", world.gateway.count());
+                assert!(
+                    started.elapsed() > Duration::from_secs(5),
+                    "gave up on a short outage"
+                );
+                assert!(
+                    world.gateway.count() < 200,
+                    "{} requests",
+                    world.gateway.count()
+                );
                 assert_eq!(
                     (world.waiting(), world.results()),
                     (900, vec!["SENT|100".to_owned()]),
@@ -172,14 +246,25 @@ fn a_message_that_fails_while_others_pass_is_given_up_alone() {
         let world = world_with(20, "max_attempts = 4\nretry = 'status == 507'");
         world.gateway.answer(move |request| {
             sleep_ms(20);
-            if request.id() == 5 { Answer::status(status) } else { Answer::ok() }
+            if request.id() == 5 {
+                Answer::status(status)
+            } else {
+                Answer::ok()
+            }
         });
         world.run("run-job pitch", 0);
         assert_eq!(
-            world.repository.rows("SELECT status, attempts FROM pitcher_result WHERE status <> 'SENT'"),
+            world
+                .repository
+                .rows("SELECT status, attempts FROM pitcher_result WHERE status <> 'SENT'"),
             [result]
         );
-        let tries = world.gateway.requests().iter().filter(|request| request.id() == 5).count();
+        let tries = world
+            .gateway
+            .requests()
+            .iter()
+            .filter(|request| request.id() == 5)
+            .count();
         assert!(result.ends_with(&tries.to_string()) && world.waiting() == 0);
     }
 }
@@ -213,9 +298,15 @@ fn a_slow_reply_holds_up_no_later_cycle() {
 #[test]
 fn an_unreachable_gateway_is_named_and_touches_no_row() {
     let port = Server::unused_port();
-    let world = world_with(3, &format!("url = 'http://127.0.0.1:{port}/secret-path'\non_unknown = 'hold'"));
+    let world = world_with(
+        3,
+        &format!("url = 'http://127.0.0.1:{port}/secret-path'\non_unknown = 'hold'"),
+    );
     let output = world.run("run-job pitch", 1);
-    assert_has(&output, &["Connection refused", &format!("127.0.0.1:{port}")]);
+    assert_has(
+        &output,
+        &["Connection refused", &format!("127.0.0.1:{port}")],
+    );
     assert!(!output.contains("secret-path") && world.waiting() == 3 && world.results().is_empty());
 }
 
@@ -228,8 +319,14 @@ fn https_checks_the_certificate() {
         .with_no_client_auth()
         .with_single_cert(vec![identity.cert.der().clone()], key);
     let gateway = Gateway::start(Some(Arc::new(tls.unwrap())));
-    let world = world_with(50, &format!("url = 'https://localhost:{}/send'", gateway.port));
-    world.source.run(&format!("UPDATE send_request SET msg = '{}' WHERE id = 1", "x".repeat(100_000)));
+    let world = world_with(
+        50,
+        &format!("url = 'https://localhost:{}/send'", gateway.port),
+    );
+    world.source.run(&format!(
+        "UPDATE send_request SET msg = '{}' WHERE id = 1",
+        "x".repeat(100_000)
+    ));
     assert_has(&world.run("run-job pitch", 1), &["certificate"]);
     assert_eq!(gateway.count(), 0);
     std::fs::write(world.path("ca.pem"), identity.cert.pem()).unwrap();
@@ -241,9 +338,13 @@ fn https_checks_the_certificate() {
 #[test]
 fn a_slice_sees_its_column_and_its_reply() {
     let world = World::new(Kind::Sqlite);
-    world.gateway_is("body = { a = '{{ msg[:4] }}', b = '{% set phone = phone[-2:] %}{{ phone }}' }");
+    world.gateway_is(
+        "body = { a = '{{ msg[:4] }}', b = '{% set phone = phone[-2:] %}{{ phone }}' }",
+    );
     world.gateway_is("success = \"body.code[:1] == '2'\"");
-    world.gateway.answer_all(Answer::ok().body(r#"{"code":"2000"}"#));
+    world
+        .gateway
+        .answer_all(Answer::ok().body(r#"{"code":"2000"}"#));
     world.insert([7]);
     world.run("run-job pitch", 0);
     assert_eq!(world.gateway.requests()[0].body, r#"{"a":"code","b":"07"}"#);

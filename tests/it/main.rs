@@ -4,7 +4,11 @@
 //! A name that starts like `l1_` or `h3_` covers that kind of fault in `docs/guarantees.md`.
 
 #[macro_use]
-#[allow(dead_code, unused_imports, reason = "the soak and the benchmark use the rest")]
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "the soak and the benchmark use the rest"
+)]
 mod support;
 
 mod batches;

@@ -5,14 +5,19 @@ use serde_json::json;
 
 use crate::support::*;
 
-on_every_database!(null_is_empty_through_every_filter_and_operator, a_replay_leaves_out_what_has_expired);
+on_every_database!(
+    null_is_empty_through_every_filter_and_operator,
+    a_replay_leaves_out_what_has_expired
+);
 
 fn null_is_empty_through_every_filter_and_operator(kind: Kind) {
     let world = World::new(kind);
     world.gateway_is(
         r#"body = { a = "Hi {{ msg | trim }}", b = "{{ 'Hi ' ~ msg }}", c = "{{ msg | default('you') }}", d = "{{ id > 0 }}", e = "{{ [msg] | tojson }}" }"#,
     );
-    world.source.run("INSERT INTO send_request VALUES (1, NULL, NULL)");
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, NULL, NULL)");
     world.run("run-job pitch", 0);
     assert_eq!(
         world.gateway.requests()[0].json(),
@@ -23,8 +28,9 @@ fn null_is_empty_through_every_filter_and_operator(kind: Kind) {
 #[test]
 fn a_phone_number_is_right_or_rejected_in_the_jobs_region() {
     let world = World::new(Kind::Sqlite);
-    world
-        .gateway_is("body = { to = '{{ phone | e164 }}', dial = '{{ phone | national }}' }\nconcurrency = 1");
+    world.gateway_is(
+        "body = { to = '{{ phone | e164 }}', dial = '{{ phone | national }}' }\nconcurrency = 1",
+    );
     world.job_is("region = 'GB'\nrecipient = 'phone'");
     world.source.run(
         "INSERT INTO send_request VALUES (1, '+44 (0)7400 900123', ''), (2, '07400 900123', ''), \
@@ -38,19 +44,36 @@ fn a_phone_number_is_right_or_rejected_in_the_jobs_region() {
         [british.clone(), british, korean]
     );
     assert_eq!(world.stored("status")[3], "REJECTED");
-    assert_eq!(world.json("messages --to 07400900123").as_array().unwrap().len(), 2);
+    assert_eq!(
+        world
+            .json("messages --to 07400900123")
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
     world.job_is("region = 'Britain'");
-    assert_has(&world.run("run-job pitch", 2), &["jobs.pitch.region", "two letters"]);
+    assert_has(
+        &world.run("run-job pitch", 2),
+        &["jobs.pitch.region", "two letters"],
+    );
 }
 
 #[test]
 fn a_column_with_one_of_pitchers_names_is_an_error_that_gives_both_spellings() {
     let world = World::new(Kind::Sqlite);
-    world.source.run("ALTER TABLE send_request ADD message_id TEXT DEFAULT 'theirs'");
+    world
+        .source
+        .run("ALTER TABLE send_request ADD message_id TEXT DEFAULT 'theirs'");
     world.insert([1]);
     world.gateway_is("body = { ref = '{{ message_id }}' }");
-    assert_has(&world.run("run-job pitch", 2), &["`row.message_id`", "`pitcher.message_id`"]);
-    world.gateway_is("body = { theirs = '{{ row.message_id }}', ours = '{{ pitcher.message_id }}' }");
+    assert_has(
+        &world.run("run-job pitch", 2),
+        &["`row.message_id`", "`pitcher.message_id`"],
+    );
+    world.gateway_is(
+        "body = { theirs = '{{ row.message_id }}', ours = '{{ pitcher.message_id }}' }",
+    );
     world.run("run-job pitch", 0);
     assert_eq!(
         world.gateway.requests()[0].json(),
@@ -61,20 +84,36 @@ fn a_column_with_one_of_pitchers_names_is_an_error_that_gives_both_spellings() {
 #[test]
 fn a_request_has_the_bytes_that_its_charset_names() {
     let world = World::new(Kind::Sqlite);
-    world.source.run("INSERT INTO send_request VALUES (1, '', '인증 1&2'), (2, '', '배송 🚚')");
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, '', '인증 1&2'), (2, '', '배송 🚚')");
     world.gateway_is("format = 'form'\nbody = { text = '{{ msg }}' }");
     let label = |charset| {
-        format!("headers = {{ Content-Type = 'application/x-www-form-urlencoded; charset={charset}' }}")
+        format!(
+            "headers = {{ Content-Type = 'application/x-www-form-urlencoded; charset={charset}' }}"
+        )
     };
     world.gateway_is(&label("UTF-16"));
-    assert_has(&world.run("run-job pitch", 2), &["Content-Type", "cannot write the charset"]);
+    assert_has(
+        &world.run("run-job pitch", 2),
+        &["Content-Type", "cannot write the charset"],
+    );
     world.gateway_is(&label("EUC-KR"));
     world.run("run-job pitch", 0);
     assert_eq!(
-        Vec::from_iter(world.gateway.requests().into_iter().map(|request| request.body)),
+        Vec::from_iter(
+            world
+                .gateway
+                .requests()
+                .into_iter()
+                .map(|request| request.body)
+        ),
         ["text=%C0%CE%C1%F5+1%262"]
     );
-    assert_has(&world.stored("status, response")[1], &["REJECTED", "a character that EUC-KR lacks"]);
+    assert_has(
+        &world.stored("status, response")[1],
+        &["REJECTED", "a character that EUC-KR lacks"],
+    );
 }
 
 #[test]
@@ -87,11 +126,17 @@ fn no_job_goes_by_a_zone_that_nobody_named() {
     };
     check_in("KST-9", 0);
     world.job_is("window = '08:00-20:50'");
-    assert_has(&check_in("Asia/Seoul", 2), &["jobs.pitch.window", "`timezone`"]);
+    assert_has(
+        &check_in("Asia/Seoul", 2),
+        &["jobs.pitch.window", "`timezone`"],
+    );
     world.unset("jobs.pitch", "window");
     world.job_is("schedule = '0 9 * * *'");
     assert_has(&check_in("KST-9", 2), &["KST-9", "`timezone`"]);
-    assert_has(&check_in(":/usr/share/zoneinfo/Asia/Seoul", 0), &["09:00:00 KST"]);
+    assert_has(
+        &check_in(":/usr/share/zoneinfo/Asia/Seoul", 0),
+        &["09:00:00 KST"],
+    );
     world.job_is("timezone = 'Asia/Seoul'");
     check_in("KST-9", 0);
 }
@@ -104,13 +149,17 @@ fn a_replay_leaves_out_what_has_expired(kind: Kind) {
         "NOW() + INTERVAL msg SECOND",
     );
     world.source_is(&format!("expires_at = \"{in_seconds}\""));
-    world.source.run("INSERT INTO send_request VALUES (1, '', '5'), (2, '', '3600'), (3, '', '-5')");
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, '', '5'), (2, '', '3600'), (3, '', '-5')");
     world.gateway.answer_all(Answer::status(400));
     world.run("run-job pitch", 0);
     assert_eq!(world.stored("status"), ["REJECTED", "REJECTED", "EXPIRED"]);
     world.gateway.answer_all(Answer::ok());
     until("the first has expired", || {
-        world.run("replay pitch --status rejected", 2).contains("1 left out: expired")
+        world
+            .run("replay pitch --status rejected", 2)
+            .contains("1 left out: expired")
     });
     world.run("replay pitch --status rejected --yes", 0);
     world.gateway.assert_once([2]);
@@ -122,7 +171,11 @@ fn a_replay_leaves_out_what_has_expired(kind: Kind) {
 fn a_closed_window_touches_only_its_own_rows() {
     let world = World::new(Kind::Sqlite);
     let window = |from, to| {
-        let hour = |hours| (Utc::now() + TimeDelta::hours(hours)).format("%H:%M").to_string();
+        let hour = |hours| {
+            (Utc::now() + TimeDelta::hours(hours))
+                .format("%H:%M")
+                .to_string()
+        };
         world.job_is(&format!(
             "window = '{}-{}'\ntimezone = 'UTC'\nwindow_for = 'id < 10'",
             hour(from),

@@ -14,7 +14,9 @@ on_every_database!(
 
 /// Leaves `count` rows in the queue of a failed cycle.
 fn fail_a_cycle(world: &World, count: i64) {
-    world.gateway.answer_all(Answer::status(503).header("retry-after", "60"));
+    world
+        .gateway
+        .answer_all(Answer::status(503).header("retry-after", "60"));
     world.insert(1..=count);
     world.run("run-job pitch day=1", 1);
     world.gateway.answer_all(Answer::ok());
@@ -22,22 +24,35 @@ fn fail_a_cycle(world: &World, count: i64) {
 
 fn cancel_needs_no_daemon_and_takes_rows_that_are_not_due(kind: Kind) {
     let world = World::new(kind);
+    world.source.run(&format!(
+        "ALTER TABLE send_request ADD due {}",
+        kind.pick("TEXT", "TIMESTAMP", "DATETIME")
+    ));
     world
         .source
-        .run(&format!("ALTER TABLE send_request ADD due {}", kind.pick("TEXT", "TIMESTAMP", "DATETIME")));
-    world.source.run("ALTER TABLE send_request ADD state VARCHAR(10)");
+        .run("ALTER TABLE send_request ADD state VARCHAR(10)");
     world.source_is("send_at = 'due'\nmark = { state = '{{ result.status }}' }");
     world.job_is("ordered = true");
     fail_a_cycle(&world, 4);
     world.insert(5..=8);
-    world.source.run("UPDATE send_request SET due = '2099-01-01 00:00:00' WHERE id = 8");
-    assert_has(&world.cancel("idd = 1", 2), &["--where", "The columns are id"]);
-    assert_has(&world.cancel("id % 2 = 0 -- the even ones", 0), &["4 message(s) cancelled"]);
+    world
+        .source
+        .run("UPDATE send_request SET due = '2099-01-01 00:00:00' WHERE id = 8");
+    assert_has(
+        &world.cancel("idd = 1", 2),
+        &["--where", "The columns are id"],
+    );
+    assert_has(
+        &world.cancel("id % 2 = 0 -- the even ones", 0),
+        &["4 message(s) cancelled"],
+    );
     assert_has(&world.cancel("id % 2 = 0", 0), &["no waiting row matches"]);
     world.run("run-job pitch", 0);
     world.gateway.assert_once([1, 3, 5, 7]);
     assert_eq!(
-        world.source.rows("SELECT state FROM send_request ORDER BY id"),
+        world
+            .source
+            .rows("SELECT state FROM send_request ORDER BY id"),
         ["SENT", "CANCELLED"].repeat(4)
     );
     assert_eq!(world.results(), ["CANCELLED|4", "SENT|4"]);
@@ -72,25 +87,47 @@ fn a_cancel_halts_a_daemon_that_is_sending() {
     world.cancel("id % 1000 <> 0", 0);
     world.await_drained();
     let sent = world.gateway.count();
-    assert_eq!(world.results(), [format!("CANCELLED|{}", 10_000 - sent), format!("SENT|{sent}")]);
+    assert_eq!(
+        world.results(),
+        [
+            format!("CANCELLED|{}", 10_000 - sent),
+            format!("SENT|{sent}")
+        ]
+    );
     assert!((1..=10).all(|thousand| world.gateway.taken()[&(thousand * 1000)].len() == 1));
 }
 
 fn a_replay_sends_once_and_leaves_the_source_alone(kind: Kind) {
     let world = World::new(kind);
-    world.gateway.answer(|request| Answer::status(if request.id() % 3 == 0 { 400 } else { 200 }));
+    world
+        .gateway
+        .answer(|request| Answer::status(if request.id() % 3 == 0 { 400 } else { 200 }));
     world.insert(1..=900);
     world.run("run-job pitch", 0);
     // The same row again is a message of its own.
     world.insert([3]);
-    world.gateway.answer(|request| Answer::status(if request.id() == 6 { 400 } else { 200 }));
-    assert_has(&world.run("replay pitch --status rejected", 2), &["send 300 REJECTED message(s)"]);
-    assert_has(&world.run("replay pitch --status rejected --since 1ms", 0), &["nothing to replay"]);
+    world
+        .gateway
+        .answer(|request| Answer::status(if request.id() == 6 { 400 } else { 200 }));
+    assert_has(
+        &world.run("replay pitch --status rejected", 2),
+        &["send 300 REJECTED message(s)"],
+    );
+    assert_has(
+        &world.run("replay pitch --status rejected --since 1ms", 0),
+        &["nothing to replay"],
+    );
     let mut answered = world.command("replay pitch --status rejected");
     std::fs::write(world.path("answer"), "Y\n").unwrap();
     answered.stdin(File::open(world.path("answer")).unwrap());
-    assert_has(&world.start(answered).exits(0), &["300 message(s) replayed", "299 sent, 1 rejected"]);
-    assert_has(&world.run("replay pitch --status rejected --yes", 0), &["nothing to replay", "--again"]);
+    assert_has(
+        &world.start(answered).exits(0),
+        &["300 message(s) replayed", "299 sent, 1 rejected"],
+    );
+    assert_has(
+        &world.run("replay pitch --status rejected --yes", 0),
+        &["nothing to replay", "--again"],
+    );
     assert_eq!((world.gateway.count(), world.waiting()), (1200, 1));
 
     world.source.run("DELETE FROM send_request");
@@ -100,20 +137,36 @@ fn a_replay_sends_once_and_leaves_the_source_alone(kind: Kind) {
     twice.into_iter().for_each(|mut replay| _ = replay.exits(0));
     world.gateway.assert_once(1..=900);
     assert_eq!(world.results(), ["REJECTED|301", "SENT|900"]);
-    assert_eq!(world.repository.count("pitcher_result WHERE replay_of IS NOT NULL"), 301);
+    assert_eq!(
+        world
+            .repository
+            .count("pitcher_result WHERE replay_of IS NOT NULL"),
+        301
+    );
 }
 
 fn a_message_in_doubt_is_replayed_under_its_id(kind: Kind) {
     let world = World::new(kind);
     world.gateway_is("on_unknown = 'hold'");
-    world.gateway.answer(|request| Answer::status(if request.id() == 2 { 0 } else { 200 }));
+    world
+        .gateway
+        .answer(|request| Answer::status(if request.id() == 2 { 0 } else { 200 }));
     world.insert(1..=3);
     world.run("run-job pitch", 0);
     world.gateway.answer_all(Answer::ok());
-    assert_has(&world.run("replay pitch --status unknown --yes", 0), &["may have arrived already"]);
-    assert_eq!((world.gateway.repeats(1..=3), world.results()), (1, vec!["SENT|3".to_owned()]));
+    assert_has(
+        &world.run("replay pitch --status unknown --yes", 0),
+        &["may have arrived already"],
+    );
+    assert_eq!(
+        (world.gateway.repeats(1..=3), world.results()),
+        (1, vec!["SENT|3".to_owned()])
+    );
     assert_eq!(world.json("messages --key 2").as_array().unwrap().len(), 1);
-    assert_has(&world.run("replay pitch --status delivered --yes", 2), &["possible values"]);
+    assert_has(
+        &world.run("replay pitch --status delivered --yes", 2),
+        &["possible values"],
+    );
 }
 
 #[test]
@@ -123,8 +176,10 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
     world.cancel("id > 0", 0);
     world.gateway_is("rate = 100");
     let kill_a_replay = || {
-        let (mut replay, sent) =
-            (world.spawn("replay pitch --status cancelled --again --yes"), world.gateway.count());
+        let (mut replay, sent) = (
+            world.spawn("replay pitch --status cancelled --again --yes"),
+            world.gateway.count(),
+        );
         world.gateway.await_count(sent + 20);
         replay.kill();
         world.expire_leases();
@@ -146,7 +201,12 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
     world.gateway_is("rate = 100000");
     world.run("replay pitch --status cancelled --again --yes", 0);
     // These were about to go out at the first crash.
-    assert!(world.repository.count("pitcher_result WHERE status = 'UNKNOWN'") < 20);
+    assert!(
+        world
+            .repository
+            .count("pitcher_result WHERE status = 'UNKNOWN'")
+            < 20
+    );
     world.run("replay pitch --status unknown --again --yes", 0);
     assert!(world.gateway.repeats(1..=3000) < 40);
     assert_eq!(world.results(), ["SENT|3000"]);
@@ -154,9 +214,10 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
 
 #[test]
 fn rows_that_cannot_be_removed_never_let_the_rest_of_a_cancel_go_out() {
-    for (kept, outcome) in
-        [("OLD.id = 5", "all 3000 message(s) are cancelled, but"), ("1", "so `pitch` is paused")]
-    {
+    for (kept, outcome) in [
+        ("OLD.id = 5", "all 3000 message(s) are cancelled, but"),
+        ("1", "so `pitch` is paused"),
+    ] {
         let world = World::new(Kind::Sqlite);
         world.source.run(&format!("CREATE TRIGGER keeps BEFORE DELETE ON send_request WHEN {kept} BEGIN SELECT RAISE(ABORT, 'no'); END"));
         world.insert(1..=3000);
@@ -183,15 +244,26 @@ fn a_doubt_outlives_a_cancel_and_a_replay_that_is_rejected() {
     assert_eq!(world.results(), ["UNKNOWN|1"]);
     spare.answer_all(Answer::ok());
     world.run("replay pitch --status unknown --again --yes", 0);
-    assert_eq!((world.gateway.count(), world.stored("status, gateway")), (1, vec!["SENT|spare".to_owned()]));
-    assert!(spare.requests().windows(2).all(|pair| pair[0].messages() == pair[1].messages()));
+    assert_eq!(
+        (world.gateway.count(), world.stored("status, gateway")),
+        (1, vec!["SENT|spare".to_owned()])
+    );
+    assert!(
+        spare
+            .requests()
+            .windows(2)
+            .all(|pair| pair[0].messages() == pair[1].messages())
+    );
 }
 
 #[test]
 fn a_named_run_says_that_a_pause_kept_it_from_its_work() {
     let world = World::new(Kind::Sqlite);
     world.run("pause pitch", 0);
-    assert_has(&world.run("run-job pitch day=1", 1), &["paused, so this instance is not complete"]);
+    assert_has(
+        &world.run("run-job pitch day=1", 1),
+        &["paused, so this instance is not complete"],
+    );
     assert_has(&world.run("pause pitch --except-urgent", 2), &["`urgent`"]);
 }
 
@@ -199,10 +271,18 @@ fn a_named_run_says_that_a_pause_kept_it_from_its_work() {
 fn what_the_application_withdrew_or_could_not_be_read_is_not_replayed() {
     let world = World::new(Kind::Sqlite);
     fail_a_cycle(&world, 1);
-    world.source.run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)");
+    world
+        .source
+        .run("UPDATE send_request SET msg = CAST(x'ff' AS TEXT)");
     world.run("run-job pitch", 0);
-    assert_has(&world.run("replay pitch --status cancelled --yes", 0), &["1 left out: withdrawn"]);
-    assert_has(&world.run("replay pitch --status rejected --yes", 0), &["1 left out: unsendable"]);
+    assert_has(
+        &world.run("replay pitch --status cancelled --yes", 0),
+        &["1 left out: withdrawn"],
+    );
+    assert_has(
+        &world.run("replay pitch --status rejected --yes", 0),
+        &["1 left out: unsendable"],
+    );
     assert!(world.gateway.taken().is_empty());
 }
 
@@ -226,7 +306,10 @@ fn abandoning_a_cycle_cancels_what_it_holds() {
 #[test]
 fn stop_ends_a_run_and_the_next_resumes_it() {
     let world = World::new(Kind::Sqlite);
-    flow_is(&world, &[step("a", "", ""), step("b", WAITS, ""), step("c", "", "")]);
+    flow_is(
+        &world,
+        &[step("a", "", ""), step("b", WAITS, ""), step("c", "", "")],
+    );
     let mut run = world.spawn("run-job flow");
     until("it holds the lock", || world.path("lock").exists());
     world.run("stop 1", 0);
@@ -253,12 +336,22 @@ fn prune_asks_and_removes_only_what_is_old(kind: Kind) {
     let world = World::new(kind);
     world.insert(1..=5);
     world.run("run-job pitch", 0);
-    assert_has(&world.run("prune --results 1h", 0), &["nothing is old enough"]);
+    assert_has(
+        &world.run("prune --results 1h", 0),
+        &["nothing is old enough"],
+    );
     fail_a_cycle(&world, 2);
     let prune = "prune pitch --cycles 1ms --instances 1ms --results 1ms";
-    assert_has(&world.run(prune, 2), &["1 instance(s) and 5 result(s) of pitch"]);
+    assert_has(
+        &world.run(prune, 2),
+        &["1 instance(s) and 5 result(s) of pitch"],
+    );
     world.run(&format!("{prune} --yes"), 0);
     assert_eq!([world.results(), world.executions()].concat(), ["FAILED"]);
     assert_eq!(world.repository.count("pitcher_lookup"), 0);
-    assert!(world.repository.has("pitcher_audit WHERE action = 'prune' AND affected = 6"));
+    assert!(
+        world
+            .repository
+            .has("pitcher_audit WHERE action = 'prune' AND affected = 6")
+    );
 }

@@ -29,15 +29,26 @@ fn r6_the_daemon_rides_out_a_database_that_is_down_at_start_and_crashes_later(ki
     standby.stop();
     let log = first.stop();
     world.assert_delivered(1..=1500);
-    assert!(log.matches("waiting for it").count() <= 3, "once at the start, then once for each end: {log}");
-    assert!(world.executions().iter().all(|status| status == "COMPLETED"));
+    assert!(
+        log.matches("waiting for it").count() <= 3,
+        "once at the start, then once for each end: {log}"
+    );
+    assert!(
+        world
+            .executions()
+            .iter()
+            .all(|status| status == "COMPLETED")
+    );
 }
 
 fn r6_a_network_that_swallows_traffic_does_not_hang_the_daemon(kind: Kind) {
     let world = World::new(kind);
     let proxies = ["repository", "jobs.pitch.source"].map(|section| {
         let proxy = Proxy::start(world.source.port());
-        world.set(section, &format!("url = '{}'", world.source.url_at(proxy.port)));
+        world.set(
+            section,
+            &format!("url = '{}'", world.source.url_at(proxy.port)),
+        );
         proxy
     });
     world.gateway.delay(20);
@@ -46,7 +57,9 @@ fn r6_a_network_that_swallows_traffic_does_not_hang_the_daemon(kind: Kind) {
         world.insert(round * 800 + 1..=round * 800 + 800);
         world.gateway.await_count(round as usize * 800 + 100);
         proxy.set(Mode::Swallow);
-        until("the daemon says so", || daemon.log().matches("waiting for it").count() > round as usize);
+        until("the daemon says so", || {
+            daemon.log().matches("waiting for it").count() > round as usize
+        });
         proxy.set(Mode::Pass);
         world.await_drained();
     }
@@ -56,7 +69,10 @@ fn r6_a_network_that_swallows_traffic_does_not_hang_the_daemon(kind: Kind) {
 fn a_one_shot_command_does_not_wait_out_a_silent_database(kind: Kind) {
     let world = World::new(kind);
     let proxy = Proxy::start(world.source.port());
-    world.set("repository", &format!("url = '{}'", world.source.url_at(proxy.port)));
+    world.set(
+        "repository",
+        &format!("url = '{}'", world.source.url_at(proxy.port)),
+    );
     world.gateway.delay(20);
     world.insert(1..=600);
     let mut run = world.spawn("run-job pitch");
@@ -80,13 +96,19 @@ fn a_gateway_outage_under_a_steady_inflow_adds_few_executions() {
         sleep_ms(100);
     }
     let executions = world.executions();
-    assert!(executions.len() <= 16 && executions.contains(&"FAILED".to_owned()), "{executions:?}");
+    assert!(
+        executions.len() <= 16 && executions.contains(&"FAILED".to_owned()),
+        "{executions:?}"
+    );
     world.gateway.answer_all(Answer::ok());
     world.await_drained();
     let log = daemon.stop();
     world.assert_delivered(1..=250);
     assert_eq!(
-        (log.matches("is not taking messages").count(), log.matches("is back").count()),
+        (
+            log.matches("is not taking messages").count(),
+            log.matches("is back").count()
+        ),
         (1, 1),
         "{log}"
     );
@@ -96,7 +118,10 @@ fn a_gateway_outage_under_a_steady_inflow_adds_few_executions() {
 fn a_gateway_that_hangs_is_waited_for() {
     let world = World::new(Kind::Sqlite);
     let proxy = Proxy::start(world.gateway.port);
-    world.gateway_is(&format!("url = 'http://127.0.0.1:{}'\ntimeout = '1s'\nmax_attempts = 2", proxy.port));
+    world.gateway_is(&format!(
+        "url = 'http://127.0.0.1:{}'\ntimeout = '1s'\nmax_attempts = 2",
+        proxy.port
+    ));
     proxy.set(Mode::Swallow);
     world.insert(1..=100);
     let daemon = world.serve();
@@ -110,7 +135,13 @@ fn a_gateway_that_hangs_is_waited_for() {
 #[test]
 fn a_message_that_is_always_refused_blocks_no_other() {
     let world = World::new(Kind::Sqlite);
-    world.gateway.answer(|request| if request.id() == 1 { Answer::status(503) } else { Answer::ok() });
+    world.gateway.answer(|request| {
+        if request.id() == 1 {
+            Answer::status(503)
+        } else {
+            Answer::ok()
+        }
+    });
     world.insert(1..=1);
     let daemon = world.serve();
     daemon.await_log("is not taking messages");
@@ -133,12 +164,19 @@ fn concurrency_drops_under_429_and_climbs_back() {
         dials.1.set(dials.1.get().max(now));
         sleep_ms(if accepted { 50 } else { 0 });
         busy.add(-1);
-        if accepted { Answer::ok() } else { Answer::status(429) }
+        if accepted {
+            Answer::ok()
+        } else {
+            Answer::status(429)
+        }
     });
     world.insert(1..=3000);
     let _daemon = world.serve();
     world.gateway.await_count(400);
-    let refused = world.gateway.requests()[100..400].iter().filter(|request| request.status == 429).count();
+    let refused = world.gateway.requests()[100..400]
+        .iter()
+        .filter(|request| request.status == 429)
+        .count();
     assert!(refused < 100, "{refused} of 300 refused");
     peak.set(0);
     capacity.set(1000);
@@ -155,7 +193,11 @@ fn a_row_withdrawn_while_the_daemon_waits_is_cancelled() {
     let _daemon = world.serve();
     world.gateway.await_count(2);
     world.source.run("DELETE FROM send_request WHERE id = 1");
-    until("it is cancelled", || world.repository.has("pitcher_result WHERE status = 'CANCELLED'"));
+    until("it is cancelled", || {
+        world
+            .repository
+            .has("pitcher_result WHERE status = 'CANCELLED'")
+    });
     world.gateway.answer_all(Answer::ok());
     world.await_drained();
     world.gateway.assert_once(2..=2);

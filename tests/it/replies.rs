@@ -40,10 +40,16 @@ fn a_missing_field_is_false() {
 #[test]
 fn a_misspelt_field_in_any_rule_sends_no_second_copy() {
     for key in ["retry", "pause", "reject"] {
-        let result = result_of(&format!("{key} = 'not body.okay'"), Answer::ok().body(r#"{"ok":true}"#));
+        let result = result_of(
+            &format!("{key} = 'not body.okay'"),
+            Answer::ok().body(r#"{"ok":true}"#),
+        );
         assert_has(&result, &["UNKNOWN|HTTP 200, but its body lacks"]);
     }
-    assert_has(&result_of("reject = 'body.id is undefined'", Answer::ok()), &["REJECTED"]);
+    assert_has(
+        &result_of("reject = 'body.id is undefined'", Answer::ok()),
+        &["REJECTED"],
+    );
     assert_has(&result_of("retry = 'body.busy'", Answer::ok()), &["SENT"]);
 }
 
@@ -69,11 +75,20 @@ fn a_2xx_that_a_rule_cannot_read_is_not_repeated_and_says_why() {
         (Answer::ok().body("OK"), "its body is not JSON: OK"),
         (Answer::ok().body(""), "its body is empty"),
         (encoded("br"), "Content-Encoding \"br\""),
-        (Answer::ok().header("X-Note", "folded\r\n over two lines"), "its headers cannot be read"),
+        (
+            Answer::ok().header("X-Note", "folded\r\n over two lines"),
+            "its headers cannot be read",
+        ),
     ] {
         assert_has(&result_of(rule, answer), &["UNKNOWN|HTTP 200, but", why]);
     }
-    assert_eq!(result_of("", Answer::ok().header("X-Note", "folded\r\n over two lines")), "SENT|");
+    assert_eq!(
+        result_of(
+            "",
+            Answer::ok().header("X-Note", "folded\r\n over two lines")
+        ),
+        "SENT|"
+    );
 }
 
 #[test]
@@ -90,35 +105,63 @@ fn a_rule_that_names_the_status_is_asked_about_every_reply() {
 #[test]
 fn with_no_rule_a_200_that_is_plainly_no_success_ends_as_unknown() {
     for (body, status) in [
-        ("<!DOCTYPE html><title>Sign in</title>", "UNKNOWN|HTTP 200, but its body is an HTML page"),
-        (r#"{"success":false}"#, "UNKNOWN|HTTP 200, but its body reports a failure"),
+        (
+            "<!DOCTYPE html><title>Sign in</title>",
+            "UNKNOWN|HTTP 200, but its body is an HTML page",
+        ),
+        (
+            r#"{"success":false}"#,
+            "UNKNOWN|HTTP 200, but its body reports a failure",
+        ),
         (r#"{"ok":false,"description":"no chat"}"#, "UNKNOWN"),
         (r#"{"error":{"code":7}}"#, "UNKNOWN"),
-        (r#"{"success":true,"error":null,"errors":[],"retry":false}"#, "SENT"),
+        (
+            r#"{"success":true,"error":null,"errors":[],"retry":false}"#,
+            "SENT",
+        ),
         ("<?xml version=\"1.0\"?><result>0</result>", "SENT"),
     ] {
         assert_has(&result_of("", Answer::ok().body(body)), &[status]);
     }
-    assert_has(&result_of("success = 'status == 200'", Answer::ok().body("<html>OK</html>")), &["SENT"]);
+    assert_has(
+        &result_of(
+            "success = 'status == 200'",
+            Answer::ok().body("<html>OK</html>"),
+        ),
+        &["SENT"],
+    );
 }
 
 #[test]
 fn a_reply_is_decoded_under_any_name_of_its_charset() {
     let body = encoding_rs::EUC_KR.encode(r#"{"result":"성공"}"#).0;
     let rule = "success = \"body.result == '성공'\"";
-    for label in ["charset=MS949", "charset=\"cp949\"; version=1", "Charset=euc-kr"] {
-        let answer = Answer::ok().bytes(&body).header("Content-Type", &format!("application/json; {label}"));
+    for label in [
+        "charset=MS949",
+        "charset=\"cp949\"; version=1",
+        "Charset=euc-kr",
+    ] {
+        let answer = Answer::ok()
+            .bytes(&body)
+            .header("Content-Type", &format!("application/json; {label}"));
         assert_eq!(result_of(rule, answer), r#"SENT|{"result":"성공"}"#);
     }
-    assert_has(&result_of(rule, Answer::ok().bytes(&body)), &["UNKNOWN", "charset"]);
+    assert_has(
+        &result_of(rule, Answer::ok().bytes(&body)),
+        &["UNKNOWN", "charset"],
+    );
 }
 
 #[test]
 fn a_sample_shows_each_reply_and_how_it_was_judged() {
     let world = World::new(Kind::Sqlite);
-    world
-        .gateway
-        .answer(|request| if request.id() == 1 { Answer::ok() } else { Answer::status(400).body("no") });
+    world.gateway.answer(|request| {
+        if request.id() == 1 {
+            Answer::ok()
+        } else {
+            Answer::status(400).body("no")
+        }
+    });
     world.insert(1..=5);
     assert_has(
         &world.run("run-job pitch --limit 2", 0),
@@ -132,17 +175,33 @@ fn a_sample_shows_each_reply_and_how_it_was_judged() {
 #[test]
 fn messages_that_only_seemed_accepted_are_replayed_by_their_response() {
     let world = World::new(Kind::Sqlite);
-    world
-        .gateway
-        .answer(|request| Answer::ok().body(if request.id() == 2 { "maintenance" } else { "queued" }));
+    world.gateway.answer(|request| {
+        Answer::ok().body(if request.id() == 2 {
+            "maintenance"
+        } else {
+            "queued"
+        })
+    });
     world.insert(1..=3);
     world.run("run-job pitch", 0);
     world.gateway.answer_all(Answer::ok().body("queued"));
-    assert_has(&world.run("replay pitch --status sent --yes", 2), &["--since"]);
+    assert_has(
+        &world.run("replay pitch --status sent --yes", 2),
+        &["--since"],
+    );
     for _ in 0..2 {
-        world.run("replay pitch --status sent --since 1h --response maintenance --yes", 0);
+        world.run(
+            "replay pitch --status sent --since 1h --response maintenance --yes",
+            0,
+        );
     }
-    assert_eq!((world.gateway.repeats(1..=3), world.gateway.taken()[&2].len()), (1, 2));
+    assert_eq!(
+        (
+            world.gateway.repeats(1..=3),
+            world.gateway.taken()[&2].len()
+        ),
+        (1, 2)
+    );
     assert_eq!(world.stored("status, response"), ["SENT|queued"; 3]);
 }
 
@@ -151,5 +210,8 @@ fn a_request_that_cannot_be_built_is_rejected_and_not_in_doubt() {
     let world = world_of(&SOLAPI.replace("subject = ''", "customFields = '{{ msg }}'"));
     world.insert([1]);
     assert!(!world.run("run-job pitch", 0).contains("panicked"));
-    assert_has(&world.stored("status, response")[0], &["REJECTED", "customFields is not an object"]);
+    assert_has(
+        &world.stored("status, response")[0],
+        &["REJECTED", "customFields is not an object"],
+    );
 }

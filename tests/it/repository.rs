@@ -29,7 +29,10 @@ fn the_tables_are_spring_batchs(kind: Kind) {
     let times = "CREATE_TIME START_TIME END_TIME STATUS";
     let exit = "EXIT_CODE EXIT_MESSAGE LAST_UPDATED";
     let counts = "COMMIT_COUNT READ_COUNT FILTER_COUNT WRITE_COUNT READ_SKIP_COUNT WRITE_SKIP_COUNT PROCESS_SKIP_COUNT ROLLBACK_COUNT";
-    assert_eq!(columns("BATCH_JOB_INSTANCE"), "JOB_INSTANCE_ID VERSION JOB_NAME JOB_KEY");
+    assert_eq!(
+        columns("BATCH_JOB_INSTANCE"),
+        "JOB_INSTANCE_ID VERSION JOB_NAME JOB_KEY"
+    );
     assert_eq!(
         columns("BATCH_JOB_EXECUTION"),
         format!("JOB_EXECUTION_ID VERSION JOB_INSTANCE_ID {times} {exit}")
@@ -42,12 +45,23 @@ fn the_tables_are_spring_batchs(kind: Kind) {
         columns("BATCH_STEP_EXECUTION"),
         format!("STEP_EXECUTION_ID VERSION STEP_NAME JOB_EXECUTION_ID {times} {counts} {exit}")
     );
-    assert_eq!(columns("BATCH_JOB_EXECUTION_CONTEXT"), "JOB_EXECUTION_ID SHORT_CONTEXT SERIALIZED_CONTEXT");
-    assert_eq!(columns("BATCH_STEP_EXECUTION_CONTEXT"), "STEP_EXECUTION_ID SHORT_CONTEXT SERIALIZED_CONTEXT");
-    let contexts = world.repository.rows("SELECT * FROM BATCH_STEP_EXECUTION_CONTEXT ORDER BY 1");
+    assert_eq!(
+        columns("BATCH_JOB_EXECUTION_CONTEXT"),
+        "JOB_EXECUTION_ID SHORT_CONTEXT SERIALIZED_CONTEXT"
+    );
+    assert_eq!(
+        columns("BATCH_STEP_EXECUTION_CONTEXT"),
+        "STEP_EXECUTION_ID SHORT_CONTEXT SERIALIZED_CONTEXT"
+    );
+    let contexts = world
+        .repository
+        .rows("SELECT * FROM BATCH_STEP_EXECUTION_CONTEXT ORDER BY 1");
     assert_eq!(
         contexts,
-        [r#"1|{"first_key":"1","last_key":"2"}|NULL"#, r#"2|{"gateway":"main","sent":2}|NULL"#]
+        [
+            r#"1|{"first_key":"1","last_key":"2"}|NULL"#,
+            r#"2|{"gateway":"main","sent":2}|NULL"#
+        ]
     );
 
     // Spring Batch takes an id like this, and the next cycle must not take the same.
@@ -68,9 +82,13 @@ fn the_tables_are_spring_batchs(kind: Kind) {
         "abs(extract(epoch FROM START_TIME - (now() AT TIME ZONE 'Asia/Seoul'))) < 600",
         "abs(TIMESTAMPDIFF(SECOND, START_TIME, UTC_TIMESTAMP() + INTERVAL 9 HOUR)) < 600",
     );
-    assert!(world.repository.has(&format!("BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID = 3 AND {is_now}")));
+    assert!(world.repository.has(&format!(
+        "BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID = 3 AND {is_now}"
+    )));
 
-    world.repository.run("UPDATE pitcher_schema SET version = 99");
+    world
+        .repository
+        .run("UPDATE pitcher_schema SET version = 99");
     assert_has(&world.run("run-job pitch", 2), &["Upgrade pitcher"]);
 }
 
@@ -78,9 +96,15 @@ fn the_tables_are_spring_batchs(kind: Kind) {
 #[ignore = "needs MariaDB: run scripts/test"]
 fn counters_may_be_tables_as_on_mysql() {
     let world = World::new(Kind::Mariadb);
-    world.repository.run(include_str!("../../migrations/mysql/spring_batch.sql"));
-    world.repository.run(include_str!("../../migrations/mysql/counters_mysql.sql"));
-    world.repository.run("UPDATE BATCH_JOB_EXECUTION_SEQ SET ID = 41");
+    world
+        .repository
+        .run(include_str!("../../migrations/mysql/spring_batch.sql"));
+    world
+        .repository
+        .run(include_str!("../../migrations/mysql/counters_mysql.sql"));
+    world
+        .repository
+        .run("UPDATE BATCH_JOB_EXECUTION_SEQ SET ID = 41");
     world.insert(1..=2);
     world.run("run-job pitch", 0);
     assert_eq!(
@@ -100,7 +124,10 @@ fn r2_an_empty_poll_writes_no_history(kind: Kind) {
     assert_eq!(world.repository.count("pitcher_node"), 1);
     assert_eq!(daemon.log().lines().count(), 1);
     daemon.stop();
-    assert_eq!(world.repository.count("BATCH_JOB_INSTANCE") + world.repository.count("pitcher_node"), 0);
+    assert_eq!(
+        world.repository.count("BATCH_JOB_INSTANCE") + world.repository.count("pitcher_node"),
+        0
+    );
 }
 
 fn r3_jobs_that_start_together_on_a_new_repository_all_succeed(kind: Kind) {
@@ -109,11 +136,15 @@ fn r3_jobs_that_start_together_on_a_new_repository_all_succeed(kind: Kind) {
     world.insert(1..=200);
     for job in 0..20 {
         world.set(&format!("jobs.j{job}"), "gateway = 'main'");
-        let source =
-            format!("url = '{}'\ntable = 'send_request'\nwhere = 'id % 20 = {job}'", world.source.url);
+        let source = format!(
+            "url = '{}'\ntable = 'send_request'\nwhere = 'id % 20 = {job}'",
+            world.source.url
+        );
         world.set(&format!("jobs.j{job}.source"), &source);
     }
-    let mut runs: Vec<_> = (0..20).map(|job| world.spawn(&format!("run-job j{job}"))).collect();
+    let mut runs: Vec<_> = (0..20)
+        .map(|job| world.spawn(&format!("run-job j{job}")))
+        .collect();
     runs.iter_mut().for_each(|run| _ = run.exits(0));
     world.assert_delivered(1..=200);
 }
@@ -158,13 +189,22 @@ fn the_tables_of_spring_batch_5_keep_their_keys_and_counter(kind: Kind) {
     let world = World::new(kind);
     let script = world.run(&format!("schema {}", kind.name()), 0);
     let six = script.split_once("-- pitcher's own tables").unwrap().0;
-    world.repository.run(&six.replace("BATCH_JOB_INSTANCE_SEQ", "BATCH_JOB_SEQ"));
+    world
+        .repository
+        .run(&six.replace("BATCH_JOB_INSTANCE_SEQ", "BATCH_JOB_SEQ"));
     world.run("run-job pitch name=foo", 0);
     assert_eq!(
-        world.repository.rows("SELECT JOB_KEY FROM BATCH_JOB_INSTANCE"),
+        world
+            .repository
+            .rows("SELECT JOB_KEY FROM BATCH_JOB_INSTANCE"),
         ["385a02d61e05bd4eb9fc2963fd2d1c05"]
     );
-    assert!(world.repository.try_rows("SELECT * FROM BATCH_JOB_INSTANCE_SEQ").is_err());
+    assert!(
+        world
+            .repository
+            .try_rows("SELECT * FROM BATCH_JOB_INSTANCE_SEQ")
+            .is_err()
+    );
 }
 
 fn only_old_finished_cycles_are_pruned_by_default(kind: Kind) {
@@ -176,31 +216,50 @@ fn only_old_finished_cycles_are_pruned_by_default(kind: Kind) {
     world.insert(4..=4);
     crate::launch::go_down_after(&world, 0);
     world.run("run-job pitch", 1);
-    world.repository.run("INSERT INTO BATCH_JOB_INSTANCE VALUES (900, 0, 'pitch', 'of another program')");
+    world
+        .repository
+        .run("INSERT INTO BATCH_JOB_INSTANCE VALUES (900, 0, 'pitch', 'of another program')");
     let age = |days: i64, id: i64| {
         let millis = days * 86_400_000;
         world.repository.run(&format!(
             "UPDATE pitcher_instance SET finished_ms = finished_ms - {millis} WHERE job_instance_id = {id}"
         ));
     };
-    [(31, 1), (31, 2), (29, 3), (31, 4)].into_iter().for_each(|(days, id)| age(days, id));
-    let instances = || world.repository.rows("SELECT JOB_INSTANCE_ID FROM BATCH_JOB_INSTANCE ORDER BY 1");
+    [(31, 1), (31, 2), (29, 3), (31, 4)]
+        .into_iter()
+        .for_each(|(days, id)| age(days, id));
+    let instances = || {
+        world
+            .repository
+            .rows("SELECT JOB_INSTANCE_ID FROM BATCH_JOB_INSTANCE ORDER BY 1")
+    };
 
     let mut daemon = world.serve();
     daemon.await_log("pruned 1 ");
     daemon.stop();
     assert_eq!(
-        (instances().join(" "), world.repository.count("pitcher_result")),
+        (
+            instances().join(" "),
+            world.repository.count("pitcher_result")
+        ),
         ("2 3 4 900".to_owned(), 3)
     );
 
-    world.set("retention", "cycles = 'forever'\ninstances = '30d'\nresults = '1s'");
+    world.set(
+        "retention",
+        "cycles = 'forever'\ninstances = '30d'\nresults = '1s'",
+    );
     age(31, 3);
     sleep_ms(1100);
     world.gateway.answer_all(Answer::ok());
     world.run("run-job pitch", 0);
     assert_eq!(instances(), ["3", "4", "900"]);
-    assert_eq!(world.repository.count("pitcher_result WHERE source_key <> '4'"), 0);
+    assert_eq!(
+        world
+            .repository
+            .count("pitcher_result WHERE source_key <> '4'"),
+        0
+    );
 }
 
 fn a_source_may_be_in_any_other_database(kind: Kind) {
@@ -208,7 +267,10 @@ fn a_source_may_be_in_any_other_database(kind: Kind) {
     let source = Db::create(kind, folder.path());
     let repository = match kind {
         Kind::Sqlite => source.another(),
-        _ => Db::create(kind.pick(kind, Kind::Mariadb, Kind::Postgres), folder.path()),
+        _ => Db::create(
+            kind.pick(kind, Kind::Mariadb, Kind::Postgres),
+            folder.path(),
+        ),
     };
     let world = World::of(source, repository, folder);
     world.insert(1..=1500);
@@ -218,7 +280,10 @@ fn a_source_may_be_in_any_other_database(kind: Kind) {
 
 fn making_a_new_repository_is_logged_once(kind: Kind) {
     let world = World::new(kind);
-    assert_has(&world.run("run-job pitch", 0), &["made a new repository", "under new ids", "volume"]);
+    assert_has(
+        &world.run("run-job pitch", 0),
+        &["made a new repository", "under new ids", "volume"],
+    );
     assert!(!world.run("run-job pitch", 0).contains("new repository"));
 }
 
@@ -230,12 +295,22 @@ fn a_new_sqlite_repository_is_private_and_an_old_one_keeps_its_mode() {
     std::fs::create_dir(world.path("volume")).unwrap();
     std::os::unix::fs::symlink(world.path("volume/pitcher.db"), world.path("pitcher.db")).unwrap();
     let mode = |suffix: &str| {
-        world.path(&format!("volume/pitcher.db{suffix}")).metadata().unwrap().permissions().mode() & 0o777
+        world
+            .path(&format!("volume/pitcher.db{suffix}"))
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777
     };
     let mut daemon = world.serve();
     assert_eq!(["", "-wal", "-shm"].map(mode), [0o600; 3]);
     daemon.stop();
-    std::fs::set_permissions(world.path("pitcher.db"), std::fs::Permissions::from_mode(0o660)).unwrap();
+    std::fs::set_permissions(
+        world.path("pitcher.db"),
+        std::fs::Permissions::from_mode(0o660),
+    )
+    .unwrap();
     world.run("run-job pitch", 0);
     assert_eq!(mode(""), 0o660);
 }

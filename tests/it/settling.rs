@@ -15,7 +15,11 @@ on_every_database!(
 on_servers!(t6_korean_bytes_in_latin1_columns_are_decoded);
 
 fn add(world: &World, columns: &[&str]) {
-    columns.iter().for_each(|column| world.source.run(&format!("ALTER TABLE send_request ADD {column}")));
+    columns.iter().for_each(|column| {
+        world
+            .source
+            .run(&format!("ALTER TABLE send_request ADD {column}"))
+    });
 }
 
 fn time_type(kind: Kind) -> &'static str {
@@ -33,21 +37,42 @@ fn clock(kind: Kind, seconds: i64) -> String {
 
 fn marked_rows_are_never_polled_again(kind: Kind) {
     let world = World::new(kind);
-    add(&world, &["state INT", "answer VARCHAR(99)", &format!("done {}", time_type(kind))]);
+    add(
+        &world,
+        &[
+            "state INT",
+            "answer VARCHAR(99)",
+            &format!("done {}", time_type(kind)),
+        ],
+    );
     world.source_is(
         r#"mark = { done = "{{ now }}", state = "{{ 2 if result.status == 'SENT' else 9 }}", answer = "{{ phone }} {{ result.response }}" }"#,
     );
     world.insert(1..=3);
-    world.source.run("UPDATE send_request SET state = 0 WHERE id = 3");
+    world
+        .source
+        .run("UPDATE send_request SET state = 0 WHERE id = 3");
     world.gateway.answer(|request| {
-        if request.id() == 2 { Answer::status(400).body("it's wrong") } else { Answer::ok().body("ok") }
+        if request.id() == 2 {
+            Answer::status(400).body("it's wrong")
+        } else {
+            Answer::ok().body("ok")
+        }
     });
     world.run("run-job pitch", 0);
     assert_has(&world.run("run-job pitch", 0), &["nothing to do"]);
     let just_now = format!("done BETWEEN {} AND {}", clock(kind, -300), clock(kind, 1));
-    let rows =
-        world.source.rows(&format!("SELECT state, answer FROM send_request WHERE {just_now} ORDER BY id"));
-    assert_eq!(rows, ["2|01000000001 ok", "9|01000000002 HTTP 400: it's wrong", "2|01000000003 ok"]);
+    let rows = world.source.rows(&format!(
+        "SELECT state, answer FROM send_request WHERE {just_now} ORDER BY id"
+    ));
+    assert_eq!(
+        rows,
+        [
+            "2|01000000001 ok",
+            "9|01000000002 HTTP 400: it's wrong",
+            "2|01000000003 ok"
+        ]
+    );
 
     // With only a time to go by, a row waits while that is NULL.
     world.source_is(r#"mark = { done = "{{ now }}" }"#);
@@ -68,23 +93,35 @@ fn d3_a_mark_that_leaves_the_row_waiting_does_not_resend_it(kind: Kind) {
 
 fn t4_times_go_by_the_sources_own_clock(kind: Kind) {
     let world = World::new(kind);
-    add(&world, &[&format!("due {}", time_type(kind)), &format!("valid {}", time_type(kind))]);
+    add(
+        &world,
+        &[
+            &format!("due {}", time_type(kind)),
+            &format!("valid {}", time_type(kind)),
+        ],
+    );
     world.source_is("send_at = 'DUE'\nexpires_at = 'valid'");
     world.insert(1..=5);
     let set = |id: i64, column: &str, seconds| {
-        world
-            .source
-            .run(&format!("UPDATE send_request SET {column} = {} WHERE id = {id}", clock(kind, seconds)))
+        world.source.run(&format!(
+            "UPDATE send_request SET {column} = {} WHERE id = {id}",
+            clock(kind, seconds)
+        ))
     };
     set(2, "due", -60);
     set(3, "due", 600);
     set(4, "valid", -1);
     set(5, "valid", 600);
     world.run("run-job pitch", 0);
-    assert_eq!(world.stored("source_key, status"), ["1|SENT", "2|SENT", "4|EXPIRED", "5|SENT"]);
+    assert_eq!(
+        world.stored("source_key, status"),
+        ["1|SENT", "2|SENT", "4|EXPIRED", "5|SENT"]
+    );
 
     // Only an expiry ends the wait for a gateway that is away.
-    world.gateway.answer_all(Answer::status(503).header("Retry-After", "200"));
+    world
+        .gateway
+        .answer_all(Answer::status(503).header("Retry-After", "200"));
     set(3, "valid", 4);
     set(3, "due", 1);
     let _daemon = world.serve();
@@ -100,12 +137,15 @@ fn t4_a_named_zone_overrides_the_servers(kind: Kind) {
     for (id, minutes) in [(1, -5), (2, 5)] {
         let time = (chrono::Utc::now() + chrono::TimeDelta::minutes(minutes))
             .with_timezone(&chrono_tz::America::Lima);
-        world
-            .source
-            .run(&format!("UPDATE send_request SET due = '{}' WHERE id = {id}", time.format("%F %T")));
+        world.source.run(&format!(
+            "UPDATE send_request SET due = '{}' WHERE id = {id}",
+            time.format("%F %T")
+        ));
     }
     if kind == Kind::Sqlite {
-        world.source.run("INSERT INTO send_request VALUES (3, '', '', 'tomorrow')");
+        world
+            .source
+            .run("INSERT INTO send_request VALUES (3, '', '', 'tomorrow')");
     }
     world.run("run-job pitch", 0);
     world.gateway.assert_once([1]);
@@ -118,11 +158,19 @@ fn columns_limit_the_payload_and_where_still_withdraws(kind: Kind) {
     world.insert(1..=3);
     go_down_after(&world, 0);
     world.run("run-job pitch", 1);
-    world.source.run("UPDATE send_request SET msg = CASE id WHEN 1 THEN 'no?' ELSE 'edited' END");
+    world
+        .source
+        .run("UPDATE send_request SET msg = CASE id WHEN 1 THEN 'no?' ELSE 'edited' END");
     world.gateway.answer_all(Answer::ok());
     world.run("run-job pitch", 0);
-    assert_eq!((world.stored("status").join(" "), world.waiting()), ("CANCELLED SENT SENT".to_owned(), 1));
-    assert_eq!(world.gateway.requests().pop().unwrap().body, r#"{"id":3,"phone":"01000000003"}"#);
+    assert_eq!(
+        (world.stored("status").join(" "), world.waiting()),
+        ("CANCELLED SENT SENT".to_owned(), 1)
+    );
+    assert_eq!(
+        world.gateway.requests().pop().unwrap().body,
+        r#"{"id":3,"phone":"01000000003"}"#
+    );
 }
 
 fn a_select_may_join_and_its_other_tables_may_change(kind: Kind) {
@@ -150,8 +198,15 @@ fn a_select_may_join_and_its_other_tables_may_change(kind: Kind) {
 
 fn on_result_runs_once_with_the_delete_or_not_at_all(kind: Kind) {
     let world = World::new(kind);
-    let zone = kind.pick(chrono_tz::UTC, chrono_tz::Asia::Seoul, chrono_tz::Asia::Seoul);
-    let log = chrono::Utc::now().with_timezone(&zone).format("log_%Y%m").to_string();
+    let zone = kind.pick(
+        chrono_tz::UTC,
+        chrono_tz::Asia::Seoul,
+        chrono_tz::Asia::Seoul,
+    );
+    let log = chrono::Utc::now()
+        .with_timezone(&zone)
+        .format("log_%Y%m")
+        .to_string();
     world.source.run(&format!(
         "CREATE TABLE {log} (id INT PRIMARY KEY, msg TEXT, status TEXT, note TEXT, at {})",
         time_type(kind)
@@ -164,10 +219,18 @@ fn on_result_runs_once_with_the_delete_or_not_at_all(kind: Kind) {
     world.source.run(&format!("DELETE FROM {log} WHERE id = 2"));
     world.run("restart-failed", 0);
     world.assert_delivered(1..=3);
-    let logged = world
-        .source
-        .rows(&format!("SELECT msg, status, note FROM {log} WHERE at > {} ORDER BY id", clock(kind, -300)));
-    assert_eq!(logged, ["'); DROP TABLE x; --|SENT|:id", "code 2|SENT|:id", "code 3|SENT|:id"]);
+    let logged = world.source.rows(&format!(
+        "SELECT msg, status, note FROM {log} WHERE at > {} ORDER BY id",
+        clock(kind, -300)
+    ));
+    assert_eq!(
+        logged,
+        [
+            "'); DROP TABLE x; --|SENT|:id",
+            "code 2|SENT|:id",
+            "code 3|SENT|:id"
+        ]
+    );
 }
 
 fn t6_korean_bytes_in_latin1_columns_are_decoded(kind: Kind) {
@@ -175,24 +238,40 @@ fn t6_korean_bytes_in_latin1_columns_are_decoded(kind: Kind) {
     let mut legacy = world.source.another();
     if kind == Kind::Postgres {
         let name = format!("{}_latin", world.source.url.rsplit('/').next().unwrap());
-        world.source.run(&format!("CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0"));
+        world.source.run(&format!(
+            "CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0"
+        ));
         legacy = Db::at(kind, &format!("{}_latin", world.source.url));
     }
     let bytes = |hex: &str| {
-        kind.pick(String::new(), format!("convert_from('\\x{hex}', 'LATIN1')"), format!("x'{hex}'"))
+        kind.pick(
+            String::new(),
+            format!("convert_from('\\x{hex}', 'LATIN1')"),
+            format!("x'{hex}'"),
+        )
     };
     legacy.run(&format!(
         "CREATE TABLE old (id INT PRIMARY KEY, msg VARCHAR(20) {})",
         kind.pick("", "", "CHARACTER SET latin1")
     ));
-    legacy.run(&format!("INSERT INTO old VALUES (1, {}), (2, {})", bytes("c0cec1f5208c63"), bytes("c0cec1")));
+    legacy.run(&format!(
+        "INSERT INTO old VALUES (1, {}), (2, {})",
+        bytes("c0cec1f5208c63"),
+        bytes("c0cec1")
+    ));
     world.source_is("encoding = 'cp949'");
-    assert_has(&world.run("run-job pitch", 2), &["no text column is latin1"]);
+    assert_has(
+        &world.run("run-job pitch", 2),
+        &["no text column is latin1"],
+    );
     world.source_is(&format!("url = '{}'\ntable = 'old'", legacy.url));
     world.run("run-job pitch", 0);
     assert_eq!(
         world.stored("status, payload"),
-        [r#"SENT|{"id":1,"msg":"인증 똠"}"#, r#"REJECTED|{"id":2,"msg":"wM7B"}"#]
+        [
+            r#"SENT|{"id":1,"msg":"인증 똠"}"#,
+            r#"REJECTED|{"id":2,"msg":"wM7B"}"#
+        ]
     );
     assert_eq!(legacy.count("old"), 0);
 }
@@ -205,8 +284,13 @@ fn a_value_that_breaks_the_users_sql_hurts_only_its_row_and_is_not_logged() {
     world.source_is("select = 'SELECT id, msg, phone::bigint AS n FROM send_request'");
     world.source_is("on_result = 'INSERT INTO log SELECT :msg::int WHERE :id = 3'");
     world.insert(1..=3);
-    world.source.run("UPDATE send_request SET phone = 'unknown' WHERE id = 2");
+    world
+        .source
+        .run("UPDATE send_request SET phone = 'unknown' WHERE id = 2");
     let output = world.run("run-job pitch", 1);
     assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
-    assert!(output.contains("invalid input syntax") && !output.contains("code "), "{output}");
+    assert!(
+        output.contains("invalid input syntax") && !output.contains("code "),
+        "{output}"
+    );
 }

@@ -11,19 +11,26 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::support::*;
 
-on_servers!(databases_are_reached_over_tls, a_server_with_a_version_1_certificate_is_reached);
+on_servers!(
+    databases_are_reached_over_tls,
+    a_server_with_a_version_1_certificate_is_reached
+);
 
 /// Writes `ca.pem`, and a `NAME.pem` and `NAME.key` for `server` and `client`.
 fn certificates(folder: &Path) {
     let mut authority = CertificateParams::default();
     authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(rcgen::DnType::CommonName, "test CA");
+    authority
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "test CA");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
     std::fs::write(folder.join("ca.pem"), authority.pem()).unwrap();
     for name in ["server", "client"] {
         let key = KeyPair::generate().unwrap();
-        let certificate =
-            CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+        let certificate = CertificateParams::new(["127.0.0.1".to_owned()])
+            .unwrap()
+            .signed_by(&key, &authority)
+            .unwrap();
         std::fs::write(folder.join(format!("{name}.pem")), certificate.pem()).unwrap();
         std::fs::write(folder.join(format!("{name}.key")), key.serialize_pem()).unwrap();
     }
@@ -36,13 +43,18 @@ fn demanding_gateway(world: &World) -> Gateway {
     let certificate = |name| CertificateDer::from_pem_file(world.path(name)).unwrap();
     let mut roots = rustls::RootCertStore::empty();
     roots.add(certificate("ca.pem")).unwrap();
-    let clients = rustls::server::WebPkiClientVerifier::builder(Arc::new(roots)).build().unwrap();
+    let clients = rustls::server::WebPkiClientVerifier::builder(Arc::new(roots))
+        .build()
+        .unwrap();
     let key = PrivateKeyDer::from_pem_file(world.path("server.key")).unwrap();
     let tls = rustls::ServerConfig::builder()
         .with_client_cert_verifier(clients)
         .with_single_cert(vec![certificate("server.pem")], key);
     let gateway = Gateway::start(Some(Arc::new(tls.unwrap())));
-    world.gateway_is(&format!("url = 'https://127.0.0.1:{}/send'\nca = 'ca.pem'", gateway.port));
+    world.gateway_is(&format!(
+        "url = 'https://127.0.0.1:{}/send'\nca = 'ca.pem'",
+        gateway.port
+    ));
     gateway
 }
 
@@ -54,12 +66,20 @@ fn forms_and_queries_keep_row_text_as_text() {
         ("format = 'query'\nmethod = 'PUT'", "PUT"),
     ] {
         let world = World::new(Kind::Sqlite);
-        world.gateway_is(&format!("{settings}\nbody = {{ text = '{{{{ msg }}}}', more = {{ n = 1 }} }}"));
-        world.source.run("INSERT INTO send_request VALUES (1, '', '50% 할인 & to=evil#\n+')");
+        world.gateway_is(&format!(
+            "{settings}\nbody = {{ text = '{{{{ msg }}}}', more = {{ n = 1 }} }}"
+        ));
+        world
+            .source
+            .run("INSERT INTO send_request VALUES (1, '', '50% 할인 & to=evil#\n+')");
         world.run("run-job pitch", 0);
         let request = &world.gateway.requests()[0];
-        let expected = serde_json::json!({ "text": "50% 할인 & to=evil#\n+", "more": r#"{"n":1}"# });
-        assert_eq!((&*request.method, serde_json::json!(request.form())), (method, expected));
+        let expected =
+            serde_json::json!({ "text": "50% 할인 & to=evil#\n+", "more": r#"{"n":1}"# });
+        assert_eq!(
+            (&*request.method, serde_json::json!(request.form())),
+            (method, expected)
+        );
     }
 }
 
@@ -78,9 +98,15 @@ fn a_client_certificate_is_checked_and_presented() {
 #[test]
 #[ignore = "needs tinyproxy: run scripts/test"]
 fn a_proxy_carries_http_and_https_and_its_refusal_sends_nothing() {
-    let (world, proxy) = (World::new(Kind::Sqlite), Server::new("tinyproxy").started(&[]));
+    let (world, proxy) = (
+        World::new(Kind::Sqlite),
+        Server::new("tinyproxy").started(&[]),
+    );
     let through = |password: &str| {
-        format!("proxy = 'http://app:{password}@127.0.0.1:{}'\non_unknown = 'hold'", proxy.port)
+        format!(
+            "proxy = 'http://app:{password}@127.0.0.1:{}'\non_unknown = 'hold'",
+            proxy.port
+        )
     };
     world.gateway_is(&through("hunter22"));
     world.insert(1..=3);
@@ -104,9 +130,17 @@ fn a_proxy_carries_http_and_https_and_its_refusal_sends_nothing() {
 fn world_with_tls(kind: Kind, server: Server) -> (Server, World) {
     let folder = server.folder.path();
     // PostgreSQL wants a key that only it can read.
-    std::fs::set_permissions(folder.join("server.key"), std::fs::Permissions::from_mode(0o600)).unwrap();
-    let _ = std::process::Command::new("chown").arg("nobody").arg(folder.join("server.key")).output();
-    let [certificate, key] = ["server.pem", "server.key"].map(|name| folder.join(name).display().to_string());
+    std::fs::set_permissions(
+        folder.join("server.key"),
+        std::fs::Permissions::from_mode(0o600),
+    )
+    .unwrap();
+    let _ = std::process::Command::new("chown")
+        .arg("nobody")
+        .arg(folder.join("server.key"))
+        .output();
+    let [certificate, key] =
+        ["server.pem", "server.key"].map(|name| folder.join(name).display().to_string());
     let options = kind.pick(
         vec![],
         vec![
@@ -123,7 +157,10 @@ fn world_with_tls(kind: Kind, server: Server) -> (Server, World) {
     let server = server.started(&options.iter().map(String::as_str).collect::<Vec<_>>());
     let source = Db::create_on(kind, &server.url());
     let repository = source.another();
-    (server, World::of(source, repository, tempfile::tempdir().unwrap()))
+    (
+        server,
+        World::of(source, repository, tempfile::tempdir().unwrap()),
+    )
 }
 
 fn databases_are_reached_over_tls(kind: Kind) {
@@ -137,12 +174,18 @@ fn databases_are_reached_over_tls(kind: Kind) {
         "(SELECT VARIABLE_VALUE <> '' FROM performance_schema.session_status WHERE VARIABLE_NAME = 'Ssl_cipher')",
     );
     let with = |parameters: &str| {
-        world.source_is(&format!("url = '{}?{parameters}'\nwhere = \"{encrypted}\"", world.source.url))
+        world.source_is(&format!(
+            "url = '{}?{parameters}'\nwhere = \"{encrypted}\"",
+            world.source.url
+        ))
     };
     let (unverified, verified) = kind.pick(
         ("", ""),
         ("sslmode=require", "sslmode=verify-full&sslrootcert=ca.pem"),
-        ("ssl-mode=REQUIRED", "ssl-mode=VERIFY_IDENTITY&ssl-ca=ca.pem"),
+        (
+            "ssl-mode=REQUIRED",
+            "ssl-mode=VERIFY_IDENTITY&ssl-ca=ca.pem",
+        ),
     );
     world.insert(1..=1);
     with(unverified);
@@ -170,8 +213,14 @@ fn a_server_with_a_version_1_certificate_is_reached(kind: Kind) {
         openssl $request -x509v1 -config /dev/null -out server.pem ||
           { openssl $request -out request && openssl x509 -req -in request -signkey server.key -out server.pem; }
         openssl x509 -in server.pem -noout -text";
-    let made = std::process::Command::new("sh").args(["-c", script]).current_dir(&server.folder).output();
-    assert_has(&String::from_utf8_lossy(&made.unwrap().stdout), &["Version: 1"]);
+    let made = std::process::Command::new("sh")
+        .args(["-c", script])
+        .current_dir(&server.folder)
+        .output();
+    assert_has(
+        &String::from_utf8_lossy(&made.unwrap().stdout),
+        &["Version: 1"],
+    );
     let (_server, world) = world_with_tls(kind, server);
     world.insert(1..=1);
     if kind != Kind::Postgres {
@@ -180,12 +229,16 @@ fn a_server_with_a_version_1_certificate_is_reached(kind: Kind) {
         return world.assert_delivered(1..=1);
     }
     let only_over = |version| {
-        format!("where = \"(SELECT version FROM pg_stat_ssl WHERE pid = pg_backend_pid()) = '{version}'\"")
+        format!(
+            "where = \"(SELECT version FROM pg_stat_ssl WHERE pid = pg_backend_pid()) = '{version}'\""
+        )
     };
     world.source_is(&only_over("TLSv1.3"));
     world.run("run-job pitch", 0);
     world.insert(2..=2);
-    world.source.run("ALTER SYSTEM SET ssl_max_protocol_version = 'TLSv1.2'");
+    world
+        .source
+        .run("ALTER SYSTEM SET ssl_max_protocol_version = 'TLSv1.2'");
     world.source.run("SELECT pg_reload_conf()");
     until("the setting holds", || {
         world.source.another().rows("SHOW ssl_max_protocol_version") == ["TLSv1.2"]
@@ -212,12 +265,17 @@ fn a_postgres_server_must_hold_the_key_of_its_certificate() {
             .with_cert_resolver(Arc::new(rustls::sign::SingleCertAndKey::from(identity)));
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
-        world.set("repository", &format!("url = 'postgres://app@{address}/app?sslmode=require'"));
+        world.set(
+            "repository",
+            &format!("url = 'postgres://app@{address}/app?sslmode=require'"),
+        );
         let mut run = world.spawn("executions");
         let (mut socket, _) = listener.accept().unwrap();
         socket.read_exact(&mut [0; 8]).unwrap();
         socket.write_all(b"S").unwrap();
-        let handshake = rustls::ServerConnection::new(Arc::new(config)).unwrap().complete_io(&mut socket);
+        let handshake = rustls::ServerConnection::new(Arc::new(config))
+            .unwrap()
+            .complete_io(&mut socket);
         assert!(handshake.is_err());
         assert_has(&run.exits(1), &["BadSignature"]);
     }

@@ -18,7 +18,10 @@ fn a_job_of_steps_that_was_killed_shows_as_crashed(kind: Kind) {
     run.kill();
     world.expire_leases();
     assert_has(&world.run("status flow --check", 1), &["it crashed"]);
-    assert_eq!(world.json("executions flow --status failed")[0]["steps"][0]["status"], "FAILED");
+    assert_eq!(
+        world.json("executions flow --status failed")[0]["steps"][0]["status"],
+        "FAILED"
+    );
     assert_has(&world.run("show 1", 0), &["FAILED", "its process died"]);
     touch(&world, "go");
     world.run("restart-failed flow", 0);
@@ -32,27 +35,41 @@ fn a_job_of_steps_that_was_stopped_or_has_nobody_to_fire_it_is_a_trouble() {
     let mut run = world.spawn("run-job flow");
     until("the step runs", || trace(&world) == "export");
     run.stop();
-    assert_has(&world.run("status flow --check", 1), &["execution 1 was stopped"]);
+    assert_has(
+        &world.run("status flow --check", 1),
+        &["execution 1 was stopped"],
+    );
     world.run("abandon 1", 0);
     world.run("status flow --check", 0);
     world.set("jobs.flow", "schedule = '0 2 * * *'");
-    assert_has(&world.run("status flow --check", 1), &["no node is its master"]);
+    assert_has(
+        &world.run("status flow --check", 1),
+        &["no node is its master"],
+    );
 }
 
 #[test]
 #[ignore = "needs Redis: run scripts/test"]
 fn a_step_that_no_worker_takes_is_a_trouble() {
     let world = World::new(Kind::Sqlite);
-    world.set("broker", &format!("url = '{}'", std::env::var("PITCHER_TEST_REDIS").unwrap()));
+    world.set(
+        "broker",
+        &format!("url = '{}'", std::env::var("PITCHER_TEST_REDIS").unwrap()),
+    );
     flow_is(&world, &[step("export", "true", "mode = 'async'")]);
     world.run("run-job flow", 0);
-    assert_has(&world.run("status flow --check --max-age 1ms", 1), &["no worker takes its steps"]);
+    assert_has(
+        &world.run("status flow --check --max-age 1ms", 1),
+        &["no worker takes its steps"],
+    );
 }
 
 #[test]
 fn a_job_that_cannot_start_leaves_the_others_running_and_starts_once_it_can() {
     let world = World::new(Kind::Sqlite);
-    world.source.run("CREATE TABLE other (id INTEGER PRIMARY KEY); INSERT INTO other VALUES (100)");
+    world
+        .source
+        .run("CREATE TABLE other (id INTEGER PRIMARY KEY); INSERT INTO other VALUES (100)");
     world.set("jobs.other", "gateway = 'main'");
     let source = format!("url = '{}'\ntable = 'other'", world.source.url);
     world.set(
@@ -64,21 +81,32 @@ fn a_job_that_cannot_start_leaves_the_others_running_and_starts_once_it_can() {
     world.insert(1..=3);
     world.await_drained();
     assert_has(&world.run("status other --check", 1), &["no such table"]);
-    world.source.run(&format!("CREATE TABLE log_{} (id)", chrono::Utc::now().format("%Y%m")));
-    until("the other job has sent its row", || world.source.count("other") == 0);
+    world.source.run(&format!(
+        "CREATE TABLE log_{} (id)",
+        chrono::Utc::now().format("%Y%m")
+    ));
+    until("the other job has sent its row", || {
+        world.source.count("other") == 0
+    });
     world.gateway.assert_once([1, 2, 3, 100]);
 }
 
 #[test]
 fn a_row_that_cannot_be_queued_is_a_trouble_until_it_is_mended() {
     let world = World::new(Kind::Sqlite);
-    world.source.run("CREATE TABLE outbox (code TEXT UNIQUE); INSERT INTO outbox VALUES (NULL)");
+    world
+        .source
+        .run("CREATE TABLE outbox (code TEXT UNIQUE); INSERT INTO outbox VALUES (NULL)");
     world.source_is("table = 'outbox'");
     let _daemon = world.serve();
-    until("the status says so", || world.run("status", 0).contains("NULL in its key"));
+    until("the status says so", || {
+        world.run("status", 0).contains("NULL in its key")
+    });
     world.run("status --check", 1);
     world.source.run("UPDATE outbox SET code = 'a'");
-    until("the status is clear", || !world.run("status", 0).contains("NULL in its key"));
+    until("the status is clear", || {
+        !world.run("status", 0).contains("NULL in its key")
+    });
 }
 
 #[test]
@@ -87,7 +115,9 @@ fn sighup_ends_nothing() {
     let mut daemon = world.serve();
     daemon.signal(Signal::SIGHUP);
     world.insert(1..=3);
-    until("the rows are sent, or the daemon is dead", || world.waiting() == 0 || !daemon.is_running());
+    until("the rows are sent, or the daemon is dead", || {
+        world.waiting() == 0 || !daemon.is_running()
+    });
     assert_has(&daemon.stop(), &["SIGHUP is ignored"]);
 }
 
@@ -131,5 +161,8 @@ fn a_panic_in_one_job_ends_the_daemon_with_exit_code_1() {
     let daemon = std::thread::spawn(move || pitcher.serve());
     until("the daemon ends", || daemon.is_finished());
     let error = daemon.join().unwrap().unwrap_err();
-    assert_eq!((error.exit_code(), error.to_string().as_str()), (1, "job `second` panicked"));
+    assert_eq!(
+        (error.exit_code(), error.to_string().as_str()),
+        (1, "job `second` panicked")
+    );
 }

@@ -9,7 +9,11 @@ use crate::support::{Db, Kind, sleep_ms};
 pub const LANES: [&str; 4] = ["pitch", "remote", "hold", "foreign"];
 
 pub fn lane(id: i64) -> &'static str {
-    LANES[if id % 1000 == 999 { 3 } else { (id % 5 / 2) as usize }]
+    LANES[if id % 1000 == 999 {
+        3
+    } else {
+        (id % 5 / 2) as usize
+    }]
 }
 
 /// Rows 1 to `rows` were inserted, at version 1. The edited ones went on to version 2.
@@ -26,8 +30,10 @@ pub fn create_tables(db: &Db) {
 }
 
 fn insert(ids: std::ops::Range<i64>) -> String {
-    let rows: Vec<_> =
-        ids.clone().map(|id| format!("({id}, '010{id:08}', '인증번호 {id}', '{}', 1)", lane(id))).collect();
+    let rows: Vec<_> = ids
+        .clone()
+        .map(|id| format!("({id}, '010{id:08}', '인증번호 {id}', '{}', 1)", lane(id)))
+        .collect();
     format!(
         "INSERT INTO app_insert VALUES ({}); INSERT INTO send_request VALUES {}",
         ids.start,
@@ -61,7 +67,11 @@ pub fn run(db: Db, seed: u64, rows: i64, progress: impl Fn() -> f64) -> Ledger {
         } else if is_ahead {
             sleep_ms(5);
         } else {
-            let most = if random.u8(..40) == 0 { rows / 50 } else { rows / 500 };
+            let most = if random.u8(..40) == 0 {
+                rows / 50
+            } else {
+                rows / 500
+            };
             let ids = next..(next + random.i64(1..=most.max(1))).min(rows + 1);
             next = ids.end;
             if late.is_none() && random.u8(..8) == 0 {
@@ -69,7 +79,10 @@ pub fn run(db: Db, seed: u64, rows: i64, progress: impl Fn() -> f64) -> Ledger {
                 if db.kind != Kind::Sqlite {
                     let _ = slow.try_run(&format!("BEGIN; {}", insert(ids.clone())));
                 }
-                late = Some((ids, Instant::now() + Duration::from_millis(random.u64(200..2000))));
+                late = Some((
+                    ids,
+                    Instant::now() + Duration::from_millis(random.u64(200..2000)),
+                ));
                 continue;
             }
             insert_surely(&db, ids.clone());

@@ -28,7 +28,8 @@ fn behind_proxy(server: Server) -> (Server, Proxy) {
 
 impl Cluster {
     pub fn start(kind: Kind, broker: &'static str, seed: u64) -> Self {
-        let database = (kind != Kind::Sqlite).then(|| behind_proxy(Server::database(kind).started(&[])));
+        let database =
+            (kind != Kind::Sqlite).then(|| behind_proxy(Server::database(kind).started(&[])));
         let world = match &database {
             None => World::new(kind),
             Some((server, _)) => {
@@ -69,16 +70,27 @@ impl Cluster {
         let mut source = world.source.url.clone();
         if let Some((_, proxy)) = &self.database {
             let user = world.source.kind.pick("", "relay", "relay@localhost");
-            world.source.run(&format!("CREATE USER {user}; GRANT SELECT, DELETE ON send_request TO {user}"));
-            world.set("repository", &format!("url = '{}'", world.source.url_at(proxy.port)));
-            source =
-                world.source.url_at(proxy.port).replace("postgres@", "relay@").replace("root@", "relay@");
+            world.source.run(&format!(
+                "CREATE USER {user}; GRANT SELECT, DELETE ON send_request TO {user}"
+            ));
+            world.set(
+                "repository",
+                &format!("url = '{}'", world.source.url_at(proxy.port)),
+            );
+            source = world
+                .source
+                .url_at(proxy.port)
+                .replace("postgres@", "relay@")
+                .replace("root@", "relay@");
         }
         world.set(
             "broker",
             &format!(
                 "url = '{}'",
-                broker.url().replace(&format!(":{}", broker.port), &format!(":{}", to_broker.port))
+                broker.url().replace(
+                    &format!(":{}", broker.port),
+                    &format!(":{}", to_broker.port)
+                )
             ),
         );
         world.set("logs", "dir = 'logs'");
@@ -88,9 +100,15 @@ impl Cluster {
         );
         for (name, more) in [("main", ""), ("careful", "on_unknown = 'hold'")] {
             let sender = format!("headers = {{ sender = '{name} of ${{PROCESS}}' }}");
-            world.set(&format!("gateways.{name}"), &format!("{gateway}\n{sender}\n{more}"));
+            world.set(
+                &format!("gateways.{name}"),
+                &format!("{gateway}\n{sender}\n{more}"),
+            );
         }
-        for (lane, more) in LANES.into_iter().zip(["", "queue = 'broker'", "gateway = 'careful'"]) {
+        for (lane, more) in LANES
+            .into_iter()
+            .zip(["", "queue = 'broker'", "gateway = 'careful'"])
+        {
             world.set(
                 &format!("jobs.{lane}"),
                 &format!("gateway = 'main'\npoll_interval = '20ms'\nmax_queue_size = 5000\n{more}"),
@@ -137,9 +155,15 @@ impl Cluster {
         }
         let has_ended = within(Duration::from_secs(60), || !process.is_running());
         if !was_running || !has_ended || process.log().contains("panicked") {
-            let end = process.status().map_or("still running".to_owned(), |status| status.to_string());
+            let end = process
+                .status()
+                .map_or("still running".to_owned(), |status| status.to_string());
             let log = process.log();
-            self.deaths.push(format!("{} ({end}): {}", ROLES[place], log.lines().last().unwrap_or_default()));
+            self.deaths.push(format!(
+                "{} ({end}): {}",
+                ROLES[place],
+                log.lines().last().unwrap_or_default()
+            ));
         }
         self.processes[place] = self.spawn(ROLES[place]);
     }
@@ -147,7 +171,8 @@ impl Cluster {
     /// Whether all the work gets done by itself, within `limit`.
     pub fn drain(&mut self, limit: Duration) -> bool {
         let is_none = |db: &Db, rows| {
-            db.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1")).is_ok_and(|rows| rows.is_empty())
+            db.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1"))
+                .is_ok_and(|rows| rows.is_empty())
         };
         // Both are always asked, which renews the connections that a crash has broken.
         let relayed = within(limit, || {
@@ -158,7 +183,10 @@ impl Cluster {
         (0..2).for_each(|daemon| self.replace(daemon, Signal::SIGTERM));
         let finished = relayed
             && within(limit, || {
-                is_none(&self.world.repository, "pitcher_instance WHERE finished_ms IS NULL")
+                is_none(
+                    &self.world.repository,
+                    "pitcher_instance WHERE finished_ms IS NULL",
+                )
             });
         (2..4).for_each(|worker| self.replace(worker, Signal::SIGTERM));
         self.processes.iter_mut().for_each(Process::kill);

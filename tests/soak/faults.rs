@@ -48,11 +48,20 @@ pub fn plan(seed: u64, count: usize) -> Vec<Plan> {
                 .into_iter()
                 .chain([[CrashDatabase, CutOffDatabase, LoseCommitAnswers]; 2].concat()),
         );
-        deck.extend(REFUSALS.into_iter().chain(DOUBTS).map(|status| Gateway(Mood::Answers(status))));
+        deck.extend(
+            REFUSALS
+                .into_iter()
+                .chain(DOUBTS)
+                .map(|status| Gateway(Mood::Answers(status))),
+        );
         random.shuffle(&mut deck);
         for fault in deck {
             // A freeze is as often longer than the lease as shorter.
-            let millis = if matches!(fault, Freeze) { 1000..5000 } else { 300..1500 };
+            let millis = if matches!(fault, Freeze) {
+                1000..5000
+            } else {
+                300..1500
+            };
             plan.push((fault, random.usize(..4), random.u64(millis)));
         }
     }
@@ -78,15 +87,26 @@ pub fn strike(cluster: &mut Cluster, plan: &[Plan], progress: &Dial) -> Vec<Stru
         *cluster.vendor.mood.lock() = if kills_all { Mood::Uneven } else { Mood::Well };
         pass(if kills_all { 3000 } else { 400 });
         let started = Instant::now();
-        eprintln!("{} {fault:?} {process} {millis}", chrono::Local::now().format("%T%.3f"));
+        eprintln!(
+            "{} {fault:?} {process} {millis}",
+            chrono::Local::now().format("%T%.3f")
+        );
         let aftermath = inflict(cluster, fault, process, || pass(millis), millis);
-        Struck { crash: aftermath.map(|seconds| started..Instant::now() + Duration::from_secs(seconds)) }
+        Struck {
+            crash: aftermath.map(|seconds| started..Instant::now() + Duration::from_secs(seconds)),
+        }
     };
     plan.iter().map(one).collect()
 }
 
 /// Returns for how many more seconds a sender may lose its lease over it, if one may at all.
-fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(), millis: u64) -> Option<u64> {
+fn inflict(
+    cluster: &mut Cluster,
+    fault: Fault,
+    process: usize,
+    last: impl Fn(),
+    millis: u64,
+) -> Option<u64> {
     match (fault, &mut cluster.database) {
         (Fault::Kill, _) => {
             cluster.replace(process, Signal::SIGKILL);
@@ -128,7 +148,11 @@ fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(),
         }
         // What SQLite has instead of those is another program's lock.
         (Fault::CrashDatabase | Fault::CutOffDatabase | Fault::LoseCommitAnswers, None) => {
-            let db = if process < 2 { &cluster.world.source } else { &cluster.world.repository };
+            let db = if process < 2 {
+                &cluster.world.source
+            } else {
+                &cluster.world.repository
+            };
             db.run("BEGIN EXCLUSIVE");
             last();
             db.run("COMMIT");
@@ -146,11 +170,15 @@ fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(),
         }
         (Fault::FillLogDisk, _) => {
             // Every write to /dev/full fails as on a full disk. It takes a new process to open it.
-            let files: Vec<_> =
-                fs::read_dir(cluster.world.path("logs")).unwrap().map(|file| file.unwrap().path()).collect();
+            let files: Vec<_> = fs::read_dir(cluster.world.path("logs"))
+                .unwrap()
+                .map(|file| file.unwrap().path())
+                .collect();
             let link = cluster.world.path("link");
             files.iter().for_each(|file| {
-                std::os::unix::fs::symlink("/dev/full", &link).and_then(|()| fs::rename(&link, file)).unwrap()
+                std::os::unix::fs::symlink("/dev/full", &link)
+                    .and_then(|()| fs::rename(&link, file))
+                    .unwrap()
             });
             (0..2).for_each(|daemon| cluster.replace(daemon, Signal::SIGTERM));
             last();
@@ -160,7 +188,10 @@ fn inflict(cluster: &mut Cluster, fault: Fault, process: usize, last: impl Fn(),
             *cluster.vendor.mood.lock() = match fault {
                 Fault::Gateway(mood) => mood,
                 _ => {
-                    cluster.vendor.messages.refuse_connections(Duration::from_millis(millis));
+                    cluster
+                        .vendor
+                        .messages
+                        .refuse_connections(Duration::from_millis(millis));
                     Mood::Leaving
                 }
             };

@@ -4,7 +4,12 @@
 //! `SOAK_SEED` fixes the rows, the faults and their order. How they interleave is up to the machine.
 
 #[path = "../it/support/mod.rs"]
-#[allow(dead_code, unused_imports, unused_macros, reason = "the other tests use the rest")]
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "the other tests use the rest"
+)]
 mod support;
 
 mod application;
@@ -26,22 +31,34 @@ fn setting(name: &str, default: u64) -> u64 {
 #[test]
 #[ignore = "needs the servers to be installed: run scripts/test or scripts/soak"]
 fn the_promises_hold_through_random_faults() {
-    let (seed, rows, faults) =
-        (setting("SOAK_SEED", 1), setting("SOAK_ROWS", 30_000), setting("SOAK_FAULTS", 36));
-    let rounds = [(Kind::Postgres, "rabbitmq"), (Kind::Mariadb, "redis"), (Kind::Sqlite, "redis")];
+    let (seed, rows, faults) = (
+        setting("SOAK_SEED", 1),
+        setting("SOAK_ROWS", 30_000),
+        setting("SOAK_FAULTS", 36),
+    );
+    let rounds = [
+        (Kind::Postgres, "rabbitmq"),
+        (Kind::Mariadb, "redis"),
+        (Kind::Sqlite, "redis"),
+    ];
     let plan = faults::plan(seed, faults as usize);
     let mut broken = Vec::new();
     println!(
         "| database, broker | rows | edits | faults | requests | repeats in doubt | repeats after a crash | given up in doubt | longest silence, s | peak MB |"
     );
     println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|");
-    for ((kind, broker), plan) in rounds.into_iter().zip(plan.chunks(plan.len().div_ceil(rounds.len()))) {
+    for ((kind, broker), plan) in rounds
+        .into_iter()
+        .zip(plan.chunks(plan.len().div_ceil(rounds.len())))
+    {
         let (mut cluster, struck) = (Cluster::start(kind, broker, seed), Dial::default());
         let (source, rows) = (cluster.world.source.another(), rows.div_ceil(3) as i64);
         let (ledger, faults) = thread::scope(|scope| {
             // It keeps pace with the faults, so that each of them meets traffic.
             let application = scope.spawn(|| {
-                application::run(source, seed, rows, || struck.get() as f64 / (plan.len() * 100) as f64)
+                application::run(source, seed, rows, || {
+                    struck.get() as f64 / (plan.len() * 100) as f64
+                })
             });
             let faults = faults::strike(&mut cluster, plan, &struck);
             (application.join().unwrap(), faults)
@@ -50,11 +67,20 @@ fn the_promises_hold_through_random_faults() {
         let drained = cluster.drain(Duration::from_secs(120));
         let report = checker::check(&cluster, &ledger, &faults, calm_since, drained);
         println!("| {}, {broker} | {report} |", kind.name());
-        broken.extend(report.broken.into_iter().map(|promise| format!("{}: {promise}", kind.name())));
+        broken.extend(
+            report
+                .broken
+                .into_iter()
+                .map(|promise| format!("{}: {promise}", kind.name())),
+        );
         if !broken.is_empty() {
             cluster.keep_logs();
             break;
         }
     }
-    assert!(broken.is_empty(), "with SOAK_SEED={seed}:\n{}", broken.join("\n"));
+    assert!(
+        broken.is_empty(),
+        "with SOAK_SEED={seed}:\n{}",
+        broken.join("\n")
+    );
 }

@@ -43,12 +43,16 @@ pub enum Fate {
 }
 
 pub fn fate(request: &Request) -> Fate {
-    let is_slow = request.answered.is_none_or(|answered| answered - request.arrived > TIMEOUT / 2);
+    let is_slow = request
+        .answered
+        .is_none_or(|answered| answered - request.arrived > TIMEOUT / 2);
     match request.status {
         status if REFUSALS.contains(&status) => Fate::Refused,
         200 if !is_slow => Fate::Accepted,
         400 | FAILS_THE_RULE if !is_slow => Fate::Rejected,
-        status => Fate::InDoubt { accepted: status == 200 },
+        status => Fate::InDoubt {
+            accepted: status == 200,
+        },
     }
 }
 
@@ -70,7 +74,10 @@ impl Vendor {
             steps: Gateway::start(None),
             mood: Arc::new(Mutex::new(Mood::Well)),
         };
-        let (mood, random) = (vendor.mood.clone(), Mutex::new(fastrand::Rng::with_seed(seed)));
+        let (mood, random) = (
+            vendor.mood.clone(),
+            Mutex::new(fastrand::Rng::with_seed(seed)),
+        );
         vendor.messages.answer(move |request| {
             let (mood, roll) = (*mood.lock(), random.lock().usize(..DOUBTS.len() * 10));
             match mood {
@@ -91,7 +98,11 @@ impl Vendor {
         vendor.steps.answer(move |request| {
             let mut seen = seen.lock();
             let is_new = seen.insert(request.headers["idempotency-key"].clone());
-            Answer::status(if is_new && seen.len() % 5 == 0 { 500 } else { 200 })
+            Answer::status(if is_new && seen.len() % 5 == 0 {
+                500
+            } else {
+                200
+            })
         });
         vendor
     }

@@ -44,12 +44,18 @@ pub(super) struct Fcm {
 impl Fcm {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
         let file = settings.credentials.clone().unwrap_or_default();
-        let wrong =
-            |cause: &str| settings.place.child("credentials").error(format!("{}: {cause}", file.display()));
+        let wrong = |cause: &str| {
+            settings
+                .place
+                .child("credentials")
+                .error(format!("{}: {cause}", file.display()))
+        };
         let json = std::fs::read(&file).map_err(|error| wrong(&error.to_string()))?;
         // The parser's own error could quote the key.
         let account: ServiceAccount = serde_json::from_str(&encoding_rs::UTF_8.decode(&json).0)
-            .map_err(|_| wrong("not a service account's JSON key. Download one from the Firebase console"))?;
+            .map_err(|_| {
+                wrong("not a service account's JSON key. Download one from the Firebase console")
+            })?;
         let key = match PrivateKeyDer::from_pem_slice(account.private_key.as_bytes()) {
             Ok(PrivateKeyDer::Pkcs8(key)) => RsaKeyPair::from_pkcs8(key.secret_pkcs8_der()).ok(),
             Ok(PrivateKeyDer::Pkcs1(key)) => RsaKeyPair::from_der(key.secret_pkcs1_der()).ok(),
@@ -78,7 +84,10 @@ impl Fcm {
         }
         let (token, lasts) = match self.fetch_token() {
             Ok((token, lifetime)) => (Ok(token), lifetime.mul_f32(0.8)),
-            Err(cause) => (Err(format!("no access token: {cause}")), Duration::from_millis(40)),
+            Err(cause) => (
+                Err(format!("no access token: {cause}")),
+                Duration::from_millis(40),
+            ),
         };
         known.insert((token, Instant::now() + lasts)).0.clone()
     }
@@ -87,21 +96,34 @@ impl Fcm {
         let (account, now) = (&self.account, chrono::Utc::now().timestamp());
         let head = json!({ "alg": "RS256", "typ": "JWT", "kid": account.private_key_id });
         let claims = json!({ "iss": account.client_email, "scope": SCOPE, "aud": account.token_uri, "iat": now, "exp": now + 3600 });
-        let signed = [head, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let signed = [head, claims]
+            .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+            .join(".");
         let mut signature = vec![0; self.key.public().modulus_len()];
         let random = ring::rand::SystemRandom::new();
         self.key
-            .sign(&RSA_PKCS1_SHA256, &random, signed.as_bytes(), &mut signature)
+            .sign(
+                &RSA_PKCS1_SHA256,
+                &random,
+                signed.as_bytes(),
+                &mut signature,
+            )
             .map_err(|_| "cannot sign")?;
         let assertion = format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature));
         let body = form([
-            ("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer".to_owned()),
+            (
+                "grant_type",
+                "urn:ietf:params:oauth:grant-type:jwt-bearer".to_owned(),
+            ),
             ("assertion", assertion),
         ]);
-        let request =
-            Request::post(&account.token_uri).header(header::CONTENT_TYPE, FORM).body(body.into_bytes());
-        let reply =
-            self.client.send(request.map_err(|error| error.to_string())?, Instant::now() + self.timeout);
+        let request = Request::post(&account.token_uri)
+            .header(header::CONTENT_TYPE, FORM)
+            .body(body.into_bytes());
+        let reply = self.client.send(
+            request.map_err(|error| error.to_string())?,
+            Instant::now() + self.timeout,
+        );
         let reply = reply.map_err(|failure| failure.cause)?;
         let json = reply.json();
         match json["access_token"].as_str() {
@@ -133,10 +155,18 @@ impl Gateway for Fcm {
         {
             *value = text(value).into();
         }
-        let mut request =
-            self.endpoint.post(json!({ "message": message }).to_string().into_bytes(), Some(&fields))?;
+        let mut request = self.endpoint.post(
+            json!({ "message": message }).to_string().into_bytes(),
+            Some(&fields),
+        )?;
         self.token()
-            .and_then(|token| set_header(&mut request, header::AUTHORIZATION, format!("Bearer {token}")))
+            .and_then(|token| {
+                set_header(
+                    &mut request,
+                    header::AUTHORIZATION,
+                    format!("Bearer {token}"),
+                )
+            })
             .map_err(Unbuilt::NotNow)?;
         Ok(request)
     }
@@ -144,10 +174,14 @@ impl Gateway for Fcm {
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
         let json = reply.json();
         let details = json["error"]["details"].as_array().into_iter().flatten();
-        let code = details.filter_map(|detail| detail["errorCode"].as_str()).next();
+        let code = details
+            .filter_map(|detail| detail["errorCode"].as_str())
+            .next();
         Judgement::All(match (Verdict::of_status(reply.status), code) {
             (Verdict::Sent, _) if !json["name"].is_string() => Verdict::Unreadable,
-            (_, Some("UNREGISTERED" | "SENDER_ID_MISMATCH" | "INVALID_ARGUMENT")) => Verdict::Rejected,
+            (_, Some("UNREGISTERED" | "SENDER_ID_MISMATCH" | "INVALID_ARGUMENT")) => {
+                Verdict::Rejected
+            }
             // The APNs certificate is wrong, which stops Apple's devices and no others.
             (_, Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR")) => Verdict::RefusedOrWrong,
             _ if reply.status == 401 => {

@@ -45,7 +45,12 @@ impl Http {
         })
     }
 
-    fn write_json(&self, message: &Message, fields: &Fields<'_>, out: &mut Vec<u8>) -> Result<(), String> {
+    fn write_json(
+        &self,
+        message: &Message,
+        fields: &Fields<'_>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), String> {
         match &self.body {
             Some(body) => body.write_json(fields, out)?,
             None => out.extend_from_slice(message.payload().as_bytes()),
@@ -57,10 +62,16 @@ impl Http {
         let fields = self.endpoint.variables.of(message);
         let mut request = self.endpoint.post(Vec::new(), Some(&fields))?;
         match (self.format, &self.body) {
-            (Format::Form, Some(body)) => *request.body_mut() = form(body.pairs(&fields)?).into_bytes(),
+            (Format::Form, Some(body)) => {
+                *request.body_mut() = form(body.pairs(&fields)?).into_bytes()
+            }
             (Format::Query, Some(body)) if body.entries().is_empty() => {}
             (Format::Query, Some(body)) => {
-                let joint = if request.uri().query().is_some() { '&' } else { '?' };
+                let joint = if request.uri().query().is_some() {
+                    '&'
+                } else {
+                    '?'
+                };
                 let uri = format!("{}{joint}{}", request.uri(), form(body.pairs(&fields)?));
                 *request.uri_mut() = Some(uri)
                     .filter(|uri| uri.len() <= 8000)
@@ -70,19 +81,33 @@ impl Http {
             _ => self.write_json(message, &fields, request.body_mut())?,
         }
         let id = HeaderValue::from_str(message.id.hyphenated().encode_lower(&mut [0; 36]));
-        request.headers_mut().entry(IDEMPOTENCY_KEY).or_insert(id.expect("a UUID is ASCII"));
+        request
+            .headers_mut()
+            .entry(IDEMPOTENCY_KEY)
+            .or_insert(id.expect("a UUID is ASCII"));
         Ok(request)
     }
 
     fn batch(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, String> {
-        let mut out = Vec::with_capacity(messages.iter().map(|message| message.payload().len() + 64).sum());
+        let mut out = Vec::with_capacity(
+            messages
+                .iter()
+                .map(|message| message.payload().len() + 64)
+                .sum(),
+        );
         for message in messages {
             out.push(if out.is_empty() { b'[' } else { b',' });
             self.write_json(message, &self.endpoint.variables.of(message), &mut out)?;
             if self.body.is_none() {
                 out.pop();
                 out.extend_from_slice(b",\"message_id\":\"");
-                out.extend_from_slice(message.id.hyphenated().encode_lower(&mut [0; 36]).as_bytes());
+                out.extend_from_slice(
+                    message
+                        .id
+                        .hyphenated()
+                        .encode_lower(&mut [0; 36])
+                        .as_bytes(),
+                );
                 out.extend_from_slice(b"\"}");
             }
         }
@@ -93,14 +118,20 @@ impl Http {
 
 impl Gateway for Http {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
-        let mut request = if self.is_batch { self.batch(messages) } else { self.single(messages[0]) }?;
+        let mut request = if self.is_batch {
+            self.batch(messages)
+        } else {
+            self.single(messages[0])
+        }?;
         *request.method_mut() = self.method.clone();
         Ok(request)
     }
 
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
         Judgement::All(match Verdict::of_status(reply.status) {
-            Verdict::Sent if self.guesses_success && (reply.is_web_page() || reply.reports_failure()) => {
+            Verdict::Sent
+                if self.guesses_success && (reply.is_web_page() || reply.reports_failure()) =>
+            {
                 Verdict::Unreadable
             }
             verdict => verdict,
@@ -116,7 +147,9 @@ impl Gateway for Http {
         };
         let field = |name| query_value(call, name).or_else(|| in_form(name));
         authenticate(field("secret"), self.receipt_secret.as_ref())?;
-        let (id, status) = field("id").zip(field("status")).ok_or(BadCall::Unreadable)?;
+        let (id, status) = field("id")
+            .zip(field("status"))
+            .ok_or(BadCall::Unreadable)?;
         let delivered = match status.to_ascii_lowercase().as_str() {
             "1" | "delivered" => true,
             "2" | "16" | "undelivered" | "failed" => false,
@@ -124,8 +157,13 @@ impl Gateway for Http {
             _ => return Err(BadCall::Unreadable),
         };
         Ok(vec![
-            receipt(&id, delivered, &status, &field("detail").unwrap_or_default())
-                .ok_or(BadCall::Unreadable)?,
+            receipt(
+                &id,
+                delivered,
+                &status,
+                &field("detail").unwrap_or_default(),
+            )
+            .ok_or(BadCall::Unreadable)?,
         ])
     }
 }

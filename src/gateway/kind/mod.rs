@@ -24,12 +24,19 @@ const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded; charset=UTF-8";
 
 /// The gateway that `settings` describe, or `own` in its place, under the settings' rules.
-pub(crate) fn build(settings: &GatewaySettings, own: Option<Arc<dyn Gateway>>) -> Result<Arc<dyn Gateway>> {
+pub(crate) fn build(
+    settings: &GatewaySettings,
+    own: Option<Arc<dyn Gateway>>,
+) -> Result<Arc<dyn Gateway>> {
     let kind = match own {
         Some(own) => own,
         None => recoded::wrap(built_in(settings)?, settings)?,
     };
-    Ok(if settings.rules().next().is_some() { Arc::new(rules::Ruled::new(kind, settings)) } else { kind })
+    Ok(if settings.rules().next().is_some() {
+        Arc::new(rules::Ruled::new(kind, settings))
+    } else {
+        kind
+    })
 }
 
 fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
@@ -53,14 +60,22 @@ struct Endpoint {
 
 impl Endpoint {
     /// `path` is used if the gateway's URL has none.
-    fn new(settings: &GatewaySettings, path: &str, content_type: Option<&'static str>) -> Result<Self> {
-        let wrong = |key: &str, cause: &dyn std::fmt::Display| settings.place.child(key).error(cause);
+    fn new(
+        settings: &GatewaySettings,
+        path: &str,
+        content_type: Option<&'static str>,
+    ) -> Result<Self> {
+        let wrong =
+            |key: &str, cause: &dyn std::fmt::Display| settings.place.child(key).error(cause);
         let mut url: Url = settings.url.0.clone();
         if url.path() == "/" {
             url.set_path(path);
         }
-        let (uri, mut fixed_headers) = super::client::address(&url).map_err(|cause| wrong("url", &cause))?;
-        fixed_headers.extend(content_type.map(|kind| (header::CONTENT_TYPE, HeaderValue::from_static(kind))));
+        let (uri, mut fixed_headers) =
+            super::client::address(&url).map_err(|cause| wrong("url", &cause))?;
+        fixed_headers.extend(
+            content_type.map(|kind| (header::CONTENT_TYPE, HeaderValue::from_static(kind))),
+        );
         let mut header_templates = Vec::new();
         for (name, template) in &settings.headers {
             let name = HeaderName::try_from(name).map_err(|cause| wrong("headers", &cause))?;
@@ -71,9 +86,17 @@ impl Endpoint {
                 None => header_templates.push((name, template.clone())),
             }
         }
-        let variables: Variables =
-            settings.templates().iter().flat_map(|(_, template)| template.variables()).collect();
-        Ok(Self { uri, fixed_headers, header_templates, variables: variables.in_region(settings.region) })
+        let variables: Variables = settings
+            .templates()
+            .iter()
+            .flat_map(|(_, template)| template.variables())
+            .collect();
+        Ok(Self {
+            uri,
+            fixed_headers,
+            header_templates,
+            variables: variables.in_region(settings.region),
+        })
     }
 
     /// A batch has no `fields`, and no header templates either.
@@ -82,22 +105,30 @@ impl Endpoint {
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = self.fixed_headers.clone();
-        for ((name, template), fields) in self.header_templates.iter().zip(fields.into_iter().cycle()) {
+        for ((name, template), fields) in
+            self.header_templates.iter().zip(fields.into_iter().cycle())
+        {
             set_header(&mut request, name.clone(), template.render(fields)?)?;
         }
         Ok(request)
     }
 }
 
-fn set_header(request: &mut Request<Vec<u8>>, name: HeaderName, value: String) -> Result<(), String> {
-    let value =
-        HeaderValue::try_from(value).map_err(|_| format!("header {name} would hold a control character"))?;
+fn set_header(
+    request: &mut Request<Vec<u8>>,
+    name: HeaderName,
+    value: String,
+) -> Result<(), String> {
+    let value = HeaderValue::try_from(value)
+        .map_err(|_| format!("header {name} would hold a control character"))?;
     request.headers_mut().insert(name, value);
     Ok(())
 }
 
 fn form<'a>(pairs: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+    form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(pairs)
+        .finish()
 }
 
 /// Drops what a template left empty, so that one `body` can serve several channels.
@@ -109,7 +140,9 @@ fn without_empty(value: &mut serde_json::Value) {
             .filter(|(name, _)| *name != "variables")
             .for_each(|(_, value)| without_empty(value));
         object.retain(|_, value| {
-            !(value.is_null() || *value == "" || value.as_object().is_some_and(|inner| inner.is_empty()))
+            !(value.is_null()
+                || *value == ""
+                || value.as_object().is_some_and(|inner| inner.is_empty()))
         });
     }
 }
@@ -125,18 +158,36 @@ fn text(value: &serde_json::Value) -> String {
 
 fn query_value(call: &Request<Vec<u8>>, name: &str) -> Option<String> {
     let mut pairs = form_urlencoded::parse(call.uri().query()?.as_bytes());
-    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned())
+    pairs
+        .find(|(key, _)| key == name)
+        .map(|(_, value)| value.into_owned())
 }
 
-fn authenticate(given: Option<impl AsRef<[u8]>>, expected: Option<impl AsRef<[u8]>>) -> Result<(), BadCall> {
-    let same =
-        given.zip(expected).is_some_and(|(given, expected)| given.as_ref().ct_eq(expected.as_ref()).into());
-    if same { Ok(()) } else { Err(BadCall::NotAuthentic) }
+fn authenticate(
+    given: Option<impl AsRef<[u8]>>,
+    expected: Option<impl AsRef<[u8]>>,
+) -> Result<(), BadCall> {
+    let same = given
+        .zip(expected)
+        .is_some_and(|(given, expected)| given.as_ref().ct_eq(expected.as_ref()).into());
+    if same {
+        Ok(())
+    } else {
+        Err(BadCall::NotAuthentic)
+    }
 }
 
 /// `None` for an id that pitcher did not make: other programs may send through the same account.
 fn receipt(id: &str, delivered: bool, code: &str, words: &str) -> Option<Receipt> {
-    let detail =
-        format!("{code} {words}").trim().chars().filter(|character| *character != '\0').take(500).collect();
-    Some(Receipt { message_id: id.parse().ok()?, delivered, detail })
+    let detail = format!("{code} {words}")
+        .trim()
+        .chars()
+        .filter(|character| *character != '\0')
+        .take(500)
+        .collect();
+    Some(Receipt {
+        message_id: id.parse().ok()?,
+        delivered,
+        detail,
+    })
 }

@@ -30,7 +30,10 @@ pub(super) struct Solapi {
 impl Solapi {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
         let sha1 = |secret: &String| {
-            hex::encode(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, secret.as_bytes()))
+            hex::encode(digest::digest(
+                &digest::SHA1_FOR_LEGACY_USE_ONLY,
+                secret.as_bytes(),
+            ))
         };
         Ok(Self {
             endpoint: Endpoint::new(settings, "/messages/v4/send-many/detail", Some(JSON))?,
@@ -46,12 +49,17 @@ impl Solapi {
         without_empty(&mut item);
         // A row that names no template is a plain text message.
         if item["kakaoOptions"].get("templateId").is_none()
-            && item["type"].as_str().is_none_or(|kind| kind.ends_with("MS"))
+            && item["type"]
+                .as_str()
+                .is_none_or(|kind| kind.ends_with("MS"))
         {
-            item.as_object_mut().and_then(|item| item.shift_remove("kakaoOptions"));
+            item.as_object_mut()
+                .and_then(|item| item.shift_remove("kakaoOptions"));
         }
         if !item["customFields"].is_object() && !item["customFields"].is_null() {
-            return Err("customFields is not an object. End its template with `| tojson`".to_owned());
+            return Err(
+                "customFields is not an object. End its template with `| tojson`".to_owned(),
+            );
         }
         item["customFields"][ID_FIELD] = message.id.to_string().into();
         Ok(item)
@@ -73,15 +81,28 @@ fn verdict(code: &str) -> Verdict {
 
 impl Gateway for Solapi {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
-        let items = messages.iter().map(|message| self.item(message)).collect::<Result<Vec<_>, _>>()?;
+        let items = messages
+            .iter()
+            .map(|message| self.item(message))
+            .collect::<Result<Vec<_>, _>>()?;
         // Without `allowDuplicates`, a second message to one number in a batch is refused.
         let body = json!({ "messages": items, "allowDuplicates": true, "showMessageList": true });
         let fields = self.endpoint.variables.of(messages[0]);
-        let mut request = self.endpoint.post(body.to_string().into_bytes(), Some(&fields))?;
-        let (date, salt) = (Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true), Uuid::new_v4().simple());
-        let signature = hex::encode(hmac::sign(&self.signing_key, format!("{date}{salt}").as_bytes()));
-        let authorization =
-            format!("HMAC-SHA256 apiKey={}, date={date}, salt={salt}, signature={signature}", self.api_key);
+        let mut request = self
+            .endpoint
+            .post(body.to_string().into_bytes(), Some(&fields))?;
+        let (date, salt) = (
+            Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true),
+            Uuid::new_v4().simple(),
+        );
+        let signature = hex::encode(hmac::sign(
+            &self.signing_key,
+            format!("{date}{salt}").as_bytes(),
+        ));
+        let authorization = format!(
+            "HMAC-SHA256 apiKey={}, date={date}, salt={salt}, signature={signature}",
+            self.api_key
+        );
         set_header(&mut request, header::AUTHORIZATION, authorization).map_err(Unbuilt::NotNow)?;
         Ok(request)
     }
@@ -91,20 +112,29 @@ impl Gateway for Solapi {
         match Verdict::of_status(reply.status) {
             Verdict::Sent => {}
             Verdict::RefusedOrWrong => return Judgement::All(Verdict::Refused),
-            _ if json["errorCode"] == "NotEnoughBalance" => return Judgement::All(Verdict::Refused),
+            _ if json["errorCode"] == "NotEnoughBalance" => {
+                return Judgement::All(Verdict::Refused);
+            }
             verdict => return Judgement::All(verdict),
         }
         let items = ["messageList", "failedMessageList"]
             .into_iter()
             .filter_map(|list| json[list].as_array())
             .flatten();
-        let items: HashMap<String, &Value> =
-            items.map(|item| (text(&item["customFields"][ID_FIELD]), item)).collect();
-        let none_failed = json["failedMessageList"].as_array().is_some_and(Vec::is_empty);
+        let items: HashMap<String, &Value> = items
+            .map(|item| (text(&item["customFields"][ID_FIELD]), item))
+            .collect();
+        let none_failed = json["failedMessageList"]
+            .as_array()
+            .is_some_and(Vec::is_empty);
         let judge = |message: &&Message| match items.get(&message.id.to_string()) {
             Some(item) => (verdict(&text(&item["statusCode"])), item.to_string()),
             None => (
-                if none_failed { Verdict::Sent } else { Verdict::Unreadable },
+                if none_failed {
+                    Verdict::Sent
+                } else {
+                    Verdict::Unreadable
+                },
                 "the reply does not list it".to_owned(),
             ),
         };
@@ -112,8 +142,12 @@ impl Gateway for Solapi {
     }
 
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
-        authenticate(call.headers().get("x-solapi-secret"), self.receipt_hash.as_ref())?;
-        let reports: Vec<Value> = serde_json::from_slice(call.body()).map_err(|_| BadCall::Unreadable)?;
+        authenticate(
+            call.headers().get("x-solapi-secret"),
+            self.receipt_hash.as_ref(),
+        )?;
+        let reports: Vec<Value> =
+            serde_json::from_slice(call.body()).map_err(|_| BadCall::Unreadable)?;
         let read = |report: &Value| {
             // The vendor's SDK wraps each report, and others have seen them bare.
             let report = report.get("data").unwrap_or(report);

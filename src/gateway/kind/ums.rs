@@ -23,9 +23,16 @@ impl Ums {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
         let body = settings.required_body()?;
         if body.entries().iter().all(|(name, _)| name != "SENDERID") {
-            return Err(settings.place.child("body").error("UMS needs SENDERID. Add it"));
+            return Err(settings
+                .place
+                .child("body")
+                .error("UMS needs SENDERID. Add it"));
         }
-        Ok(Self { endpoint: Endpoint::new(settings, PATH, Some(FORM))?, body, settings: settings.clone() })
+        Ok(Self {
+            endpoint: Endpoint::new(settings, PATH, Some(FORM))?,
+            body,
+            settings: settings.clone(),
+        })
     }
 }
 
@@ -33,7 +40,9 @@ impl Gateway for Ums {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
         let fields = self.endpoint.variables.of(messages[0]);
         let render = |template: &Option<Template>| {
-            template.as_ref().map_or(Ok(String::new()), |template| template.render(&fields))
+            template
+                .as_ref()
+                .map_or(Ok(String::new()), |template| template.render(&fields))
         };
         let (to, user, name) = (
             render(&self.settings.to)?,
@@ -56,7 +65,9 @@ impl Gateway for Ums {
                 pairs.push((name, value));
             }
         }
-        Ok(self.endpoint.post(form(pairs).into_bytes(), Some(&fields))?)
+        Ok(self
+            .endpoint
+            .post(form(pairs).into_bytes(), Some(&fields))?)
     }
 
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
@@ -64,10 +75,14 @@ impl Gateway for Ums {
         let code = text(&json["HEADER"]["RESULTCODE"]) + &text(&json["HEADER"]["RESULT_CODE"]);
         let total = |name: &str| {
             let channels = json["BODY"].as_array().into_iter().flatten();
-            channels.filter_map(|channel| text(&channel[name]).parse::<u64>().ok()).sum::<u64>()
+            channels
+                .filter_map(|channel| text(&channel[name]).parse::<u64>().ok())
+                .sum::<u64>()
         };
         Judgement::All(match (Verdict::of_status(reply.status), code.as_str()) {
-            (Verdict::Sent, "0000") if total("SEND_CNT") == 0 && total("FAIL_CNT") > 0 => Verdict::Rejected,
+            (Verdict::Sent, "0000") if total("SEND_CNT") == 0 && total("FAIL_CNT") > 0 => {
+                Verdict::Rejected
+            }
             (Verdict::Sent, "0000") => Verdict::Sent,
             // A missing field, a wrong value, no usable channel, an unknown user.
             (Verdict::Sent, "1001" | "1002" | "1200" | "4400") => Verdict::Rejected,
@@ -82,10 +97,14 @@ impl Gateway for Ums {
 
     /// UMS signs nothing, so the secret is in the URL.
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
-        authenticate(query_value(call, "secret"), self.settings.receipt_secret.as_ref())?;
+        authenticate(
+            query_value(call, "secret"),
+            self.settings.receipt_secret.as_ref(),
+        )?;
         let report: Value = serde_json::from_slice(call.body()).map_err(|_| BadCall::Unreadable)?;
         let delivered = text(report.get("UMS_SUCC_STATUS").ok_or(BadCall::Unreadable)?) == "1";
-        let [id, code, words] = ["CUST_TRANSKEY", "ERRCODE", "RESULT_MSG"].map(|name| text(&report[name]));
+        let [id, code, words] =
+            ["CUST_TRANSKEY", "ERRCODE", "RESULT_MSG"].map(|name| text(&report[name]));
         Ok(receipt(&id, delivered, &code, &words).into_iter().collect())
     }
 }

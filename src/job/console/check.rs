@@ -21,18 +21,29 @@ impl Console {
             let build = |message: &Message| {
                 message.row.defect.as_deref().map_or(Ok(()), Err)?;
                 let outlet = &relay.outlets.all[relay.outlets.route(message)?];
-                outlet.protocol.gateway.request(&[message]).map_err(|cause| cause.to_string())
+                outlet
+                    .protocol
+                    .gateway
+                    .request(&[message])
+                    .map_err(|cause| cause.to_string())
             };
             let with_request = |message| {
                 let request = build(&message);
                 (message, request)
             };
-            Waiting::messages(relay.clone()).take(limit).map(|message| message.map(with_request)).collect()
+            Waiting::messages(relay.clone())
+                .take(limit)
+                .map(|message| message.map(with_request))
+                .collect()
         })
     }
 
     pub fn table(&self, job: &str) -> Result<Table> {
-        Table::open(self.config().job(job)?, &self.pitcher.one_shot(), self.config().repository.lease)
+        Table::open(
+            self.config().job(job)?,
+            &self.pitcher.one_shot(),
+            self.config().repository.lease,
+        )
     }
 
     pub fn check_steps(&self, job: &FlowSettings) -> Vec<Finding> {
@@ -40,12 +51,19 @@ impl Console {
     }
 
     pub fn check_listener(&self, relay: &JobSettings) -> Vec<Finding> {
-        flow::check_listeners(self.config(), [&None, &relay.on_failure], &relay.place, false)
+        flow::check_listeners(
+            self.config(),
+            [&None, &relay.on_failure],
+            &relay.place,
+            false,
+        )
     }
 
     /// Subscribes, and takes nothing.
     pub fn reach_broker(&self) -> Result<()> {
         let broker = self.pitcher.broker(&self.repository()?)?;
-        broker.iter().try_for_each(|broker| broker.subscribe(Ticket::KINDS[0]).map(drop))
+        broker
+            .iter()
+            .try_for_each(|broker| broker.subscribe(Ticket::KINDS[0]).map(drop))
     }
 }

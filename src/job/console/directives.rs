@@ -34,24 +34,37 @@ pub(crate) struct Done {
 impl Console {
     /// How many rows a `cancel` would end.
     pub fn count_matching(&self, job: &str, condition: &str) -> Result<u64> {
-        self.table(job)?.narrowed(&Narrowing::Where(condition))?.count()
+        self.table(job)?
+            .narrowed(&Narrowing::Where(condition))?
+            .count()
     }
 
     /// How many messages an `abandon` would cancel, at most.
     pub fn count_queued(&self, execution: &JobExecution) -> Result<usize> {
         let repository = self.repository()?;
-        let instance_id = repository.open_instance_of(&execution.job, execution.id)?.instance.id;
+        let instance_id = repository
+            .open_instance_of(&execution.job, execution.id)?
+            .instance
+            .id;
         let chunks = repository.queued(&execution.job)?.into_iter();
-        Ok(chunks.filter(|(id, ..)| *id == instance_id).map(|(.., unsettled)| unsettled).sum())
+        Ok(chunks
+            .filter(|(id, ..)| *id == instance_id)
+            .map(|(.., unsettled)| unsettled)
+            .sum())
     }
 
     pub fn find_replayable(&self, job: &str, replay: &Replay) -> Result<Replaying> {
         let settings = self.config().job(job)?;
         if replay.status == "SENT" && replay.since.is_none() && replay.id.is_none() {
-            return Err(Error::Usage("that would send every message again. Add --since or --id".to_owned()));
+            return Err(Error::Usage(
+                "that would send every message again. Add --since or --id".to_owned(),
+            ));
         }
         if !Replay::STATUSES.contains(&replay.status.as_str()) {
-            return Err(Error::Usage(format!("only these can be replayed: {}", Replay::STATUSES.join(", "))));
+            return Err(Error::Usage(format!(
+                "only these can be replayed: {}",
+                Replay::STATUSES.join(", ")
+            )));
         }
         Replaying::find(&self.repository()?, settings, replay)
     }
@@ -62,7 +75,10 @@ impl Console {
             true => self.await_master(directive.job, self.hand_over(directive)?),
             false => self
                 .audited(directive, || self.do_here(directive))
-                .map(|affected| Done { affected, summary: None }),
+                .map(|affected| Done {
+                    affected,
+                    summary: None,
+                }),
         }
     }
 
@@ -77,9 +93,14 @@ impl Console {
 
     pub fn prune(&self, job: &str, operator: &str, retention: &Retention) -> Result<usize> {
         let go_on = || !self.pitcher.stop.is_requested();
-        self.audited(&Directive { job, operator, action: Action::Prune }, || {
-            self.repository()?.prune(job, retention, go_on)
-        })
+        self.audited(
+            &Directive {
+                job,
+                operator,
+                action: Action::Prune,
+            },
+            || self.repository()?.prune(job, retention, go_on),
+        )
     }
 
     fn is_for_master(&self, directive: &Directive<'_>) -> bool {
@@ -87,7 +108,11 @@ impl Console {
             && !matches!(directive.action, Action::Pause { .. } | Action::Resume)
     }
 
-    fn audited(&self, directive: &Directive<'_>, work: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    fn audited(
+        &self,
+        directive: &Directive<'_>,
+        work: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
         self.refuse_pointless(directive)?;
         let repository = self.repository()?;
         let earlier = repository.instructions(directive.job)?;
@@ -108,7 +133,9 @@ impl Console {
         let job = directive.job;
         self.config().jobs_named(Some(job))?;
         match directive.action {
-            Action::Pause { except_urgent: true } if !self.config().job(job)?.polls_for_urgent() => {
+            Action::Pause {
+                except_urgent: true,
+            } if !self.config().job(job)?.polls_for_urgent() => {
                 return Err(Error::Usage(format!(
                     "--except-urgent needs a relay that polls, and has `urgent`. `{job}` is not paused"
                 )));
@@ -122,7 +149,9 @@ impl Console {
                     )));
                 }
             }
-            Action::Pause { .. } | Action::Resume | Action::Cancel { .. } => _ = self.config().job(job)?,
+            Action::Pause { .. } | Action::Resume | Action::Cancel { .. } => {
+                _ = self.config().job(job)?
+            }
             _ => {}
         }
         Ok(())
@@ -139,12 +168,13 @@ impl Console {
             };
         };
         match directive.action {
-            Action::Abandon { execution } => {
-                FlowRun::new(&self.pitcher, flow, &repository)?.abandon(execution).map(|()| 0)
-            }
-            Action::Restart => {
-                self.pitcher.restart_failed(directive.job).map(|summary| summary.executions.len())
-            }
+            Action::Abandon { execution } => FlowRun::new(&self.pitcher, flow, &repository)?
+                .abandon(execution)
+                .map(|()| 0),
+            Action::Restart => self
+                .pitcher
+                .restart_failed(directive.job)
+                .map(|summary| summary.executions.len()),
             Action::Stop => {
                 let last = ExecutionFilter {
                     job: Some(directive.job.to_owned()),
@@ -163,19 +193,28 @@ impl Console {
 
     fn hand_over(&self, directive: &Directive<'_>) -> Result<Uuid> {
         self.refuse_pointless(directive)?;
-        self.repository()?.instruct(directive.job, &directive.action, directive.operator)
+        self.repository()?
+            .instruct(directive.job, &directive.action, directive.operator)
     }
 
     fn await_master(&self, job: &str, id: Uuid) -> Result<Done> {
         const LEFT_OPEN: &str = "It is not finished, and the job's next master goes on with it";
-        let (repository, node, mut summary) = (self.repository()?, Node::this_process(), None::<Summary>);
+        let (repository, node, mut summary) =
+            (self.repository()?, Node::this_process(), None::<Summary>);
         loop {
             let entry = repository.audit(Some(id))?.pop();
             match entry.map_or((None, None), |entry| (entry.affected, entry.error)) {
                 (_, Some(error)) => return Err(Error::Failed(error)),
-                (Some(affected), _) => return Ok(Done { affected: affected as usize, summary }),
+                (Some(affected), _) => {
+                    return Ok(Done {
+                        affected: affected as usize,
+                        summary,
+                    });
+                }
                 _ if summary.is_some() || !self.pitcher.stop.sleep(Duration::from_millis(20)) => {
-                    let cause = summary.and_then(|summary| summary.error).map(|error| format!("{error}. "));
+                    let cause = summary
+                        .and_then(|summary| summary.error)
+                        .map(|error| format!("{error}. "));
                     return Err(Error::Failed(cause.unwrap_or_default() + LEFT_OPEN));
                 }
                 _ => {}
@@ -184,7 +223,8 @@ impl Console {
                 let led = tenure::hold(&lease, |lease| {
                     Supervisor::run(&self.pitcher.connect(job)?.0, lease, Goal::Obey)
                 });
-                summary = Some(led.map_err(|error| Error::Failed(format!("{error}. {LEFT_OPEN}")))?);
+                summary =
+                    Some(led.map_err(|error| Error::Failed(format!("{error}. {LEFT_OPEN}")))?);
             }
         }
     }

@@ -12,13 +12,15 @@ impl Console {
         let repository = self.repository()?;
         let mut executions = repository.executions(filter)?;
         if filter.status == Some(BatchStatus::Failed) {
-            executions.extend(
-                repository
-                    .executions(&ExecutionFilter { status: Some(BatchStatus::Started), ..filter.clone() })?,
-            );
+            executions.extend(repository.executions(&ExecutionFilter {
+                status: Some(BatchStatus::Started),
+                ..filter.clone()
+            })?);
             executions.sort_by_key(|execution| std::cmp::Reverse(execution.id));
         }
-        let running = executions.iter().filter(|execution| execution.run.status.is_running());
+        let running = executions
+            .iter()
+            .filter(|execution| execution.run.status.is_running());
         let mut interrupted = Vec::new();
         for job in BTreeSet::from_iter(running.map(|execution| &execution.job)) {
             interrupted.extend(repository.interrupted(job)?);
@@ -27,20 +29,35 @@ impl Console {
             .iter_mut()
             .filter(|execution| interrupted.contains(&Interrupted::Crashed(execution.id)))
         {
-            let runs = execution.steps.iter_mut().map(|step| &mut step.run).chain([&mut execution.run]);
+            let runs = execution
+                .steps
+                .iter_mut()
+                .map(|step| &mut step.run)
+                .chain([&mut execution.run]);
             for run in runs.filter(|run| run.status.is_running()) {
                 (run.status, run.exit_message) = (BatchStatus::Failed, CRASHED.to_owned());
             }
         }
-        executions.retain(|execution| filter.status.is_none_or(|status| status == execution.run.status));
+        executions.retain(|execution| {
+            filter
+                .status
+                .is_none_or(|status| status == execution.run.status)
+        });
         executions.truncate(filter.limit.unwrap_or(usize::MAX));
         Ok(executions)
     }
 
     pub fn execution(&self, id: i64) -> Result<JobExecution> {
-        let missing = || Error::Usage(format!("there is no execution {id}. `pitcher executions` lists them"));
-        self.executions(&ExecutionFilter { id: Some(id), ..ExecutionFilter::default() })?
-            .pop()
-            .ok_or_else(missing)
+        let missing = || {
+            Error::Usage(format!(
+                "there is no execution {id}. `pitcher executions` lists them"
+            ))
+        };
+        self.executions(&ExecutionFilter {
+            id: Some(id),
+            ..ExecutionFilter::default()
+        })?
+        .pop()
+        .ok_or_else(missing)
     }
 }

@@ -29,7 +29,11 @@ pub(crate) struct Console {
 
 impl Console {
     pub fn new(pitcher: &Pitcher) -> Self {
-        Self { pitcher: pitcher.clone(), repository: Mutex::default(), relays: Mutex::default() }
+        Self {
+            pitcher: pitcher.clone(),
+            repository: Mutex::default(),
+            relays: Mutex::default(),
+        }
     }
 
     pub fn pitcher(&self) -> &Pitcher {
@@ -42,15 +46,22 @@ impl Console {
 
     pub fn repository(&self) -> Result<Repository> {
         let mut known = self.repository.lock();
-        let repository = known.clone().map_or_else(|| self.pitcher.repository(), Ok)?;
+        let repository = known
+            .clone()
+            .map_or_else(|| self.pitcher.repository(), Ok)?;
         Ok(known.insert(repository).clone())
     }
 
     /// A relay that fails is opened anew the next time, since its table may have changed.
     fn with_relay<T>(&self, job: &str, work: impl FnOnce(&Relay) -> Result<T>) -> Result<T> {
         let known = self.relays.lock().remove(job);
-        let relay = known
-            .map_or_else(|| self.pitcher.relay(self.config().job(job)?, &self.pitcher.one_shot()), Ok)?;
+        let relay = known.map_or_else(
+            || {
+                self.pitcher
+                    .relay(self.config().job(job)?, &self.pitcher.one_shot())
+            },
+            Ok,
+        )?;
         let value = work(&relay)?;
         self.relays.lock().insert(job.to_owned(), relay);
         Ok(value)

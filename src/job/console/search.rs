@@ -54,7 +54,9 @@ fn statuses() -> Vec<&'static str> {
 
 /// The time that long ago, unless that is before all time.
 pub(crate) fn ago(age: Duration) -> Option<DateTime<Utc>> {
-    Utc::now().checked_sub_signed(chrono::TimeDelta::from_std(age).ok()?).filter(|time| time.timestamp() > 0)
+    Utc::now()
+        .checked_sub_signed(chrono::TimeDelta::from_std(age).ok()?)
+        .filter(|time| time.timestamp() > 0)
 }
 
 /// It holds no whole recipient, and nothing that is redacted.
@@ -88,9 +90,14 @@ impl Console {
     /// Searches one relay, or all.
     pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<Found> {
         let config = self.config();
-        let jobs = job
-            .map_or_else(|| Ok(config.jobs.values().collect()), |job| config.job(job).map(|job| vec![job]))?;
-        if let Some(job) = jobs.iter().find(|job| search.to.is_some() && job.recipient.is_none()) {
+        let jobs = job.map_or_else(
+            || Ok(config.jobs.values().collect()),
+            |job| config.job(job).map(|job| vec![job]),
+        )?;
+        if let Some(job) = jobs
+            .iter()
+            .find(|job| search.to.is_some() && job.recipient.is_none())
+        {
             return Err(job.place.error(
                 "--to needs the column that holds the recipient. Set `recipient`, or name another job",
             ));
@@ -110,9 +117,10 @@ impl Console {
             if finder.wants(WAITING) && search.id.is_none() {
                 match self.with_relay(&job.name, |relay| finder.in_source(relay, &held)) {
                     Ok(waiting) => found.extend(waiting),
-                    Err(error) => {
-                        caveats.push(format!("{}: its source was not searched: {}", job.name, error))
-                    }
+                    Err(error) => caveats.push(format!(
+                        "{}: its source was not searched: {}",
+                        job.name, error
+                    )),
                 }
             }
             // The results come last, so that a message on its way there is not missed.
@@ -125,15 +133,24 @@ impl Console {
                 ));
             }
             if !job.save_results {
-                caveats.push(format!("{}: it keeps no result of a message that was sent", job.name));
+                caveats.push(format!(
+                    "{}: it keeps no result of a message that was sent",
+                    job.name
+                ));
             }
             let is_stored = |one: &Sighting| {
-                !one.is_replay && stored.iter().any(|stored| stored.message_id == one.message_id)
+                !one.is_replay
+                    && stored
+                        .iter()
+                        .any(|stored| stored.message_id == one.message_id)
             };
             found.extend(queued.into_iter().filter(|one| !is_stored(one)));
             found.extend(stored);
         }
-        Ok(Found { sightings: found, caveats })
+        Ok(Found {
+            sightings: found,
+            caveats,
+        })
     }
 }
 
@@ -160,7 +177,10 @@ impl Finder<'_> {
         if message.row.windowed && self.job.is_outside_window() {
             return "the sending window is closed".to_owned();
         }
-        match (overview.streaks.iter().find(|streak| streak.holds()), &overview.failure) {
+        match (
+            overview.streaks.iter().find(|streak| streak.holds()),
+            &overview.failure,
+        ) {
             (Some(streak), _) => streak.to_string(),
             (_, Some((_, error))) => error.clone(),
             _ if overview.nodes.is_empty() => "no node is running the job".to_owned(),
@@ -172,16 +192,22 @@ impl Finder<'_> {
     fn in_queue(&self, held: &mut HashSet<Key>) -> Result<Vec<Sighting>> {
         let mut found = Vec::new();
         for (instance_id, number, _) in self.repository.queued(&self.job.name)? {
-            let Some(chunk) = self.repository.load_chunk(instance_id, number)? else { continue };
+            let Some(chunk) = self.repository.load_chunk(instance_id, number)? else {
+                continue;
+            };
             held.extend(chunk.holders(false).map(|message| message.row.key.clone()));
-            let unrecorded =
-                chunk.messages.iter().zip(&chunk.progress).filter(|(_, progress)| !progress.recorded);
+            let unrecorded = chunk
+                .messages
+                .iter()
+                .zip(&chunk.progress)
+                .filter(|(_, progress)| !progress.recorded);
             let sightings = unrecorded.filter_map(|(message, progress)| {
                 let (status, detail) = match (&progress.outcome, &progress.last_response) {
                     (Some(outcome), _) => (outcome.status.name(), outcome.response.to_string()),
-                    (_, Some(response)) => {
-                        (QUEUED, format!("{}; it was told: {response}", self.hold_up(message)))
-                    }
+                    (_, Some(response)) => (
+                        QUEUED,
+                        format!("{}; it was told: {response}", self.hold_up(message)),
+                    ),
                     _ => (QUEUED, self.hold_up(message)),
                 };
                 let sighting = self.sight(
@@ -191,7 +217,10 @@ impl Finder<'_> {
                     status,
                     &detail,
                 )?;
-                Some(Sighting { is_replay: message.replay_of().is_some(), ..sighting })
+                Some(Sighting {
+                    is_replay: message.replay_of().is_some(),
+                    ..sighting
+                })
             });
             found.extend(sightings.take(self.search.limit - found.len()));
         }
@@ -199,10 +228,17 @@ impl Finder<'_> {
     }
 
     fn in_source(&self, relay: &Relay, held: &HashSet<Key>) -> Result<Vec<Sighting>> {
-        let recipient =
-            self.job.recipient.as_ref().zip(self.to.as_deref()).map(|(column, to)| (column.name(), to));
+        let recipient = self
+            .job
+            .recipient
+            .as_ref()
+            .zip(self.to.as_deref())
+            .map(|(column, to)| (column.name(), to));
         let searched = match self.job.source {
-            Some(_) => relay.narrowed(&Narrowing::Search { key: self.search.key.as_deref(), recipient })?,
+            Some(_) => relay.narrowed(&Narrowing::Search {
+                key: self.search.key.as_deref(),
+                recipient,
+            })?,
             None => relay.clone(),
         };
         let sight = |message: Message| {
@@ -213,13 +249,19 @@ impl Finder<'_> {
                 WAITING,
                 &self.hold_up(&message),
             );
-            Some((sighting.filter(|_| !held.contains(&message.row.key))?, message))
+            Some((
+                sighting.filter(|_| !held.contains(&message.row.key))?,
+                message,
+            ))
         };
-        let found = Waiting::messages(searched).filter_map(|message| message.map(sight).transpose());
-        let (mut found, messages): (Vec<_>, Vec<_>) = found.take(self.search.limit).collect::<Result<_>>()?;
+        let found =
+            Waiting::messages(searched).filter_map(|message| message.map(sight).transpose());
+        let (mut found, messages): (Vec<_>, Vec<_>) =
+            found.take(self.search.limit).collect::<Result<_>>()?;
         if !messages.is_empty() {
-            for (sighting, is_due) in
-                found.iter_mut().zip(relay.source.still_there(&Vec::from_iter(&messages))?)
+            for (sighting, is_due) in found
+                .iter_mut()
+                .zip(relay.source.still_there(&Vec::from_iter(&messages))?)
             {
                 if !is_due {
                     "its `send_at` has not come, or it does not match `where`"
@@ -241,17 +283,27 @@ impl Finder<'_> {
             deadline: Some(deadline),
             ..ResultFilter::default()
         };
-        self.repository.each_result(&self.job.name, &filter, |result| {
-            let detail = [result.response, result.receipt].join(" ");
-            let sighting =
-                self.sight(Some(result.id), result.key, &result.payload, &result.status, detail.trim());
-            found.extend(sighting.map(|sighting| Sighting {
-                is_replay: result.is_replay,
-                no_replay: result.no_replay,
-                ..sighting
-            }));
-            if found.len() < self.search.limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
+        self.repository
+            .each_result(&self.job.name, &filter, |result| {
+                let detail = [result.response, result.receipt].join(" ");
+                let sighting = self.sight(
+                    Some(result.id),
+                    result.key,
+                    &result.payload,
+                    &result.status,
+                    detail.trim(),
+                );
+                found.extend(sighting.map(|sighting| Sighting {
+                    is_replay: result.is_replay,
+                    no_replay: result.no_replay,
+                    ..sighting
+                }));
+                if found.len() < self.search.limit {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                }
+            })?;
         found.truncate(self.search.limit);
         Ok(found)
     }
@@ -287,7 +339,9 @@ impl Finder<'_> {
             detail: censor.clean(detail),
             is_replay: false,
             no_replay: None,
-            payload: to.is_some().then(|| censor.clean(&job.privacy.redacted(payload))),
+            payload: to
+                .is_some()
+                .then(|| censor.clean(&job.privacy.redacted(payload))),
             to: to.as_deref().map(mask),
         })
     }

@@ -10,7 +10,9 @@ use crate::config::{FlowSettings, JobSettings};
 use crate::error::Result;
 use crate::gateway::Condition;
 use crate::job::serve;
-use crate::repository::{CRASHED, Interrupted, NodeView, Overview, Repository, Streak, pause_among};
+use crate::repository::{
+    CRASHED, Interrupted, NodeView, Overview, Repository, Streak, pause_among,
+};
 
 const LONGEST_WAIT_FOR_WORKER: Duration = Duration::from_secs(60);
 
@@ -62,7 +64,12 @@ pub(crate) enum Trouble {
 
 impl fmt::Display for Trouble {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let waited = |age| format!("a message has waited for over {}", humantime::format_duration(age));
+        let waited = |age| {
+            format!(
+                "a message has waited for over {}",
+                humantime::format_duration(age)
+            )
+        };
         match self {
             Self::Paused => write!(out, "it is paused"),
             Self::NoMaster => write!(out, "no node is its master"),
@@ -100,7 +107,10 @@ impl JobStatus {
                     | Trouble::Unreachable(_)
             )
         };
-        self.troubles.iter().filter(is_fault).filter(|_| self.is_relay)
+        self.troubles
+            .iter()
+            .filter(is_fault)
+            .filter(|_| self.is_relay)
     }
 }
 
@@ -141,10 +151,19 @@ impl Console {
         if let Some(settings) = relay {
             let max_age = max_age.unwrap_or(settings.stuck_after);
             self.judge_relay(&mut status, settings, &repository, max_age);
-            status.troubles.extend(master.and_then(|node| node.stranded.clone()).map(Trouble::Warning));
+            status.troubles.extend(
+                master
+                    .and_then(|node| node.stranded.clone())
+                    .map(Trouble::Warning),
+            );
             judge_streaks(&mut status, &overview.streaks, max_age);
         } else if let Some(flow) = self.config().flows.get(job) {
-            judge_flow(&mut status, flow, &repository, max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER))?;
+            judge_flow(
+                &mut status,
+                flow,
+                &repository,
+                max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER),
+            )?;
         }
         Ok(status)
     }
@@ -159,7 +178,9 @@ impl Console {
 
     /// How many rows are waiting, and how long the oldest has.
     pub fn backlog(&self, job: &str) -> Result<(u64, Option<Duration>)> {
-        self.with_relay(job, |relay| Ok((relay.source.count()?, relay.source.oldest_wait()?)))
+        self.with_relay(job, |relay| {
+            Ok((relay.source.count()?, relay.source.oldest_wait()?))
+        })
     }
 
     /// What a person should mend in a relay's source before it does harm.
@@ -178,29 +199,38 @@ impl Console {
             millis.is_some_and(|millis| millis as f64 > limit.as_secs_f64() * 1000.0)
         };
         if let Some(open_for) = settings.since_window_opened() {
-            status.oldest_wait_ms =
-                status.oldest_wait_ms.map(|waited| waited.min(open_for.as_millis() as i64));
+            status.oldest_wait_ms = status
+                .oldest_wait_ms
+                .map(|waited| waited.min(open_for.as_millis() as i64));
         }
-        let is_moving = status
-            .gateways
-            .iter()
-            .any(|gateway| gateway.last_pass_ms_ago.is_some_and(|ago| u128::from(ago) < max_age.as_millis()));
-        let is_stuck = is_over(status.oldest_wait_ms, max_age) && (status.last_error.is_some() || !is_moving);
+        let is_moving = status.gateways.iter().any(|gateway| {
+            gateway
+                .last_pass_ms_ago
+                .is_some_and(|ago| u128::from(ago) < max_age.as_millis())
+        });
+        let is_stuck =
+            is_over(status.oldest_wait_ms, max_age) && (status.last_error.is_some() || !is_moving);
         let backlog = self.backlog(&status.job);
         if let Ok((rows, oldest)) = backlog {
             status.backlog = Some(rows);
-            status.oldest_wait_ms = status.oldest_wait_ms.max(oldest.map(|age| age.as_millis() as i64));
+            status.oldest_wait_ms = status
+                .oldest_wait_ms
+                .max(oldest.map(|age| age.as_millis() as i64));
         }
         // The ages leave out the rows that wait for the window, but a source of one's own knows of no window.
-        let should_send = !status.paused && (settings.window_for.is_some() || !settings.is_outside_window());
+        let should_send =
+            !status.paused && (settings.window_for.is_some() || !settings.is_outside_window());
         let poll_limit = max_age.saturating_add(settings.poll_interval + repository.heartbeat());
         // Between the fires of a schedule, rows are meant to wait.
-        let is_late =
-            is_over(status.oldest_wait_ms, max_age) && (settings.schedule.is_none() || status.queued > 0);
+        let is_late = is_over(status.oldest_wait_ms, max_age)
+            && (settings.schedule.is_none() || status.queued > 0);
         // A pause or a window may let some rows through, and the age of the others says nothing about those.
         let is_cut_off = status.queued > 0
             && (!status.paused || status.except_urgent)
-            && status.gateways.iter().any(|gateway| is_over(Some(gateway.failing_ms as i64), max_age));
+            && status
+                .gateways
+                .iter()
+                .any(|gateway| is_over(Some(gateway.failing_ms as i64), max_age));
         status.troubles = Vec::from_iter(
             [
                 status.paused.then_some(Trouble::Paused),
@@ -212,7 +242,9 @@ impl Console {
                 }),
                 (!status.paused && !is_moving && is_over(status.last_poll_ms_ago, poll_limit))
                     .then_some(Trouble::NotPolling),
-                backlog.err().map(|error| Trouble::Unreachable(error.to_string())),
+                backlog
+                    .err()
+                    .map(|error| Trouble::Unreachable(error.to_string())),
             ]
             .into_iter()
             .flatten(),
@@ -220,8 +252,12 @@ impl Console {
         // A source that is away is among the troubles already.
         if status.backlog.is_some() {
             match self.source_warnings(&status.job) {
-                Ok(warnings) => status.troubles.extend(warnings.into_iter().map(Trouble::Warning)),
-                Err(error) => status.troubles.push(Trouble::Unreachable(error.to_string())),
+                Ok(warnings) => status
+                    .troubles
+                    .extend(warnings.into_iter().map(Trouble::Warning)),
+                Err(error) => status
+                    .troubles
+                    .push(Trouble::Unreachable(error.to_string())),
             }
         }
     }
@@ -233,7 +269,9 @@ fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) 
         streak.holds() || streak.unsent >= Streak::SUSPICIOUS && streak.since.elapsed() >= max_age
     };
     for streak in streaks.iter().filter(is_trouble) {
-        status.troubles.insert(0, Trouble::Unsent(streak.to_string()));
+        status
+            .troubles
+            .insert(0, Trouble::Unsent(streak.to_string()));
         for gateway in status
             .gateways
             .iter_mut()
@@ -260,19 +298,33 @@ fn judge_flow(
             Interrupted::Stopped(id) => status.troubles.push(Trouble::Stopped(id)),
         }
     }
-    status.troubles.extend(status.last_error.clone().map(Trouble::Failed));
-    status.troubles.extend((flow.schedule.is_some() && status.master.is_none()).then_some(Trouble::NoMaster));
-    status.troubles.extend(repository.lacks_worker(&flow.name, max_age)?.then_some(Trouble::NoWorker));
+    status
+        .troubles
+        .extend(status.last_error.clone().map(Trouble::Failed));
+    status
+        .troubles
+        .extend((flow.schedule.is_some() && status.master.is_none()).then_some(Trouble::NoMaster));
+    status.troubles.extend(
+        repository
+            .lacks_worker(&flow.name, max_age)?
+            .then_some(Trouble::NoWorker),
+    );
     Ok(())
 }
 
 /// What the nodes say of each gateway. Where workers disagree, the worse word stands.
 fn gateways(overview: &Overview) -> Vec<Condition> {
-    let reports =
-        overview.nodes.iter().filter_map(|node| serde_json::from_str::<Vec<Condition>>(&node.gateways).ok());
+    let reports = overview
+        .nodes
+        .iter()
+        .filter_map(|node| serde_json::from_str::<Vec<Condition>>(&node.gateways).ok());
     let mut all: Vec<Condition> = reports.flatten().collect();
-    let rank =
-        |state: &str| ["failing", "slowed", "ok"].iter().position(|known| *known == state).unwrap_or(3);
+    let rank = |state: &str| {
+        ["failing", "slowed", "ok"]
+            .iter()
+            .position(|known| *known == state)
+            .unwrap_or(3)
+    };
     all.sort_by_key(|gateway| (gateway.name.clone(), rank(&gateway.state)));
     all.dedup_by(|a, b| a.name == b.name);
     all

@@ -45,7 +45,12 @@ pub struct StepSpec {
 impl Flow {
     /// A job with no steps yet.
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), settings: json!({}), steps: Vec::new(), code: Code::default() }
+        Self {
+            name: name.to_owned(),
+            settings: json!({}),
+            steps: Vec::new(),
+            code: Code::default(),
+        }
     }
 
     /// Adds a step.
@@ -80,12 +85,19 @@ impl Flow {
 
 impl StepSpec {
     fn named(name: &str) -> Self {
-        Self { settings: json!({ "name": name }), mode: Mode::Sync, own: None }
+        Self {
+            settings: json!({ "name": name }),
+            mode: Mode::Sync,
+            own: None,
+        }
     }
 
     /// A step of your own.
     pub fn new(name: &str, step: impl Step + 'static) -> Self {
-        Self { own: Some(Arc::new(step)), ..Self::named(name) }
+        Self {
+            own: Some(Arc::new(step)),
+            ..Self::named(name)
+        }
     }
 
     /// A program and its arguments, which are templates.
@@ -95,7 +107,9 @@ impl StepSpec {
 
     /// Statements to run in one transaction on the database at `url`.
     pub fn sql<'a>(name: &str, url: &str, statements: impl IntoIterator<Item = &'a str>) -> Self {
-        Self::named(name).set("url", url).set("sql", Value::from_iter(statements))
+        Self::named(name)
+            .set("url", url)
+            .set("sql", Value::from_iter(statements))
     }
 
     /// One request. `call` has a `url`, and perhaps `method`, `headers`, `body` and `success`.
@@ -136,19 +150,35 @@ impl Pitcher {
         fn read<T: DeserializeOwned>(settings: Value, place: &Place) -> Result<T> {
             serde_json::from_value(settings).map_err(|cause| place.error(cause))
         }
-        let Flow { name, settings, steps, mut code } = flow;
+        let Flow {
+            name,
+            settings,
+            steps,
+            mut code,
+        } = flow;
         let place = Place::default().child(&name);
         if self.config.job_names().any(|known| known == name) {
             return Err(place.error("there is a job of this name already"));
         }
         let mut settings: FlowSettings = read(settings, &place)?;
-        for StepSpec { settings: step, mode, own } in steps {
-            let step = StepSettings { mode, is_own: own.is_some(), ..read(step, &place)? };
+        for StepSpec {
+            settings: step,
+            mode,
+            own,
+        } in steps
+        {
+            let step = StepSettings {
+                mode,
+                is_own: own.is_some(),
+                ..read(step, &place)?
+            };
             code.steps.extend(own.map(|own| (step.name.clone(), own)));
             settings.steps.push(step);
         }
         settings.settle(&name, place, &self.config.folder)?;
-        Arc::make_mut(&mut self.config).flows.insert(name.clone(), settings);
+        Arc::make_mut(&mut self.config)
+            .flows
+            .insert(name.clone(), settings);
         self.config.check_sub_jobs(&mut vec![&name])?;
         self.code.insert(name, code);
         Ok(self)

@@ -46,17 +46,45 @@ pub(in crate::job) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Fi
     let mut on_workers = false;
     for (position, step) in flow.steps.iter().enumerate() {
         on_workers |= config.broker.is_some() && step.mode != Mode::Sync;
-        let (place, earlier) = (flow.step_place(position), steps_before(config, flow, position));
-        let check = StepCheck { config, step, place: &place, parameters: &parameters, earlier, on_workers };
+        let (place, earlier) = (
+            flow.step_place(position),
+            steps_before(config, flow, position),
+        );
+        let check = StepCheck {
+            config,
+            step,
+            place: &place,
+            parameters: &parameters,
+            earlier,
+            on_workers,
+        };
         findings.extend(check.templates());
         findings.extend(check.command());
-        findings.extend(check.statements().unwrap_or_else(|error| vec![check.unreachable_database(error)]));
+        findings.extend(
+            check
+                .statements()
+                .unwrap_or_else(|error| vec![check.unreachable_database(error)]),
+        );
         if let Some(call) = &step.http {
-            findings.extend(check_host(&GatewaySettings::for_call(&call.url, CONNECT_TIMEOUT, &place)));
+            findings.extend(check_host(&GatewaySettings::for_call(
+                &call.url,
+                CONNECT_TIMEOUT,
+                &place,
+            )));
         }
-        findings.extend(check_listeners(config, [&step.on_finish, &step.on_failure], &place, on_workers));
+        findings.extend(check_listeners(
+            config,
+            [&step.on_finish, &step.on_failure],
+            &place,
+            on_workers,
+        ));
     }
-    findings.extend(check_listeners(config, [&flow.on_finish, &flow.on_failure], &flow.place, on_workers));
+    findings.extend(check_listeners(
+        config,
+        [&flow.on_finish, &flow.on_failure],
+        &flow.place,
+        on_workers,
+    ));
     findings
 }
 
@@ -76,7 +104,11 @@ pub(in crate::job) fn check_listeners(
             program::obstacle(&hook.command, &config.folder)?;
         Some(Finding::new(place.error(cause), workers_excuse(on_workers)))
     };
-    ["on_finish", "on_failure"].into_iter().zip(hooks).filter_map(check).collect()
+    ["on_finish", "on_failure"]
+        .into_iter()
+        .zip(hooks)
+        .filter_map(check)
+        .collect()
 }
 
 /// Fails if the config itself keeps a scheduled job from ever running.
@@ -92,12 +124,25 @@ pub(in crate::job) fn require_names_of_fires(config: &Config) -> Result<()> {
 /// Logs what would fail a job's next fire. The daemon goes on, because a file or a server can be
 /// mended before then, and the other jobs must run. It does not wait for servers to answer either.
 pub(in crate::job) fn log_failures_of_fires(pitcher: &Pitcher, job: &str) {
-    let Some(flow) = pitcher.config.flows.get(job).filter(|flow| flow.schedule.is_some()) else { return };
+    let Some(flow) = pitcher
+        .config
+        .flows
+        .get(job)
+        .filter(|flow| flow.schedule.is_some())
+    else {
+        return;
+    };
     let (config, flow) = (pitcher.config.clone(), flow.clone());
     thread::spawn(move || {
-        let children =
-            config.with_sub_steps(&flow.steps).into_iter().filter_map(|step| config.sub_flow(step));
-        for finding in [&flow].into_iter().chain(children).flat_map(|flow| check_flow(&config, flow)) {
+        let children = config
+            .with_sub_steps(&flow.steps)
+            .into_iter()
+            .filter_map(|step| config.sub_flow(step));
+        for finding in [&flow]
+            .into_iter()
+            .chain(children)
+            .flat_map(|flow| check_flow(&config, flow))
+        {
             if let Finding::Failure(error) = finding {
                 log::error!("{}: mend this before its next fire: {error}", flow.name);
             }
@@ -109,12 +154,21 @@ const FIX_FOR_A_FIRE: &str = "A fire of the schedule has only `params`, so add i
 
 /// The parameters of a fire, or else of a `run-job` that gives none.
 fn default_parameters(flow: &FlowSettings) -> Result<Parameters> {
-    launching::parameters(flow, &Parameters::default(), flow.schedule.as_ref().map(|_| Utc::now()))
+    launching::parameters(
+        flow,
+        &Parameters::default(),
+        flow.schedule.as_ref().map(|_| Utc::now()),
+    )
 }
 
 fn check_names(config: &Config, flow: &FlowSettings, parameters: &Parameters) -> Vec<Finding> {
     let missing = names::missing(config, flow, parameters);
-    let failures = |fix| missing.iter().map(|missing| Finding::Failure(missing.error(fix))).collect();
+    let failures = |fix| {
+        missing
+            .iter()
+            .map(|missing| Finding::Failure(missing.error(fix)))
+            .collect()
+    };
     if flow.schedule.is_some() {
         return failures(FIX_FOR_A_FIRE);
     }
@@ -125,7 +179,10 @@ fn check_names(config: &Config, flow: &FlowSettings, parameters: &Parameters) ->
     if !flow.params.is_empty() {
         return failures("Add it to `params`");
     }
-    let mut arguments: Vec<_> = missing.iter().map(|missing| format!("{}=VALUE", missing.name)).collect();
+    let mut arguments: Vec<_> = missing
+        .iter()
+        .map(|missing| format!("{}=VALUE", missing.name))
+        .collect();
     arguments.sort();
     arguments.dedup();
     vec![Finding::Warning(format!(
@@ -146,12 +203,21 @@ fn workers_excuse(on_workers: bool) -> Option<String> {
 
 /// Each job that runs `flow`, with the position of the step that does.
 fn callers<'a>(config: &'a Config, flow: &FlowSettings) -> Vec<(&'a FlowSettings, usize)> {
-    let steps = config.flows.values().flat_map(|caller| (0..caller.steps.len()).map(move |at| (caller, at)));
-    steps.filter(|(caller, at)| caller.steps[*at].job.as_ref() == Some(&flow.name)).collect()
+    let steps = config
+        .flows
+        .values()
+        .flat_map(|caller| (0..caller.steps.len()).map(move |at| (caller, at)));
+    steps
+        .filter(|(caller, at)| caller.steps[*at].job.as_ref() == Some(&flow.name))
+        .collect()
 }
 
 /// The steps that may have run before this one, in its own job, its callers and their sub-jobs.
-fn steps_before<'a>(config: &'a Config, flow: &'a FlowSettings, position: usize) -> Vec<&'a StepSettings> {
+fn steps_before<'a>(
+    config: &'a Config,
+    flow: &'a FlowSettings,
+    position: usize,
+) -> Vec<&'a StepSettings> {
     let mut steps = config.with_sub_steps(&flow.steps[..position]);
     for (caller, position) in callers(config, flow) {
         steps.extend(steps_before(config, caller, position));
@@ -171,35 +237,61 @@ struct StepCheck<'a> {
 
 impl StepCheck<'_> {
     fn has_parameter(&self, name: &str) -> bool {
-        self.parameters.as_slice().iter().any(|parameter| parameter.name == name)
+        self.parameters
+            .as_slice()
+            .iter()
+            .any(|parameter| parameter.name == name)
     }
 
     /// `None` if the template uses a value that only a launch gives.
     fn render(&self, template: &Template) -> Option<Result<String, String>> {
-        let pairs = self.parameters.as_slice().iter().map(|one| (one.name.as_str(), one.value.as_str()));
+        let pairs = self
+            .parameters
+            .as_slice()
+            .iter()
+            .map(|one| (one.name.as_str(), one.value.as_str()));
         let payload = serde_json::Value::from_iter(pairs).to_string();
         let variables: Variables = template.variables().iter().collect();
-        let is_known = template.variables().iter().all(|name| self.has_parameter(name));
+        let is_known = template
+            .variables()
+            .iter()
+            .all(|name| self.has_parameter(name));
         is_known.then(|| template.render(&variables.over(&payload, Uuid::nil())))
     }
 
     fn templates(&self) -> Vec<Finding> {
-        let causes = self.step.templates().into_iter().filter_map(|template| self.render(template)?.err());
-        causes.map(|cause| Finding::Failure(self.place.error(format!("a template fails: {cause}")))).collect()
+        let causes = self
+            .step
+            .templates()
+            .into_iter()
+            .filter_map(|template| self.render(template)?.err());
+        causes
+            .map(|cause| Finding::Failure(self.place.error(format!("a template fails: {cause}"))))
+            .collect()
     }
 
     fn command(&self) -> Option<Finding> {
-        let arguments: Vec<_> = self.step.command.iter().map_while(|one| self.render(one)?.ok()).collect();
+        let arguments: Vec<_> = self
+            .step
+            .command
+            .iter()
+            .map_while(|one| self.render(one)?.ok())
+            .collect();
         let (cause, excuse) = match program::obstacle(&arguments, &self.config.folder)? {
             Obstacle::File(cause) => (cause, self.excuse_for_a_file()),
             Obstacle::NotInstalled(cause) => (cause, workers_excuse(self.on_workers)),
         };
-        Some(Finding::new(self.place.child("command").error(cause), excuse))
+        Some(Finding::new(
+            self.place.child("command").error(cause),
+            excuse,
+        ))
     }
 
     fn excuse_for_a_file(&self) -> Option<String> {
         let maker = self.earlier.iter().find(|step| step.runs_a_program());
-        maker.map(|step| format!("step `{}` creates it", step.name)).or(workers_excuse(self.on_workers))
+        maker
+            .map(|step| format!("step `{}` creates it", step.name))
+            .or(workers_excuse(self.on_workers))
     }
 
     fn database_of<'a>(&'a self, step: &'a StepSettings) -> &'a DatabaseUrl {
@@ -208,7 +300,9 @@ impl StepCheck<'_> {
 
     fn unreachable_database(&self, error: Error) -> Finding {
         let url = self.database_of(self.step);
-        let excuse = self.excuse_for_a_file().filter(|_| url.dialect() == Dialect::Sqlite);
+        let excuse = self
+            .excuse_for_a_file()
+            .filter(|_| url.dialect() == Dialect::Sqlite);
         Finding::new(error.about(&format!("{}: {url}", self.place)), excuse)
     }
 
@@ -248,8 +342,12 @@ impl StepCheck<'_> {
         // PostgreSQL picks functions and operators by the types of the values, which only a launch gives.
         let lacks_types = self.database_of(self.step).dialect() == Dialect::Postgres
             && objection.kind == ObjectionKind::Other
-            && db::split_named(text).0.iter().any(|(_, name)| !self.has_parameter(name));
-        lacks_types.then(|| "it comes from the types of parameters that only a launch gives".to_owned())
+            && db::split_named(text)
+                .0
+                .iter()
+                .any(|(_, name)| !self.has_parameter(name));
+        lacks_types
+            .then(|| "it comes from the types of parameters that only a launch gives".to_owned())
     }
 }
 
@@ -260,7 +358,9 @@ fn may_prepare(earlier: &str, statement: &str, objection: &Objection) -> bool {
         // In any language, the message names the missing table as the statement does.
         let (message, statement) = (db::words(&objection.message), db::words(statement));
         objection.kind != ObjectionKind::MissingTable
-            || words.iter().any(|word| message.contains(word) && statement.contains(word))
+            || words
+                .iter()
+                .any(|word| message.contains(word) && statement.contains(word))
     };
     match words.first().map_or("", String::as_str) {
         "create" | "alter" | "rename" | "drop" => defines_it(),

@@ -16,7 +16,12 @@ use crate::template::{Template, Variables};
 
 impl FlowRun<'_> {
     /// With `wait`, follows an execution that was handed to the workers until it ends.
-    pub fn run(&self, given: &Parameters, fire: Option<DateTime<Utc>>, wait: bool) -> Result<Summary> {
+    pub fn run(
+        &self,
+        given: &Parameters,
+        fire: Option<DateTime<Utc>>,
+        wait: bool,
+    ) -> Result<Summary> {
         let (job, parameters) = (&self.flow.name, parameters(self.flow, given, fire)?);
         self.check_names(given, &parameters)?;
         let is_named = !parameters.as_slice().is_empty();
@@ -29,8 +34,11 @@ impl FlowRun<'_> {
             return Ok(summary);
         }
         // Only a fire that is named by its time alone may be pruned: a finished day must stay refused.
-        let origin =
-            if fire.is_some() && self.flow.params.is_empty() { Origin::Schedule } else { Origin::User };
+        let origin = if fire.is_some() && self.flow.params.is_empty() {
+            Origin::Schedule
+        } else {
+            Origin::User
+        };
         self.launch(&mut summary, wait, |lease| {
             if !is_named {
                 return self.last_or_next(lease);
@@ -54,12 +62,13 @@ impl FlowRun<'_> {
             .into_iter()
             .filter(|open| !only_due || open.due_in_ms <= 0)
         {
-            let restart = |lease: &Lease| match Launch::restart(self.repository, open.instance.clone()) {
-                Err(complete @ Error::AlreadyComplete(_)) => {
-                    lease.forget(open.instance.id).and(Err(complete))
-                }
-                launch => launch,
-            };
+            let restart =
+                |lease: &Lease| match Launch::restart(self.repository, open.instance.clone()) {
+                    Err(complete @ Error::AlreadyComplete(_)) => {
+                        lease.forget(open.instance.id).and(Err(complete))
+                    }
+                    launch => launch,
+                };
             match self.launch(&mut summary, false, restart) {
                 Err(Error::AlreadyComplete(_)) => {}
                 result => result?,
@@ -70,18 +79,32 @@ impl FlowRun<'_> {
 
     /// Ends a failed or stopped instance for good. `id` is its last execution.
     pub fn abandon(&self, id: i64) -> Result<()> {
-        tenure::once(self.repository, &self.flow.name, &self.pitcher.stop, |lease| {
-            let open = self.repository.open_instance_of(&self.flow.name, id)?;
-            let Launch { instance, mut history, .. } = Launch::restart(self.repository, open.instance)?;
-            if history[0].id != id {
-                return Err(Error::Usage(format!(
-                    "execution {} came after it. Abandon that one",
-                    history[0].id
-                )));
-            }
-            history[0].run.status = BatchStatus::Abandoned;
-            lease.record(&instance, &mut history[0], Default::default(), Default::default())
-        })
+        tenure::once(
+            self.repository,
+            &self.flow.name,
+            &self.pitcher.stop,
+            |lease| {
+                let open = self.repository.open_instance_of(&self.flow.name, id)?;
+                let Launch {
+                    instance,
+                    mut history,
+                    ..
+                } = Launch::restart(self.repository, open.instance)?;
+                if history[0].id != id {
+                    return Err(Error::Usage(format!(
+                        "execution {} came after it. Abandon that one",
+                        history[0].id
+                    )));
+                }
+                history[0].run.status = BatchStatus::Abandoned;
+                lease.record(
+                    &instance,
+                    &mut history[0],
+                    Default::default(),
+                    Default::default(),
+                )
+            },
+        )
     }
 
     fn launch(
@@ -107,7 +130,9 @@ impl FlowRun<'_> {
         let mut execution = self.load(id)?;
         while wait
             && execution.run.status.is_running()
-            && stop.sleep((started.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)))
+            && stop.sleep(
+                (started.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)),
+            )
         {
             execution = self.load(id)?;
         }
@@ -124,13 +149,19 @@ impl FlowRun<'_> {
     fn check_names(&self, given: &Parameters, parameters: &Parameters) -> Result<()> {
         let config = &self.pitcher.config;
         if let Some(missing) = names::missing(config, self.flow, parameters).first() {
-            return Err(missing.error(&format!("Add it to `params`, or give {}=VALUE", missing.name)));
+            return Err(missing.error(&format!(
+                "Add it to `params`, or give {}=VALUE",
+                missing.name
+            )));
         }
         match names::refuse_unused(config, self.flow, given) {
             // An instance that exists can be restarted, whatever the config says of its names by now.
             Err(unused)
                 if !is_sub_job(given)
-                    && self.repository.find_instance(&self.flow.name, parameters)?.is_none() =>
+                    && self
+                        .repository
+                        .find_instance(&self.flow.name, parameters)?
+                        .is_none() =>
             {
                 Err(unused)
             }
@@ -149,8 +180,8 @@ impl FlowRun<'_> {
             })?
             .pop();
         let own = self.repository.open_instances(job)?;
-        if let Some(last) =
-            last.filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
+        if let Some(last) = last
+            .filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
             && own.iter().any(|open| open.instance.id == last.instance_id)
         {
             return Launch::named(lease, last.parameters, Origin::User);
@@ -158,7 +189,8 @@ impl FlowRun<'_> {
         let mut run_id = self.repository.last_run_id(job)?;
         loop {
             run_id += 1;
-            let parameters = Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
+            let parameters =
+                Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
             if self.repository.find_instance(job, &parameters)?.is_none() {
                 return Launch::named(lease, parameters, Origin::User);
             }
@@ -172,23 +204,41 @@ pub(super) fn parameters(
     given: &Parameters,
     fire: Option<DateTime<Utc>>,
 ) -> Result<Parameters> {
-    let today = fire.unwrap_or_else(Utc::now).with_timezone(&flow.timezone.get()).date_naive();
-    let clock = serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
+    let today = fire
+        .unwrap_or_else(Utc::now)
+        .with_timezone(&flow.timezone.get())
+        .date_naive();
+    let clock =
+        serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
     let variables: Variables = flow.params.values().flat_map(Template::variables).collect();
     let fields = variables.over(&clock, Uuid::nil());
     let mut all = given.as_slice().to_vec();
     // A sub-job is named by its parent alone.
     let identifying = !is_sub_job(given);
-    for (name, template) in
-        flow.params.iter().filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
+    for (name, template) in flow
+        .params
+        .iter()
+        .filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
     {
-        let value = template.render(&fields).map_err(|cause| flow.place.child("params").error(cause))?;
-        all.push(Parameter { identifying, ..Parameter::new(name, &value, "string")? });
+        let value = template
+            .render(&fields)
+            .map_err(|cause| flow.place.child("params").error(cause))?;
+        all.push(Parameter {
+            identifying,
+            ..Parameter::new(name, &value, "string")?
+        });
     }
-    all.extend(fire.filter(|_| flow.params.is_empty()).map(timetable::parameter).transpose()?);
+    all.extend(
+        fire.filter(|_| flow.params.is_empty())
+            .map(timetable::parameter)
+            .transpose()?,
+    );
     Parameters::new(all)
 }
 
 fn is_sub_job(given: &Parameters) -> bool {
-    given.as_slice().iter().any(|parameter| parameter.name == names::PARENT)
+    given
+        .as_slice()
+        .iter()
+        .any(|parameter| parameter.name == names::PARENT)
 }

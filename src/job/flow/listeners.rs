@@ -29,11 +29,26 @@ pub struct Finish<'a> {
 
 impl FlowRun<'_> {
     pub(super) fn job_ended(&self, execution: &JobExecution) {
-        self.tell([&self.flow.on_finish, &self.flow.on_failure], execution, None, &execution.run);
+        self.tell(
+            [&self.flow.on_finish, &self.flow.on_failure],
+            execution,
+            None,
+            &execution.run,
+        );
     }
 
-    pub(super) fn step_ended(&self, settings: &StepSettings, execution: &JobExecution, step: &StepExecution) {
-        self.tell([&settings.on_finish, &settings.on_failure], execution, Some(&step.name), &step.run);
+    pub(super) fn step_ended(
+        &self,
+        settings: &StepSettings,
+        execution: &JobExecution,
+        step: &StepExecution,
+    ) {
+        self.tell(
+            [&settings.on_finish, &settings.on_failure],
+            execution,
+            Some(&step.name),
+            &step.run,
+        );
     }
 
     fn tell(
@@ -43,7 +58,12 @@ impl FlowRun<'_> {
         step: Option<&str>,
         run: &Run,
     ) {
-        let JobExecution { job, id, parameters, .. } = execution;
+        let JobExecution {
+            job,
+            id,
+            parameters,
+            ..
+        } = execution;
         let finish = Finish {
             job,
             execution_id: *id,
@@ -53,16 +73,37 @@ impl FlowRun<'_> {
             parameters,
         };
         let failed = run.status == BatchStatus::Failed;
-        let subject =
-            format!("{job} {parameters}{}", step.map(|step| format!(" step {step}")).unwrap_or_default());
-        let level = if failed { log::Level::Warn } else { log::Level::Info };
-        log::log!(level, "{subject} {} (execution {id}) {}", run.status.name(), run.exit_message);
-        for listener in self.pitcher.code.get(job).iter().flat_map(|code| &code.listeners) {
+        let subject = format!(
+            "{job} {parameters}{}",
+            step.map(|step| format!(" step {step}")).unwrap_or_default()
+        );
+        let level = if failed {
+            log::Level::Warn
+        } else {
+            log::Level::Info
+        };
+        log::log!(
+            level,
+            "{subject} {} (execution {id}) {}",
+            run.status.name(),
+            run.exit_message
+        );
+        for listener in self
+            .pitcher
+            .code
+            .get(job)
+            .iter()
+            .flat_map(|code| &code.listeners)
+        {
             // The panic has been printed.
             let _ = catch_unwind(AssertUnwindSafe(|| listener(&finish)));
         }
         let status = run.status.name();
-        let kind = format!("{}.{}", if step.is_some() { "step" } else { "job" }, status.to_lowercase());
+        let kind = format!(
+            "{}.{}",
+            if step.is_some() { "step" } else { "job" },
+            status.to_lowercase()
+        );
         let event = Event {
             kind: &kind,
             job,

@@ -24,7 +24,9 @@ use std::thread;
 
 pub use self::builder::{Flow, StepSpec};
 pub(crate) use self::checking::Finding;
-pub(super) use self::checking::{check_flow, check_listeners, log_failures_of_fires, require_names_of_fires};
+pub(super) use self::checking::{
+    check_flow, check_listeners, log_failures_of_fires, require_names_of_fires,
+};
 pub use self::listeners::Finish;
 use self::plan::Next;
 use super::launch::Launch;
@@ -58,17 +60,30 @@ pub(super) struct FlowRun<'a> {
 }
 
 impl<'a> FlowRun<'a> {
-    pub fn new(pitcher: &'a Pitcher, flow: &'a FlowSettings, repository: &'a Repository) -> Result<Self> {
-        Ok(Self { pitcher, flow, repository, broker: pitcher.broker(repository)? })
+    pub fn new(
+        pitcher: &'a Pitcher,
+        flow: &'a FlowSettings,
+        repository: &'a Repository,
+    ) -> Result<Self> {
+        Ok(Self {
+            pitcher,
+            flow,
+            repository,
+            broker: pitcher.broker(repository)?,
+        })
     }
 
     /// Runs as much of `launch` as is this process's to run. Returns the execution's id.
     fn start(&self, lease: &Lease, mut launch: Launch) -> Result<i64> {
         launch.instance.handed_over = self.broker.is_some();
         let id = self.repository.next_ids(&[Counter::Execution])?[0];
-        launch.history.insert(0, engine::new_execution(lease, &launch, id));
+        launch
+            .history
+            .insert(0, engine::new_execution(lease, &launch, id));
         let (tickets, retry) = self.plan(&mut launch.history)?;
-        let writes = self.repository.issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
+        let writes = self
+            .repository
+            .issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
         lease.record(&launch.instance, &mut launch.history[0], retry, writes)?;
         let mine = self.announce(&launch.history[0], tickets);
         match self.broker {
@@ -87,22 +102,32 @@ impl<'a> FlowRun<'a> {
         match plan::next(self.flow, executions, handed_over, stopping) {
             Next::Start(positions) if positions.is_empty() => {}
             Next::Start(positions) => {
-                let ids = self.repository.next_ids(&vec![Counter::Step; positions.len()])?;
-                for (settings, step_id) in
-                    positions.into_iter().map(|position| &self.flow.steps[position]).zip(ids)
+                let ids = self
+                    .repository
+                    .next_ids(&vec![Counter::Step; positions.len()])?;
+                for (settings, step_id) in positions
+                    .into_iter()
+                    .map(|position| &self.flow.steps[position])
+                    .zip(ids)
                 {
                     let mut step = engine::new_step(executions, &settings.name, step_id);
                     step.run.status = BatchStatus::Starting;
                     executions[0].steps.push(step);
                     tickets.extend(handed_over.then_some((
-                        Ticket::Step { execution_id: executions[0].id, step_id },
+                        Ticket::Step {
+                            execution_id: executions[0].id,
+                            step_id,
+                        },
                         settings.mode,
                     )));
                 }
             }
             Next::End(error) => {
                 engine::end(&mut executions[0].run, error.as_ref());
-                return Ok((tickets, engine::retry(executions.len() as u32 - 1, error.as_ref())));
+                return Ok((
+                    tickets,
+                    engine::retry(executions.len() as u32 - 1, error.as_ref()),
+                ));
             }
         }
         Ok((tickets, Retry::default()))
@@ -113,7 +138,9 @@ impl<'a> FlowRun<'a> {
         if !execution.run.status.is_running() {
             self.job_ended(execution);
         }
-        let (mine, others): (Vec<_>, Vec<_>) = tickets.into_iter().partition(|(_, mode)| *mode == Mode::Sync);
+        let (mine, others): (Vec<_>, Vec<_>) = tickets
+            .into_iter()
+            .partition(|(_, mode)| *mode == Mode::Sync);
         self.broker
             .iter()
             .for_each(|broker| broker::offer(&**broker, others.iter().map(|(ticket, _)| *ticket)));
@@ -133,24 +160,37 @@ impl<'a> FlowRun<'a> {
                 return Ok(None);
             }
             let (tickets, retry) = self.plan(&mut executions)?;
-            let writes = self.repository.issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
-            if self.repository.record_if(version, &executions[0], retry, writes)? {
+            let writes = self
+                .repository
+                .issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
+            if self
+                .repository
+                .record_if(version, &executions[0], retry, writes)?
+            {
                 return Ok(self.announce(&executions[0], tickets));
             }
         }
     }
 
     pub fn load(&self, id: i64) -> Result<JobExecution> {
-        self.repository.execution(id)?.ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
+        self.repository
+            .execution(id)?
+            .ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
     }
 
     /// Runs a ticket's step, and each `sync` step after it. `waits` is called if one is a `job` step.
     pub fn work_on(&self, ticket: Ticket, waits: impl Fn()) -> Result<()> {
         let mut next = Some(ticket);
-        while let Some(ticket @ Ticket::Step { execution_id, step_id }) =
-            next.filter(|_| !self.pitcher.stop.is_requested())
+        while let Some(
+            ticket @ Ticket::Step {
+                execution_id,
+                step_id,
+            },
+        ) = next.filter(|_| !self.pitcher.stop.is_requested())
         {
-            let Some(lease) = self.repository.claim(ticket, &self.flow.name)? else { break };
+            let Some(lease) = self.repository.claim(ticket, &self.flow.name)? else {
+                break;
+            };
             next = tenure::hold(&lease, |lease| {
                 self.run_step(lease, &self.load(execution_id)?, step_id, &waits)?;
                 // The ticket goes last, so that a crash before this leaves someone to advance.
@@ -167,13 +207,18 @@ impl<'a> FlowRun<'a> {
             let ((ended, endings), mut started, mut running) = (mpsc::channel(), HashSet::new(), 0);
             loop {
                 let execution = self.load(execution_id)?;
-                let waiting = execution
-                    .steps
-                    .iter()
-                    .filter(|step| step.run.status == BatchStatus::Starting && !started.contains(&step.id));
-                for step_id in waiting.map(|step| step.id).take(MOST_STEPS - running).collect::<Vec<_>>() {
+                let waiting = execution.steps.iter().filter(|step| {
+                    step.run.status == BatchStatus::Starting && !started.contains(&step.id)
+                });
+                for step_id in waiting
+                    .map(|step| step.id)
+                    .take(MOST_STEPS - running)
+                    .collect::<Vec<_>>()
+                {
                     let (execution, ended) = (execution.clone(), ended.clone());
-                    scope.spawn(move || ended.send(self.run_step(lease, &execution, step_id, &|| ())));
+                    scope.spawn(move || {
+                        ended.send(self.run_step(lease, &execution, step_id, &|| ()))
+                    });
                     started.insert(step_id);
                     running += 1;
                 }

@@ -19,7 +19,10 @@ pub(super) struct Missing<'a> {
 impl Missing<'_> {
     pub fn error(&self, fix: &str) -> Error {
         let suggestion = suggest(self.name, self.known.iter().copied());
-        self.place.error(format!("there is no parameter `{}`. {suggestion} {fix}", self.name))
+        self.place.error(format!(
+            "there is no parameter `{}`. {suggestion} {fix}",
+            self.name
+        ))
     }
 }
 
@@ -29,19 +32,43 @@ pub(super) fn missing<'a>(
     flow: &'a FlowSettings,
     parameters: &'a Parameters,
 ) -> Vec<Missing<'a>> {
-    missing_among(config, flow, parameters.as_slice().iter().map(|one| one.name.as_str()).collect())
+    missing_among(
+        config,
+        flow,
+        parameters
+            .as_slice()
+            .iter()
+            .map(|one| one.name.as_str())
+            .collect(),
+    )
 }
 
-fn missing_among<'a>(config: &'a Config, flow: &'a FlowSettings, known: Vec<&'a str>) -> Vec<Missing<'a>> {
+fn missing_among<'a>(
+    config: &'a Config,
+    flow: &'a FlowSettings,
+    known: Vec<&'a str>,
+) -> Vec<Missing<'a>> {
     let mut all = Vec::new();
     for (position, step) in flow.steps.iter().enumerate() {
-        for name in step.parameter_names().into_iter().filter(|name| !known.contains(name)) {
-            all.push(Missing { name, place: flow.step_place(position), known: known.clone() });
+        for name in step
+            .parameter_names()
+            .into_iter()
+            .filter(|name| !known.contains(name))
+        {
+            all.push(Missing {
+                name,
+                place: flow.step_place(position),
+                known: known.clone(),
+            });
         }
         if let Some(child) = config.sub_flow(step) {
             let added = child.params.keys().map(String::as_str).chain([PARENT]);
             let added = added.filter(|name| !known.contains(name));
-            all.extend(missing_among(config, child, known.iter().copied().chain(added).collect()));
+            all.extend(missing_among(
+                config,
+                child,
+                known.iter().copied().chain(added).collect(),
+            ));
         }
     }
     all
@@ -49,24 +76,43 @@ fn missing_among<'a>(config: &'a Config, flow: &'a FlowSettings, known: Vec<&'a 
 
 /// Refuses an identifying parameter that nothing uses. It is most likely a misspelt one of `params`,
 /// and the job would then run with that one's default, as a new instance.
-pub(super) fn refuse_unused(config: &Config, flow: &FlowSettings, given: &Parameters) -> Result<()> {
+pub(super) fn refuse_unused(
+    config: &Config,
+    flow: &FlowSettings,
+    given: &Parameters,
+) -> Result<()> {
     if flow.params.is_empty() {
         return Ok(());
     }
     let steps = config.with_sub_steps(&flow.steps);
-    let flows = steps.iter().filter_map(|step| config.sub_flow(step)).chain([flow]);
-    let mut known: Vec<&str> = flows.flat_map(|flow| flow.params.keys()).map(String::as_str).collect();
+    let flows = steps
+        .iter()
+        .filter_map(|step| config.sub_flow(step))
+        .chain([flow]);
+    let mut known: Vec<&str> = flows
+        .flat_map(|flow| flow.params.keys())
+        .map(String::as_str)
+        .collect();
     known.extend(steps.iter().flat_map(|step| step.parameter_names()));
     known.sort_unstable();
     known.dedup();
     // Such a step may use any name, so only one that looks like a slip is refused.
-    let takes_any = steps.iter().copied().any(StepSettings::sees_every_parameter);
+    let takes_any = steps
+        .iter()
+        .copied()
+        .any(StepSettings::sees_every_parameter);
     let is_slip = |name: &str| {
-        let mut left_out =
-            flow.params.keys().filter(|key| given.as_slice().iter().all(|one| one.name != **key));
+        let mut left_out = flow
+            .params
+            .keys()
+            .filter(|key| given.as_slice().iter().all(|one| one.name != **key));
         left_out.any(|key| strsim::osa_distance(&key.to_lowercase(), &name.to_lowercase()) <= 1)
     };
-    let names = given.as_slice().iter().filter(|one| one.identifying).map(|one| one.name.as_str());
+    let names = given
+        .as_slice()
+        .iter()
+        .filter(|one| one.identifying)
+        .map(|one| one.name.as_str());
     let mut unused = names.filter(|name| *name != RUN_ID && !known.contains(name));
     match unused.find(|name| !takes_any || is_slip(name)) {
         Some(name) => Err(Error::Usage(format!(

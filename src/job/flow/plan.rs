@@ -27,7 +27,9 @@ pub(super) fn next(
         let now = tries(&executions[..1], name)
             .next()
             .filter(|run| !(handed_over && run.status == BatchStatus::Stopped));
-        let spent = step.start_limit.filter(|limit| tries(executions, name).count() >= limit.get());
+        let spent = step
+            .start_limit
+            .filter(|limit| tries(executions, name).count() >= limit.get());
         let trouble = match now.map(|run| (run.status, &run.exit_message)) {
             Some((status, _)) if status.is_running() => {
                 running = true;
@@ -52,6 +54,10 @@ pub(super) fn next(
     }
     match running || !start.is_empty() {
         true => Next::Start(start),
-        false => Next::End(failure.map(Error::Failed).or(stopped.then_some(Error::Stopped))),
+        false => Next::End(
+            failure
+                .map(Error::Failed)
+                .or(stopped.then_some(Error::Stopped)),
+        ),
     }
 }

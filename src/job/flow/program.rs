@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 /// Programs whose first argument, unless it is an option, is a script.
-const INTERPRETERS: [&str; 9] = ["sh", "bash", "dash", "python", "python3", "perl", "ruby", "node", "php"];
+const INTERPRETERS: [&str; 9] = [
+    "sh", "bash", "dash", "python", "python3", "perl", "ruby", "node", "php",
+];
 
 /// Why a command could not start.
 pub(super) enum Obstacle {
@@ -28,10 +30,14 @@ pub(super) fn obstacle(arguments: &[String], folder: &Path) -> Option<Obstacle> 
             true => format!("Write ./{program} for the one in the config's folder"),
             false => "Install it, or give its path".to_owned(),
         };
-        return Some(Obstacle::NotInstalled(format!("`{program}` is not on the PATH. {fix}")));
+        return Some(Obstacle::NotInstalled(format!(
+            "`{program}` is not on the PATH. {fix}"
+        )));
     }
     let is_interpreter = INTERPRETERS.contains(&program.rsplit('/').next()?);
-    let script = arguments.get(1).filter(|script| is_interpreter && !script.starts_with('-'))?;
+    let script = arguments
+        .get(1)
+        .filter(|script| is_interpreter && !script.starts_with('-'))?;
     // A bare word may be a subcommand, as in `node inspect`.
     let is_missing = script.contains(['/', '.']) && !folder.join(script).exists();
     is_missing.then(|| Obstacle::File(format!("`{script}` {MISSING}")))
@@ -46,24 +52,38 @@ fn is_on_path(program: &str, folder: &Path) -> bool {
 }
 
 fn is_executable(path: &Path) -> bool {
-    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    path.metadata()
+        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 fn fault_of_program(path: &Path) -> Option<String> {
     match path.metadata() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Some(MISSING.to_owned()),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            return Some(MISSING.to_owned());
+        }
         Err(error) => return Some(format!("cannot be reached: {error}")),
         Ok(file) if !file.is_file() => return Some("is not a file".to_owned()),
-        Ok(_) if !is_executable(path) => return Some("is not executable. Run chmod +x on it".to_owned()),
+        Ok(_) if !is_executable(path) => {
+            return Some("is not executable. Run chmod +x on it".to_owned());
+        }
         Ok(_) => {}
     }
     let mut head = Vec::new();
-    File::open(path).ok()?.take(256).read_to_end(&mut head).ok()?;
+    File::open(path)
+        .ok()?
+        .take(256)
+        .read_to_end(&mut head)
+        .ok()?;
     let head = String::from_utf8_lossy(&head);
-    let interpreter = head.strip_prefix("#!")?.trim_start_matches(' ').split([' ', '\t', '\n']).next()?;
+    let interpreter = head
+        .strip_prefix("#!")?
+        .trim_start_matches(' ')
+        .split([' ', '\t', '\n'])
+        .next()?;
     if interpreter.ends_with('\r') {
         return Some("has Windows line ends. Save it with LF".to_owned());
     }
-    (interpreter.starts_with('/') && !is_executable(Path::new(interpreter)))
-        .then(|| format!("needs {interpreter}, which its first line names and which is not installed"))
+    (interpreter.starts_with('/') && !is_executable(Path::new(interpreter))).then(|| {
+        format!("needs {interpreter}, which its first line names and which is not installed")
+    })
 }

@@ -15,7 +15,10 @@ use crate::repository::{BatchStatus, JobExecution, Lease, Run};
 use crate::step::task::{Command, Http, Statements, Step, StepRun};
 use crate::stop::Stop;
 
-const RETRY: Backoff = Backoff { first: Duration::from_millis(500), most: Duration::from_secs(30) };
+const RETRY: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    most: Duration::from_secs(30),
+};
 
 type Flag<'a> = &'a (dyn Fn() -> bool + Sync);
 
@@ -28,25 +31,44 @@ impl FlowRun<'_> {
         step_id: i64,
         waits: &dyn Fn(),
     ) -> Result<()> {
-        let Some(mut step) = execution.steps.iter().find(|step| step.id == step_id).cloned() else {
+        let Some(mut step) = execution
+            .steps
+            .iter()
+            .find(|step| step.id == step_id)
+            .cloned()
+        else {
             return Ok(());
         };
         match step.run.status {
             BatchStatus::Starting => {}
             BatchStatus::Started => {
-                step.run.end(BatchStatus::Stopped, "its worker died or lost its lease");
+                step.run
+                    .end(BatchStatus::Stopped, "its worker died or lost its lease");
                 return lease.record_step(execution.id, &mut step);
             }
             _ => return Ok(()),
         }
-        let settings = self.flow.steps.iter().find(|settings| settings.name == step.name);
-        settings.and_then(|settings| settings.job.as_ref()).inspect(|_| waits());
-        (step.run.status, step.run.start_time) = (BatchStatus::Started, Run::start(None).start_time);
+        let settings = self
+            .flow
+            .steps
+            .iter()
+            .find(|settings| settings.name == step.name);
+        settings
+            .and_then(|settings| settings.job.as_ref())
+            .inspect(|_| waits());
+        (step.run.status, step.run.start_time) =
+            (BatchStatus::Started, Run::start(None).start_time);
         lease.record_step(execution.id, &mut step)?;
         let (execution_id, instance_id, parameters) =
             (execution.id, execution.instance_id, &execution.parameters);
-        let mut run =
-            StepRun { lease, execution_id, instance_id, parameters, step: &mut step, stop: Stop::default() };
+        let mut run = StepRun {
+            lease,
+            execution_id,
+            instance_id,
+            parameters,
+            step: &mut step,
+            stop: Stop::default(),
+        };
         let unknown = || Error::Failed("this process's config has no such step".to_owned());
         let asked = self.repository.watch_stop(execution);
         let is_stopping = || self.pitcher.stop.is_requested() || *asked.get();
@@ -116,7 +138,9 @@ impl FlowRun<'_> {
         let (stop, permit, started) = (run.stop.clone(), run.lease.permit(), Instant::now());
         let timed_out = || {
             let timeout = timeout.filter(|timeout| started.elapsed() >= *timeout)?;
-            Some(Error::Failed(format!("it took longer than its timeout of {timeout:?}")))
+            Some(Error::Failed(format!(
+                "it took longer than its timeout of {timeout:?}"
+            )))
         };
         let (result, reason) = thread::scope(|scope| {
             // The reason is kept, since the lease may be valid again by the time the step has ended.
@@ -142,17 +166,32 @@ impl FlowRun<'_> {
     }
 
     fn build(&self, settings: &StepSettings) -> Result<Arc<dyn Step + '_>> {
-        let own = self.pitcher.code.get(&self.flow.name).and_then(|code| code.steps.get(&settings.name));
+        let own = self
+            .pitcher
+            .code
+            .get(&self.flow.name)
+            .and_then(|code| code.steps.get(&settings.name));
         Ok(match (own, &settings.http, &settings.job) {
             (Some(own), ..) => own.clone(),
             (_, Some(call), _) => Arc::new(Http::new(call, settings.timeout, &self.flow.place)),
-            (.., Some(job)) => Arc::new(SubJob { pitcher: self.pitcher, job: job.clone() }),
-            _ if settings.sql.is_empty() => {
-                Arc::new(Command { arguments: settings.command.clone(), folder: self.flow.folder.clone() })
-            }
+            (.., Some(job)) => Arc::new(SubJob {
+                pitcher: self.pitcher,
+                job: job.clone(),
+            }),
+            _ if settings.sql.is_empty() => Arc::new(Command {
+                arguments: settings.command.clone(),
+                folder: self.flow.folder.clone(),
+            }),
             _ => {
-                let url = settings.url.as_ref().unwrap_or(&self.pitcher.config.repository.url).clone();
-                Arc::new(Statements { url, statements: settings.sql.clone() })
+                let url = settings
+                    .url
+                    .as_ref()
+                    .unwrap_or(&self.pitcher.config.repository.url)
+                    .clone();
+                Arc::new(Statements {
+                    url,
+                    statements: settings.sql.clone(),
+                })
             }
         })
     }

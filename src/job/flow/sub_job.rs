@@ -20,10 +20,20 @@ impl Step for SubJob<'_> {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let parent = format!("{}/{}/{}", run.lease.job(), run.instance_id, run.step.name);
         // These only pass values down, so a change of day between two tries makes no second instance.
-        let inherited = run.parameters.as_slice().iter().filter(|parameter| parameter.name != "parent");
-        let inherited = inherited.map(|parameter| Parameter { identifying: false, ..parameter.clone() });
-        let parameters = Parameters::new(inherited.chain([Parameter::new("parent", &parent, "string")?]))?;
-        let result = self.follow(run, &parameters).and_then(|()| self.launch(run, &parameters));
+        let inherited = run
+            .parameters
+            .as_slice()
+            .iter()
+            .filter(|parameter| parameter.name != "parent");
+        let inherited = inherited.map(|parameter| Parameter {
+            identifying: false,
+            ..parameter.clone()
+        });
+        let parameters =
+            Parameters::new(inherited.chain([Parameter::new("parent", &parent, "string")?]))?;
+        let result = self
+            .follow(run, &parameters)
+            .and_then(|()| self.launch(run, &parameters));
         if matches!(result, Err(Error::Failed(_))) {
             run.context().remove(TRY);
         }
@@ -40,7 +50,9 @@ impl SubJob<'_> {
         }
         let (repository, execution_id) = (run.lease.repository(), run.execution_id);
         let last = || -> Result<Option<JobExecution>> {
-            let Some(instance) = repository.find_instance(&self.job, parameters)? else { return Ok(None) };
+            let Some(instance) = repository.find_instance(&self.job, parameters)? else {
+                return Ok(None);
+            };
             let filter = ExecutionFilter {
                 instance_id: Some(instance.id),
                 limit: Some(1),
@@ -57,12 +69,16 @@ impl SubJob<'_> {
             Some(before) => before,
             None => last()?.map_or(0, |last| last.id - i64::from(last.run.status.is_running())),
         };
-        run.context().insert(TRY.to_owned(), [execution_id, before].into());
+        run.context()
+            .insert(TRY.to_owned(), [execution_id, before].into());
         run.checkpoint()?;
         loop {
             match last()?.filter(|last| last.id > before).map(|last| last.run) {
                 Some(last) if last.status == BatchStatus::Failed => {
-                    return Err(Error::Failed(format!("job {}: {}", self.job, last.exit_message)));
+                    return Err(Error::Failed(format!(
+                        "job {}: {}",
+                        self.job, last.exit_message
+                    )));
                 }
                 Some(last) if last.status.is_running() && run.stop.sleep(LOOK) => {}
                 _ => return run.check(),
@@ -75,7 +91,9 @@ impl SubJob<'_> {
         loop {
             let summary = match pitcher.run_job_to_its_end(&self.job, parameters) {
                 Err(Error::AlreadyComplete(_)) => return Ok(()),
-                Err(Error::RunningElsewhere(_)) if pitcher.has_relayed(&self.job, &mut backlog)? => {
+                Err(Error::RunningElsewhere(_))
+                    if pitcher.has_relayed(&self.job, &mut backlog)? =>
+                {
                     return Ok(());
                 }
                 Err(Error::RunningElsewhere(_)) if run.stop.sleep(LOOK) => {
@@ -85,12 +103,16 @@ impl SubJob<'_> {
                 Err(Error::RunningElsewhere(_)) => return Err(Error::Stopped),
                 summary => summary?,
             };
-            run.context().insert("summary".to_owned(), summary.to_string().into());
+            run.context()
+                .insert("summary".to_owned(), summary.to_string().into());
             return match summary.error {
                 Some(error) => Err(Error::Failed(format!("job {}: {error}", self.job))),
                 None if summary.cycles.contains_key(&BatchStatus::Completed) => Ok(()),
                 None if run.stop.is_requested() => Err(Error::Stopped),
-                None => Err(Error::Failed(format!("job {} stopped before its end", self.job))),
+                None => Err(Error::Failed(format!(
+                    "job {} stopped before its end",
+                    self.job
+                ))),
             };
         }
     }

@@ -102,8 +102,15 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         lease.node().note_poll();
         relay.report_to(lease.node());
         // The last master may have carried some out since they were read.
-        relay.instructions.iter().try_for_each(|instructions| instructions.refresh())?;
-        let allowance = if let Goal::Sample(rows) = goal { rows } else { usize::MAX };
+        relay
+            .instructions
+            .iter()
+            .try_for_each(|instructions| instructions.refresh())?;
+        let allowance = if let Goal::Sample(rows) = goal {
+            rows
+        } else {
+            usize::MAX
+        };
         let duties = Duties::new(&goal);
         let (policy, trigger, bell) = match goal {
             Goal::Drain => (Policy::Due, Trigger::Pass { through: None }, None),
@@ -114,8 +121,11 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             Goal::Serve(bell) => (Policy::Always, Trigger::standing(relay, lease)?, Some(bell)),
         };
         let polls = matches!(trigger, Trigger::Pass { .. } | Trigger::Poll { .. });
-        let urgent =
-            if polls && relay.source.has_urgent() { Trigger::Poll { at: started } } else { Trigger::Done };
+        let urgent = if polls && relay.source.has_urgent() {
+            Trigger::Poll { at: started }
+        } else {
+            Trigger::Done
+        };
         let restarts = Restarts::load(lease, policy, relay.settings.ordered.is_some())?;
         let order = relay.settings.ordered.as_ref().map(Order::new);
         if let Some(order) = &order {
@@ -135,8 +145,12 @@ impl<'s, 'e> Supervisor<'s, 'e> {
                 running: HashMap::new(),
                 second_pass: policy == Policy::Due && restarts.is_due(),
                 restarts,
-                intakes: [(trigger, false), (urgent, true), (Trigger::Done, false)]
-                    .map(|(trigger, urgent)| Intake { trigger, pacing: Pacing::new(relay, urgent) }),
+                intakes: [(trigger, false), (urgent, true), (Trigger::Done, false)].map(
+                    |(trigger, urgent)| Intake {
+                        trigger,
+                        pacing: Pacing::new(relay, urgent),
+                    },
+                ),
                 allowance,
                 tries_rows: polls && allowance == usize::MAX,
                 trials: Trials::default(),
@@ -157,15 +171,23 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         Ok(summary)
     }
 
-    fn supervise(&mut self, inbox: &mpsc::Receiver<Report>, bell: Option<&AtomicBool>) -> Result<()> {
+    fn supervise(
+        &mut self,
+        inbox: &mpsc::Receiver<Report>,
+        bell: Option<&AtomicBool>,
+    ) -> Result<()> {
         let stop = &self.relay.patience.stop;
         while !stop.is_requested() {
-            inbox.try_iter().try_for_each(|report| self.collect(report))?;
+            inbox
+                .try_iter()
+                .try_for_each(|report| self.collect(report))?;
             self.lease.check()?;
             if let Some(bell) = bell {
                 self.claim()?;
                 if bell.swap(false, Ordering::SeqCst) {
-                    self.intakes.iter_mut().for_each(|intake| intake.trigger.ring());
+                    self.intakes
+                        .iter_mut()
+                        .for_each(|intake| intake.trigger.ring());
                 }
             } else if (self.restart_pacing.all_failing() || self.relay.broker.is_some())
                 && matches!(self.summary.error, Some(Error::Unavailable(_)))
@@ -184,13 +206,19 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             }
             let mut started = goes[URGENT] && self.start_restart()?;
             started |= goes[URGENT] && self.start_trial()?;
-            for intake in [URGENT, USUAL, REPLAY].into_iter().filter(|intake| goes[*intake]) {
+            for intake in [URGENT, USUAL, REPLAY]
+                .into_iter()
+                .filter(|intake| goes[*intake])
+            {
                 started |= self.start_new(intake)?;
             }
             if obeyed || started {
                 continue;
             }
-            if bell.is_none() && self.running.is_empty() && !(goes[URGENT] && self.restarts.is_due()) {
+            if bell.is_none()
+                && self.running.is_empty()
+                && !(goes[URGENT] && self.restarts.is_due())
+            {
                 if !goes[USUAL] || !self.has_more_to_read() {
                     break;
                 }
@@ -203,7 +231,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
 
     /// For a one-shot command that has nothing running.
     fn has_more_to_read(&mut self) -> bool {
-        if matches!(self.intakes[USUAL].trigger, Trigger::Done) && std::mem::take(&mut self.second_pass) {
+        if matches!(self.intakes[USUAL].trigger, Trigger::Done)
+            && std::mem::take(&mut self.second_pass)
+        {
             self.intakes[USUAL].trigger = Trigger::Pass { through: None };
             self.intakes[URGENT].trigger.ring();
         }
@@ -216,7 +246,10 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let now = Instant::now();
         let intakes = self.intakes.iter().zip(goes).filter(|(_, goes)| *goes);
         let restart = self.restarts.next_due().filter(|_| goes[URGENT]);
-        let due = intakes.filter_map(|(intake, _)| intake.trigger.due_at(now)).chain(restart).min();
+        let due = intakes
+            .filter_map(|(intake, _)| intake.trigger.due_at(now))
+            .chain(restart)
+            .min();
         let blocked = if self.restart_pacing.any_failing()
             || self.relay.settings.is_outside_window()
             || self.is_braked()
@@ -225,18 +258,30 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         } else {
             TICK
         };
-        let rest =
-            due.map(|due| due.checked_duration_since(now).filter(|rest| !rest.is_zero()).unwrap_or(blocked));
+        let rest = due.map(|due| {
+            due.checked_duration_since(now)
+                .filter(|rest| !rest.is_zero())
+                .unwrap_or(blocked)
+        });
         rest.unwrap_or(Duration::MAX).min(Duration::from_secs(1))
     }
 
     fn start_restart(&mut self) -> Result<bool> {
-        let restarting = self.running.values().filter(|running| running.is_restart).count();
+        let restarting = self
+            .running
+            .values()
+            .filter(|running| running.is_restart)
+            .count();
         let mut is_admitted = || {
-            self.restart_pacing.admit(restarting == 0).is_some_and(|admission| admission.not_for.is_empty())
+            self.restart_pacing
+                .admit(restarting == 0)
+                .is_some_and(|admission| admission.not_for.is_empty())
         };
         let allowed = self.restarts.is_due() && restarting < MOST_RESTARTS && is_admitted();
-        let Some(instance) = allowed.then(|| self.restarts.take_due(restarting > 0)).flatten() else {
+        let Some(instance) = allowed
+            .then(|| self.restarts.take_due(restarting > 0))
+            .flatten()
+        else {
             return Ok(false);
         };
         let id = instance.id;
@@ -269,26 +314,49 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         }
         let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[intake]);
         let is_due = trigger.due_at(now).is_some_and(|due| due <= now);
-        let Some(Admission { room, mut not_for }) =
-            is_due.then(|| pacing.admit(self.running.is_empty())).flatten()
+        let Some(Admission { room, mut not_for }) = is_due
+            .then(|| pacing.admit(self.running.is_empty()))
+            .flatten()
         else {
             return Ok(false);
         };
         // Urgent cycles may use the last part of each limit.
-        let (cycles, bytes) =
-            if urgent { (MOST_CYCLES, MOST_BYTES) } else { (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes) };
-        let reader_id = if let Trigger::Instance(launch) = trigger { launch.instance.id } else { i64::MAX };
+        let (cycles, bytes) = if urgent {
+            (MOST_CYCLES, MOST_BYTES)
+        } else {
+            (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes)
+        };
+        let reader_id = if let Trigger::Instance(launch) = trigger {
+            launch.instance.id
+        } else {
+            i64::MAX
+        };
         let has_room = self.allowance > 0
             && self.running.len() < cycles
             && self.order.is_none_or(|order| order.may_read(reader_id))
-            && self.running.values().map(|running| running.bytes).sum::<usize>() + CYCLE.bytes <= bytes
+            && self
+                .running
+                .values()
+                .map(|running| running.bytes)
+                .sum::<usize>()
+                + CYCLE.bytes
+                <= bytes
             && !self.running.values().any(|running| running.takes_all)
             && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
-        let room = Room { rows: room.rows.min(self.allowance), ..room };
+        let room = Room {
+            rows: room.rows.min(self.allowance),
+            ..room
+        };
         if self.tries_rows {
             not_for.extend(self.relay.brake.holding());
         }
-        let want = Want { room, urgent: Some(urgent), through: None, not_for: &not_for, from_end: false };
+        let want = Want {
+            room,
+            urgent: Some(urgent),
+            through: None,
+            not_for: &not_for,
+            from_end: false,
+        };
         let found = if has_room {
             trigger.look(self.relay, self.lease, self.reader, want)?
         } else {
@@ -300,7 +368,9 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         match found {
             Found::Work(launch, polled) => {
                 pacing.started(polled.as_deref());
-                self.allowance = self.allowance.saturating_sub(polled.as_ref().map_or(0, Vec::len));
+                self.allowance = self
+                    .allowance
+                    .saturating_sub(polled.as_ref().map_or(0, Vec::len));
                 self.start(launch, polled)?;
                 Ok(true)
             }
@@ -333,17 +403,32 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         let (relay, lease, reader, id) = (self.relay, self.lease, self.reader, launch.instance.id);
         let is_restart = !launch.instance.is_new;
         let messages = polled.as_deref().unwrap_or_default();
-        let (rows, bytes) = (messages.len(), messages.iter().map(|message| message.size()).sum());
+        let (rows, bytes) = (
+            messages.len(),
+            messages.iter().map(|message| message.size()).sum(),
+        );
         let origin = launch.instance.origin;
-        self.running
-            .insert(id, Running { bytes, origin, is_restart, takes_all: polled.is_none() && !is_restart });
+        self.running.insert(
+            id,
+            Running {
+                bytes,
+                origin,
+                is_restart,
+                takes_all: polled.is_none() && !is_restart,
+            },
+        );
         let mut cycle = Cycle::new(relay, lease, reader, id, origin);
         cycle.polled = polled;
         cycle.is_restart = is_restart;
         cycle.order = self.order;
-        self.order.filter(|_| !is_restart).inspect(|order| order.expect(&launch.instance, rows > 0));
-        cycle.reservation =
-            Some(relay.outlets.all[0].dispatcher.reserve(rows.max(1), origin == Origin::Urgent));
+        self.order
+            .filter(|_| !is_restart)
+            .inspect(|order| order.expect(&launch.instance, rows > 0));
+        cycle.reservation = Some(
+            relay.outlets.all[0]
+                .dispatcher
+                .reserve(rows.max(1), origin == Origin::Urgent),
+        );
         if relay.patience.endless && is_restart && self.restart_pacing.any_failing() {
             cycle.endurance = LONG_ENDURANCE;
         }
@@ -355,11 +440,16 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             let ended = std::panic::catch_unwind(execute)
                 .unwrap_or_else(|_| Err(Error::Failed("a step panicked".to_owned())));
             let ended = ended.and_then(|ended| {
-                launch.fire.map_or(Ok(()), |fire| lease.set_schedule_served(fire)).map(|()| ended)
+                launch
+                    .fire
+                    .map_or(Ok(()), |fire| lease.set_schedule_served(fire))
+                    .map(|()| ended)
             });
             let tally = std::mem::take(&mut cycle.tally);
             drop(cycle);
-            reports.send((id, ended, tally)).expect("the supervisor waits for every cycle");
+            reports
+                .send((id, ended, tally))
+                .expect("the supervisor waits for every cycle");
             supervisor.unpark();
         });
         Ok(())
@@ -369,9 +459,16 @@ impl<'s, 'e> Supervisor<'s, 'e> {
         self.running.remove(&id);
         let Executed { execution, error } = ended?;
         let (status, run) = (execution.run.status, &execution.run);
-        let took = run.end_time.zip(run.start_time).and_then(|(end, start)| (end - start).to_std().ok());
+        let took = run
+            .end_time
+            .zip(run.start_time)
+            .and_then(|(end, start)| (end - start).to_std().ok());
         log::log!(
-            if status == BatchStatus::Failed { log::Level::Warn } else { log::Level::Info },
+            if status == BatchStatus::Failed {
+                log::Level::Warn
+            } else {
+                log::Level::Info
+            },
             "{} {} {} (execution {}): {} in {:.0?}{}",
             execution.job,
             execution.parameters,
@@ -379,14 +476,18 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             execution.id,
             summary::outcomes(&tally.outcomes, tally.unsent + tally.returned),
             took.unwrap_or_default(),
-            error.as_ref().map(|error| format!("; {error}")).unwrap_or_default(),
+            error
+                .as_ref()
+                .map(|error| format!("; {error}"))
+                .unwrap_or_default(),
         );
         self.summary.add(status, &tally);
         self.stuck_rows.insert(id, tally.stuck);
         self.stuck_rows.retain(|_, rows| *rows > 0);
         let outage = matches!(error, Some(Error::Unavailable(_)))
             && (self.restart_pacing.any_failing() || self.relay.broker.is_some());
-        self.restarts.ended(self.lease, id, error.is_none(), outage)?;
+        self.restarts
+            .ended(self.lease, id, error.is_none(), outage)?;
         error.into_iter().for_each(|error| self.summary.fail(error));
         Ok(())
     }
@@ -410,7 +511,12 @@ impl<'s, 'e> Supervisor<'s, 'e> {
             }
             Ok(()) => {}
         }
-        if let Some(reason) = self.relay.brake.reason().filter(|_| self.duties.has_own_work) {
+        if let Some(reason) = self
+            .relay
+            .brake
+            .reason()
+            .filter(|_| self.duties.has_own_work)
+        {
             self.summary.fail(Error::Failed(reason));
         }
         if let count @ 1.. = self.restarts.failed() {
@@ -427,5 +533,7 @@ impl<'s, 'e> Supervisor<'s, 'e> {
 
 fn only_abandons(lease: &Lease) -> Result<bool> {
     let open = lease.repository().instructions(lease.job())?;
-    Ok(open.iter().all(|open| matches!(open.action, Action::Abandon { .. } | Action::Pause { .. })))
+    Ok(open
+        .iter()
+        .all(|open| matches!(open.action, Action::Abandon { .. } | Action::Pause { .. })))
 }

@@ -40,7 +40,12 @@ impl Duties<'_> {
 impl<'e> Supervisor<'_, 'e> {
     /// Does a little of what is open. Says whether there was anything that it could do.
     pub(super) fn obey(&mut self) -> Result<bool> {
-        let mut open = self.relay.instructions.as_ref().map(|open| open.get().clone()).unwrap_or_default();
+        let mut open = self
+            .relay
+            .instructions
+            .as_ref()
+            .map(|open| open.get().clone())
+            .unwrap_or_default();
         self.note_pause(pause_among(&open));
         if let Some((id, mut cancellation)) = self.duties.cancellation.take() {
             match cancellation.go_on() {
@@ -54,10 +59,13 @@ impl<'e> Supervisor<'_, 'e> {
         for Instruction { id, action } in &open {
             match action {
                 Action::Cancel { condition } => {
-                    return self.in_quiet(|this, cancellation| this.cancel(*id, condition, cancellation));
+                    return self
+                        .in_quiet(|this, cancellation| this.cancel(*id, condition, cancellation));
                 }
                 Action::Abandon { execution } => {
-                    return self.in_quiet(|this, cancellation| this.abandon(*id, *execution, cancellation));
+                    return self.in_quiet(|this, cancellation| {
+                        this.abandon(*id, *execution, cancellation)
+                    });
                 }
                 Action::Stop => return self.stop(*id, &open),
                 Action::Replay(replay) if self.duties.replay.is_none() => {
@@ -90,20 +98,31 @@ impl<'e> Supervisor<'_, 'e> {
     }
 
     /// Halts every cycle, and does `work` once none runs.
-    fn in_quiet(&mut self, work: impl FnOnce(&mut Self, Cancellation<'e>) -> Result<()>) -> Result<bool> {
+    fn in_quiet(
+        &mut self,
+        work: impl FnOnce(&mut Self, Cancellation<'e>) -> Result<()>,
+    ) -> Result<bool> {
         self.relay.is_clearing.store(true, Ordering::SeqCst);
         if !self.running.is_empty() {
             return Ok(false);
         }
         self.claim()?;
-        work(self, Cancellation::new(self.relay, self.lease, self.reader, self.order))?;
+        work(
+            self,
+            Cancellation::new(self.relay, self.lease, self.reader, self.order),
+        )?;
         self.restarts.start_over(self.lease, |_| false)?;
         self.stuck_rows.clear();
         self.relay.is_clearing.store(false, Ordering::SeqCst);
         Ok(true)
     }
 
-    fn cancel(&mut self, id: Uuid, condition: &str, mut cancellation: Cancellation<'e>) -> Result<()> {
+    fn cancel(
+        &mut self,
+        id: Uuid,
+        condition: &str,
+        mut cancellation: Cancellation<'e>,
+    ) -> Result<()> {
         match cancellation.begin(condition) {
             Ok(()) => self.duties.cancellation = Some((id, cancellation)),
             Err(error) => self.conclude_cancel(id, cancellation, Some(error))?,
@@ -122,35 +141,51 @@ impl<'e> Supervisor<'_, 'e> {
         let outcome = match (error, &cancellation.leftover) {
             (Some(error), _) if !self.is_final(&error) => Err(error),
             (Some(error), _) => {
-                let pause = Action::Pause { except_urgent: cancellation.is_past_urgent() };
-                self.lease.repository().instruct(job, &pause, "a cancel that failed")?;
+                let pause = Action::Pause {
+                    except_urgent: cancellation.is_past_urgent(),
+                };
+                self.lease
+                    .repository()
+                    .instruct(job, &pause, "a cancel that failed")?;
                 Err(Error::Failed(format!(
                     "{ended} message(s) are cancelled and the others are not, so `{job}` is paused: {error}"
                 )))
             }
-            (None, Some(cause)) => {
-                Err(Error::Failed(format!("all {ended} message(s) are cancelled, but: {cause}")))
-            }
+            (None, Some(cause)) => Err(Error::Failed(format!(
+                "all {ended} message(s) are cancelled, but: {cause}"
+            ))),
             (None, None) => Ok(ended),
         };
         self.conclude(id, outcome)?;
-        self.restarts.start_over(self.lease, |id| self.running.contains_key(&id))
+        self.restarts
+            .start_over(self.lease, |id| self.running.contains_key(&id))
     }
 
-    fn abandon(&mut self, id: Uuid, execution: i64, mut cancellation: Cancellation<'_>) -> Result<()> {
-        let open = self.lease.repository().open_instance_of(self.lease.job(), execution);
+    fn abandon(
+        &mut self,
+        id: Uuid,
+        execution: i64,
+        mut cancellation: Cancellation<'_>,
+    ) -> Result<()> {
+        let open = self
+            .lease
+            .repository()
+            .open_instance_of(self.lease.job(), execution);
         let abandoned = open.and_then(|open| cancellation.abandon(&open));
         self.conclude(id, abandoned.map(|()| cancellation.ended))
     }
 
     /// A replay is done once its last cycle has ended, or at once when it is `cut_short`.
     pub(super) fn conclude_replay(&mut self, cut_short: bool) -> Result<bool> {
-        let (Some(id), Trigger::Replay(replaying)) = (self.duties.replay, &self.intakes[REPLAY].trigger)
+        let (Some(id), Trigger::Replay(replaying)) =
+            (self.duties.replay, &self.intakes[REPLAY].trigger)
         else {
             return Ok(false);
         };
-        let is_running =
-            self.running.values().any(|running| running.origin == Origin::Replay && !running.is_restart);
+        let is_running = self
+            .running
+            .values()
+            .any(|running| running.origin == Origin::Replay && !running.is_restart);
         if !cut_short && (is_running || !replaying.is_exhausted()) {
             return Ok(false);
         }
@@ -162,17 +197,35 @@ impl<'e> Supervisor<'_, 'e> {
     /// Ends the replays if there are any, and otherwise a one-shot run.
     fn stop(&mut self, id: Uuid, open: &[Instruction]) -> Result<bool> {
         let job = self.lease.job();
-        let replays: Vec<_> = open.iter().filter(|open| matches!(open.action, Action::Replay(_))).collect();
+        let replays: Vec<_> = open
+            .iter()
+            .filter(|open| matches!(open.action, Action::Replay(_)))
+            .collect();
         let mut cycles = self.lease.repository().open_instances(job)?;
         cycles.retain(|open| open.instance.origin == Origin::Replay);
-        if !replays.is_empty() || !cycles.is_empty() || self.relay.is_clearing.load(Ordering::SeqCst) {
+        if !replays.is_empty()
+            || !cycles.is_empty()
+            || self.relay.is_clearing.load(Ordering::SeqCst)
+        {
             return self.in_quiet(|this, mut cancellation| {
                 this.conclude_replay(true)?;
-                replays.iter().try_for_each(|replay| this.conclude(replay.id, Ok(0)))?;
-                this.conclude(id, cycles.iter().try_for_each(|open| cancellation.abandon(open)).map(|()| 1))
+                replays
+                    .iter()
+                    .try_for_each(|replay| this.conclude(replay.id, Ok(0)))?;
+                this.conclude(
+                    id,
+                    cycles
+                        .iter()
+                        .try_for_each(|open| cancellation.abandon(open))
+                        .map(|()| 1),
+                )
             });
         }
-        let Duties { is_daemon, has_own_work, .. } = self.duties;
+        let Duties {
+            is_daemon,
+            has_own_work,
+            ..
+        } = self.duties;
         if is_daemon {
             self.conclude(
                 id,
@@ -201,7 +254,10 @@ impl<'e> Supervisor<'_, 'e> {
             Err(error) if !self.is_final(&error) => Err(error),
             outcome => {
                 self.lease.repository().conclude(id, &outcome)?;
-                self.relay.instructions.iter().try_for_each(|instructions| instructions.refresh())
+                self.relay
+                    .instructions
+                    .iter()
+                    .try_for_each(|instructions| instructions.refresh())
             }
         }
     }

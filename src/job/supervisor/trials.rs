@@ -10,11 +10,15 @@ use crate::job::pacing::CYCLE;
 use crate::repository::Origin;
 use crate::step::{Room, Want};
 
-const BETWEEN_TRIALS: Backoff =
-    Backoff { first: Duration::from_millis(500), most: Duration::from_millis(2500) };
+const BETWEEN_TRIALS: Backoff = Backoff {
+    first: Duration::from_millis(500),
+    most: Duration::from_millis(2500),
+};
 /// For trials that cost their message, as one that is left in doubt does.
-const BETWEEN_COSTLY_TRIALS: Backoff =
-    Backoff { first: Duration::from_secs(1), most: Duration::from_secs(30) };
+const BETWEEN_COSTLY_TRIALS: Backoff = Backoff {
+    first: Duration::from_secs(1),
+    most: Duration::from_secs(30),
+};
 const STORE_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -30,7 +34,11 @@ impl Supervisor<'_, '_> {
     /// Stores the brake now and then, and has the job go on at once when it is released.
     pub(super) fn follow_brake(&mut self) -> Result<()> {
         let brake = &self.relay.brake;
-        if self.trials.stored.is_none_or(|at| at.elapsed() >= STORE_INTERVAL) {
+        if self
+            .trials
+            .stored
+            .is_none_or(|at| at.elapsed() >= STORE_INTERVAL)
+        {
             brake.store(self.lease)?;
             self.trials.stored = Some(Instant::now());
         }
@@ -56,14 +64,23 @@ impl Supervisor<'_, '_> {
             return Ok(false);
         }
         let rows = relay.brake.trial_size(self.order.is_some());
-        let gap = if rows == 1 { BETWEEN_COSTLY_TRIALS } else { BETWEEN_TRIALS };
+        let gap = if rows == 1 {
+            BETWEEN_COSTLY_TRIALS
+        } else {
+            BETWEEN_TRIALS
+        };
         self.trials.started += 1;
         self.trials.next = Some(Instant::now() + gap.after(self.trials.started));
         self.lease.node().note_poll();
 
-        let others: Vec<usize> =
-            (0..relay.outlets.all.len()).filter(|outlet| !holding.contains(outlet)).collect();
-        let not_for = if relay.can_pass_over() { others.as_slice() } else { &[] };
+        let others: Vec<usize> = (0..relay.outlets.all.len())
+            .filter(|outlet| !holding.contains(outlet))
+            .collect();
+        let not_for = if relay.can_pass_over() {
+            others.as_slice()
+        } else {
+            &[]
+        };
         let mut has_started = false;
         for (origin, urgent) in [(Origin::Urgent, true), (Origin::Poll, false)] {
             if relay.is_halted(urgent) || urgent && !relay.source.has_urgent() {
@@ -88,16 +105,22 @@ impl Supervisor<'_, '_> {
 
     /// A one-shot command makes one trial, and a daemon one after another.
     fn is_trial_due(&mut self) -> bool {
-        let is_time =
-            self.trials.next.is_none_or(|next| self.relay.patience.endless && next <= Instant::now());
+        let is_time = self
+            .trials
+            .next
+            .is_none_or(|next| self.relay.patience.endless && next <= Instant::now());
         // The cycles that the brake has caught are about to give their rows back.
-        let is_busy = !self.relay.can_pass_over() && self.running.values().any(|running| !running.is_restart);
+        let is_busy =
+            !self.relay.can_pass_over() && self.running.values().any(|running| !running.is_restart);
         // In order, the rows that are queued come first, and their restart is the trial.
-        let is_queued =
-            self.order.is_some() && (!self.running.is_empty() || self.restarts.next_due().is_some());
+        let is_queued = self.order.is_some()
+            && (!self.running.is_empty() || self.restarts.next_due().is_some());
         is_time
             && !is_busy
             && !is_queued
-            && self.intakes[USUAL].pacing.admit(self.running.is_empty()).is_some()
+            && self.intakes[USUAL]
+                .pacing
+                .admit(self.running.is_empty())
+                .is_some()
     }
 }

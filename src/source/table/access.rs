@@ -27,7 +27,11 @@ fn visible_to(command: &str, policies: &[Policy]) -> Option<String> {
                 && [command, "*"].contains(&policy.command.as_str())
                 && !policy.condition.is_empty()
         };
-        policies.iter().filter(applies).map(|policy| format!("({})", policy.condition)).collect()
+        policies
+            .iter()
+            .filter(applies)
+            .map(|policy| format!("({})", policy.condition))
+            .collect()
     };
     let (permissive, mut all) = (conditions(true), conditions(false));
     all.push(format!("({})", permissive.join(" OR ")));
@@ -38,15 +42,20 @@ fn visible_to(command: &str, policies: &[Policy]) -> Option<String> {
 fn can_write_sqlite(file: &Path) -> bool {
     let can_write = |path: &Path| access(path, AccessFlags::W_OK).is_ok();
     // A write needs a journal beside the file, which is either there already or has to be made.
-    let has_journal =
-        ["-wal", "-journal"].iter().any(|end| can_write(format!("{}{end}", file.display()).as_ref()));
+    let has_journal = ["-wal", "-journal"]
+        .iter()
+        .any(|end| can_write(format!("{}{end}", file.display()).as_ref()));
     can_write(file) && (has_journal || file.parent().is_some_and(can_write))
 }
 
 impl Table {
     /// The statement that settles a row.
     fn verb(&self) -> &'static str {
-        if self.mark.is_some() { "UPDATE" } else { "DELETE" }
+        if self.mark.is_some() {
+            "UPDATE"
+        } else {
+            "DELETE"
+        }
     }
 
     /// Fails if the database takes no writes from this user. That may pass, as after a failover.
@@ -77,7 +86,10 @@ impl Table {
                     "SHOW VARIABLES WHERE Value <> 'OFF' AND Variable_name IN \
                      ('innodb_read_only', 'tx_read_only', 'transaction_read_only')",
                 );
-                Ok(!self.db.run(|connection| connection.all(&query, |_| Ok(())))?.is_empty())
+                Ok(!self
+                    .db
+                    .run(|connection| connection.all(&query, |_| Ok(())))?
+                    .is_empty())
             }
         }
     }
@@ -88,7 +100,9 @@ impl Table {
         if self.shape.dialect != Dialect::Postgres {
             return Ok(None);
         }
-        let Some(policies) = self.db.run(|connection| self.policies(connection))? else { return Ok(None) };
+        let Some(policies) = self.db.run(|connection| self.policies(connection))? else {
+            return Ok(None);
+        };
         let require = |command: &str, verb: &str| {
             visible_to(command, &policies).ok_or_else(|| {
                 place.child("table").error(format!(
@@ -106,8 +120,11 @@ impl Table {
     /// `None` if row security does not apply to this user.
     fn policies(&self, connection: &mut Connection) -> Result<Option<Vec<Policy>>> {
         let (schema, name) = (&self.shape.schema, &self.shape.name);
-        if connection.number(&sql!(format!("SELECT row_security_active({POSTGRES_TABLE})"), schema, name))?
-            == 0
+        if connection.number(&sql!(
+            format!("SELECT row_security_active({POSTGRES_TABLE})"),
+            schema,
+            name
+        ))? == 0
         {
             return Ok(None);
         }
@@ -121,16 +138,25 @@ impl Table {
             name
         );
         let policies = connection.all(&query, |row| {
-            Ok(Policy { command: row.text(0), is_permissive: row.int(1)? == 1, condition: row.text(2) })
+            Ok(Policy {
+                command: row.text(0),
+                is_permissive: row.int(1)? == 1,
+                condition: row.text(2),
+            })
         })?;
         Ok(Some(policies))
     }
 
     /// Says so if row security would keep a waiting row from being settled. Such a row is not read.
     pub(super) fn hidden_by_policy(&self, connection: &mut Connection) -> Result<Option<String>> {
-        let Some(removable) = &self.removable else { return Ok(None) };
-        let is_hidden =
-            self.any_row(connection, self.waiting().push(&format!(" AND {removable} IS NOT TRUE")))?;
+        let Some(removable) = &self.removable else {
+            return Ok(None);
+        };
+        let is_hidden = self.any_row(
+            connection,
+            self.waiting()
+                .push(&format!(" AND {removable} IS NOT TRUE")),
+        )?;
         Ok(is_hidden.then(|| {
             format!(
                 "row-level security hides some waiting rows from {}, so they are not sent. \

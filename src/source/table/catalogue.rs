@@ -9,10 +9,15 @@ use crate::error::Result;
 pub(super) type Index = (String, Vec<String>);
 
 /// Each table's schema and name.
-pub(super) fn tables(connection: &mut Connection, schema: Option<&str>) -> Result<Vec<(String, String)>> {
+pub(super) fn tables(
+    connection: &mut Connection,
+    schema: Option<&str>,
+) -> Result<Vec<(String, String)>> {
     let query = match (connection.dialect(), schema) {
         (Dialect::Sqlite, _) => {
-            sql!("SELECT 'main', name FROM sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'")
+            sql!(
+                "SELECT 'main', name FROM sqlite_schema WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+            )
         }
         (Dialect::Postgres, _) => {
             let all = sql!(
@@ -20,8 +25,13 @@ pub(super) fn tables(connection: &mut Connection, schema: Option<&str>) -> Resul
                  JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.relkind IN ('r', 'p') AND "
             );
             match schema {
-                Some(schema) => all.and("n.nspname IN (?, lower(?))", [schema.into(), schema.into()]),
-                None => all.and("n.nspname <> 'pg_catalog' AND pg_table_is_visible(c.oid)", []),
+                Some(schema) => {
+                    all.and("n.nspname IN (?, lower(?))", [schema.into(), schema.into()])
+                }
+                None => all.and(
+                    "n.nspname <> 'pg_catalog' AND pg_table_is_visible(c.oid)",
+                    [],
+                ),
             }
         }
         (Dialect::Mysql, _) => sql!(
@@ -35,7 +45,8 @@ pub(super) fn tables(connection: &mut Connection, schema: Option<&str>) -> Resul
     Ok(tables)
 }
 
-pub(super) const POSTGRES_KIND: &str = "CASE WHEN b.typcategory = 'A' THEN 'array' ELSE b.typname::text END";
+pub(super) const POSTGRES_KIND: &str =
+    "CASE WHEN b.typcategory = 'A' THEN 'array' ELSE b.typname::text END";
 pub(super) const POSTGRES_TABLE: &str = "format('%I.%I', ?, ?)::regclass";
 
 /// A column as the catalogue lists it.
@@ -47,7 +58,11 @@ struct Entry {
     declared: String,
 }
 
-pub(super) fn columns(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<Column>> {
+pub(super) fn columns(
+    connection: &mut Connection,
+    schema: &str,
+    table: &str,
+) -> Result<Vec<Column>> {
     let dialect = connection.dialect();
     // Each gives a column's name, its kind of type, its type to cast to or its collation, whether it may be NULL,
     // and its type with its length or labels.
@@ -81,14 +96,32 @@ pub(super) fn columns(connection: &mut Connection, schema: &str, table: &str) ->
     };
     let found = connection.all(&query, |row| {
         let (name, kind, detail) = (row.text(0), row.text(1), row.text(2));
-        Ok(Entry { name, kind, detail, nullable: row.int(3)? == 1, declared: row.text(4) })
+        Ok(Entry {
+            name,
+            kind,
+            detail,
+            nullable: row.int(3)? == 1,
+            declared: row.text(4),
+        })
     })?;
     let mut definition = String::new();
     if dialect == Dialect::Mysql && found.iter().any(|entry| entry.kind == "longtext") {
-        let show = format!("SHOW CREATE TABLE {}.{}", dialect.quote(schema), dialect.quote(table));
-        definition = connection.first(&Sql::raw(show), |row| Ok(row.text(1)))?.unwrap_or_default();
+        let show = format!(
+            "SHOW CREATE TABLE {}.{}",
+            dialect.quote(schema),
+            dialect.quote(table)
+        );
+        definition = connection
+            .first(&Sql::raw(show), |row| Ok(row.text(1)))?
+            .unwrap_or_default();
     }
-    let column = |Entry { name, kind, detail, nullable, declared }| {
+    let column = |Entry {
+                      name,
+                      kind,
+                      detail,
+                      nullable,
+                      declared,
+                  }| {
         // MariaDB's JSON is a LONGTEXT with this check.
         let is_json = definition.contains(&format!("json_valid({})", dialect.quote(&name)));
         let kind = if is_json { "json" } else { &kind };
@@ -107,7 +140,11 @@ pub(super) struct Computed {
     pub expression: Option<String>,
 }
 
-pub(super) fn computed(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<Computed>> {
+pub(super) fn computed(
+    connection: &mut Connection,
+    schema: &str,
+    table: &str,
+) -> Result<Vec<Computed>> {
     let query = match connection.dialect() {
         // SQLite keeps only the whole definition of the table, which names all columns.
         Dialect::Sqlite => sql!(
@@ -129,25 +166,40 @@ pub(super) fn computed(connection: &mut Connection, schema: &str, table: &str) -
             );
             let is_generated = "UPPER(EXTRA) LIKE '% GENERATED%'";
             // A server that is too old for generated columns has no GENERATION_EXPRESSION either.
-            let generated = connection
-                .number(Sql::raw("SELECT COUNT(*)").append(&of_table).push(" AND ").push(is_generated))?;
-            let expression = if generated > 0 { "GENERATION_EXPRESSION" } else { "''" };
+            let generated = connection.number(
+                Sql::raw("SELECT COUNT(*)")
+                    .append(&of_table)
+                    .push(" AND ")
+                    .push(is_generated),
+            )?;
+            let expression = if generated > 0 {
+                "GENERATION_EXPRESSION"
+            } else {
+                "''"
+            };
             let mut query = Sql::raw(format!("SELECT COLUMN_NAME, {expression}"));
-            query
-                .append(&of_table)
-                .push(&format!(" AND (UPPER(EXTRA) LIKE '%ON UPDATE%' OR {is_generated})"));
+            query.append(&of_table).push(&format!(
+                " AND (UPPER(EXTRA) LIKE '%ON UPDATE%' OR {is_generated})"
+            ));
             query
         }
     };
     // MariaDB's system versioning sets its ROW START column at each write.
     let is_expression = |text: &String| !text.is_empty() && text != "ROW START";
     connection.all(&query, |row| {
-        Ok(Computed { column: row.text(0), expression: Some(row.text(1)).filter(is_expression) })
+        Ok(Computed {
+            column: row.text(0),
+            expression: Some(row.text(1)).filter(is_expression),
+        })
     })
 }
 
 /// The source of each trigger that an UPDATE fires, as far as this user may see them.
-pub(super) fn update_triggers(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<String>> {
+pub(super) fn update_triggers(
+    connection: &mut Connection,
+    schema: &str,
+    table: &str,
+) -> Result<Vec<String>> {
     let query = match connection.dialect() {
         Dialect::Sqlite => sql!(
             "SELECT sql FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE \
@@ -174,7 +226,11 @@ pub(super) fn update_triggers(connection: &mut Connection, schema: &str, table: 
 }
 
 /// The primary key first.
-pub(super) fn indexes(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<Index>> {
+pub(super) fn indexes(
+    connection: &mut Connection,
+    schema: &str,
+    table: &str,
+) -> Result<Vec<Index>> {
     let query = match connection.dialect() {
         Dialect::Sqlite => sql!(
             "SELECT '', name, pk FROM pragma_table_info(?) WHERE pk > 0 UNION ALL \
@@ -205,13 +261,20 @@ pub(super) fn indexes(connection: &mut Connection, schema: &str, table: &str) ->
     };
     let parts = connection.all(&query, |row| Ok((row.text(0), row.text(1))))?;
     let index = |parts: &[(String, String)]| {
-        (parts[0].0.clone(), parts.iter().map(|(_, column)| column.clone()).collect())
+        (
+            parts[0].0.clone(),
+            parts.iter().map(|(_, column)| column.clone()).collect(),
+        )
     };
     Ok(parts.chunk_by(|a, b| a.0 == b.0).map(index).collect())
 }
 
 /// What each index can look rows up by: its first column, and its condition if it is partial.
-pub(super) fn index_heads(connection: &mut Connection, schema: &str, table: &str) -> Result<Vec<String>> {
+pub(super) fn index_heads(
+    connection: &mut Connection,
+    schema: &str,
+    table: &str,
+) -> Result<Vec<String>> {
     let query = match connection.dialect() {
         Dialect::Sqlite => sql!(
             "SELECT name FROM pragma_table_info(?) WHERE pk = 1 UNION ALL \

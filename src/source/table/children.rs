@@ -17,8 +17,18 @@ pub(super) const SHARED_KEY: &str =
 
 /// It is read as the table's name, which unlike its number survives a dump and restore.
 pub(super) fn table_column() -> Column {
-    let column = Column::new(Dialect::Postgres, TABLE_COLUMN.to_owned(), "regclass", "regclass", false);
-    Column { reader: format!("{TABLE_COLUMN}::regclass::text"), hidden: true, ..column }
+    let column = Column::new(
+        Dialect::Postgres,
+        TABLE_COLUMN.to_owned(),
+        "regclass",
+        "regclass",
+        false,
+    );
+    Column {
+        reader: format!("{TABLE_COLUMN}::regclass::text"),
+        hidden: true,
+        ..column
+    }
 }
 
 impl Shape {
@@ -56,7 +66,10 @@ impl Shape {
             &self.schema,
             &self.name
         );
-        let key: Vec<&str> = self.key_columns().map(|column| column.name.as_str()).collect();
+        let key: Vec<&str> = self
+            .key_columns()
+            .map(|column| column.name.as_str())
+            .collect();
         for (schema, child) in connection.all(&descendants, |row| Ok((row.text(0), row.text(1))))? {
             if !key.contains(&TABLE_COLUMN) {
                 return Ok(Some(format!(
@@ -67,7 +80,9 @@ impl Shape {
                 )));
             }
             let is_in_key = |column: &String| key.contains(&column.as_str());
-            if !indexes(connection, &schema, &child)?.iter().any(|(_, columns)| columns.iter().all(is_in_key))
+            if !indexes(connection, &schema, &child)?
+                .iter()
+                .any(|(_, columns)| columns.iter().all(is_in_key))
             {
                 return Ok(Some(format!(
                     "`{child}` inherits from `{}` but has no unique index on its key, since indexes are \

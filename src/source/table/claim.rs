@@ -62,7 +62,12 @@ impl Claim {
         }
         let mut path = database.canonicalize()?.into_os_string();
         path.push(format!("-pitcher-{rows}.lock"));
-        let mut file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+        let mut file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path)?;
         // Any user who may settle rows may have to take this lock next. Only its creator can say so.
         let _ = file.set_permissions(database.metadata()?.permissions());
         if file.try_lock().is_ok() {
@@ -103,7 +108,9 @@ fn lock_postgres(connection: &mut Connection, rows: i64, owner: i64, new: bool) 
         connection.pin()?;
         scope = "_xact";
     }
-    connection.script(&format!("SELECT pg_advisory{scope}_lock_shared({rows}, {owner})"))?;
+    connection.script(&format!(
+        "SELECT pg_advisory{scope}_lock_shared({rows}, {owner})"
+    ))?;
     let others = connection.number(&sql!(format!(
         "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 \
          AND classid = {rows} AND objid <> {owner} \
@@ -114,9 +121,14 @@ fn lock_postgres(connection: &mut Connection, rows: i64, owner: i64, new: bool) 
 
 /// MySQL has no shared locks. Whoever holds the rows' lock also holds one that names its owner.
 fn lock_mysql(connection: &mut Connection, rows: i64, owner: i64, new: bool) -> Result<bool> {
-    let (rows, owned_by) = (format!("'pitcher.{rows}'"), format!("'pitcher.{rows}.{owner}.'"));
+    let (rows, owned_by) = (
+        format!("'pitcher.{rows}'"),
+        format!("'pitcher.{rows}.{owner}.'"),
+    );
     if new {
-        connection.script(&format!("DO GET_LOCK(CONCAT({owned_by}, CONNECTION_ID()), 0)"))?;
+        connection.script(&format!(
+            "DO GET_LOCK(CONCAT({owned_by}, CONNECTION_ID()), 0)"
+        ))?;
     }
     let alone = connection.number(&sql!(format!(
         "SELECT CASE WHEN IS_USED_LOCK(CONCAT_WS('', {owned_by}, IS_USED_LOCK({rows}))) THEN 1 \

@@ -21,10 +21,15 @@ impl Clock {
     /// The wall clock.
     pub fn now(&self, connection: &mut Connection) -> Result<NaiveDateTime> {
         if self.dialect == Dialect::Sqlite {
-            return Ok(Utc::now().with_timezone(&self.zone.unwrap_or(Tz::UTC)).naive_local());
+            return Ok(Utc::now()
+                .with_timezone(&self.zone.unwrap_or(Tz::UTC))
+                .naive_local());
         }
-        let now = connection.first(&Sql::raw("SELECT LOCALTIMESTAMP"), |row| Ok(row.text(0).parse().ok()))?;
-        now.flatten().ok_or_else(|| Error::Failed("the server did not tell the time".to_owned()))
+        let now = connection.first(&Sql::raw("SELECT LOCALTIMESTAMP"), |row| {
+            Ok(row.text(0).parse().ok())
+        })?;
+        now.flatten()
+            .ok_or_else(|| Error::Failed("the server did not tell the time".to_owned()))
     }
 }
 
@@ -45,16 +50,21 @@ impl Times {
     ) -> Result<Self> {
         let read = |name: &str, setting: &Option<String>| {
             let Some(text) = setting else { return Ok(None) };
-            let sql = shape.find(text).map_or_else(|| enclosed(text), |column| column.quoted.clone());
+            let sql = shape
+                .find(text)
+                .map_or_else(|| enclosed(text), |column| column.quoted.clone());
             let place = place.child(name);
             let storage = db
                 .run(|connection| Storage::of(connection, &shape.quoted, &sql))
                 .map_err(|error| error.caused_by_setting(&place, &shape.list_of_columns()))?;
             match storage {
-                Some(storage) => Ok(Some(Time { sql, storage, clock })),
-                None => {
-                    Err(place.error("its type holds no date. Name a date, a timestamp, a number or text"))
-                }
+                Some(storage) => Ok(Some(Time {
+                    sql,
+                    storage,
+                    clock,
+                })),
+                None => Err(place
+                    .error("its type holds no date. Name a date, a timestamp, a number or text")),
             }
         };
         Ok(Self {
@@ -95,12 +105,17 @@ impl Storage {
                  WHEN CHARSET({value}) = 'binary' THEN 'number' ELSE 'text' END"
             ),
         };
-        Ok(match connection.first(&Sql::raw(query), |row| Ok(row.text(0)))?.as_deref() {
-            Some("native") => Some(Self::Native),
-            Some("number") => Some(Self::Number),
-            Some("text") => Some(Self::Text),
-            _ => None,
-        })
+        Ok(
+            match connection
+                .first(&Sql::raw(query), |row| Ok(row.text(0)))?
+                .as_deref()
+            {
+                Some("native") => Some(Self::Native),
+                Some("number") => Some(Self::Number),
+                Some("text") => Some(Self::Text),
+                _ => None,
+            },
+        )
     }
 }
 
@@ -137,7 +152,9 @@ impl Time {
                 "CAST(greatest(least(extract(epoch FROM {time}::timestamptz) - extract(epoch FROM now()), 1e10), -1e10) \
                  * CASE WHEN {time} IS NOT NULL THEN 1000 END AS BIGINT)"
             ),
-            (Storage::Native, _) => format!("(TIMESTAMPDIFF(MICROSECOND, NOW(6), {time}) DIV 1000)"),
+            (Storage::Native, _) => {
+                format!("(TIMESTAMPDIFF(MICROSECOND, NOW(6), {time}) DIV 1000)")
+            }
             (Storage::Number, _) => self.spelling().millis_until_number(),
             (Storage::Text, _) => self.spelling().millis_until_text(),
         }
@@ -149,10 +166,18 @@ impl Time {
         if (self.storage, self.clock.dialect) == (Storage::Native, Dialect::Postgres) {
             return None;
         }
-        Some(format!("({} IS NULL AND NOT {})", self.millis_until(), self.spelling().is_empty()))
+        Some(format!(
+            "({} IS NULL AND NOT {})",
+            self.millis_until(),
+            self.spelling().is_empty()
+        ))
     }
 
     fn spelling(&self) -> Spelling<'_> {
-        Spelling { dialect: self.clock.dialect, zone: self.clock.zone, value: &self.sql }
+        Spelling {
+            dialect: self.clock.dialect,
+            zone: self.clock.zone,
+            value: &self.sql,
+        }
     }
 }

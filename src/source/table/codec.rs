@@ -50,17 +50,24 @@ impl Kind {
                 _ => (Self::Plain, "?::text"),
             },
             Dialect::Mysql => match name {
-                "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" => (Self::Integer, "?"),
+                "tinyint" | "smallint" | "mediumint" | "int" | "bigint" | "year" => {
+                    (Self::Integer, "?")
+                }
                 "bit" => (Self::Integer, "CAST(? AS UNSIGNED)"),
                 "vector" => (Self::Binary, "?"),
-                "float" | "double" | "decimal" | "date" | "datetime" | "timestamp" => (Self::Plain, "?"),
+                "float" | "double" | "decimal" | "date" | "datetime" | "timestamp" => {
+                    (Self::Plain, "?")
+                }
                 "char" => (Self::Padded, "?"),
                 "json" => (Self::Json, "?"),
                 _ if name == "varchar" || name.ends_with("text") => (Self::Text, "?"),
                 // A query's column that is not text. The driver knows what it is.
                 "value" => (Self::Plain, "?"),
                 _ if name.ends_with("binary") || name.ends_with("blob") => (Self::Binary, "?"),
-                _ if ["geom", "point", "linestring", "polygon"].iter().any(|part| name.contains(part)) => {
+                _ if ["geom", "point", "linestring", "polygon"]
+                    .iter()
+                    .any(|part| name.contains(part)) =>
+                {
                     (Self::Text, "ST_AsText(?)")
                 }
                 _ => (Self::Text, "CAST(? AS CHAR)"),
@@ -84,7 +91,9 @@ impl Shape {
             {
                 KeyPart::Bytes(bytes.into())
             }
-            Cell::Text(bytes) if self.columns[place].kind == Kind::Binary => KeyPart::Bytes(bytes.into()),
+            Cell::Text(bytes) if self.columns[place].kind == Kind::Binary => {
+                KeyPart::Bytes(bytes.into())
+            }
             Cell::Text(bytes) | Cell::Blob(bytes) => match str::from_utf8(bytes) {
                 Ok(text) => KeyPart::Text(text.into()),
                 Err(_) => KeyPart::Undecoded(bytes.into()),
@@ -96,21 +105,36 @@ impl Shape {
     pub fn row_of(&self, key: Key, record: &Record, buffer: &mut Vec<u8>) -> Row {
         let mut defect = None;
         buffer.clear();
-        for (place, column) in self.columns.iter().enumerate().filter(|(_, column)| !column.hidden) {
+        for (place, column) in self
+            .columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| !column.hidden)
+        {
             buffer.push(if buffer.is_empty() { b'{' } else { b',' });
             buffer.extend_from_slice(column.json_name.as_bytes());
             if write_cell(record.cell(place), column, buffer).is_none() {
                 write(&BASE64_STANDARD.encode(record.bytes(place)), buffer);
                 let name = &column.name;
                 defect = Some(
-                    format!("column `{name}` is not valid text; the payload has its bytes in Base64").into(),
+                    format!(
+                        "column `{name}` is not valid text; the payload has its bytes in Base64"
+                    )
+                    .into(),
                 );
             }
         }
         buffer.push(b'}');
-        let version =
-            if self.has_versions() { record.int(self.columns.len()).unwrap_or_default() as u32 } else { 0 };
-        Row { version, defect, ..Row::new(key, str::from_utf8(buffer).expect("JSON is UTF-8")) }
+        let version = if self.has_versions() {
+            record.int(self.columns.len()).unwrap_or_default() as u32
+        } else {
+            0
+        };
+        Row {
+            version,
+            defect,
+            ..Row::new(key, str::from_utf8(buffer).expect("JSON is UTF-8"))
+        }
     }
 }
 
@@ -122,7 +146,11 @@ fn write(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
 fn write_cell(cell: Cell<'_>, column: &Column, out: &mut Vec<u8>) -> Option<()> {
     let kind = column.kind;
     if let (Cell::Text(bytes) | Cell::Blob(bytes), Some(encoding)) = (cell, column.encoding) {
-        write_text(&encoding.decode_without_bom_handling_and_without_replacement(bytes)?, kind, out);
+        write_text(
+            &encoding.decode_without_bom_handling_and_without_replacement(bytes)?,
+            kind,
+            out,
+        );
         return Some(());
     }
     match (cell, kind) {
@@ -137,14 +165,18 @@ fn write_cell(cell: Cell<'_>, column: &Column, out: &mut Vec<u8>) -> Option<()> 
         (Cell::Blob(bytes), Kind::Plain | Kind::Binary) | (Cell::Text(bytes), Kind::Binary) => {
             write(&BASE64_STANDARD.encode(bytes), out);
         }
-        (Cell::Text(bytes) | Cell::Blob(bytes), _) => write_text(str::from_utf8(bytes).ok()?, kind, out),
+        (Cell::Text(bytes) | Cell::Blob(bytes), _) => {
+            write_text(str::from_utf8(bytes).ok()?, kind, out)
+        }
     }
     Some(())
 }
 
 fn write_text(text: &str, kind: Kind, out: &mut Vec<u8>) {
     match kind {
-        Kind::Integer | Kind::Json if serde_json::from_str::<IgnoredAny>(text).is_ok() => compact(text, out),
+        Kind::Integer | Kind::Json if serde_json::from_str::<IgnoredAny>(text).is_ok() => {
+            compact(text, out)
+        }
         Kind::Padded => write(text.trim_end_matches(' '), out),
         Kind::SpacedTime if text.starts_with("0000-00-00") => write(&(), out),
         Kind::SpacedTime if text.find(' ') == Some(10) => write(&text.replacen(' ', "T", 1), out),

@@ -34,16 +34,27 @@ pub(super) enum Domain {
 impl Domain {
     /// `kind` is the kind of type, and `declared` the type in full, as in `enum('Y','N')` or `decimal(5,2)`.
     pub fn of(dialect: Dialect, kind: &str, declared: &str) -> Self {
-        let arguments = declared.split_once('(').and_then(|(_, rest)| rest.rsplit_once(')'));
+        let arguments = declared
+            .split_once('(')
+            .and_then(|(_, rest)| rest.rsplit_once(')'));
         let arguments = arguments.map_or("", |(inside, _)| inside);
-        let argument = |place: usize| arguments.split(',').nth(place)?.trim().parse::<usize>().ok();
+        let argument = |place: usize| {
+            arguments
+                .split(',')
+                .nth(place)?
+                .trim()
+                .parse::<usize>()
+                .ok()
+        };
         let integer = |bits: usize| match declared.contains("unsigned") || kind == "bit" {
             true => Self::Integer(0..=(1 << bits) - 1),
             false => Self::Integer(-(1 << (bits - 1))..=(1 << (bits - 1)) - 1),
         };
         let has = |words: &[&str]| words.iter().any(|word| kind.contains(word));
         match (dialect, kind) {
-            _ if has(&["char", "text", "clob"]) => Self::Text { most_characters: argument(0) },
+            _ if has(&["char", "text", "clob"]) => Self::Text {
+                most_characters: argument(0),
+            },
             _ if has(&["bool"]) => Self::Boolean,
             (Dialect::Sqlite, _) if has(&["int"]) => integer(64),
             (Dialect::Sqlite, _) if has(&["real", "floa", "doub", "dec", "num"]) => {
@@ -63,7 +74,9 @@ impl Domain {
             (_, "bigint" | "int8") => integer(64),
             (Dialect::Mysql, "bit") => integer(argument(0).unwrap_or(64)),
             (_, "decimal" | "numeric") => Self::Number {
-                most_digits: argument(0).zip(argument(1)).map(|(all, scale)| all.saturating_sub(scale)),
+                most_digits: argument(0)
+                    .zip(argument(1))
+                    .map(|(all, scale)| all.saturating_sub(scale)),
             },
             (_, "float" | "double" | "float4" | "float8") => Self::Number { most_digits: None },
             (_, "date" | "datetime" | "timestamp" | "timestamptz") => Self::Time,
@@ -94,28 +107,43 @@ fn labels(list: &str) -> Vec<String> {
 
 /// `true` or `false`, in any case.
 fn boolean(text: &str) -> Option<bool> {
-    [true, false].into_iter().find(|flag| text.eq_ignore_ascii_case(&flag.to_string()))
+    [true, false]
+        .into_iter()
+        .find(|flag| text.eq_ignore_ascii_case(&flag.to_string()))
 }
 
 pub(super) fn words_for(flag: bool) -> [&'static str; 6] {
-    if flag { WORDS_FOR_TRUE } else { WORDS_FOR_FALSE }
+    if flag {
+        WORDS_FOR_TRUE
+    } else {
+        WORDS_FOR_FALSE
+    }
 }
 
 /// The label that `text` names. A number never means a label's position, as it would to MySQL.
 fn label_for<'a>(text: &str, labels: &'a [String]) -> Option<&'a String> {
-    let named = |word: &str| labels.iter().find(|label| label.to_lowercase() == word.to_lowercase());
+    let named = |word: &str| {
+        labels
+            .iter()
+            .find(|label| label.to_lowercase() == word.to_lowercase())
+    };
     let flag = match text {
         "1" | "0" => Some(text == "1"),
         _ => boolean(text),
     };
     let exact = labels.iter().find(|label| *label == text);
-    exact.or_else(|| named(text)).or_else(|| words_for(flag?).into_iter().find_map(named))
+    exact
+        .or_else(|| named(text))
+        .or_else(|| words_for(flag?).into_iter().find_map(named))
 }
 
 /// An integer, which may be written as `2.0`.
 fn whole_number(text: &str) -> Option<i128> {
     let (whole, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
-    whole.parse().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0'))
+    whole
+        .parse()
+        .ok()
+        .filter(|_| fraction.bytes().all(|digit| digit == b'0'))
 }
 
 impl Column {
@@ -124,7 +152,9 @@ impl Column {
         Some(match (&self.domain, boolean(text)) {
             (Domain::Text { .. }, _) => text.to_owned(),
             (Domain::Enum(labels), _) if !text.is_empty() || !self.nullable => {
-                label_for(text, labels).map_or(text, String::as_str).to_owned()
+                label_for(text, labels)
+                    .map_or(text, String::as_str)
+                    .to_owned()
             }
             _ if text.is_empty() => return None,
             (Domain::Time | Domain::Other, _) => text.to_owned(),
@@ -147,7 +177,8 @@ impl Column {
             return;
         };
         // A SQLite column with no type would keep the text "1", which is not equal to true.
-        let is_number = self.kind == Kind::Integer || boolean(text).is_some() && self.cast.1.is_empty();
+        let is_number =
+            self.kind == Kind::Integer || boolean(text).is_some() && self.cast.1.is_empty();
         match value.parse::<i64>() {
             Ok(number) if is_number => sql.bind(number),
             _ => sql.push(&self.cast.0).bind(value).push(&self.cast.1),
@@ -174,24 +205,31 @@ impl Column {
     /// What this column takes, if it cannot hold `text`. The answer never quotes `text`.
     pub fn misfit(&self, dialect: Dialect, text: &str) -> Option<String> {
         let Some(value) = self.meaning(text) else {
-            return (!self.nullable).then(|| "no NULL, which is what empty text means for it".to_owned());
+            return (!self.nullable)
+                .then(|| "no NULL, which is what empty text means for it".to_owned());
         };
         match &self.domain {
             // SQLite stores any value in any column.
             _ if dialect == Dialect::Sqlite => None,
-            Domain::Text { most_characters: Some(most) }
-                if value.trim_end_matches(' ').chars().count() > *most =>
-            {
+            Domain::Text {
+                most_characters: Some(most),
+            } if value.trim_end_matches(' ').chars().count() > *most => {
                 Some(format!("at most {most} character(s)"))
             }
-            Domain::Integer(range) if !whole_number(&value).is_some_and(|number| range.contains(&number)) => {
-                Some(format!("whole numbers from {} to {}", range.start(), range.end()))
+            Domain::Integer(range)
+                if !whole_number(&value).is_some_and(|number| range.contains(&number)) =>
+            {
+                Some(format!(
+                    "whole numbers from {} to {}",
+                    range.start(),
+                    range.end()
+                ))
             }
             Domain::Number { most_digits } => match (value.trim().parse::<f64>(), most_digits) {
                 (Err(_), _) => Some("numbers".to_owned()),
-                (Ok(number), Some(most)) if number.abs() >= 10_f64.powi(*most as i32) => {
-                    Some(format!("numbers with at most {most} digit(s) before the point"))
-                }
+                (Ok(number), Some(most)) if number.abs() >= 10_f64.powi(*most as i32) => Some(
+                    format!("numbers with at most {most} digit(s) before the point"),
+                ),
                 _ => None,
             },
             Domain::PostgresBit if value != "0" && value != "1" => Some("true or false".to_owned()),

@@ -46,9 +46,17 @@ impl Edits {
             ))
         })?;
         let is_stamped = |column: &&str| triggers.iter().any(|trigger| stamps(trigger, column));
-        let is_time = |name: &&str| shape.find(name).is_some_and(|column| column.domain == Domain::Time);
+        let is_time = |name: &&str| {
+            shape
+                .find(name)
+                .is_some_and(|column| column.domain == Domain::Time)
+        };
         let mut edits = Self {
-            automatic: shape.names().filter(is_stamped).map(str::to_owned).collect(),
+            automatic: shape
+                .names()
+                .filter(is_stamped)
+                .map(str::to_owned)
+                .collect(),
             generated: Vec::new(),
             times: shape.names().filter(is_time).map(str::to_owned).collect(),
         };
@@ -57,7 +65,9 @@ impl Edits {
                 None => edits.automatic.push(column),
                 Some(expression) => {
                     let inputs = words(&expression).filter_map(|word| shape.find(word));
-                    edits.generated.push((column, inputs.map(|input| input.name.clone()).collect()));
+                    edits
+                        .generated
+                        .push((column, inputs.map(|input| input.name.clone()).collect()));
                 }
             }
         }
@@ -71,9 +81,13 @@ impl Edits {
             return true;
         }
         let columns = |json| serde_json::from_str::<HashMap<String, &RawValue>>(json).ok();
-        let Some((read, now)) = columns(read).zip(columns(now)) else { return false };
+        let Some((read, now)) = columns(read).zip(columns(now)) else {
+            return false;
+        };
         let has_changed = |name: &String| {
-            read.get(name).zip(now.get(name)).is_some_and(|(read, now)| read.get() != now.get())
+            read.get(name)
+                .zip(now.get(name))
+                .is_some_and(|(read, now)| read.get() != now.get())
         };
         // A trigger that this user cannot see may have stamped the time of the other job's mark.
         let was_marked = marked_by_others.iter().any(has_changed);
@@ -83,9 +97,12 @@ impl Edits {
                 || was_marked && self.times.contains(name)
         };
         let follows_excused = |name: &String| {
-            self.generated.iter().any(|(column, inputs)| column == name && inputs.iter().any(is_excused))
+            self.generated
+                .iter()
+                .any(|(column, inputs)| column == name && inputs.iter().any(is_excused))
         };
-        read.keys().all(|name| !has_changed(name) || is_excused(name) || follows_excused(name))
+        read.keys()
+            .all(|name| !has_changed(name) || is_excused(name) || follows_excused(name))
     }
 }
 
@@ -97,14 +114,20 @@ fn stamps(trigger: &str, column: &str) -> bool {
     let sides: Vec<&str> = trigger.split('=').collect();
     let is_stamp = |sides: &[&str]| {
         let value = sides[1].trim_start_matches(is_word_break);
-        let rest = value.strip_prefix("old.").or_else(|| value.strip_prefix("new.")).unwrap_or(value);
+        let rest = value
+            .strip_prefix("old.")
+            .or_else(|| value.strip_prefix("new."))
+            .unwrap_or(value);
         let counts = rest.trim_start_matches(['"', '`']).strip_prefix(&column);
-        let reads_clock = words(value).next().is_some_and(|word| CLOCKS.contains(&word));
+        let reads_clock = words(value)
+            .next()
+            .is_some_and(|word| CLOCKS.contains(&word));
         // `>=` and `<=` are comparisons.
         !sides[0].ends_with(['<', '>', '!'])
             && words(sides[0]).last() == Some(&column)
             && (reads_clock
-                || counts.is_some_and(|rest| rest.trim_start_matches(['"', '`', ' ']).starts_with('+')))
+                || counts
+                    .is_some_and(|rest| rest.trim_start_matches(['"', '`', ' ']).starts_with('+')))
     };
     // PostgreSQL's extension `moddatetime` is written in C, and takes the column as its argument.
     sides.windows(2).any(is_stamp) || trigger.contains(&format!("moddatetime('{column}')"))

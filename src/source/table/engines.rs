@@ -34,11 +34,14 @@ impl Table {
     /// Whether settling many rows at once can fail halfway, and leave writes that must not be repeated.
     pub(super) fn must_settle_singly(&self) -> Result<bool> {
         match (self.has_transactions, self.on_result.is_empty()) {
-            (false, true) => Ok(self.mark.as_ref().is_some_and(|mark| !mark.surely_ends_waiting)),
+            (false, true) => Ok(self
+                .mark
+                .as_ref()
+                .is_some_and(|mark| !mark.surely_ends_waiting)),
             (false, false) => Ok(true),
-            (true, false) if self.shape.dialect == Dialect::Mysql => {
-                self.db.run(|connection| Ok(!self.on_result_rolls_back(connection)?))
-            }
+            (true, false) if self.shape.dialect == Dialect::Mysql => self
+                .db
+                .run(|connection| Ok(!self.on_result_rolls_back(connection)?)),
             (true, _) => Ok(false),
         }
     }
@@ -46,24 +49,50 @@ impl Table {
     /// It is asked again when the month changes, since the new month's table may have another engine.
     fn on_result_rolls_back(&self, connection: &mut Connection) -> Result<bool> {
         let moment = Moment::new(self.clock.now(connection)?);
-        let statements: Vec<_> = self.on_result.iter().map(|statement| statement.text(&moment)).collect();
+        let statements: Vec<_> = self
+            .on_result
+            .iter()
+            .map(|statement| statement.text(&moment))
+            .collect();
         let statements = statements.join("\n");
-        if let Some(known) = self.rollback.lock().as_ref().filter(|known| known.statements == statements) {
+        if let Some(known) = self
+            .rollback
+            .lock()
+            .as_ref()
+            .filter(|known| known.statements == statements)
+        {
             return Ok(known.is_whole);
         }
         // Any word of a statement may be the name of a schema or of a table, and so may anything in backticks.
-        let names = || words(&statements).chain(statements.split('`').skip(1).step_by(2)).map(str::to_owned);
+        let names = || {
+            words(&statements)
+                .chain(statements.split('`').skip(1).step_by(2))
+                .map(str::to_owned)
+        };
         let mut query = without_transactions();
-        query.push(" AND (TABLE_SCHEMA = DATABASE() OR TABLE_SCHEMA IN ").list(names()).push(")");
+        query
+            .push(" AND (TABLE_SCHEMA = DATABASE() OR TABLE_SCHEMA IN ")
+            .list(names())
+            .push(")");
         // A procedure may write to any table.
-        if self.on_result.iter().all(|statement| statement.is_plain_write) {
+        if self
+            .on_result
+            .iter()
+            .all(|statement| statement.is_plain_write)
+        {
             query.push(" AND TABLE_NAME IN ").list(names());
         }
         let is_whole = connection.number(query.push(" LIMIT 1"))? == 0;
         // A table that is still missing has no engine yet, so the answer is kept only once all exist.
-        let mut writes = self.on_result.iter().filter(|statement| statement.is_plain_write);
+        let mut writes = self
+            .on_result
+            .iter()
+            .filter(|statement| statement.is_plain_write);
         if writes.all(|statement| statement.explain(connection, &moment).is_ok()) {
-            *self.rollback.lock() = Some(Rollback { statements, is_whole });
+            *self.rollback.lock() = Some(Rollback {
+                statements,
+                is_whole,
+            });
         }
         Ok(is_whole)
     }

@@ -33,7 +33,12 @@ pub(super) struct Expansion {
 }
 
 impl Expansion {
-    pub fn open(db: &Database, table: &Shape, settings: &SourceSettings, place: &Place) -> Result<Self> {
+    pub fn open(
+        db: &Database,
+        table: &Shape,
+        settings: &SourceSettings,
+        place: &Place,
+    ) -> Result<Self> {
         let mut expansion = Self::default();
         let describe = |key: &str, query: &Sql<'_>| {
             let shape = db.run(|connection| table.of_query(connection, query));
@@ -49,11 +54,14 @@ impl Expansion {
             shape.quoted = format!("{} pitcher_query", enclosed(select));
             for column in table.key_columns() {
                 let missing = |_| {
-                    place
-                        .child("select")
-                        .error(format!("it must also give the table's key `{}`", column.name))
+                    place.child("select").error(format!(
+                        "it must also give the table's key `{}`",
+                        column.name
+                    ))
                 };
-                shape.key.push(shape.position(&column.name, place).map_err(missing)?);
+                shape
+                    .key
+                    .push(shape.position(&column.name, place).map_err(missing)?);
             }
             expansion.select = Some(shape);
         }
@@ -76,17 +84,31 @@ impl Expansion {
         let shapes = [self.select.as_ref().unwrap_or(table)]
             .into_iter()
             .chain(self.recipients.as_ref().map(|(_, shape)| shape));
-        shapes.flat_map(|shape| &shape.columns).filter(|column| !column.hidden).collect()
+        shapes
+            .flat_map(|shape| &shape.columns)
+            .filter(|column| !column.hidden)
+            .collect()
     }
 
     /// The condition that `select` gives something for a row.
     pub fn condition(&self, table: &Shape) -> Option<String> {
         let select = self.select.as_ref()?;
         let same = |(inner, outer): (&Column, &Column)| {
-            format!("pitcher_query.{} = {}.{}", inner.quoted, table.quoted, outer.quoted)
+            format!(
+                "pitcher_query.{} = {}.{}",
+                inner.quoted, table.quoted, outer.quoted
+            )
         };
-        let same: Vec<_> = select.key_columns().zip(table.key_columns()).map(same).collect();
-        Some(format!("EXISTS (SELECT 1 FROM {} WHERE {})", select.quoted, same.join(" AND ")))
+        let same: Vec<_> = select
+            .key_columns()
+            .zip(table.key_columns())
+            .map(same)
+            .collect();
+        Some(format!(
+            "EXISTS (SELECT 1 FROM {} WHERE {})",
+            select.quoted,
+            same.join(" AND ")
+        ))
     }
 
     pub fn expand(
@@ -129,7 +151,8 @@ impl Expansion {
                 }
                 // A row that left the query since it was read is not waiting after all.
                 let has_left = self.recipients.is_none() && payloads.all.is_empty();
-                let nobody = (payloads.all.is_empty() && !has_left).then(|| "it has no recipient".into());
+                let nobody =
+                    (payloads.all.is_empty() && !has_left).then(|| "it has no recipient".into());
                 row.defect = row.defect.take().or(payloads.defect).or(nobody);
                 size += payloads.bytes;
                 all.push(payloads.all);
@@ -148,21 +171,32 @@ impl Expansion {
         rows: &[Row],
     ) -> Result<Result<HashMap<Key, Vec<Row>>, Defect>> {
         let Some(select) = &self.select else {
-            return Ok(Ok(rows.iter().map(|row| (row.key.clone(), vec![row.clone()])).collect()));
+            return Ok(Ok(rows
+                .iter()
+                .map(|row| (row.key.clone(), vec![row.clone()]))
+                .collect()));
         };
         let (mut found, mut buffer, mut bytes) = (HashMap::<Key, Vec<Row>>::new(), Vec::new(), 0);
         let keys: Vec<&Key> = rows.iter().map(|row| &row.key).collect();
-        let read = select.select_by_keys(&keys, &Sql::raw("1 = 1"), false).iter().try_for_each(|query| {
-            connection.each(query, |record| {
-                if bytes <= MOST_BYTES {
-                    let row = select.row_of(select.key_of(record), record, &mut buffer);
-                    bytes += row.payload.len();
-                    found.entry(row.key.clone()).or_default().push(row);
-                }
-            })
-        });
-        Ok(fault_of_row(read)?
-            .and_then(|()| if bytes > MOST_BYTES { Err(TOO_MANY.into()) } else { Ok(found) }))
+        let read = select
+            .select_by_keys(&keys, &Sql::raw("1 = 1"), false)
+            .iter()
+            .try_for_each(|query| {
+                connection.each(query, |record| {
+                    if bytes <= MOST_BYTES {
+                        let row = select.row_of(select.key_of(record), record, &mut buffer);
+                        bytes += row.payload.len();
+                        found.entry(row.key.clone()).or_default().push(row);
+                    }
+                })
+            });
+        Ok(fault_of_row(read)?.and_then(|()| {
+            if bytes > MOST_BYTES {
+                Err(TOO_MANY.into())
+            } else {
+                Ok(found)
+            }
+        }))
     }
 
     /// The recipients of many payloads, in few round trips. It leaves out those that it is safer to ask for
@@ -173,10 +207,16 @@ impl Expansion {
         bases: impl Iterator<Item = &'r Row>,
     ) -> Result<HashMap<Box<str>, Vec<Row>>> {
         let mut all = HashMap::new();
-        let Some((_, shape)) = &self.recipients else { return Ok(all) };
-        let queries = bases.filter_map(|base| Some((&base.payload, self.recipients_query(&base.payload)?)));
-        let (queries, mut buffer, mut bytes) =
-            (Vec::from_iter(queries.filter(|(_, query)| !query.binds_null())), Vec::new(), 0);
+        let Some((_, shape)) = &self.recipients else {
+            return Ok(all);
+        };
+        let queries =
+            bases.filter_map(|base| Some((&base.payload, self.recipients_query(&base.payload)?)));
+        let (queries, mut buffer, mut bytes) = (
+            Vec::from_iter(queries.filter(|(_, query)| !query.binds_null())),
+            Vec::new(),
+            0,
+        );
         for piece in queries.chunks(32).flat_map(Bulk::pieces) {
             let (mut union, mut found) = (Sql::default(), vec![Vec::new(); piece.len()]);
             for (place, (_, query)) in piece.iter().enumerate() {
@@ -236,7 +276,9 @@ impl Expansion {
         query
             .append(&self.recipients_query(&base).unwrap_or_default())
             .push(&format!(" LIMIT {}", MOST_MESSAGES + 1));
-        connection.each(&query, |record| add(shape.row_of(shape.key_of(record), record, &mut buffer)))
+        connection.each(&query, |record| {
+            add(shape.row_of(shape.key_of(record), record, &mut buffer))
+        })
     }
 }
 
@@ -270,7 +312,8 @@ impl Payloads {
 
 /// The recipient's columns win over the row's.
 fn merged(row: &str, recipient: &str) -> Box<str> {
-    let columns = |json| serde_json::from_str::<IndexMap<String, &RawValue>>(json).unwrap_or_default();
+    let columns =
+        |json| serde_json::from_str::<IndexMap<String, &RawValue>>(json).unwrap_or_default();
     let mut all = columns(row);
     all.extend(columns(recipient));
     serde_json::to_string(&all).expect("plain data").into()

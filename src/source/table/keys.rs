@@ -25,12 +25,16 @@ pub(super) fn cast(dialect: Dialect, type_name: &str, detail: &str) -> (String, 
         (_, "decimal") => to(detail.split(' ').next().unwrap_or_default()),
         (_, "float") => to("FLOAT"),
         // It also cuts bound text down to 2^63 on the way to UNSIGNED.
-        (_, "bigint" | "bit") if detail.contains("unsigned") || type_name == "bit" => {
-            ("CAST(CAST(".to_owned(), " AS DECIMAL(20)) AS UNSIGNED)".to_owned())
-        }
+        (_, "bigint" | "bit") if detail.contains("unsigned") || type_name == "bit" => (
+            "CAST(CAST(".to_owned(),
+            " AS DECIMAL(20)) AS UNSIGNED)".to_owned(),
+        ),
         (_, name) if name.ends_with("binary") || name.ends_with("blob") => to("BINARY"),
         _ => match detail.split_once('_') {
-            Some((charset, _)) => ("CONVERT(".to_owned(), format!(" USING {charset}) COLLATE {detail}")),
+            Some((charset, _)) => (
+                "CONVERT(".to_owned(),
+                format!(" USING {charset}) COLLATE {detail}"),
+            ),
             None => Default::default(),
         },
     }
@@ -67,9 +71,14 @@ impl Shape {
     /// Every column, then the row's version where it has one, then `extras`.
     pub fn select_list(&self, extras: &str) -> String {
         // The aliases keep ORDER BY from meaning a column's cast.
-        let read = |(place, column): (usize, &Column)| format!("{} AS pitcher_{place}", column.reader);
+        let read =
+            |(place, column): (usize, &Column)| format!("{} AS pitcher_{place}", column.reader);
         let columns: Vec<_> = self.columns.iter().enumerate().map(read).collect();
-        format!("SELECT {}{}{extras}", columns.join(", "), if self.has_versions() { ", xmin" } else { "" })
+        format!(
+            "SELECT {}{}{extras}",
+            columns.join(", "),
+            if self.has_versions() { ", xmin" } else { "" }
+        )
     }
 
     pub fn select<'a>(&self, extras: &str) -> Sql<'a> {
@@ -79,11 +88,16 @@ impl Shape {
     /// The condition that no part of a row's key is NULL.
     pub fn has_key(&self) -> String {
         let nullable = self.key_columns().filter(|column| column.nullable);
-        nullable.fold("1 = 1".to_owned(), |all, column| format!("{all} AND {} IS NOT NULL", column.quoted))
+        nullable.fold("1 = 1".to_owned(), |all, column| {
+            format!("{all} AND {} IS NOT NULL", column.quoted)
+        })
     }
 
     pub fn key_list(&self) -> String {
-        self.key_columns().map(|column| column.quoted.as_str()).collect::<Vec<_>>().join(", ")
+        self.key_columns()
+            .map(|column| column.quoted.as_str())
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     pub fn order(&self, direction: &str) -> String {
@@ -96,7 +110,11 @@ impl Shape {
     /// Appends `key columns OPERATOR key`, in key order.
     pub fn compare<'a>(&self, sql: &mut Sql<'a>, operator: &str, key: &'a Key) {
         if self.dialect != Dialect::Mysql {
-            sql.push("(").push(&self.key_list()).push(") ").push(operator).push(" ");
+            sql.push("(")
+                .push(&self.key_list())
+                .push(") ")
+                .push(operator)
+                .push(" ");
             return self.tuple(sql, key);
         }
         // MySQL uses no index to compare rows, so this spells out `a > ? OR a = ? AND (b > ?)`.
@@ -116,19 +134,30 @@ impl Shape {
     /// Appends the condition for the row with this key.
     pub fn push_key_is<'a>(&self, sql: &mut Sql<'a>, key: &'a Key) {
         for (place, (column, part)) in self.key_columns().zip(key.parts()).enumerate() {
-            column
-                .bind(sql.push(if place == 0 { "" } else { " AND " }).push(&column.quoted).push(" = "), part);
+            column.bind(
+                sql.push(if place == 0 { "" } else { " AND " })
+                    .push(&column.quoted)
+                    .push(" = "),
+                part,
+            );
         }
     }
 
-    pub fn select_by_keys<'a>(&self, keys: &[&'a Key], condition: &Sql<'a>, lock: bool) -> Vec<Sql<'a>> {
+    pub fn select_by_keys<'a>(
+        &self,
+        keys: &[&'a Key],
+        condition: &Sql<'a>,
+        lock: bool,
+    ) -> Vec<Sql<'a>> {
         let mut queries = self.by_keys(&Action::Select, keys);
         for query in &mut queries {
-            query.push(" AND ").append(condition).push(if lock && self.dialect != Dialect::Sqlite {
-                " FOR UPDATE"
-            } else {
-                ""
-            });
+            query.push(" AND ").append(condition).push(
+                if lock && self.dialect != Dialect::Sqlite {
+                    " FOR UPDATE"
+                } else {
+                    ""
+                },
+            );
         }
         queries
     }
@@ -137,14 +166,16 @@ impl Shape {
     pub fn by_keys<'a>(&self, action: &Action<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
         let (table, columns) = (&self.quoted, self.key_list());
         if let (Dialect::Mysql, Some(index)) = (self.dialect, &self.key_index) {
-            return Bulk::pieces(keys).map(|piece| self.joined_to_keys(action, index, piece)).collect();
+            return Bulk::pieces(keys)
+                .map(|piece| self.joined_to_keys(action, index, piece))
+                .collect();
         }
         let mut head = match action {
             Action::Select => self.select(""),
             Action::Delete => Sql::raw(format!("DELETE FROM {table}")),
-            Action::Update(assignments) => {
-                Sql::raw(format!("UPDATE {table} SET ")).append(assignments).clone()
-            }
+            Action::Update(assignments) => Sql::raw(format!("UPDATE {table} SET "))
+                .append(assignments)
+                .clone(),
         };
         head.push(&format!(" WHERE ({columns}) "));
         let (open, close) = match self.dialect {
@@ -179,7 +210,11 @@ impl Shape {
             Action::Update(_) => "UPDATE (".to_owned(),
         });
         for (row, key) in keys.iter().enumerate() {
-            sql.push(if row == 0 { "SELECT " } else { " UNION ALL SELECT " });
+            sql.push(if row == 0 {
+                "SELECT "
+            } else {
+                " UNION ALL SELECT "
+            });
             for (place, (column, part)) in self.key_columns().zip(key.parts()).enumerate() {
                 column.bind(sql.push(if place == 0 { "" } else { ", " }), part);
                 if row == 0 {
@@ -187,7 +222,8 @@ impl Shape {
                 }
             }
         }
-        let same = |(place, column): (usize, &Column)| format!("{} = pitcher_key_{place}", column.quoted);
+        let same =
+            |(place, column): (usize, &Column)| format!("{} = pitcher_key_{place}", column.quoted);
         let same: Vec<_> = self.key_columns().enumerate().map(same).collect();
         let index = self.dialect.quote(index);
         sql.push(&format!(
@@ -204,7 +240,8 @@ impl Shape {
     pub fn arrays<'a>(&self, sql: &mut Sql<'a>, keys: &[&'a Key]) {
         for (place, column) in self.key_columns().enumerate() {
             let parts = keys.iter().map(|key| value(&key.parts()[place])).collect();
-            sql.push(if place == 0 { "" } else { ", " }).bind(Value::Array(parts));
+            sql.push(if place == 0 { "" } else { ", " })
+                .bind(Value::Array(parts));
             if !column.cast.1.is_empty() {
                 sql.push(&column.cast.1).push("[]");
             }

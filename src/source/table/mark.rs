@@ -18,8 +18,14 @@ use crate::template::{Document, Variables};
 /// pitcher's own names, which are also under `pitcher`.
 const OWN_NAMES: [&str; 4] = ["message_id", "now", "result", "row"];
 /// What is known of a result at start-up, at least in its form.
-const FORESEEABLE: [&str; 6] =
-    ["result.status", "now", "message_id", "pitcher.result.status", "pitcher.now", "pitcher.message_id"];
+const FORESEEABLE: [&str; 6] = [
+    "result.status",
+    "now",
+    "message_id",
+    "pitcher.result.status",
+    "pitcher.now",
+    "pitcher.message_id",
+];
 
 pub(super) struct Mark {
     dialect: Dialect,
@@ -39,33 +45,58 @@ impl Mark {
         columns: &[&Column],
         place: &Place,
     ) -> Result<Option<Self>> {
-        let Some(document) = &settings.mark else { return Ok(None) };
+        let Some(document) = &settings.mark else {
+            return Ok(None);
+        };
         let templates = document.templates();
         let used = || templates.iter().flat_map(|template| template.variables());
-        used().try_for_each(|name| check_name(name, columns)).map_err(|cause| place.error(cause))?;
+        used()
+            .try_for_each(|name| check_name(name, columns))
+            .map_err(|cause| place.error(cause))?;
         let column = |(name, value): &(String, Document)| {
-            Ok((shape.columns[shape.position(name, place)?].clone(), value.clone()))
+            Ok((
+                shape.columns[shape.position(name, place)?].clone(),
+                value.clone(),
+            ))
         };
         let mut mark = Self {
             dialect: shape.dialect,
-            values: document.entries().iter().map(column).collect::<Result<_>>()?,
+            values: document
+                .entries()
+                .iter()
+                .map(column)
+                .collect::<Result<_>>()?,
             variables: Variables::from_iter(used()).in_region(region),
             unmarked: None,
             surely_ends_waiting: false,
         };
         mark.refuse_misfits().map_err(|cause| place.error(cause))?;
-        mark.recognise(settings.filter.is_some()).map_err(|cause| place.error(cause))?;
+        mark.recognise(settings.filter.is_some())
+            .map_err(|cause| place.error(cause))?;
         Ok(Some(mark))
     }
 
     /// What `value` gives for each status, unless it depends on the row or on the gateway's answer.
     fn foreseen(&self, value: &Document) -> Result<Vec<String>, String> {
-        if !value.templates().iter().all(|template| template.uses_only(&FORESEEABLE)) {
+        if !value
+            .templates()
+            .iter()
+            .all(|template| template.uses_only(&FORESEEABLE))
+        {
             return Ok(Vec::new());
         }
-        let render =
-            |status| value.text(&self.variables.over("{}", Uuid::nil()).with(&Moment::sample(status)));
-        let mut texts = Status::ALL.into_iter().map(render).collect::<Result<Vec<_>, _>>()?;
+        let render = |status| {
+            value.text(
+                &self
+                    .variables
+                    .over("{}", Uuid::nil())
+                    .with(&Moment::sample(status)),
+            )
+        };
+        let mut texts = Status::ALL
+            .into_iter()
+            .map(render)
+            .collect::<Result<Vec<_>, _>>()?;
         texts.sort();
         texts.dedup();
         Ok(texts)
@@ -77,7 +108,9 @@ impl Mark {
             for text in self.foreseen(value)? {
                 if let Some(takes) = column.misfit(self.dialect, &text) {
                     let name = &column.name;
-                    return Err(format!("column `{name}` cannot hold \"{text}\". It takes {takes}"));
+                    return Err(format!(
+                        "column `{name}` cannot hold \"{text}\". It takes {takes}"
+                    ));
                 }
             }
         }
@@ -88,14 +121,19 @@ impl Mark {
     /// `where` all of them must match, so that no waiting row is hidden. Alone, the first decides.
     fn recognise(&mut self, has_filter: bool) -> Result<(), String> {
         let mut telling = Vec::new();
-        for (column, value) in self.values.iter().filter(|(_, value)| SourceSettings::tells_status(value)) {
+        for (column, value) in self
+            .values
+            .iter()
+            .filter(|(_, value)| SourceSettings::tells_status(value))
+        {
             telling.push((column, self.foreseen(value)?));
         }
         let is_null = |column: &Column, text: &String| column.takes_as_null(text);
         let is_whole_mark = self.values.len() == 1 && !has_filter;
         if !has_filter {
-            telling
-                .retain(|(column, texts)| is_whole_mark || !texts.iter().all(|text| is_null(column, text)));
+            telling.retain(|(column, texts)| {
+                is_whole_mark || !texts.iter().all(|text| is_null(column, text))
+            });
             telling.truncate(1);
         }
         // A new row often holds NULL too, so NULL counts only beside another value, or as the whole mark.
@@ -103,7 +141,8 @@ impl Mark {
             is_whole_mark && texts.len() == 1 || !texts.iter().any(|text| is_null(column, text))
         });
         if telling.is_empty() {
-            self.unmarked = (!has_filter).then(|| Sql::raw(format!("{} IS NULL", self.values[0].0.quoted)));
+            self.unmarked =
+                (!has_filter).then(|| Sql::raw(format!("{} IS NULL", self.values[0].0.quoted)));
             return Ok(());
         }
         let mut unmarked = Sql::raw("(1 = 0");
@@ -125,8 +164,11 @@ impl Mark {
 
     /// Has the server check the grant, and convert each value that is known beforehand.
     pub fn try_on(&self, connection: &mut Connection, shape: &Shape) -> Result<()> {
-        let mut update =
-            Sql::raw(format!("EXPLAIN UPDATE {} SET {} WHERE 1 = 0", shape.quoted, self.unchanged()));
+        let mut update = Sql::raw(format!(
+            "EXPLAIN UPDATE {} SET {} WHERE 1 = 0",
+            shape.quoted,
+            self.unchanged()
+        ));
         if let Some(unmarked) = &self.unmarked {
             update.push(" AND ").append(unmarked);
         }
@@ -138,9 +180,11 @@ impl Mark {
             for text in self.foreseen(value).map_err(Error::Failed)? {
                 let mut convert = Sql::raw("SELECT (");
                 column.bind_text(&mut convert, &text);
-                connection.each(convert.push(")::text"), |_| ()).map_err(|error| {
-                    error.about(&format!("column `{}` cannot hold \"{text}\"", column.name))
-                })?;
+                connection
+                    .each(convert.push(")::text"), |_| ())
+                    .map_err(|error| {
+                        error.about(&format!("column `{}` cannot hold \"{text}\"", column.name))
+                    })?;
             }
         }
         Ok(())
@@ -152,7 +196,11 @@ impl Mark {
     }
 
     fn list(&self, item: impl Fn(usize, &Column) -> String) -> String {
-        let items = self.values.iter().enumerate().map(|(place, (column, _))| item(place, column));
+        let items = self
+            .values
+            .iter()
+            .enumerate()
+            .map(|(place, (column, _))| item(place, column));
         items.collect::<Vec<_>>().join(", ")
     }
 
@@ -160,16 +208,23 @@ impl Mark {
     pub fn remember(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
         let columns = self.list(|_, column| column.quoted.clone());
         let variables = self.list(|place, _| format!("@pitcher_{place}"));
-        let mut select = Sql::raw(format!("SELECT {columns} INTO {variables} FROM {} WHERE ", shape.quoted));
+        let mut select = Sql::raw(format!(
+            "SELECT {columns} INTO {variables} FROM {} WHERE ",
+            shape.quoted
+        ));
         shape.push_key_is(&mut select, key);
         connection.execute(&select).map(drop)
     }
 
     /// Takes the mark off a row of a table that cannot roll back.
     pub fn undo(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
-        let assignments = self.list(|place, column| format!("{} = @pitcher_{place}", column.quoted));
+        let assignments =
+            self.list(|place, column| format!("{} = @pitcher_{place}", column.quoted));
         // IGNORE lets a strict server store a zero date again.
-        let mut update = Sql::raw(format!("UPDATE IGNORE {} SET {assignments} WHERE ", shape.quoted));
+        let mut update = Sql::raw(format!(
+            "UPDATE IGNORE {} SET {assignments} WHERE ",
+            shape.quoted
+        ));
         shape.push_key_is(&mut update, key);
         connection.execute(&update).map(drop)
     }
@@ -185,13 +240,26 @@ impl Mark {
         let mut groups: IndexMap<Vec<String>, Vec<&Key>> = IndexMap::new();
         for siblings in rows {
             // A row with several recipients counts as sent if any of them was.
-            let ended =
-                siblings.iter().find(|ended| ended.outcome.status == Status::Sent).unwrap_or(&siblings[0]);
-            let extras = if self.variables.is_empty() { String::new() } else { moment.for_templates(ended) };
+            let ended = siblings
+                .iter()
+                .find(|ended| ended.outcome.status == Status::Sent)
+                .unwrap_or(&siblings[0]);
+            let extras = if self.variables.is_empty() {
+                String::new()
+            } else {
+                moment.for_templates(ended)
+            };
             let fields = self.variables.of(ended.message).with(&extras);
-            let texts = self.values.iter().map(|(_, value)| value.text(&fields)).collect::<Result<_, _>>();
+            let texts = self
+                .values
+                .iter()
+                .map(|(_, value)| value.text(&fields))
+                .collect::<Result<_, _>>();
             let texts = texts.map_err(|cause| Error::Failed(format!("mark: {cause}")))?;
-            groups.entry(texts).or_default().push(&ended.message.row.key);
+            groups
+                .entry(texts)
+                .or_default()
+                .push(&ended.message.row.key);
         }
         for (texts, keys) in groups {
             let mut assignments = Sql::default();
@@ -200,9 +268,15 @@ impl Mark {
                 if let Domain::Enum(_) = column.domain
                     && let Some(takes) = column.misfit(self.dialect, &text)
                 {
-                    return Err(Error::Failed(format!("mark: column `{}` takes {takes}", column.name)));
+                    return Err(Error::Failed(format!(
+                        "mark: column `{}` takes {takes}",
+                        column.name
+                    )));
                 }
-                assignments.push(if place == 0 { "" } else { ", " }).push(&column.quoted).push(" = ");
+                assignments
+                    .push(if place == 0 { "" } else { ", " })
+                    .push(&column.quoted)
+                    .push(" = ");
                 column.bind_text(&mut assignments, &text);
             }
             connection.execute_all(&shape.by_keys(&Action::Update(assignments), &keys))?;

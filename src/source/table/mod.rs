@@ -79,14 +79,20 @@ impl Table {
     pub fn open(job: &JobSettings, patience: &Patience, idle_limit: Duration) -> Result<Self> {
         let place = job.place.child("source");
         let missing = || {
-            job.place.error(format!("[jobs.{}.source] is missing. Add it, with `url` and `table`", job.name))
+            job.place.error(format!(
+                "[jobs.{}.source] is missing. Add it, with `url` and `table`",
+                job.name
+            ))
         };
         let settings = job.source.clone().ok_or_else(missing)?;
         let zone = settings.timezone.map(|zone| zone.get());
         let db = Database::new(&settings.url, Role::Source(zone), patience);
         let shape = Shape::read(&db, &settings, &place)?;
-        if let Some(field) =
-            job.redact.0.iter().find(|field| shape.key_columns().any(|key| key.name == field.name()))
+        if let Some(field) = job
+            .redact
+            .0
+            .iter()
+            .find(|field| shape.key_columns().any(|key| key.name == field.name()))
         {
             let cause = format!(
                 "`{}` is a part of the key, which results and logs need. Choose another `key`",
@@ -97,7 +103,10 @@ impl Table {
         ordering::require_key_that_follows_time(job, &shape)?;
         let expansion = Expansion::open(&db, &shape, &settings, &place)?;
         let columns = expansion.columns(&shape);
-        let clock = Clock { dialect: db.dialect(), zone };
+        let clock = Clock {
+            dialect: db.dialect(),
+            zone,
+        };
         let mut table = Self {
             clock,
             times: Times::read(&db, &shape, clock, &settings, &place)?,
@@ -106,7 +115,13 @@ impl Table {
             neighbours: RwLock::default(),
             removable: None,
             rollback: Mutex::default(),
-            mark: Mark::new(&settings, job.region, &shape, &columns, &place.child("mark"))?,
+            mark: Mark::new(
+                &settings,
+                job.region,
+                &shape,
+                &columns,
+                &place.child("mark"),
+            )?,
             on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
             job: job.clone(),
             claim: Mutex::default(),
@@ -126,7 +141,10 @@ impl Table {
     }
 
     pub fn key_names(&self) -> Vec<String> {
-        self.shape.key_columns().map(|column| column.name.clone()).collect()
+        self.shape
+            .key_columns()
+            .map(|column| column.name.clone())
+            .collect()
     }
 
     /// The statements that make PostgreSQL wake this table's reader.
@@ -141,18 +159,26 @@ impl Table {
         hint: &str,
         work: impl FnMut(&mut Connection) -> Result<()>,
     ) -> Result<()> {
-        self.db.run(work).map_err(|error| error.caused_by_setting(place, hint))
+        self.db
+            .run(work)
+            .map_err(|error| error.caused_by_setting(place, hint))
     }
 }
 
 impl Source for Table {
     fn columns(&self) -> Vec<String> {
-        self.expansion.columns(&self.shape).into_iter().map(|column| column.name.clone()).collect()
+        self.expansion
+            .columns(&self.shape)
+            .into_iter()
+            .map(|column| column.name.clone())
+            .collect()
     }
 
     fn false_as_text(&self, name: &str) -> Result<Option<String>> {
         let columns = self.expansion.columns(&self.shape);
-        let Some(column) = columns.iter().rfind(|column| column.name == name) else { return Ok(None) };
+        let Some(column) = columns.iter().rfind(|column| column.name == name) else {
+            return Ok(None);
+        };
         if self.shape.dialect != Dialect::Sqlite || column.domain != Domain::Boolean {
             return Ok(column.false_as_text().map(str::to_owned));
         }
@@ -164,7 +190,8 @@ impl Source for Table {
             self.shape.quoted,
             domain::words_for(false).join("', '")
         ));
-        self.db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))
+        self.db
+            .run(|connection| connection.first(&query, |row| Ok(row.text(0))))
     }
 
     fn read(&self, scan: &Scan<'_>) -> Result<Page> {
@@ -175,7 +202,9 @@ impl Source for Table {
         if self.expansion.is_none() {
             return Ok(None);
         }
-        self.db.run(|connection| self.expansion.expand(connection, rows, bytes)).map(Some)
+        self.db
+            .run(|connection| self.expansion.expand(connection, rows, bytes))
+            .map(Some)
     }
 
     fn has_urgent(&self) -> bool {
@@ -191,13 +220,22 @@ impl Source for Table {
             .push(&self.shape.order(" DESC"))
             .push(" LIMIT 1");
         self.db.run(|connection| {
-            let read =
-                |record: &Record| Ok(self.shape.row_of(self.shape.key_of(record), record, &mut Vec::new()));
-            let Some(last) = connection.first(&query, read)? else { return Ok(None) };
+            let read = |record: &Record| {
+                Ok(self
+                    .shape
+                    .row_of(self.shape.key_of(record), record, &mut Vec::new()))
+            };
+            let Some(last) = connection.first(&query, read)? else {
+                return Ok(None);
+            };
             // A key that does not find its own row bounds nothing, and one with no parts says so.
             let is_bound = self.shape.has_exact_key()
                 || self.versions(connection, &[&last], &Sql::raw("1 = 1"), false)?[0].is_some();
-            Ok(Some(if is_bound { last.key } else { Key::from_iter([]) }))
+            Ok(Some(if is_bound {
+                last.key
+            } else {
+                Key::from_iter([])
+            }))
         })
     }
 
@@ -218,15 +256,22 @@ impl Source for Table {
     fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
         let rows: Vec<&Row> = messages.iter().map(|message| &message.row).collect();
         // Its caller has outcomes to commit, so it must not wait out an outage.
-        let ask = || self.db.once(|connection| self.versions(connection, &rows, &self.waiting(), false));
+        let ask = || {
+            self.db
+                .once(|connection| self.versions(connection, &rows, &self.waiting(), false))
+        };
         let versions = ask().or_else(|_| ask())?;
         Ok(versions.iter().map(Option::is_some).collect())
     }
 
     fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()> {
         // Once a write that cannot be rolled back is made, giving up would only have it made again.
-        let is_final =
-            !self.has_transactions || self.rollback.lock().as_ref().is_some_and(|known| !known.is_whole);
+        let is_final = !self.has_transactions
+            || self
+                .rollback
+                .lock()
+                .as_ref()
+                .is_some_and(|known| !known.is_whole);
         self.db.run(|connection| {
             connection.transaction(self.idle_limit, |connection| {
                 if is_final {
@@ -252,7 +297,9 @@ impl Source for Table {
         if self.neighbours.read().has_earlier_twin {
             rows.extend(self.settings.marked_columns());
         }
-        self.claim.lock().renew(&self.db, &self.settings.url, &rows, owner, &self.shape.name)
+        self.claim
+            .lock()
+            .renew(&self.db, &self.settings.url, &rows, owner, &self.shape.name)
     }
 
     fn watch(&self, arrived: &dyn Fn(), stop: &Stop) {

@@ -48,7 +48,10 @@ fn whereabouts(own: &SourceSettings, neighbours: &[Neighbour]) -> Vec<Whereabout
         }
         let found = Connection::open(&other.url, Role::Source(None))
             .and_then(|mut connection| identity(&mut connection, &other.url, &other.table));
-        found.ok().flatten().map_or(Whereabouts::Unknown, Whereabouts::Table)
+        found
+            .ok()
+            .flatten()
+            .map_or(Whereabouts::Unknown, Whereabouts::Table)
     };
     neighbours.iter().map(ask).collect()
 }
@@ -68,7 +71,10 @@ impl Neighbours {
     /// Appends the conditions that leave out the rows of earlier jobs.
     pub fn leave_out(&self, condition: &mut Sql<'static>) {
         for job in &self.earlier {
-            condition.push(" AND (").append(&job.owned).push(") IS NOT TRUE");
+            condition
+                .push(" AND (")
+                .append(&job.owned)
+                .push(") IS NOT TRUE");
         }
     }
 }
@@ -87,7 +93,9 @@ impl Table {
             drop(known);
             return self.meet_all(asking.join().unwrap_or_default());
         }
-        let is_due = known.asked_at.is_none_or(|at| at.elapsed() > ASK_AGAIN_AFTER);
+        let is_due = known
+            .asked_at
+            .is_none_or(|at| at.elapsed() > ASK_AGAIN_AFTER);
         if is_due && !known.undecided.is_empty() && known.asking.is_none() {
             let (own, undecided) = (self.settings.clone(), known.undecided.clone());
             known.asking = Some(thread::spawn(move || whereabouts(&own, &undecided)));
@@ -99,8 +107,11 @@ impl Table {
     fn meet_all(&self, found: Vec<Whereabouts>) -> Result<()> {
         let undecided = self.neighbours.read().undecided.clone();
         for (neighbour, whereabouts) in undecided.iter().zip(found) {
-            let own =
-                || self.db.run(|connection| identity(connection, &self.settings.url, &self.settings.table));
+            let own = || {
+                self.db.run(|connection| {
+                    identity(connection, &self.settings.url, &self.settings.table)
+                })
+            };
             let is_decided = match whereabouts {
                 Whereabouts::Unknown => false,
                 Whereabouts::Table(other) if own()?.as_ref() != Some(&other) => true,
@@ -108,9 +119,16 @@ impl Table {
             };
             if is_decided {
                 if self.neighbours.read().asked_at.is_some() {
-                    log::info!("{}: it now knows which rows are job `{}`'s", self.job.name, neighbour.job);
+                    log::info!(
+                        "{}: it now knows which rows are job `{}`'s",
+                        self.job.name,
+                        neighbour.job
+                    );
                 }
-                self.neighbours.write().undecided.retain(|other| other.job != neighbour.job);
+                self.neighbours
+                    .write()
+                    .undecided
+                    .retain(|other| other.job != neighbour.job);
             }
         }
         self.neighbours.write().asked_at = Some(Instant::now());
@@ -122,21 +140,28 @@ impl Table {
         let is_twin = neighbour.is_earlier && self.settings.asks_for_same_rows(&neighbour.source);
         match neighbour.relation {
             Relation::SharesRows => {
-                let marked = neighbour.source.marked_columns().filter_map(|name| self.shape.find(name));
+                let marked = neighbour
+                    .source
+                    .marked_columns()
+                    .filter_map(|name| self.shape.find(name));
                 let mut known = self.neighbours.write();
-                known.marked_columns.extend(marked.map(|column| column.name.clone()));
+                known
+                    .marked_columns
+                    .extend(marked.map(|column| column.name.clone()));
                 known.has_earlier_twin |= is_twin;
             }
             Relation::Competes if is_twin => return Err(neighbour.same_rows_error(&self.job.place)),
             Relation::Competes => match self.earlier_job(neighbour) {
                 Ok(job) => self.neighbours.write().earlier.push(job),
                 // The same user fails in the same way, so that job does not start.
-                Err(Error::Usage(_)) if neighbour.source.url == self.settings.url => return Ok(false),
+                Err(Error::Usage(_)) if neighbour.source.url == self.settings.url => {
+                    return Ok(false);
+                }
                 Err(error) => {
                     let (own, other) = (&self.job.name, &neighbour.job);
-                    return Err(
-                        error.about(&format!("job `{own}` cannot tell which rows are job `{other}`'s"))
-                    );
+                    return Err(error.about(&format!(
+                        "job `{own}` cannot tell which rows are job `{other}`'s"
+                    )));
                 }
             },
         }
@@ -148,10 +173,20 @@ impl Table {
         settings.table.clone_from(&self.settings.table);
         let shape = Shape::read(&self.db, &settings, &place)?;
         let expansion = Expansion::open(&self.db, &shape, &settings, &place)?;
-        let mark =
-            Mark::new(&settings, self.job.region, &shape, &expansion.columns(&shape), &place.child("mark"))?;
+        let mark = Mark::new(
+            &settings,
+            self.job.region,
+            &shape,
+            &expansion.columns(&shape),
+            &place.child("mark"),
+        )?;
 
-        let mut terms = vec![settings.filter.as_deref().map_or("1 = 1".to_owned(), enclosed)];
+        let mut terms = vec![
+            settings
+                .filter
+                .as_deref()
+                .map_or("1 = 1".to_owned(), enclosed),
+        ];
         terms.extend(expansion.condition(&shape));
         let asked_for = Sql::raw(terms.join(" AND "));
         let (mut waiting, mut owned) = (asked_for.clone(), asked_for);
@@ -164,9 +199,17 @@ impl Table {
                 owned.push(" OR NOT (").append(&unmarked).push(")");
             }
         }
-        self.try_condition(&place.child("where"), Sql::raw("(").append(&owned).push(")"))?;
+        self.try_condition(
+            &place.child("where"),
+            Sql::raw("(").append(&owned).push(")"),
+        )?;
         let surely_overlaps = self.settings.surely_overlaps(&settings);
-        Ok(EarlierJob { name: neighbour.job.clone(), waiting, owned, surely_overlaps })
+        Ok(EarlierJob {
+            name: neighbour.job.clone(),
+            waiting,
+            owned,
+            surely_overlaps,
+        })
     }
 
     /// A warning for each earlier job that takes rows which this job asks for too.
@@ -174,7 +217,10 @@ impl Table {
         let (earlier, mut warnings) = (self.neighbours.read().earlier.clone(), Vec::new());
         for job in earlier {
             if job.surely_overlaps
-                || self.any_row(connection, self.asked_for().push(" AND ").append(&job.waiting))?
+                || self.any_row(
+                    connection,
+                    self.asked_for().push(" AND ").append(&job.waiting),
+                )?
             {
                 warnings.push(format!(
                     "its rows overlap with those of job `{0}`. Only `{0}` sends the rows that wait for both. \
@@ -196,13 +242,18 @@ fn identity(connection: &mut Connection, url: &DatabaseUrl, table: &str) -> Resu
             format!("SELECT '{} {}'", file.dev(), file.ino())
         }
         DatabaseUrl::Postgres(_) => {
-            "SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || current_database()".to_owned()
+            "SELECT extract(epoch FROM pg_postmaster_start_time()) || ' ' || current_database()"
+                .to_owned()
         }
         // The upper bits of UUID_SHORT are the server's id and the time of its start.
         DatabaseUrl::Mysql(_) => {
             "SELECT CONCAT_WS(' ', @@hostname, @@port, @@datadir, UUID_SHORT() >> 24)".to_owned()
         }
     };
-    let database = connection.first(&Sql::raw(query), |row| Ok(row.text(0)))?.unwrap_or_default();
-    Ok(locate(connection, table)?.ok().map(|(schema, name)| format!("{database} {schema}.{name}")))
+    let database = connection
+        .first(&Sql::raw(query), |row| Ok(row.text(0)))?
+        .unwrap_or_default();
+    Ok(locate(connection, table)?
+        .ok()
+        .map(|(schema, name)| format!("{database} {schema}.{name}")))
 }

@@ -9,7 +9,12 @@ use crate::stop::Stop;
 
 /// Tables that share a name share a channel, which costs only a poll that finds nothing.
 fn channel(shape: &Shape) -> String {
-    let name: String = shape.name.chars().filter(char::is_ascii_alphanumeric).take(48).collect();
+    let name: String = shape
+        .name
+        .chars()
+        .filter(char::is_ascii_alphanumeric)
+        .take(48)
+        .collect();
     format!("pitcher_{}", name.to_ascii_lowercase())
 }
 
@@ -36,7 +41,12 @@ pub(super) fn listen(db: &Database, shape: &Shape, arrived: &dyn Fn(), stop: &St
     {}
 }
 
-fn listen_until_broken(db: &Database, channel: &str, arrived: &dyn Fn(), stop: &Stop) -> Result<()> {
+fn listen_until_broken(
+    db: &Database,
+    channel: &str,
+    arrived: &dyn Fn(),
+    stop: &Stop,
+) -> Result<()> {
     const PING: Duration = Duration::from_secs(5);
     let mut connection = db.dedicated()?;
     let mut is_new = true;

@@ -25,32 +25,52 @@ impl Table {
                 "SELECT 1 FROM {table} FORCE INDEX ({}) WHERE 1 = 0",
                 self.shape.dialect.quote(index)
             );
-            self.probe(&place.child("key"), "Its index must be visible", |connection| {
-                connection.each(&Sql::raw(&lookup), |_| ())
-            })?;
+            self.probe(
+                &place.child("key"),
+                "Its index must be visible",
+                |connection| connection.each(&Sql::raw(&lookup), |_| ()),
+            )?;
         }
         match &self.mark {
-            None => self.probe(&place.child("table"), "Grant SELECT and DELETE on it", |connection| {
-                connection.script(&format!("EXPLAIN DELETE FROM {table} WHERE 1 = 0"))
-            }),
-            Some(mark) => {
-                self.probe(&place.child("mark"), "It needs UPDATE, and values that fit", |connection| {
-                    mark.try_on(connection, &self.shape)
-                })
-            }
+            None => self.probe(
+                &place.child("table"),
+                "Grant SELECT and DELETE on it",
+                |connection| connection.script(&format!("EXPLAIN DELETE FROM {table} WHERE 1 = 0")),
+            ),
+            Some(mark) => self.probe(
+                &place.child("mark"),
+                "It needs UPDATE, and values that fit",
+                |connection| mark.try_on(connection, &self.shape),
+            ),
         }?;
-        self.on_result.iter().filter(|statement| statement.is_plain_write).try_for_each(|statement| {
-            self.probe(&place.child("on_result"), "Check the statement", |connection| {
-                let moment = Moment::new(self.clock.now(connection)?);
-                statement.explain(connection, &moment)
+        self.on_result
+            .iter()
+            .filter(|statement| statement.is_plain_write)
+            .try_for_each(|statement| {
+                self.probe(
+                    &place.child("on_result"),
+                    "Check the statement",
+                    |connection| {
+                        let moment = Moment::new(self.clock.now(connection)?);
+                        statement.explain(connection, &moment)
+                    },
+                )
             })
-        })
     }
 
-    pub(super) fn remove_rows(&self, connection: &mut Connection, ended: &[Ended<'_>]) -> Result<()> {
-        let mut rows: Vec<Siblings<'_>> =
-            ended.chunk_by(|a, b| a.message.row.key == b.message.row.key).collect();
-        if let Some(row) = rows.iter().map(row).find(|row| row.key.parts().len() != self.shape.key.len()) {
+    pub(super) fn remove_rows(
+        &self,
+        connection: &mut Connection,
+        ended: &[Ended<'_>],
+    ) -> Result<()> {
+        let mut rows: Vec<Siblings<'_>> = ended
+            .chunk_by(|a, b| a.message.row.key == b.message.row.key)
+            .collect();
+        if let Some(row) = rows
+            .iter()
+            .map(row)
+            .find(|row| row.key.parts().len() != self.shape.key.len())
+        {
             return Err(Error::Failed(format!(
                 "row {} was read under another `key`. Set that key again",
                 self.job.privacy.key_of_row(row)
@@ -61,7 +81,8 @@ impl Table {
         let by_version = connection.dialect() == Dialect::Postgres && self.mark.is_none();
         if by_version && self.on_result.is_empty() {
             let versions: Vec<_> = rows.iter().map(|siblings| row(siblings).version).collect();
-            let deleted = connection.execute(&self.versioned_delete(&keys(&rows), &versions, true))?;
+            let deleted =
+                connection.execute(&self.versioned_delete(&keys(&rows), &versions, true))?;
             if is_all(deleted, &rows)? {
                 return Ok(());
             }
@@ -85,26 +106,51 @@ impl Table {
     }
 
     /// Marks or deletes rows that are known to be unchanged, and runs `on_result` for their messages.
-    fn settle(&self, connection: &mut Connection, rows: &[Siblings<'_>], versions: &[u32]) -> Result<()> {
+    fn settle(
+        &self,
+        connection: &mut Connection,
+        rows: &[Siblings<'_>],
+        versions: &[u32],
+    ) -> Result<()> {
         let needs_time = self.mark.is_some() || !self.on_result.is_empty();
-        let moment = Moment::new(if needs_time { self.clock.now(connection)? } else { Default::default() });
-        let marked =
-            self.mark.as_ref().map(|mark| mark.apply(connection, &self.shape, rows, &moment)).transpose()?;
+        let moment = Moment::new(if needs_time {
+            self.clock.now(connection)?
+        } else {
+            Default::default()
+        });
+        let marked = self
+            .mark
+            .as_ref()
+            .map(|mark| mark.apply(connection, &self.shape, rows, &moment))
+            .transpose()?;
         for rows in rows.chunks(128).filter(|_| !self.on_result.is_empty()) {
             let (dialect, moment) = (self.shape.dialect, &moment);
             let of_message = |ended| {
-                self.on_result.iter().map(move |statement| statement.for_message(dialect, ended, moment))
+                self.on_result
+                    .iter()
+                    .map(move |statement| statement.for_message(dialect, ended, moment))
             };
-            let statements: Vec<_> = rows.iter().copied().flatten().flat_map(of_message).collect();
-            connection.execute_all(&statements).map_err(|error| error.about("on_result"))?;
+            let statements: Vec<_> = rows
+                .iter()
+                .copied()
+                .flatten()
+                .flat_map(of_message)
+                .collect();
+            connection
+                .execute_all(&statements)
+                .map_err(|error| error.about("on_result"))?;
         }
         let statements = match marked {
             Some(_) => Vec::new(),
-            None if self.shape.has_versions() => vec![self.versioned_delete(&keys(rows), versions, false)],
+            None if self.shape.has_versions() => {
+                vec![self.versioned_delete(&keys(rows), versions, false)]
+            }
             None => self.shape.by_keys(&Action::Delete, &keys(rows)),
         };
-        let deleted =
-            statements.iter().map(|statement| connection.execute(statement)).sum::<Result<usize>>()?;
+        let deleted = statements
+            .iter()
+            .map(|statement| connection.execute(statement))
+            .sum::<Result<usize>>()?;
         if is_all(deleted, rows)? {
             return Ok(());
         }
@@ -114,7 +160,10 @@ impl Table {
     /// A row that still waits after its DELETE or UPDATE would be sent again at every poll.
     fn require_gone(&self, connection: &mut Connection, rows: &[Siblings<'_>]) -> Result<()> {
         let mut left = 0;
-        for query in self.shape.select_by_keys(&keys(rows), &self.waiting(), false) {
+        for query in self
+            .shape
+            .select_by_keys(&keys(rows), &self.waiting(), false)
+        {
             connection.each(&query, |_| left += 1)?;
         }
         match (left, &self.mark) {
@@ -135,15 +184,25 @@ impl Table {
         rows: &mut Vec<Siblings<'_>>,
         lock: bool,
     ) -> Result<Vec<u32>> {
-        let versions =
-            self.versions(connection, &rows.iter().map(row).collect::<Vec<_>>(), &self.unmarked(), lock)?;
+        let versions = self.versions(
+            connection,
+            &rows.iter().map(row).collect::<Vec<_>>(),
+            &self.unmarked(),
+            lock,
+        )?;
         let mut found = versions.iter();
-        let dropped: Vec<_> =
-            rows.extract_if(.., |_| found.next() == Some(&None)).map(|siblings| row(&siblings)).collect();
+        let dropped: Vec<_> = rows
+            .extract_if(.., |_| found.next() == Some(&None))
+            .map(|siblings| row(&siblings))
+            .collect();
         // Row-level security hides a row from a lock, and would leave it for the next poll to send again.
-        let may_be_hidden = lock && connection.dialect() == Dialect::Postgres && !dropped.is_empty();
+        let may_be_hidden =
+            lock && connection.dialect() == Dialect::Postgres && !dropped.is_empty();
         if may_be_hidden
-            && self.versions(connection, &dropped, &self.unmarked(), false)?.iter().any(Option::is_some)
+            && self
+                .versions(connection, &dropped, &self.unmarked(), false)?
+                .iter()
+                .any(Option::is_some)
         {
             return Err(Error::Failed(
                 "a row-level security policy keeps the row from being updated".to_owned(),
@@ -154,9 +213,14 @@ impl Table {
 
     fn versioned_delete<'a>(&self, keys: &[&'a Key], versions: &[u32], sorted: bool) -> Sql<'a> {
         let shape = &self.shape;
-        let names: Vec<_> = (0..shape.key.len()).map(|place| format!("pitcher_{place}")).collect();
+        let names: Vec<_> = (0..shape.key.len())
+            .map(|place| format!("pitcher_{place}"))
+            .collect();
         let (names, columns) = (names.join(", "), shape.key_list());
-        let versions = versions.iter().map(|version| Value::Int((*version as i32).into())).collect();
+        let versions = versions
+            .iter()
+            .map(|version| Value::Int((*version as i32).into()))
+            .collect();
         let mut delete = Sql::raw(format!("DELETE FROM {} USING unnest(", shape.quoted));
         shape.arrays(&mut delete, keys);
         delete.push(", ").bind(Value::Array(versions)).push(&format!(

@@ -40,9 +40,14 @@ impl Column {
         let quoted = dialect.quote(&name);
         let cast = keys::cast(dialect, kind, detail);
         // MySQL sorts these by their number, and compares them as text.
-        let sorter =
-            if matches!(kind, "enum" | "set") { format!("CONCAT({quoted})") } else { quoted.clone() };
-        let is_text = ["char", "text", "clob"].iter().any(|word| kind.contains(word));
+        let sorter = if matches!(kind, "enum" | "set") {
+            format!("CONCAT({quoted})")
+        } else {
+            quoted.clone()
+        };
+        let is_text = ["char", "text", "clob"]
+            .iter()
+            .any(|word| kind.contains(word));
         // MySQL gives a TIMESTAMP with no offset, and `?` for what a legacy charset cannot convert.
         let is_exact = dialect != Dialect::Mysql
             || kind.ends_with("int")
@@ -86,17 +91,25 @@ pub(super) struct Shape {
 impl Shape {
     pub fn read(db: &Database, settings: &SourceSettings, place: &Place) -> Result<Self> {
         let dialect = db.dialect();
-        let located =
-            db.run(|connection| locate(connection, &settings.table)).map_err(|error| match error {
+        let located = db
+            .run(|connection| locate(connection, &settings.table))
+            .map_err(|error| match error {
                 Error::Usage(cause) => place.child("url").error(cause),
                 other => other,
             })?;
         let (schema, name) = &located.map_err(|known| {
-            place.child("table").error(format!("{} has no table `{}`. {known}", settings.url, settings.table))
+            place.child("table").error(format!(
+                "{} has no table `{}`. {known}",
+                settings.url, settings.table
+            ))
         })?;
 
-        let (columns, indexes) = db
-            .run(|connection| Ok((columns(connection, schema, name)?, indexes(connection, schema, name)?)))?;
+        let (columns, indexes) = db.run(|connection| {
+            Ok((
+                columns(connection, schema, name)?,
+                indexes(connection, schema, name)?,
+            ))
+        })?;
         let quoted = format!("{}.{}", dialect.quote(schema), dialect.quote(name));
         let mut shape = Self {
             dialect,
@@ -126,8 +139,9 @@ impl Shape {
         let dialect = self.dialect;
         // One row of NULLs, since drivers tell names and types only along with a row.
         let one_row = |list: &str| {
-            let mut sql =
-                Sql::raw(format!("SELECT {list} FROM (SELECT 1) pitcher_one LEFT JOIN (SELECT * FROM "));
+            let mut sql = Sql::raw(format!(
+                "SELECT {list} FROM (SELECT 1) pitcher_one LEFT JOIN (SELECT * FROM "
+            ));
             sql.append(query).push(" pitcher_query LIMIT 0) q ON 1 = 0");
             sql
         };
@@ -140,27 +154,47 @@ impl Shape {
                     "(SELECT {POSTGRES_KIND} FROM pg_type b WHERE b.oid = pg_typeof({quoted})), format_type(pg_typeof({quoted}), -1)"
                 ),
                 Dialect::Mysql => {
-                    format!("IF(CHARSET({quoted}) = 'binary', 'value', 'varchar'), COLLATION({quoted})")
+                    format!(
+                        "IF(CHARSET({quoted}) = 'binary', 'value', 'varchar'), COLLATION({quoted})"
+                    )
                 }
             };
-            let (kind, detail) =
-                connection.first(&one_row(&list), |row| Ok((row.text(0), row.text(1))))?.unwrap_or_default();
+            let (kind, detail) = connection
+                .first(&one_row(&list), |row| Ok((row.text(0), row.text(1))))?
+                .unwrap_or_default();
             // These two tell little of a result's types, so the table's column of that name stands in.
-            let namesake = self.columns.iter().find(|column| column.name == name && !column.hidden);
+            let namesake = self
+                .columns
+                .iter()
+                .find(|column| column.name == name && !column.hidden);
             let namesake = namesake.filter(|column| {
                 dialect == Dialect::Sqlite
                     || dialect == Dialect::Mysql
                         && (column.kind == Kind::Json || column.is_text == (kind == "varchar"))
             });
-            columns
-                .push(namesake.cloned().unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)));
+            columns.push(
+                namesake
+                    .cloned()
+                    .unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)),
+            );
         }
         let (name, quoted, schema) = ("the query".to_owned(), String::new(), String::new());
-        Ok(Self { dialect, name, quoted, schema, columns, key: Vec::new(), key_index: None })
+        Ok(Self {
+            dialect,
+            name,
+            quoted,
+            schema,
+            columns,
+            key: Vec::new(),
+            key_index: None,
+        })
     }
 
     fn choose_columns(&mut self, wanted: &[String], place: &Place) -> Result<()> {
-        let wanted = wanted.iter().map(|name| self.position(name, place)).collect::<Result<Vec<_>>>()?;
+        let wanted = wanted
+            .iter()
+            .map(|name| self.position(name, place))
+            .collect::<Result<Vec<_>>>()?;
         for (position, column) in self.columns.iter_mut().enumerate() {
             column.hidden |= !wanted.is_empty() && !wanted.contains(&position);
             if column.hidden && !self.key.contains(&position) {
@@ -180,13 +214,14 @@ impl Shape {
         let mut stored = String::new();
         if self.dialect == Dialect::Postgres {
             let query = sql!("SELECT current_setting('server_encoding')");
-            stored =
-                db.run(|connection| connection.first(&query, |row| Ok(row.text(0))))?.unwrap_or_default();
+            stored = db
+                .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?
+                .unwrap_or_default();
         }
         let texts = self.columns.iter_mut().enumerate();
-        for (_, column) in texts
-            .filter(|(position, column)| column.is_text && !column.hidden && !self.key.contains(position))
-        {
+        for (_, column) in texts.filter(|(position, column)| {
+            column.is_text && !column.hidden && !self.key.contains(position)
+        }) {
             column.reader = match self.dialect {
                 Dialect::Sqlite => column.quoted.clone(),
                 Dialect::Mysql if column.cast.1.contains("latin1") => {
@@ -201,8 +236,9 @@ impl Shape {
         }
         match self.columns.iter().any(|column| column.encoding.is_some()) {
             true => Ok(()),
-            false => Err(place
-                .error("no text column is latin1 or SQL_ASCII, so the server converts them all. Remove it")),
+            false => Err(place.error(
+                "no text column is latin1 or SQL_ASCII, so the server converts them all. Remove it",
+            )),
         }
     }
 
@@ -216,7 +252,10 @@ impl Shape {
 
     /// The hint for SQL that the server refused.
     pub fn list_of_columns(&self) -> String {
-        format!("The columns are {}", self.names().collect::<Vec<_>>().join(", "))
+        format!(
+            "The columns are {}",
+            self.names().collect::<Vec<_>>().join(", ")
+        )
     }
 
     pub fn key_columns(&self) -> impl Iterator<Item = &Column> + Clone {
@@ -229,14 +268,26 @@ impl Shape {
 
     pub fn position(&self, name: &str, place: &Place) -> Result<usize> {
         find(name, self.names()).ok_or_else(|| {
-            place.error(format!("`{}` has no column `{name}`. {}", self.name, suggest(name, self.names())))
+            place.error(format!(
+                "`{}` has no column `{name}`. {}",
+                self.name,
+                suggest(name, self.names())
+            ))
         })
     }
 
     /// Only an index can promise that a key names one row, and so that no other row is deleted.
-    fn choose_key(&mut self, wanted: &[String], mut indexes: Vec<Index>, place: &Place) -> Result<()> {
+    fn choose_key(
+        &mut self,
+        wanted: &[String],
+        mut indexes: Vec<Index>,
+        place: &Place,
+    ) -> Result<()> {
         let places = |names: &[String]| -> Result<Vec<usize>> {
-            names.iter().map(|name| self.position(name, place)).collect()
+            names
+                .iter()
+                .map(|name| self.position(name, place))
+                .collect()
         };
         let wanted = places(wanted)?;
         // An index on an expression names no column.
@@ -250,13 +301,19 @@ impl Shape {
         }
         let nullable = |key: &[usize]| key.iter().any(|column| self.columns[*column].nullable);
         let Some((index, key)) = candidates.into_iter().min_by_key(|(_, key)| nullable(key)) else {
-            let known: Vec<_> =
-                indexes.iter().map(|(_, columns)| format!("({})", columns.join(", "))).collect();
+            let known: Vec<_> = indexes
+                .iter()
+                .map(|(_, columns)| format!("({})", columns.join(", ")))
+                .collect();
             let fix = match known.is_empty() {
                 true => "Add a primary key or a unique index".to_owned(),
                 false => format!("Its unique keys are {}", known.join(", ")),
             };
-            let such = if wanted.is_empty() { "" } else { " on these columns" };
+            let such = if wanted.is_empty() {
+                ""
+            } else {
+                " on these columns"
+            };
             return Err(place.error(format!("`{}` has no unique key{such}. {fix}", self.name)));
         };
         (self.key_index, self.key) = (Some(index), if wanted.is_empty() { key } else { wanted });
@@ -265,7 +322,10 @@ impl Shape {
 }
 
 /// The schema and the name of the table that a setting names, or else a hint at the tables that exist.
-pub(super) fn locate(connection: &mut Connection, setting: &str) -> Result<Result<(String, String), String>> {
+pub(super) fn locate(
+    connection: &mut Connection,
+    setting: &str,
+) -> Result<Result<(String, String), String>> {
     let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
     let (schema, table) = match setting.split_once('.') {
         Some((schema, table)) => (Some(unquote(schema)), unquote(table)),
@@ -273,7 +333,9 @@ pub(super) fn locate(connection: &mut Connection, setting: &str) -> Result<Resul
     };
     let tables = tables(connection, schema.as_deref())?;
     let names = || tables.iter().map(|(_, name)| name.as_str());
-    Ok(find(&table, names()).map(|found| tables[found].clone()).ok_or_else(|| suggest(&table, names())))
+    Ok(find(&table, names())
+        .map(|found| tables[found].clone())
+        .ok_or_else(|| suggest(&table, names())))
 }
 
 /// The name itself, or else the name in another case.

@@ -19,11 +19,27 @@ struct Count {
 
 const COUNTS: [Count; 4] = [
     // These three are Unix time in seconds, milliseconds and microseconds.
-    Count { from: 100_000_000, below: 10_000_000_000, to_millis: "* 1000" },
-    Count { from: 1_000_000_000_000, below: 10_000_000_000_000, to_millis: "" },
-    Count { from: 1_000_000_000_000_000, below: 10_000_000_000_000_000, to_millis: "/ 1000" },
+    Count {
+        from: 100_000_000,
+        below: 10_000_000_000,
+        to_millis: "* 1000",
+    },
+    Count {
+        from: 1_000_000_000_000,
+        below: 10_000_000_000_000,
+        to_millis: "",
+    },
+    Count {
+        from: 1_000_000_000_000_000,
+        below: 10_000_000_000_000_000,
+        to_millis: "/ 1000",
+    },
     // This is the Julian day, which SQLite's `julianday()` writes.
-    Count { from: 2_400_000, below: 2_500_000, to_millis: "* 86400000 - 210866760000000" },
+    Count {
+        from: 2_400_000,
+        below: 2_500_000,
+        to_millis: "* 86400000 - 210866760000000",
+    },
 ];
 
 /// How a date written as digits may begin. Without this limit, `250115093000` would be in the year 2501.
@@ -53,7 +69,9 @@ impl Spelling<'_> {
     pub fn is_empty(&self) -> String {
         let text = format!("COALESCE({}, '')", self.text());
         match self.dialect {
-            Dialect::Sqlite => format!("({text} = '' OR {text} GLOB '0*' AND trim({text}, '-0/.: Z') = '')"),
+            Dialect::Sqlite => {
+                format!("({text} = '' OR {text} GLOB '0*' AND trim({text}, '-0/.: Z') = '')")
+            }
             _ => self.matches(&text, "(0[-0/.: Z]*)?"),
         }
     }
@@ -72,8 +90,10 @@ impl Spelling<'_> {
         let is_number = self.matches(&text, "[1-9][0-9]{6,16}([.][0-9]+)?");
         let clock = "([01]?[0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.][0-9]{1,9})?)?";
         let zone = "Z|[+-](0[0-9]|1[0-4])(:?[0-5][0-9])?";
-        let is_date =
-            self.matches(&text, &format!("{}( {clock}( ?({zone}))?)?", date_pattern("[-/.]", "0?")));
+        let is_date = self.matches(
+            &text,
+            &format!("{}( {clock}( ?({zone}))?)?", date_pattern("[-/.]", "0?")),
+        );
         self.as_integer(&format!(
             "CASE WHEN {is_number} THEN {} WHEN {is_date} THEN {} END",
             self.until_digits(&self.as_decimal(&text)),
@@ -83,16 +103,33 @@ impl Spelling<'_> {
 
     /// The value as trimmed text in upper case, with a space for ISO 8601's `T`.
     fn text(&self) -> String {
-        format!("REPLACE(UPPER(TRIM({})), 'T', ' ')", self.dialect.as_text(self.value))
+        format!(
+            "REPLACE(UPPER(TRIM({})), 'T', ' ')",
+            self.dialect.as_text(self.value)
+        )
     }
 
     /// The patterns use only what POSIX, PCRE and ICU have in common.
     fn matches(&self, text: &str, pattern: &str) -> String {
-        format!("({text} {} '^{pattern}$')", if self.dialect == Dialect::Postgres { "~" } else { "REGEXP" })
+        format!(
+            "({text} {} '^{pattern}$')",
+            if self.dialect == Dialect::Postgres {
+                "~"
+            } else {
+                "REGEXP"
+            }
+        )
     }
 
     fn as_integer(&self, number: &str) -> String {
-        format!("CAST({number} AS {})", if self.dialect == Dialect::Mysql { "SIGNED" } else { "BIGINT" })
+        format!(
+            "CAST({number} AS {})",
+            if self.dialect == Dialect::Mysql {
+                "SIGNED"
+            } else {
+                "BIGINT"
+            }
+        )
     }
 
     fn as_decimal(&self, number: &str) -> String {
@@ -102,8 +139,14 @@ impl Spelling<'_> {
     /// The WHEN clauses for a `number` that is one of the [`COUNTS`].
     fn until_count(&self, number: &str) -> String {
         let (exact, now) = (self.as_decimal(number), self.dialect.now_millis());
-        let clause = |Count { from, below, to_millis }: &Count| {
-            format!("WHEN {number} >= {from} AND {number} < {below} THEN {exact} {to_millis} - {now} ")
+        let clause = |Count {
+                          from,
+                          below,
+                          to_millis,
+                      }: &Count| {
+            format!(
+                "WHEN {number} >= {from} AND {number} < {below} THEN {exact} {to_millis} - {now} "
+            )
         };
         COUNTS.iter().map(clause).collect()
     }
@@ -112,15 +155,24 @@ impl Spelling<'_> {
     fn until_digits(&self, number: &str) -> String {
         let text = self.text();
         let clock = "([01][0-9]|2[0-3])[0-5][0-9]([0-5][0-9]([0-9]{3})?)?";
-        let is_date = self.matches(&text, &format!("{}({clock})?([.][0-9]+)?", date_pattern("", "0")));
+        let is_date = self.matches(
+            &text,
+            &format!("{}({clock})?([.][0-9]+)?", date_pattern("", "0")),
+        );
         let is_likely = self.matches(&text, &format!("({}).*", CENTURIES.join("|")));
         let until_date = match self.dialect {
             Dialect::Postgres => until_postgres(&format!(
                 "to_timestamp(rpad(split_part({text}, '.', 1), 14, '0'), 'YYYYMMDDHH24MISS')"
             )),
-            _ => until_mysql("NOW(6)", &format!("RPAD(SUBSTRING_INDEX({text}, '.', 1), 14, '0')")),
+            _ => until_mysql(
+                "NOW(6)",
+                &format!("RPAD(SUBSTRING_INDEX({text}, '.', 1), 14, '0')"),
+            ),
         };
-        format!("CASE {} WHEN {is_likely} AND {is_date} THEN {until_date} END", self.until_count(number))
+        format!(
+            "CASE {} WHEN {is_likely} AND {is_date} THEN {until_date} END",
+            self.until_count(number)
+        )
     }
 
     /// Reads a date with separators, which a time of day and a zone may follow.
@@ -135,12 +187,15 @@ impl Spelling<'_> {
         // MariaDB reads no zone, so the zone is cut off and added to the clock instead.
         let date = format!("SUBSTRING_INDEX({text}, ' ', 1)");
         let rest = format!("SUBSTRING({text}, CHAR_LENGTH({date}) + 1)");
-        let clock = format!("SUBSTRING_INDEX(REPLACE(REPLACE({rest}, 'Z', '+'), '-', '+'), '+', 1)");
+        let clock =
+            format!("SUBSTRING_INDEX(REPLACE(REPLACE({rest}, 'Z', '+'), '-', '+'), '+', 1)");
         let zone = format!("SUBSTRING({rest}, CHAR_LENGTH({clock}) + 1)");
         let hhmm = format!("RPAD(REPLACE(REPLACE({zone}, 'Z', '+00'), ':', ''), 5, '0')");
         let offset = format!("INSERT({hhmm}, 4, 0, ':')");
         until_mysql(
-            &format!("IF({zone} = '', NOW(6), ADDTIME(UTC_TIMESTAMP(6), REPLACE({offset}, '+', '')))"),
+            &format!(
+                "IF({zone} = '', NOW(6), ADDTIME(UTC_TIMESTAMP(6), REPLACE({offset}, '+', '')))"
+            ),
             &format!("CONCAT(REPLACE(REPLACE({date}, '/', '-'), '.', '-'), RTRIM({clock}))"),
         )
     }
@@ -150,8 +205,9 @@ impl Spelling<'_> {
     fn until_sqlite_value(&self) -> String {
         let value = self.value;
         let is_number = "(t GLOB '[1-9]*' AND t NOT GLOB '*[^0-9.]*' AND t NOT GLOB '*.*.*')";
-        let digits =
-            |from: usize, count: usize| format!("substr(CAST(t AS INTEGER) || '000000', {from}, {count})");
+        let digits = |from: usize, count: usize| {
+            format!("substr(CAST(t AS INTEGER) || '000000', {from}, {count})")
+        };
         let steps = [
             // yyyymmddHHMMSS gets its separators.
             format!(
@@ -174,11 +230,18 @@ impl Spelling<'_> {
                 .to_owned(),
         ];
         // OFFSET keeps SQLite from merging the steps, which would work each one out many times.
-        let rewritten = steps.iter().fold(format!("SELECT {} AS t", self.text()), |before, step| {
-            format!("SELECT {step} AS t FROM ({before}) LIMIT 1 OFFSET 0")
+        let rewritten = steps
+            .iter()
+            .fold(format!("SELECT {} AS t", self.text()), |before, step| {
+                format!("SELECT {step} AS t FROM ({before}) LIMIT 1 OFFSET 0")
+            });
+        let offset = self.zone.map_or(0, |zone| {
+            Utc::now()
+                .with_timezone(&zone)
+                .offset()
+                .fix()
+                .local_minus_utc()
         });
-        let offset =
-            self.zone.map_or(0, |zone| Utc::now().with_timezone(&zone).offset().fix().local_minus_utc());
         let until = |time: &str, offset: &str| {
             format!("(unixepoch({time}, 'subsec') - {offset} - unixepoch('subsec')) * 1000")
         };
@@ -193,7 +256,10 @@ impl Spelling<'_> {
             until(value, &format!("({offset})")),
             self.until_count(&format!("({value} + 0)")),
             self.until_count("(t + 0)"),
-            until("t", &format!("(substr(t, 11) NOT GLOB '*[Z+-]*') * ({offset})")),
+            until(
+                "t",
+                &format!("(substr(t, 11) NOT GLOB '*[Z+-]*') * ({offset})")
+            ),
         )
     }
 }

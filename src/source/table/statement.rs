@@ -26,7 +26,13 @@ impl Binding {
             let column = columns.iter().rfind(|column| column.name == name)?;
             Some(Self::Column(Box::new((*column).clone())))
         };
-        let own = |name: &str| own_names.iter().copied().find(|own| *own == name).map(Self::Own);
+        let own = |name: &str| {
+            own_names
+                .iter()
+                .copied()
+                .find(|own| *own == name)
+                .map(Self::Own)
+        };
         match (column(name), own(name)) {
             (Some(_), Some(_)) => Err(format!(
                 "`:{name}` is both a column and one of pitcher's own names. \
@@ -35,11 +41,18 @@ impl Binding {
             (Some(binding), None) | (None, Some(binding)) => Ok(binding),
             (None, None) => {
                 let prefixed = name.strip_prefix("row_").and_then(column);
-                prefixed.or_else(|| name.strip_prefix("pitcher_").and_then(own)).ok_or_else(|| {
-                    let known =
-                        columns.iter().map(|column| column.name.as_str()).chain(own_names.iter().copied());
-                    format!("there is nothing to bind to `:{name}`. {}", suggest(name, known))
-                })
+                prefixed
+                    .or_else(|| name.strip_prefix("pitcher_").and_then(own))
+                    .ok_or_else(|| {
+                        let known = columns
+                            .iter()
+                            .map(|column| column.name.as_str())
+                            .chain(own_names.iter().copied());
+                        format!(
+                            "there is nothing to bind to `:{name}`. {}",
+                            suggest(name, known)
+                        )
+                    })
             }
         }
     }
@@ -55,16 +68,29 @@ pub(super) struct Statement {
 
 impl Statement {
     /// `own_names` may be bound besides `columns`.
-    pub fn parse(text: &str, columns: &[&Column], own_names: &[&'static str]) -> Result<Self, String> {
+    pub fn parse(
+        text: &str,
+        columns: &[&Column],
+        own_names: &[&'static str],
+    ) -> Result<Self, String> {
         let (pieces, tail) = split_named(text);
-        let piece =
-            |(text, name): (&str, &str)| Ok((text.to_owned(), Binding::find(name, columns, own_names)?));
-        let pieces = pieces.into_iter().map(piece).collect::<Result<Vec<_>, String>>()?;
-        let variables = Variables::from_iter(pieces.iter().filter_map(|(_, binding)| match binding {
-            Binding::Column(column) => Some(&column.name),
-            Binding::Own(_) => None,
-        }));
-        Ok(Self { pieces, tail: tail.to_owned(), variables })
+        let piece = |(text, name): (&str, &str)| {
+            Ok((text.to_owned(), Binding::find(name, columns, own_names)?))
+        };
+        let pieces = pieces
+            .into_iter()
+            .map(piece)
+            .collect::<Result<Vec<_>, String>>()?;
+        let variables =
+            Variables::from_iter(pieces.iter().filter_map(|(_, binding)| match binding {
+                Binding::Column(column) => Some(&column.name),
+                Binding::Own(_) => None,
+            }));
+        Ok(Self {
+            pieces,
+            tail: tail.to_owned(),
+            variables,
+        })
     }
 
     /// The statement for a row. A column that `fields` lacks is NULL.
@@ -83,11 +109,19 @@ impl Statement {
         let mut sql = Sql::default();
         for (text, binding) in &self.pieces {
             let (value, cast) = match binding {
-                Binding::Column(column) => (value_of(column, dialect, fields), column.cast.1.as_str()),
+                Binding::Column(column) => {
+                    (value_of(column, dialect, fields), column.cast.1.as_str())
+                }
                 Binding::Own(name) => (own(name), if *name == "now" { "::timestamp" } else { "" }),
             };
             // PostgreSQL does not convert bound text by itself.
-            sql.push(&edit(text)).bind(value).push(if dialect == Dialect::Postgres { cast } else { "" });
+            sql.push(&edit(text))
+                .bind(value)
+                .push(if dialect == Dialect::Postgres {
+                    cast
+                } else {
+                    ""
+                });
         }
         sql.push(&edit(&self.tail)).push("\n");
         sql
@@ -96,11 +130,15 @@ impl Statement {
 
 /// A column's value in the payload, as its database had it.
 fn value_of(column: &Column, dialect: Dialect, fields: &Fields<'_>) -> Value<'static> {
-    let Some(json) = fields.json(&column.name).filter(|json| json != "null") else { return Value::Null };
+    let Some(json) = fields.json(&column.name).filter(|json| json != "null") else {
+        return Value::Null;
+    };
     let text = fields.text(&column.name).unwrap_or_default();
     let is_number = match column.kind {
         Kind::Json => return json.into_owned().into(),
-        Kind::Binary => return Value::Bytes(BASE64_STANDARD.decode(text).unwrap_or_default().into()),
+        Kind::Binary => {
+            return Value::Bytes(BASE64_STANDARD.decode(text).unwrap_or_default().into());
+        }
         // The payload has SQLite's decimal as a string, and SQLite ranks any text above any number.
         Kind::Decimal => true,
         _ => !json.starts_with('"'),
@@ -120,7 +158,10 @@ pub(super) struct Moment {
 
 impl Moment {
     pub fn new(now: NaiveDateTime) -> Self {
-        Self { now: now.format("%Y-%m-%d %H:%M:%S").to_string(), month: now.format("%Y%m").to_string() }
+        Self {
+            now: now.format("%Y-%m-%d %H:%M:%S").to_string(),
+            month: now.format("%Y%m").to_string(),
+        }
     }
 
     /// What `mark` sees besides the row, as a JSON object.
@@ -150,8 +191,14 @@ pub(super) struct OnResult {
 }
 
 impl OnResult {
-    const NAMES: [&str; 6] =
-        ["result_status", "result_response", "result_attempts", "result_gateway", "message_id", "now"];
+    const NAMES: [&str; 6] = [
+        "result_status",
+        "result_response",
+        "result_attempts",
+        "result_gateway",
+        "message_id",
+        "now",
+    ];
     /// The only template there is: a table's name cannot be bound, and row text must never be pasted.
     const MONTH: &str = "{{ month }}";
 
@@ -161,13 +208,23 @@ impl OnResult {
             if Template::try_from(text.replace(Self::MONTH, ""))
                 .is_ok_and(|rest| !rest.variables().is_empty())
             {
-                return Err(place.error("only {{ month }} is filled in here. Write :name to bind a column"));
+                return Err(
+                    place.error("only {{ month }} is filled in here. Write :name to bind a column")
+                );
             }
-            let verb = text.split_whitespace().next().unwrap_or_default().to_ascii_uppercase();
-            let statement =
-                Statement::parse(&text, columns, &Self::NAMES).map_err(|cause| place.error(cause))?;
+            let verb = text
+                .split_whitespace()
+                .next()
+                .unwrap_or_default()
+                .to_ascii_uppercase();
+            let statement = Statement::parse(&text, columns, &Self::NAMES)
+                .map_err(|cause| place.error(cause))?;
             let is_plain_write = ["INSERT", "REPLACE", "UPDATE", "DELETE"].contains(&verb.as_str());
-            Ok::<_, Error>(Self { text, statement, is_plain_write })
+            Ok::<_, Error>(Self {
+                text,
+                statement,
+                is_plain_write,
+            })
         };
         texts.iter().map(one).collect()
     }
@@ -189,7 +246,12 @@ impl OnResult {
         ))
     }
 
-    pub fn for_message(&self, dialect: Dialect, ended: &Ended<'_>, moment: &Moment) -> Sql<'static> {
+    pub fn for_message(
+        &self,
+        dialect: Dialect,
+        ended: &Ended<'_>,
+        moment: &Moment,
+    ) -> Sql<'static> {
         let (message, outcome) = (ended.message, ended.outcome);
         let own = |name: &str| match name {
             "result_status" => outcome.status.name().into(),
@@ -199,15 +261,23 @@ impl OnResult {
             "message_id" => message.id.to_string().into(),
             _ => moment.now.clone().into(),
         };
-        let fields = self.statement.variables.over(&message.row.payload, message.id).with(message.payload());
-        self.statement.bound_with(dialect, &fields, own, |text| text.replace(Self::MONTH, &moment.month))
+        let fields = self
+            .statement
+            .variables
+            .over(&message.row.payload, message.id)
+            .with(message.payload());
+        self.statement.bound_with(dialect, &fields, own, |text| {
+            text.replace(Self::MONTH, &moment.month)
+        })
     }
 
     /// Has the server check the statement without running it.
     pub fn explain(&self, connection: &mut Connection, moment: &Moment) -> Result<()> {
         let fields = self.statement.variables.over("{}", Uuid::nil());
         let edit = |text: &str| text.replace(Self::MONTH, &moment.month);
-        let statement = self.statement.bound_with(connection.dialect(), &fields, |_| Value::Null, edit);
+        let statement =
+            self.statement
+                .bound_with(connection.dialect(), &fields, |_| Value::Null, edit);
         connection.each(Sql::raw("EXPLAIN ").append(&statement), |_| ())
     }
 }

@@ -27,7 +27,9 @@ impl Table {
         let next_week = now + TimeDelta::weeks(1);
         let (this_month, next_month) = (Moment::new(now), Moment::new(next_week));
         for statement in &self.on_result {
-            let Some(name) = statement.monthly_name(&this_month) else { continue };
+            let Some(name) = statement.monthly_name(&this_month) else {
+                continue;
+            };
             let mut failure_in = |month: &Moment| match statement.explain(connection, month) {
                 Err(Error::Failed(cause)) => Ok(Some(cause)),
                 other => other.map(|()| None),
@@ -52,10 +54,18 @@ impl Table {
 
     /// `created_at` does not decide whether a row is sent, but an unreadable one hides how late the row is.
     fn unreadable_created_at(&self, connection: &mut Connection) -> Result<Option<String>> {
-        let Some(is_unreadable) = self.times.created_at.as_ref().and_then(|time| time.is_unreadable()) else {
+        let Some(is_unreadable) = self
+            .times
+            .created_at
+            .as_ref()
+            .and_then(|time| time.is_unreadable())
+        else {
             return Ok(None);
         };
-        let is_found = self.any_row(connection, self.waiting().push(" AND ").push(&is_unreadable))?;
+        let is_found = self.any_row(
+            connection,
+            self.waiting().push(" AND ").push(&is_unreadable),
+        )?;
         Ok(is_found.then(|| {
             "a waiting row's `created_at` is not a time such as 2025-01-15 09:30:00, so its wait is not known. \
              Mend the value, or the setting"

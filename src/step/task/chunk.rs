@@ -41,12 +41,21 @@ impl<Open, Process, Write> Chunked<Open, Process, Write> {
         Process: Fn(Reader::Item) -> Result<Option<Output>>,
         Write: Fn(&[Output]) -> Result<()>,
     {
-        Self { open, process, write, commit_interval: 100, skip_limit: 0 }
+        Self {
+            open,
+            process,
+            write,
+            commit_interval: 100,
+            skip_limit: 0,
+        }
     }
 
     /// How many items make a chunk. The default is 100.
     pub fn commit_interval(self, items: usize) -> Self {
-        Self { commit_interval: items.max(1), ..self }
+        Self {
+            commit_interval: items.max(1),
+            ..self
+        }
     }
 
     /// How many items one execution may skip. The default is none.
@@ -66,7 +75,9 @@ where
         loop {
             let (mut outputs, mut taken) = (Vec::new(), 0);
             while taken < self.commit_interval {
-                let Some(item) = reader.read().transpose() else { break };
+                let Some(item) = reader.read().transpose() else {
+                    break;
+                };
                 taken += 1;
                 let counters = run.counters();
                 counters.read += usize::from(item.is_ok());

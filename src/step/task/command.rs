@@ -39,16 +39,26 @@ pub(crate) struct Command {
 
 impl Step for Command {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
-        let variables: Variables = self.arguments.iter().flat_map(Template::variables).collect();
+        let variables: Variables = self
+            .arguments
+            .iter()
+            .flat_map(Template::variables)
+            .collect();
         let payload = run.payload();
         let fields = variables.over(&payload, Uuid::nil());
-        let arguments: Result<Vec<_>, _> =
-            self.arguments.iter().map(|argument| argument.render(&fields)).collect();
+        let arguments: Result<Vec<_>, _> = self
+            .arguments
+            .iter()
+            .map(|argument| argument.render(&fields))
+            .collect();
         let permit = run.lease.permit();
-        let (result, output) =
-            run_command(&arguments.map_err(Error::Failed)?, &self.folder, &[], &run.stop, || {
-                permit.deadline(Instant::now())
-            });
+        let (result, output) = run_command(
+            &arguments.map_err(Error::Failed)?,
+            &self.folder,
+            &[],
+            &run.stop,
+            || permit.deadline(Instant::now()),
+        );
         run.context().insert("output".to_owned(), output.into());
         // A command that the watchdog killed has not failed.
         result.map_err(|error| run.lease.permit().require().err().unwrap_or(error))
@@ -83,10 +93,18 @@ pub(crate) fn run_command(
     let program = &arguments[0];
     let result = (|| {
         let mut watchdog = process::Command::new("/bin/sh");
-        watchdog.args(["-c", WATCHDOG]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        watchdog
+            .args(["-c", WATCHDOG])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         let mut group = Group(watchdog.process_group(0).spawn()?);
         let (mut output, writer) = std::io::pipe()?;
-        let path = if program.contains('/') { folder.join(program) } else { program.into() };
+        let path = if program.contains('/') {
+            folder.join(program)
+        } else {
+            program.into()
+        };
         let mut child = process::Command::new(path)
             .args(&arguments[1..])
             .current_dir(folder)
@@ -134,17 +152,26 @@ fn supervise(
         let until = deadline().ok_or(Error::LeaseLapsed)?;
         if let (Some(pipe), true) = (&mut group.0.stdin, told.replace(until) != Some(until)) {
             // If the watchdog is gone, so is the command.
-            let _ = writeln!(pipe, "{:.2}", until.saturating_duration_since(Instant::now()).as_secs_f64());
+            let _ = writeln!(
+                pipe,
+                "{:.2}",
+                until
+                    .saturating_duration_since(Instant::now())
+                    .as_secs_f64()
+            );
         }
         match (child.try_wait()?, terminated) {
             (Some(status), None) => return Ok(status),
-            (status, Some(at)) if status.is_some() || at.elapsed() > GRACE => return Err(Error::Stopped),
+            (status, Some(at)) if status.is_some() || at.elapsed() > GRACE => {
+                return Err(Error::Stopped);
+            }
             (None, None) if stop.is_requested() => {
                 group.signal(Signal::SIGTERM);
                 terminated = Some(Instant::now());
             }
             _ => thread::sleep(
-                (started.elapsed() / 10).clamp(Duration::from_micros(500), Duration::from_millis(50)),
+                (started.elapsed() / 10)
+                    .clamp(Duration::from_micros(500), Duration::from_millis(50)),
             ),
         }
     }

@@ -17,12 +17,15 @@ pub(crate) struct Http(GatewaySettings);
 
 impl Http {
     pub fn new(call: &HttpCall, timeout: Option<Duration>, place: &Place) -> Self {
-        let mut settings = GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), place);
+        let mut settings =
+            GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), place);
         (settings.method, settings.headers) = (call.method, call.headers.clone());
         (settings.body, settings.success) = (call.body.clone(), call.success.clone());
         if call.method == Some(Method::Get) {
             settings.format = Format::Query;
-            settings.body.get_or_insert(crate::template::Document::Table(Vec::new()));
+            settings
+                .body
+                .get_or_insert(crate::template::Document::Table(Vec::new()));
         }
         Self(settings)
     }
@@ -32,16 +35,32 @@ impl Step for Http {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let mut message = Message::new(Row::new([].into_iter().collect(), run.payload()), None);
         // Every try at this step of this instance carries the same Idempotency-Key.
-        let identity = format!("{} {} {}", run.lease.repository().id(), run.instance_id, run.step.name);
+        let identity = format!(
+            "{} {} {}",
+            run.lease.repository().id(),
+            run.instance_id,
+            run.step.name
+        );
         message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
         let gateway = gateway::build(&self.0, None)?;
-        let request = gateway.request(&[&message]).map_err(|cause| Error::Failed(cause.to_string()))?;
-        let not_after = run.lease.permit().deadline(Instant::now()).ok_or(Error::LeaseLapsed)?;
+        let request = gateway
+            .request(&[&message])
+            .map_err(|cause| Error::Failed(cause.to_string()))?;
+        let not_after = run
+            .lease
+            .permit()
+            .deadline(Instant::now())
+            .ok_or(Error::LeaseLapsed)?;
         let reply = gateway::send_once(&self.0, request, not_after)?;
-        let text: String =
-            privacy::clean(&reply.text()).chars().filter(|character| *character != '\0').take(1000).collect();
-        run.context()
-            .extend([("status".to_owned(), reply.status.into()), ("response".to_owned(), text.into())]);
+        let text: String = privacy::clean(&reply.text())
+            .chars()
+            .filter(|character| *character != '\0')
+            .take(1000)
+            .collect();
+        run.context().extend([
+            ("status".to_owned(), reply.status.into()),
+            ("response".to_owned(), text.into()),
+        ]);
         match gateway.judge(&reply, &[&message]) {
             Judgement::All(Verdict::Sent) => Ok(()),
             _ => Err(Error::Failed(format!(

@@ -64,7 +64,11 @@ impl StepRun<'_> {
 
     /// Fails once the step must end: at its `timeout`, at a stop, or when another node may be running it.
     pub fn check(&self) -> Result<()> {
-        if self.stop.is_requested() { Err(Error::Stopped) } else { self.lease.permit().require() }
+        if self.stop.is_requested() {
+            Err(Error::Stopped)
+        } else {
+            self.lease.permit().require()
+        }
     }
 
     /// The parameters as a JSON object, for templates.

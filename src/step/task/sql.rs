@@ -12,7 +12,10 @@ pub(crate) struct Statements {
 
 impl Step for Statements {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
-        let mut names = self.statements.iter().flat_map(|statement| split_named(statement).0);
+        let mut names = self
+            .statements
+            .iter()
+            .flat_map(|statement| split_named(statement).0);
         if let Some((_, name)) = names.find(|(_, name)| run.parameter(name).is_none()) {
             return Err(Error::Failed(format!("there is no parameter `{name}`")));
         }
@@ -24,13 +27,17 @@ impl Step for Statements {
             let mut rows = 0;
             for statement in &self.statements {
                 run.check()?;
-                rows +=
-                    connection.execute(&bound(connection.dialect(), statement, run.parameters.as_slice()))?;
+                rows += connection.execute(&bound(
+                    connection.dialect(),
+                    statement,
+                    run.parameters.as_slice(),
+                ))?;
             }
             run.check().map(|()| rows)
         });
         // An interrupted statement reports that as a failure of its own.
-        run.counters().write = rows.map_err(|error| run.check().err().unwrap_or(error.about(&name)))?;
+        run.counters().write =
+            rows.map_err(|error| run.check().err().unwrap_or(error.about(&name)))?;
         run.counters().commit += 1;
         Ok(())
     }
@@ -40,7 +47,8 @@ impl Step for Statements {
 pub(crate) fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> Sql<'a> {
     let ((pieces, tail), mut sql) = (split_named(statement), Sql::default());
     for (text, name) in pieces {
-        let Some(Parameter { value, class, .. }) = parameters.iter().find(|parameter| parameter.name == name)
+        let Some(Parameter { value, class, .. }) =
+            parameters.iter().find(|parameter| parameter.name == name)
         else {
             sql.push(text).bind(Value::Null);
             continue;

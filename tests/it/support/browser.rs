@@ -11,9 +11,16 @@ pub struct Browser {
 }
 
 fn post(url: &str, body: Value) -> Result<Value, String> {
-    let mut reply = agent().post(url).send(body.to_string()).map_err(|error| error.to_string())?;
+    let mut reply = agent()
+        .post(url)
+        .send(body.to_string())
+        .map_err(|error| error.to_string())?;
     let mut answer: Value = serde_json::from_reader(reply.body_mut().as_reader()).unwrap();
-    if reply.status().is_success() { Ok(answer["value"].take()) } else { Err(answer.to_string()) }
+    if reply.status().is_success() {
+        Ok(answer["value"].take())
+    } else {
+        Err(answer.to_string())
+    }
 }
 
 impl Browser {
@@ -31,10 +38,12 @@ impl Browser {
         ];
         arguments.extend(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
         let sessions = format!("http://127.0.0.1:{}/session", driver.port);
-        let wanted =
-            json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": arguments } } } });
+        let wanted = json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": arguments } } } });
         let id = post(&sessions, wanted).unwrap()["sessionId"].take();
-        Self { session: format!("{sessions}/{}", id.as_str().unwrap()), _driver: driver }
+        Self {
+            session: format!("{sessions}/{}", id.as_str().unwrap()),
+            _driver: driver,
+        }
     }
 
     fn call(&self, path: &str, body: Value) -> Result<Value, String> {
@@ -47,7 +56,11 @@ impl Browser {
 
     /// The value of an expression, once it is no promise.
     pub fn eval(&self, expression: &str) -> Value {
-        self.call("execute/sync", json!({ "script": format!("return {expression}"), "args": [] })).unwrap()
+        self.call(
+            "execute/sync",
+            json!({ "script": format!("return {expression}"), "args": [] }),
+        )
+        .unwrap()
     }
 
     pub fn text(&self) -> String {
@@ -61,16 +74,24 @@ impl Browser {
 
     #[track_caller]
     pub fn sees(&self, text: &str) {
-        until(&format!("the page says `{text}`"), || self.text().contains(text));
+        until(&format!("the page says `{text}`"), || {
+            self.text().contains(text)
+        });
     }
 
     /// Tries until the element is there, since the page is drawn again and again.
     #[track_caller]
     fn act(&self, xpath: &str, action: &str, body: Value) {
         until(&format!("{xpath} takes a {action}"), || {
-            let found = self.call("element", json!({ "using": "xpath", "value": xpath })).ok();
-            let id = found.and_then(|found| Some(found.as_object()?.values().next()?.as_str()?.to_owned()));
-            id.is_some_and(|id| self.call(&format!("element/{id}/{action}"), body.clone()).is_ok())
+            let found = self
+                .call("element", json!({ "using": "xpath", "value": xpath }))
+                .ok();
+            let id = found
+                .and_then(|found| Some(found.as_object()?.values().next()?.as_str()?.to_owned()));
+            id.is_some_and(|id| {
+                self.call(&format!("element/{id}/{action}"), body.clone())
+                    .is_ok()
+            })
         });
     }
 
@@ -89,7 +110,11 @@ impl Browser {
     pub fn enter(&self, field: &str, text: &str) {
         let field = format!("//input[@name = '{field}' or @id = '{field}']");
         self.act(&field, "clear", json!({}));
-        self.act(&field, "value", json!({ "text": format!("{text}\u{E007}") }));
+        self.act(
+            &field,
+            "value",
+            json!({ "text": format!("{text}\u{E007}") }),
+        );
     }
 
     /// Clicks into a field.
@@ -108,24 +133,37 @@ impl Browser {
             ]
         };
         let actions: Vec<_> = text.chars().flat_map(press).collect();
-        self.call("actions", json!({ "actions": [{ "type": "key", "id": "keyboard", "actions": actions }] }))
-            .unwrap();
+        self.call(
+            "actions",
+            json!({ "actions": [{ "type": "key", "id": "keyboard", "actions": actions }] }),
+        )
+        .unwrap();
     }
 
     /// Leaves the page in `target/tmp`, light and dark, for a person to look at.
     pub fn photograph(&self, name: &str) {
         let devtools = |command, parameters| {
-            self.call("goog/cdp/execute", json!({ "cmd": command, "params": parameters })).unwrap()
+            self.call(
+                "goog/cdp/execute",
+                json!({ "cmd": command, "params": parameters }),
+            )
+            .unwrap()
         };
         for scheme in ["dark", "light"] {
             devtools(
                 "Emulation.setEmulatedMedia",
                 json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
             );
-            let image = BASE64_STANDARD
-                .decode(devtools("Page.captureScreenshot", json!({}))["data"].as_str().unwrap());
-            std::fs::write(format!("{}/{name}-{scheme}.png", env!("CARGO_TARGET_TMPDIR")), image.unwrap())
-                .unwrap();
+            let image = BASE64_STANDARD.decode(
+                devtools("Page.captureScreenshot", json!({}))["data"]
+                    .as_str()
+                    .unwrap(),
+            );
+            std::fs::write(
+                format!("{}/{name}-{scheme}.png", env!("CARGO_TARGET_TMPDIR")),
+                image.unwrap(),
+            )
+            .unwrap();
         }
     }
 }
@@ -135,7 +173,10 @@ impl Drop for Browser {
         if std::thread::panicking() {
             eprintln!(
                 "-- the page: {:?}",
-                self.call("execute/sync", json!({ "script": "return document.body.innerText", "args": [] }))
+                self.call(
+                    "execute/sync",
+                    json!({ "script": "return document.body.innerText", "args": [] })
+                )
             );
         }
         let _ = agent().delete(&self.session).call();

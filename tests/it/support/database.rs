@@ -19,7 +19,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn name(self) -> &'static str {
-        if self == Self::Mysql { "mysql" } else { self.pick("sqlite", "postgres", "mariadb") }
+        if self == Self::Mysql {
+            "mysql"
+        } else {
+            self.pick("sqlite", "postgres", "mariadb")
+        }
     }
 
     /// MySQL gets what MariaDB does.
@@ -49,21 +53,40 @@ impl Db {
     pub fn create(kind: Kind, folder: &Path) -> Self {
         let variable = format!("PITCHER_TEST_{}", kind.name().to_uppercase());
         match kind {
-            Kind::Sqlite => Self::at(kind, &format!("sqlite:{}/{}.db", folder.display(), unique_name())),
-            _ => Self::create_on(kind, &std::env::var(variable).expect("no server; run scripts/test")),
+            Kind::Sqlite => Self::at(
+                kind,
+                &format!("sqlite:{}/{}.db", folder.display(), unique_name()),
+            ),
+            _ => Self::create_on(
+                kind,
+                &std::env::var(variable).expect("no server; run scripts/test"),
+            ),
         }
     }
 
     pub fn create_on(kind: Kind, server: &str) -> Self {
-        let (name, admin) =
-            (unique_name(), Self::at(kind, &format!("{server}/{}", kind.pick("", "postgres", "mysql"))));
+        let (name, admin) = (
+            unique_name(),
+            Self::at(
+                kind,
+                &format!("{server}/{}", kind.pick("", "postgres", "mysql")),
+            ),
+        );
         admin.run(&format!("CREATE DATABASE {name}"));
         Self::at(kind, &format!("{server}/{name}"))
     }
 
     pub fn at(kind: Kind, url: &str) -> Self {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        Self { kind, url: url.to_owned(), client: Mutex::new(None), runtime }
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        Self {
+            kind,
+            url: url.to_owned(),
+            client: Mutex::new(None),
+            runtime,
+        }
     }
 
     /// The same database through a connection of its own.
@@ -76,12 +99,14 @@ impl Db {
     }
 
     pub fn url_at(&self, port: u16) -> String {
-        self.url.replace(&format!(":{}/", self.port()), &format!(":{port}/"))
+        self.url
+            .replace(&format!(":{}/", self.port()), &format!(":{port}/"))
     }
 
     #[track_caller]
     pub fn run(&self, sql: &str) {
-        self.try_run(sql).unwrap_or_else(|error| panic!("{error} in {sql}"));
+        self.try_run(sql)
+            .unwrap_or_else(|error| panic!("{error} in {sql}"));
     }
 
     /// A failure drops the connection, and with it any open transaction.
@@ -92,7 +117,8 @@ impl Db {
     /// Each row as its cells with `|` between them.
     #[track_caller]
     pub fn rows(&self, sql: &str) -> Vec<String> {
-        self.try_rows(sql).unwrap_or_else(|error| panic!("{error} in {sql}"))
+        self.try_rows(sql)
+            .unwrap_or_else(|error| panic!("{error} in {sql}"))
     }
 
     pub fn try_rows(&self, sql: &str) -> Result<Vec<String>, String> {
@@ -102,12 +128,15 @@ impl Db {
     /// `rows` is a table, perhaps with a WHERE.
     #[track_caller]
     pub fn count(&self, rows: &str) -> usize {
-        self.rows(&format!("SELECT COUNT(*) FROM {rows}"))[0].parse().unwrap()
+        self.rows(&format!("SELECT COUNT(*) FROM {rows}"))[0]
+            .parse()
+            .unwrap()
     }
 
     /// False too while the table is missing or the server is away.
     pub fn has(&self, rows: &str) -> bool {
-        self.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1")).is_ok_and(|rows| !rows.is_empty())
+        self.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1"))
+            .is_ok_and(|rows| !rows.is_empty())
     }
 
     fn query(&self, sql: &str, read: bool) -> Result<Vec<String>, String> {
@@ -122,20 +151,28 @@ impl Db {
             *slot = None;
         }
         let join = |cells: Vec<Option<String>>| {
-            cells.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect::<Vec<_>>().join("|")
+            cells
+                .into_iter()
+                .map(|cell| cell.unwrap_or("NULL".into()))
+                .collect::<Vec<_>>()
+                .join("|")
         };
-        result.map(|rows| rows.into_iter().map(join).collect()).map_err(|error| format!("{error:#}"))
+        result
+            .map(|rows| rows.into_iter().map(join).collect())
+            .map_err(|error| format!("{error:#}"))
     }
 
     async fn connect(&self) -> anyhow::Result<Client> {
         Ok(match self.kind {
             Kind::Sqlite => {
-                let mut connection = diesel::SqliteConnection::establish(&self.url["sqlite:".len()..])?;
+                let mut connection =
+                    diesel::SqliteConnection::establish(&self.url["sqlite:".len()..])?;
                 connection.set_busy_timeout(std::time::Duration::from_secs(30));
                 Client::Sqlite(connection)
             }
             Kind::Postgres => {
-                let (client, driver) = tokio_postgres::connect(&self.url, tokio_postgres::NoTls).await?;
+                let (client, driver) =
+                    tokio_postgres::connect(&self.url, tokio_postgres::NoTls).await?;
                 tokio::spawn(driver);
                 Client::Postgres(client)
             }
@@ -152,24 +189,38 @@ impl Client {
         match self {
             Self::Sqlite(connection) if !read => connection.batch_execute(sql)?,
             Self::Sqlite(connection) => {
-                for row in LoadConnection::<DefaultLoadingMode>::load(connection, diesel::sql_query(sql))? {
+                for row in
+                    LoadConnection::<DefaultLoadingMode>::load(connection, diesel::sql_query(sql))?
+                {
                     let row = row?;
-                    let cell =
-                        |place| row.get(place).unwrap().value().map(|mut value| value.read_text().to_owned());
+                    let cell = |place| {
+                        row.get(place)
+                            .unwrap()
+                            .value()
+                            .map(|mut value| value.read_text().to_owned())
+                    };
                     rows.push((0..row.field_count()).map(cell).collect());
                 }
             }
             Self::Postgres(client) => {
                 for message in client.simple_query(sql).await? {
                     if let SimpleQueryMessage::Row(row) = message {
-                        rows.push((0..row.len()).map(|place| row.get(place).map(str::to_owned)).collect());
+                        rows.push(
+                            (0..row.len())
+                                .map(|place| row.get(place).map(str::to_owned))
+                                .collect(),
+                        );
                     }
                 }
             }
             Self::Mariadb(connection) if !read => connection.query_drop(sql).await?,
             Self::Mariadb(connection) => {
                 for row in connection.query::<mysql_async::Row, _>(sql).await? {
-                    rows.push((0..row.len()).map(|place| row.get(place).unwrap()).collect());
+                    rows.push(
+                        (0..row.len())
+                            .map(|place| row.get(place).unwrap())
+                            .collect(),
+                    );
                 }
             }
         }

@@ -30,9 +30,14 @@ impl Request {
 
     /// The fields of its form, or of its query if it has no body.
     pub fn form(&self) -> BTreeMap<String, String> {
-        let text =
-            if self.body.is_empty() { self.path.split_once('?').unwrap_or_default().1 } else { &self.body };
-        form_urlencoded::parse(text.as_bytes()).into_owned().collect()
+        let text = if self.body.is_empty() {
+            self.path.split_once('?').unwrap_or_default().1
+        } else {
+            &self.body
+        };
+        form_urlencoded::parse(text.as_bytes())
+            .into_owned()
+            .collect()
     }
 
     /// The `id` column of its row.
@@ -42,8 +47,12 @@ impl Request {
 
     /// The row id and message id of each message in it.
     pub fn messages(&self) -> Vec<(i64, String)> {
-        let of_item =
-            |item: &Value| (item["id"].as_i64().unwrap(), item["message_id"].as_str().unwrap().to_owned());
+        let of_item = |item: &Value| {
+            (
+                item["id"].as_i64().unwrap(),
+                item["message_id"].as_str().unwrap().to_owned(),
+            )
+        };
         match self.json() {
             Value::Array(items) => items.iter().map(of_item).collect(),
             _ => vec![(self.id(), self.headers["idempotency-key"].clone())],
@@ -65,7 +74,11 @@ impl Answer {
     }
 
     pub fn status(status: u16) -> Self {
-        Self { status, headers: String::new(), body: Vec::new() }
+        Self {
+            status,
+            headers: String::new(),
+            body: Vec::new(),
+        }
     }
 
     pub fn body(self, body: &str) -> Self {
@@ -73,19 +86,32 @@ impl Answer {
     }
 
     pub fn bytes(self, body: &[u8]) -> Self {
-        Self { body: body.to_vec(), ..self }
+        Self {
+            body: body.to_vec(),
+            ..self
+        }
     }
 
     /// `None` if the connection is to be closed.
     fn write_to(&self, stream: &mut impl Write) -> Option<()> {
-        let Self { status, headers, body } = self;
+        let Self {
+            status,
+            headers,
+            body,
+        } = self;
         (*status != 0).then_some(())?;
-        let head = format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n{headers}\r\n", body.len());
+        let head = format!(
+            "HTTP/1.1 {status} X\r\nContent-Length: {}\r\n{headers}\r\n",
+            body.len()
+        );
         stream.write_all(&[head.as_bytes(), body].concat()).ok()
     }
 
     pub fn header(self, name: &str, value: &str) -> Self {
-        Self { headers: format!("{}{name}: {value}\r\n", self.headers), ..self }
+        Self {
+            headers: format!("{}{name}: {value}\r\n", self.headers),
+            ..self
+        }
     }
 }
 
@@ -122,7 +148,9 @@ impl Gateway {
         let accepting = gateway.clone();
         thread::spawn(move || {
             loop {
-                let Ok((stream, _)) = listener.accept() else { continue };
+                let Ok((stream, _)) = listener.accept() else {
+                    continue;
+                };
                 let deaf_for = accepting.deaf_for.lock().take();
                 if let Some(duration) = deaf_for {
                     drop(listener);
@@ -133,8 +161,10 @@ impl Gateway {
                 stream.set_read_timeout(*gateway.idle_limit.lock()).unwrap();
                 stream.set_nodelay(true).unwrap();
                 thread::spawn(move || match tls {
-                    Some(tls) => gateway
-                        .serve(rustls::StreamOwned::new(rustls::ServerConnection::new(tls).unwrap(), stream)),
+                    Some(tls) => gateway.serve(rustls::StreamOwned::new(
+                        rustls::ServerConnection::new(tls).unwrap(),
+                        stream,
+                    )),
                     None => gateway.serve(stream),
                 });
             }
@@ -202,13 +232,19 @@ impl Gateway {
 
     #[track_caller]
     pub fn await_count(&self, count: usize) {
-        super::until(&format!("the gateway has {count} requests"), || self.count() >= count);
+        super::until(&format!("the gateway has {count} requests"), || {
+            self.count() >= count
+        });
     }
 
     /// For each row id, the message id of every request that was not turned away.
     pub fn taken(&self) -> BTreeMap<i64, Vec<String>> {
         let mut taken: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for request in self.requests().iter().filter(|request| request.status < 300) {
+        for request in self
+            .requests()
+            .iter()
+            .filter(|request| request.status < 300)
+        {
             request
                 .messages()
                 .into_iter()
@@ -221,11 +257,18 @@ impl Gateway {
     #[track_caller]
     pub fn repeats(&self, rows: impl IntoIterator<Item = i64>) -> usize {
         let (taken, rows) = (self.taken(), Vec::from_iter(rows));
-        let lost: Vec<_> = rows.iter().filter(|row| !taken.contains_key(row)).take(10).collect();
+        let lost: Vec<_> = rows
+            .iter()
+            .filter(|row| !taken.contains_key(row))
+            .take(10)
+            .collect();
         assert!(lost.is_empty(), "lost rows, such as {lost:?}");
         assert_eq!(taken.len(), rows.len(), "unexpected rows arrived");
         for (row, ids) in &taken {
-            assert!(ids.iter().all(|id| *id == ids[0]), "row {row} came under several ids: {ids:?}");
+            assert!(
+                ids.iter().all(|id| *id == ids[0]),
+                "row {row} came under several ids: {ids:?}"
+            );
         }
         taken.values().map(|ids| ids.len() - 1).sum()
     }
@@ -269,12 +312,31 @@ fn read_request(stream: &mut impl BufRead) -> Option<Request> {
     let mut parsed = httparse::Request::new(&mut slots);
     parsed.parse(&head).unwrap();
     let header = |header: &httparse::Header<'_>| {
-        (header.name.to_lowercase(), String::from_utf8_lossy(header.value).into_owned())
+        (
+            header.name.to_lowercase(),
+            String::from_utf8_lossy(header.value).into_owned(),
+        )
     };
     let headers: BTreeMap<_, _> = parsed.headers.iter().map(header).collect();
-    let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
+    let mut body = vec![
+        0;
+        headers
+            .get("content-length")
+            .map_or(0, |length| length.parse().unwrap())
+    ];
     stream.read_exact(&mut body).ok()?;
-    let (method, path, body) =
-        (parsed.method?.to_owned(), parsed.path?.to_owned(), String::from_utf8(body).unwrap());
-    Some(Request { method, path, headers, body, arrived: Instant::now(), status: 0, answered: None })
+    let (method, path, body) = (
+        parsed.method?.to_owned(),
+        parsed.path?.to_owned(),
+        String::from_utf8(body).unwrap(),
+    );
+    Some(Request {
+        method,
+        path,
+        headers,
+        body,
+        arrived: Instant::now(),
+        status: 0,
+        answered: None,
+    })
 }

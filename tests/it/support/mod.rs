@@ -58,14 +58,21 @@ macro_rules! on_servers {
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
     while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(120),
+            "gave up waiting until {what}"
+        );
         std::thread::sleep(Duration::from_millis(5).max(started.elapsed() / 50));
     }
 }
 
 /// A client that goes straight to its server, and takes any status.
 pub fn agent() -> ureq::Agent {
-    ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into()
+    ureq::Agent::config_builder()
+        .proxy(None)
+        .http_status_as_error(false)
+        .build()
+        .into()
 }
 
 pub fn sleep_ms(millis: u64) {
@@ -91,7 +98,9 @@ impl Dial {
 
     /// Returns the new value.
     pub fn add(&self, change: i64) -> i64 {
-        self.0.fetch_add(change, std::sync::atomic::Ordering::SeqCst) + change
+        self.0
+            .fetch_add(change, std::sync::atomic::Ordering::SeqCst)
+            + change
     }
 }
 

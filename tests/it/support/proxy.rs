@@ -29,15 +29,22 @@ impl Proxy {
     pub fn start(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let proxy = Self { port, commits: Dial::default(), mode: Arc::new(Mutex::new(Mode::Pass)) };
+        let proxy = Self {
+            port,
+            commits: Dial::default(),
+            mode: Arc::new(Mutex::new(Mode::Pass)),
+        };
         let accepting = proxy.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
+                let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else {
+                    continue;
+                };
                 let (silent, doomed) = (Dial::default(), Dial::default());
                 for (from, to, upward) in [(&client, &server, true), (&server, &client, false)] {
                     let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                    let (proxy, silent, doomed) = (accepting.clone(), silent.clone(), doomed.clone());
+                    let (proxy, silent, doomed) =
+                        (accepting.clone(), silent.clone(), doomed.clone());
                     thread::spawn(move || proxy.pump(from, to, upward, &silent, &doomed));
                 }
             }
@@ -49,7 +56,14 @@ impl Proxy {
         *self.mode.lock() = mode;
     }
 
-    fn pump(&self, mut from: TcpStream, mut to: TcpStream, upward: bool, silent: &Dial, doomed: &Dial) {
+    fn pump(
+        &self,
+        mut from: TcpStream,
+        mut to: TcpStream,
+        upward: bool,
+        silent: &Dial,
+        doomed: &Dial,
+    ) {
         let mut buffer = vec![0; 64 << 10];
         let _ = to.set_nodelay(true);
         while let Ok(length @ 1..) = from.read(&mut buffer) {

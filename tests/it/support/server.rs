@@ -23,7 +23,13 @@ impl Server {
     pub fn new(program: &'static str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
-        Self { port: Self::unused_port(), folder, program, options: Vec::new(), child: None }
+        Self {
+            port: Self::unused_port(),
+            folder,
+            program,
+            options: Vec::new(),
+            child: None,
+        }
     }
 
     pub fn database(kind: Kind) -> Self {
@@ -32,7 +38,10 @@ impl Server {
 
     /// A running `rabbitmq` or `redis`.
     pub fn broker(program: &'static str) -> Self {
-        let ports = [Self::unused_port().to_string(), Self::unused_port().to_string()];
+        let ports = [
+            Self::unused_port().to_string(),
+            Self::unused_port().to_string(),
+        ];
         Self::new(program)
             .started(&[ports[0].as_str(), &ports[1]][..if program == "rabbitmq" { 2 } else { 0 }])
     }
@@ -40,8 +49,9 @@ impl Server {
     /// Below the range that the kernel hands out, so that it stays free while its server is down.
     pub fn unused_port() -> u16 {
         static NEXT: AtomicU16 = AtomicU16::new(0);
-        let candidate =
-            || 20_000 + (std::process::id() % 100) as u16 * 100 + NEXT.fetch_add(1, Ordering::SeqCst);
+        let candidate = || {
+            20_000 + (std::process::id() % 100) as u16 * 100 + NEXT.fetch_add(1, Ordering::SeqCst)
+        };
         std::iter::repeat_with(candidate)
             .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
             .unwrap()
@@ -64,7 +74,11 @@ impl Server {
 
     pub fn start(&mut self) {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/server"));
-        command.arg(self.program).arg(self.folder.path()).arg(self.port.to_string()).args(&self.options);
+        command
+            .arg(self.program)
+            .arg(self.folder.path())
+            .arg(self.port.to_string())
+            .args(&self.options);
         self.child = Some(command.spawn().unwrap());
         let admin = match self.program {
             "mariadb" | "mysql" => Db::at(Kind::Mariadb, &format!("{}/mysql", self.url())),
@@ -81,7 +95,11 @@ impl Server {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.as_ref().unwrap().id() as i32), signal).unwrap();
+        kill(
+            Pid::from_raw(self.child.as_ref().unwrap().id() as i32),
+            signal,
+        )
+        .unwrap();
     }
 
     /// Ends it with no clean shutdown, so that it recovers from its log at the next start.

@@ -23,8 +23,11 @@ impl World {
     pub fn new(kind: Kind) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let source = Db::create(kind, folder.path());
-        let repository =
-            if kind == Kind::Sqlite { Db::create(kind, folder.path()) } else { source.another() };
+        let repository = if kind == Kind::Sqlite {
+            Db::create(kind, folder.path())
+        } else {
+            source.another()
+        };
         Self::of(source, repository, folder)
     }
 
@@ -34,12 +37,26 @@ impl World {
             source.kind.pick("INTEGER", "BIGINT", "BIGINT"),
             source.kind.pick("TEXT", "TEXT", "MEDIUMTEXT"),
         ));
-        let world =
-            Self { source, repository, gateway: Gateway::start(None), folder, config: Default::default() };
-        world.set("repository", &format!("url = '{}'\nlease = '3s'", world.repository.url));
-        world.gateway_is(&format!("url = 'http://127.0.0.1:{}/send'\nconcurrency = 8", world.gateway.port));
+        let world = Self {
+            source,
+            repository,
+            gateway: Gateway::start(None),
+            folder,
+            config: Default::default(),
+        };
+        world.set(
+            "repository",
+            &format!("url = '{}'\nlease = '3s'", world.repository.url),
+        );
+        world.gateway_is(&format!(
+            "url = 'http://127.0.0.1:{}/send'\nconcurrency = 8",
+            world.gateway.port
+        ));
         world.job_is("gateway = 'main'");
-        world.source_is(&format!("url = '{}'\ntable = 'send_request'", world.source.url));
+        world.source_is(&format!(
+            "url = '{}'\ntable = 'send_request'",
+            world.source.url
+        ));
         world
     }
 
@@ -47,12 +64,17 @@ impl World {
     pub fn set(&self, section: &str, lines: &str) {
         let mut config = self.config.lock();
         for (key, value) in lines.lines().filter_map(|line| line.split_once(" = ")) {
-            config.entry(section.to_owned()).or_default().insert(key.trim().to_owned(), value.to_owned());
+            config
+                .entry(section.to_owned())
+                .or_default()
+                .insert(key.trim().to_owned(), value.to_owned());
         }
         let mut text = String::new();
         for (section, settings) in config.iter() {
             text += &format!("[{section}]\n");
-            settings.iter().for_each(|(key, value)| text += &format!("{key} = {value}\n"));
+            settings
+                .iter()
+                .for_each(|(key, value)| text += &format!("{key} = {value}\n"));
         }
         fs::write(self.path("pitcher.toml"), text).unwrap();
     }
@@ -77,13 +99,18 @@ impl World {
     /// Another gateway, under this name in the config.
     pub fn add_gateway(&self, name: &str) -> Gateway {
         let gateway = Gateway::start(None);
-        self.set(&format!("gateways.{name}"), &format!("url = '{}'", gateway.url()));
+        self.set(
+            &format!("gateways.{name}"),
+            &format!("url = '{}'", gateway.url()),
+        );
         gateway
     }
 
     /// The values of `columns` in each result, in the order of reading.
     pub fn stored(&self, columns: &str) -> Vec<String> {
-        self.repository.rows(&format!("SELECT {columns} FROM pitcher_result ORDER BY message_id"))
+        self.repository.rows(&format!(
+            "SELECT {columns} FROM pitcher_result ORDER BY message_id"
+        ))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -91,9 +118,15 @@ impl World {
     }
 
     pub fn insert(&self, ids: impl IntoIterator<Item = i64>) {
-        let rows: Vec<_> = ids.into_iter().map(|id| format!("({id}, '010{id:08}', 'code {id}')")).collect();
+        let rows: Vec<_> = ids
+            .into_iter()
+            .map(|id| format!("({id}, '010{id:08}', 'code {id}')"))
+            .collect();
         for piece in rows.chunks(5000) {
-            self.source.run(&format!("INSERT INTO send_request (id, phone, msg) VALUES {}", piece.join(",")));
+            self.source.run(&format!(
+                "INSERT INTO send_request (id, phone, msg) VALUES {}",
+                piece.join(",")
+            ));
         }
     }
 
@@ -105,7 +138,8 @@ impl World {
     #[track_caller]
     pub fn await_drained(&self) {
         let is_empty = |db: &Db, table| {
-            db.try_rows(&format!("SELECT 1 FROM {table} LIMIT 1")).is_ok_and(|rows| rows.is_empty())
+            db.try_rows(&format!("SELECT 1 FROM {table} LIMIT 1"))
+                .is_ok_and(|rows| rows.is_empty())
         };
         until("the table is drained", || {
             is_empty(&self.source, "send_request") && is_empty(&self.repository, "pitcher_chunk")
@@ -114,24 +148,30 @@ impl World {
 
     /// As in `["REJECTED|1", "SENT|4"]`.
     pub fn results(&self) -> Vec<String> {
-        self.repository.rows("SELECT status, COUNT(*) FROM pitcher_result GROUP BY status ORDER BY status")
+        self.repository
+            .rows("SELECT status, COUNT(*) FROM pitcher_result GROUP BY status ORDER BY status")
     }
 
     /// The status of each execution, in order.
     pub fn executions(&self) -> Vec<String> {
-        self.repository.rows("SELECT STATUS FROM BATCH_JOB_EXECUTION ORDER BY JOB_EXECUTION_ID")
+        self.repository
+            .rows("SELECT STATUS FROM BATCH_JOB_EXECUTION ORDER BY JOB_EXECUTION_ID")
     }
 
     /// Spares a test the wait for a dead process's lease.
     pub fn expire_leases(&self) {
-        self.repository.run("UPDATE pitcher_node SET expires_ms = 0");
+        self.repository
+            .run("UPDATE pitcher_node SET expires_ms = 0");
     }
 
     /// The rows arrived once each, have a result each, and are gone.
     #[track_caller]
     pub fn assert_delivered(&self, ids: std::ops::RangeInclusive<i64>) {
         self.gateway.assert_once(ids.clone());
-        assert_eq!((self.waiting(), self.results()), (0, vec![format!("SENT|{}", ids.count())]));
+        assert_eq!(
+            (self.waiting(), self.results()),
+            (0, vec![format!("SENT|{}", ids.count())])
+        );
     }
 
     pub fn command(&self, arguments: &str) -> Command {
@@ -147,8 +187,14 @@ impl World {
 
     pub fn start(&self, mut command: Command) -> Process {
         let (stdout, stderr) = (self.path(&unique_name()), self.path(&unique_name()));
-        command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
-        Process { child: command.spawn().unwrap(), stdout, stderr }
+        command
+            .stdout(File::create(&stdout).unwrap())
+            .stderr(File::create(&stderr).unwrap());
+        Process {
+            child: command.spawn().unwrap(),
+            stdout,
+            stderr,
+        }
     }
 
     pub fn spawn(&self, arguments: &str) -> Process {
@@ -157,7 +203,10 @@ impl World {
 
     /// A daemon that polls often, once it has its role.
     pub fn serve(&self) -> Process {
-        if !self.config.lock()["jobs.pitch"].keys().any(|key| key == "schedule" || key == "poll_interval") {
+        if !self.config.lock()["jobs.pitch"]
+            .keys()
+            .any(|key| key == "schedule" || key == "poll_interval")
+        {
             self.job_is("poll_interval = '50ms'");
         }
         let daemon = self.spawn("serve");
@@ -183,7 +232,9 @@ impl World {
     /// A worker, once it has subscribed.
     pub fn worker(&self) -> Process {
         let worker = self.spawn("worker");
-        ["taking steps", "taking chunks"].iter().for_each(|line| worker.await_log(line));
+        ["taking steps", "taking chunks"]
+            .iter()
+            .for_each(|line| worker.await_log(line));
         worker
     }
 
@@ -204,8 +255,13 @@ impl World {
 /// Zero once it has ended.
 pub fn peak_megabytes(pid: u32) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok());
+    let kilobytes = status.lines().find_map(|line| {
+        line.strip_prefix("VmHWM:")?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    });
     kilobytes.unwrap_or(0.0) / 1024.0
 }
 
@@ -232,7 +288,10 @@ impl Process {
     pub fn await_log(&self, text: &str) {
         until(&format!("the log says `{text}`"), || {
             let log = self.log();
-            assert!(!log.lines().any(|line| line.starts_with("error: ")), "it gave up");
+            assert!(
+                !log.lines().any(|line| line.starts_with("error: ")),
+                "it gave up"
+            );
             log.contains(text)
         });
     }
@@ -257,7 +316,12 @@ impl Process {
     #[track_caller]
     pub fn exits(&mut self, code: i32) -> String {
         until("pitcher exits", || !self.is_running());
-        assert_eq!(self.child.wait().unwrap().code(), Some(code), "{}", self.stdout());
+        assert_eq!(
+            self.child.wait().unwrap().code(),
+            Some(code),
+            "{}",
+            self.stdout()
+        );
         self.stdout() + &self.log()
     }
 
