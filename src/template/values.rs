@@ -111,7 +111,8 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
             Ok(text_of(defined(left)?) + &text_of(defined(right)?))
         },
     );
-    let comparisons: [(&str, fn(Ordering) -> bool); 4] = [
+    type OrderTest = fn(Ordering) -> bool;
+    let comparisons: [(&str, OrderTest); 4] = [
         ("<", Ordering::is_lt),
         ("<=", Ordering::is_le),
         (">", Ordering::is_gt),

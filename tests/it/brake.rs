@@ -12,7 +12,8 @@ fn reject_all(world: &World) {
 
 #[test]
 fn the_brake_holds_for_every_cause() {
-    let causes: [(fn(&World), usize); 6] = [
+    type Mistake = fn(&World);
+    let causes: [(Mistake, usize); 6] = [
         (
             |world| world.gateway_is("body = { to = '{{ msg | national }}' }"),
             1000,
