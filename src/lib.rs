@@ -24,9 +24,17 @@ pub mod cli;
 
 mod server;
 
+mod app;
+
+mod admin;
+
+mod daemon;
+
 mod job;
 
 mod step;
+
+mod relay;
 
 mod broker;
 mod gateway;
@@ -52,11 +60,12 @@ mod stop;
 mod system;
 mod tls;
 
+pub use app::Pitcher;
 pub use broker::{Broker, Subscription};
 pub use config::{Config, Mode};
 pub use error::{Error, Result};
 pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
-pub use job::{Finish, Flow, Pitcher, StepSpec, Summary};
+pub use job::{Finish, Flow, StepSpec, Summary};
 pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{
     BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, Thread};
+use std::thread;
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -88,25 +89,25 @@ impl Stop {
 
 /// How long to wait for a server that is away.
 #[derive(Debug, Clone)]
-pub(crate) struct Patience {
+pub(crate) struct OutagePolicy {
     pub stop: Stop,
     /// A daemon waits until it is stopped. A one-shot command never waits out an outage.
-    pub endless: bool,
+    pub waits_forever: bool,
 }
 
-impl Patience {
+impl OutagePolicy {
     /// How long a one-shot command, or a daemon that is stopping, goes on without progress.
     pub const LIMIT: Duration = Duration::from_secs(10);
 
     pub fn one_shot(stop: Stop) -> Self {
         Self {
             stop,
-            endless: false,
+            waits_forever: false,
         }
     }
 
     pub fn is_spent(&self, waited: Duration) -> bool {
-        waited >= Self::LIMIT && (!self.endless || self.stop.is_requested())
+        waited >= Self::LIMIT && (!self.waits_forever || self.stop.is_requested())
     }
 }
 

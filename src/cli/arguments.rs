@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand};
 use uuid::Uuid;
 
 use super::terminal::{Consent, Output};
-use crate::job::Search;
+use crate::admin::Search;
 use crate::repository::{BatchStatus, Flavour, Parameter, Replay};
 
 const EXIT_CODES: &str = "\

@@ -3,10 +3,11 @@
 use chrono::Utc;
 
 use super::terminal::{age, say};
+use crate::admin::Admin;
 use crate::config::{FlowSettings, JobSettings};
 use crate::error::{Error, Result};
 use crate::gateway;
-use crate::job::{Console, Finding};
+use crate::job::Finding;
 use crate::logs::one_line;
 
 #[derive(Default)]
@@ -43,8 +44,8 @@ impl Checklist {
         }
     }
 
-    fn steps(&mut self, console: &Console, job: &FlowSettings) {
-        let findings = console.check_steps(job);
+    fn steps(&mut self, admin: &Admin, job: &FlowSettings) {
+        let findings = admin.check_steps(job);
         if findings.is_empty() {
             line(
                 "ok",
@@ -55,9 +56,9 @@ impl Checklist {
         self.report(&job.name, findings);
     }
 
-    fn relay(&mut self, console: &Console, job: &JobSettings) -> Option<()> {
+    fn relay(&mut self, admin: &Admin, job: &JobSettings) -> Option<()> {
         let name = &job.name;
-        let table = self.tick(name, console.table(name), |table| {
+        let table = self.tick(name, admin.table(name), |table| {
             format!(
                 "its table and grants will do, and its key is {}",
                 table.key_names().join(", ")
@@ -72,20 +73,20 @@ impl Checklist {
                 ),
             );
         }
-        match console.source_warnings(name) {
+        match admin.source_warnings(name) {
             Ok(warnings) => warnings
                 .iter()
                 .for_each(|warning| line("warn", name, warning)),
             Err(error) => self.tick(name, Err(error), |()| String::new())?,
         }
-        self.tick(name, console.backlog(name), |backlog| match backlog {
+        self.tick(name, admin.backlog(name), |backlog| match backlog {
             (0, _) => "no row waits, so none tries the templates".to_owned(),
             (rows, Some(oldest)) => format!("{rows} row(s) wait, the oldest for {}", age(*oldest)),
             (rows, None) => {
                 format!("{rows} row(s) wait. Name a `created_at` column to see how long")
             }
         })?;
-        let built = console
+        let built = admin
             .preview(name, 1)
             .map(|mut first| first.pop())
             .transpose()?;
@@ -102,35 +103,34 @@ impl Checklist {
     }
 }
 
-pub(super) fn run(console: &Console) -> Result<()> {
-    let (config, mut list) = (console.config(), Checklist::default());
+pub(super) fn run(admin: &Admin) -> Result<()> {
+    let (config, mut list) = (admin.config(), Checklist::default());
     line(
         "ok",
         "config",
         &format!("{} job(s)", config.job_names().count()),
     );
-    let writable = console
+    let writable = admin
         .repository()
         .and_then(|repository| repository.check_writable());
     list.tick("repository", writable, |()| {
         config.repository.url.to_string()
     });
     if let Some(broker) = &config.broker {
-        list.tick("broker", console.reach_broker(), |()| format!("{broker:?}"));
+        list.tick("broker", admin.reach_broker(), |()| format!("{broker:?}"));
     }
     for (name, settings) in &config.gateways {
-        list.tick(&format!("gateway {name}"), gateway::knock(settings), |()| {
-            format!("{:?} takes connections", settings.url)
-        });
+        list.tick(
+            &format!("gateway {name}"),
+            gateway::check_connection(settings),
+            |()| format!("{:?} takes connections", settings.url),
+        );
     }
     for job in config.jobs.values() {
-        list.relay(console, job);
-        list.report(&job.name, console.check_listener(job));
+        list.relay(admin, job);
+        list.report(&job.name, admin.check_listener(job));
     }
-    config
-        .flows
-        .values()
-        .for_each(|job| list.steps(console, job));
+    config.flows.values().for_each(|job| list.steps(admin, job));
     let relays = config
         .jobs
         .values()

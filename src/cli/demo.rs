@@ -12,10 +12,11 @@ use axum::response::{IntoResponse, Response};
 
 use super::terminal::say_verbatim as say;
 use super::{history, run};
+use crate::app::Pitcher;
 use crate::config::Config;
 use crate::db::{Connection, DatabaseUrl, Role};
 use crate::error::{Error, Result};
-use crate::job::{Pitcher, Summary};
+use crate::job::Summary;
 use crate::repository::{ExecutionFilter, Parameters};
 use crate::server;
 

@@ -3,14 +3,14 @@
 use ureq::http::Request;
 
 use super::terminal::{say, say_verbatim};
+use crate::admin::Admin;
 use crate::error::Result;
-use crate::job::Console;
 use crate::logs::one_line;
 use crate::secret;
 
-pub(super) fn print(console: &Console, job: &str, limit: usize) -> Result<()> {
-    let privacy = &console.config().job(job)?.privacy;
-    for (message, request) in console.preview(job, limit)? {
+pub(super) fn print(admin: &Admin, job: &str, limit: usize) -> Result<()> {
+    let privacy = &admin.config().job(job)?.privacy;
+    for (message, request) in admin.preview(job, limit)? {
         say(&one_line(&format!("# row {}", privacy.key_of(&message))));
         // The recipient stays whole, since its spelling is much of what a dry run is there to show.
         let censor = privacy.redacting([message.payload()]);
@@ -24,7 +24,7 @@ pub(super) fn print(console: &Console, job: &str, limit: usize) -> Result<()> {
     }
     say(&format!(
         "{job}: {} row(s) wait. Nothing was sent.",
-        console.backlog(job)?.0
+        admin.backlog(job)?.0
     ));
     Ok(())
 }

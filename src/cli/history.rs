@@ -1,22 +1,22 @@
 //! `executions` and `show`.
 
 use super::terminal::{Output, table};
+use crate::admin::Admin;
 use crate::error::Result;
-use crate::job::Console;
 use crate::logs::one_line;
 use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
 
-pub(super) fn list(console: &Console, filter: &ExecutionFilter, output: Output) -> Result<()> {
-    let executions = console.executions(filter)?;
+pub(super) fn list(admin: &Admin, filter: &ExecutionFilter, output: Output) -> Result<()> {
+    let executions = admin.executions(filter)?;
     if executions.is_empty() {
-        console.config().jobs_named(filter.job.as_deref())?;
+        admin.config().jobs_named(filter.job.as_deref())?;
     }
     output.print(executions.as_slice(), overview);
     Ok(())
 }
 
-pub(super) fn show(console: &Console, id: i64, output: Output) -> Result<()> {
-    output.print(&console.execution(id)?, details);
+pub(super) fn show(admin: &Admin, id: i64, output: Output) -> Result<()> {
+    output.print(&admin.execution(id)?, details);
     Ok(())
 }
 

@@ -5,9 +5,10 @@ use std::io::Write;
 use std::path::Path;
 
 use super::terminal::say;
+use crate::admin::Admin;
+use crate::app::Pitcher;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::job::{Console, Pitcher};
 use crate::logs::one_line;
 use crate::secret;
 use crate::source::Source;
@@ -53,7 +54,7 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
         )
     };
     let trial = Config::parse(&config(&quoted(gateway), "", &quoted(source)), file)?;
-    let found = Console::new(&Pitcher::new(trial)).table("pitch")?;
+    let found = Admin::new(&Pitcher::new(trial)).table("pitch")?;
     let columns = found.columns();
     let column = |words: &[&str]| {
         columns

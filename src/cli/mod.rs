@@ -20,11 +20,12 @@ use clap::{CommandFactory, Parser};
 
 use self::arguments::{Arguments, Command};
 use self::terminal::{BAR, complain, say_verbatim};
+use crate::admin::Admin;
+use crate::app::Pitcher;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::job::{Console, Pitcher};
-use crate::logs;
-use crate::repository::{self, ExecutionFilter, Parameters};
+use crate::repository::{ExecutionFilter, Parameters};
+use crate::{logs, repository};
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
@@ -46,14 +47,14 @@ fn execute(arguments: Arguments) -> Result<()> {
         })?;
         Ok::<_, Error>(Pitcher::new(config))
     };
-    let console = || load().map(|pitcher| Console::new(&pitcher));
+    let admin = || load().map(|pitcher| Admin::new(&pitcher));
     match arguments.command {
         Command::RunJob {
             job,
             dry_run: true,
             limit,
             ..
-        } => dry_run::print(&console()?, &job, limit.map_or(10, NonZeroUsize::get)),
+        } => dry_run::print(&admin()?, &job, limit.map_or(10, NonZeroUsize::get)),
         Command::RunJob {
             job,
             parameters,
@@ -78,12 +79,12 @@ fn execute(arguments: Arguments) -> Result<()> {
             check,
             max_age,
             output,
-        } => report::status(&console()?, job.as_deref(), check, max_age, output),
+        } => report::status(&admin()?, job.as_deref(), check, max_age, output),
         Command::Messages {
             job,
             search,
             output,
-        } => report::messages(&console()?, job.as_deref(), &search, output),
+        } => report::messages(&admin()?, job.as_deref(), &search, output),
         Command::Executions {
             job,
             status,
@@ -96,26 +97,26 @@ fn execute(arguments: Arguments) -> Result<()> {
                 limit: Some(limit as usize),
                 ..ExecutionFilter::default()
             };
-            history::list(&console()?, &filter, output)
+            history::list(&admin()?, &filter, output)
         }
-        Command::Show { id, output } => history::show(&console()?, id, output),
+        Command::Show { id, output } => history::show(&admin()?, id, output),
 
-        Command::Pause { job, except_urgent } => operate::pause(&console()?, &job, except_urgent),
-        Command::Resume { job } => operate::resume(&console()?, &job),
+        Command::Pause { job, except_urgent } => operate::pause(&admin()?, &job, except_urgent),
+        Command::Resume { job } => operate::resume(&admin()?, &job),
         Command::Cancel {
             job,
             condition,
             consent,
-        } => operate::cancel(&console()?, &job, condition, consent),
+        } => operate::cancel(&admin()?, &job, condition, consent),
         Command::Replay {
             job,
             filter,
             consent,
-        } => operate::replay(&console()?, &job, filter, consent),
-        Command::Stop { target } => operate::stop(&console()?, &target),
-        Command::Abandon { id, consent } => operate::abandon(&console()?, id, consent),
+        } => operate::replay(&admin()?, &job, filter, consent),
+        Command::Stop { target } => operate::stop(&admin()?, &target),
+        Command::Abandon { id, consent } => operate::abandon(&admin()?, id, consent),
         Command::Prune { job, ages, consent } => {
-            operate::prune(&console()?, job.as_deref(), &ages, consent)
+            operate::prune(&admin()?, job.as_deref(), &ages, consent)
         }
 
         Command::Init {
@@ -123,7 +124,7 @@ fn execute(arguments: Arguments) -> Result<()> {
             table,
             gateway,
         } => init::write(&arguments.config, &source, &table, &gateway),
-        Command::Check => check::run(&console()?),
+        Command::Check => check::run(&admin()?),
         Command::Schema {
             database,
             from: None,
@@ -145,7 +146,7 @@ fn execute(arguments: Arguments) -> Result<()> {
             Ok(())
         }
         Command::Trigger { job } => {
-            let trigger = console()?.table(&job)?.notify_trigger();
+            let trigger = admin()?.table(&job)?.notify_trigger();
             let missing = || {
                 Error::Usage("only PostgreSQL has NOTIFY. Lower `poll_interval` instead".to_owned())
             };

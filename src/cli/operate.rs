@@ -5,10 +5,10 @@ use chrono::Utc;
 use super::arguments::{Ages, ReplayFilter};
 use super::run::stop_on_signal;
 use super::terminal::{Consent, say};
+use crate::admin::{Admin, CommandRequest, Done, ago};
 use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
-use crate::job::{Console, Directive, Done, ago};
-use crate::repository::{Action, Replay};
+use crate::repository::{OperatorCommand, Replay};
 
 /// Who the audit row names.
 fn operator() -> String {
@@ -22,17 +22,17 @@ fn operator() -> String {
     )
 }
 
-fn direct(console: &Console, job: &str, action: Action) -> Result<Done> {
-    stop_on_signal(console.pitcher().stop())?;
-    console.carry_out(&Directive {
+fn direct(admin: &Admin, job: &str, action: OperatorCommand) -> Result<Done> {
+    stop_on_signal(admin.pitcher().stop())?;
+    admin.carry_out(&CommandRequest {
         job,
         operator: &operator(),
         action,
     })
 }
 
-pub(super) fn pause(console: &Console, job: &str, except_urgent: bool) -> Result<()> {
-    direct(console, job, Action::Pause { except_urgent })?;
+pub(super) fn pause(admin: &Admin, job: &str, except_urgent: bool) -> Result<()> {
+    direct(admin, job, OperatorCommand::Pause { except_urgent })?;
     say(&format!(
         "{job} is paused{}",
         if except_urgent {
@@ -44,29 +44,24 @@ pub(super) fn pause(console: &Console, job: &str, except_urgent: bool) -> Result
     Ok(())
 }
 
-pub(super) fn resume(console: &Console, job: &str) -> Result<()> {
-    direct(console, job, Action::Resume).map(|_| say(&format!("{job} is resumed")))
+pub(super) fn resume(admin: &Admin, job: &str) -> Result<()> {
+    direct(admin, job, OperatorCommand::Resume).map(|_| say(&format!("{job} is resumed")))
 }
 
-pub(super) fn cancel(
-    console: &Console,
-    job: &str,
-    condition: String,
-    consent: Consent,
-) -> Result<()> {
-    let rows = console.count_matching(job, &condition)?;
+pub(super) fn cancel(admin: &Admin, job: &str, condition: String, consent: Consent) -> Result<()> {
+    let rows = admin.count_matching(job, &condition)?;
     if rows == 0 {
         say(&format!("{job}: no waiting row matches"));
         return Ok(());
     }
     consent.to(&format!("cancel {rows} row(s) of {job}"))?;
-    let done = direct(console, job, Action::Cancel { condition })?;
+    let done = direct(admin, job, OperatorCommand::Cancel { condition })?;
     say(&format!("{job}: {} message(s) cancelled", done.affected));
     Ok(())
 }
 
 pub(super) fn replay(
-    console: &Console,
+    admin: &Admin,
     job: &str,
     filter: ReplayFilter,
     consent: Consent,
@@ -86,7 +81,7 @@ pub(super) fn replay(
         again,
         response,
     };
-    let found = console.find_replayable(job, &replay)?;
+    let found = admin.find_replayable(job, &replay)?;
     found
         .skipped
         .iter()
@@ -105,7 +100,7 @@ pub(super) fn replay(
         found.left(),
         replay.status
     ))?;
-    let Done { affected, summary } = direct(console, job, Action::Replay(replay))?;
+    let Done { affected, summary } = direct(admin, job, OperatorCommand::Replay(replay))?;
     say(&format!("{job}: {affected} message(s) replayed"));
     summary
         .inspect(|summary| say(&summary.to_string()))
@@ -113,14 +108,14 @@ pub(super) fn replay(
         .map_or(Ok(()), Err)
 }
 
-pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
+pub(super) fn stop(admin: &Admin, target: &str) -> Result<()> {
     let job = match target
         .parse()
         .ok()
-        .filter(|_| console.config().job_names().all(|job| job != target))
+        .filter(|_| admin.config().job_names().all(|job| job != target))
     {
         None => target.to_owned(),
-        Some(id) => match console.execution(id)? {
+        Some(id) => match admin.execution(id)? {
             execution if execution.run.status.is_running() => execution.job,
             execution => {
                 return Err(Error::Usage(format!(
@@ -130,48 +125,45 @@ pub(super) fn stop(console: &Console, target: &str) -> Result<()> {
             }
         },
     };
-    let restarts = console
+    let restarts = admin
         .config()
         .flows
         .get(&job)
         .is_some_and(|flow| flow.restart == Restart::Auto);
-    say(&match direct(console, &job, Action::Stop)?.affected {
-        0 => format!("{job} is not running"),
-        _ if restarts => {
-            format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it")
-        }
-        _ => format!("{job} is stopping"),
-    });
+    say(
+        &match direct(admin, &job, OperatorCommand::Stop)?.affected {
+            0 => format!("{job} is not running"),
+            _ if restarts => {
+                format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it")
+            }
+            _ => format!("{job} is stopping"),
+        },
+    );
     Ok(())
 }
 
-pub(super) fn abandon(console: &Console, id: i64, consent: Consent) -> Result<()> {
-    let execution = console.execution(id)?;
+pub(super) fn abandon(admin: &Admin, id: i64, consent: Consent) -> Result<()> {
+    let execution = admin.execution(id)?;
     let job = &execution.job;
-    if console.config().jobs.contains_key(job) {
+    if admin.config().jobs.contains_key(job) {
         consent.to(&format!(
             "cancel what is unsent of the {} message(s) that execution {id} holds",
-            console.count_queued(&execution)?
+            admin.count_queued(&execution)?
         ))?;
     }
-    direct(console, job, Action::Abandon { execution: id })
+    direct(admin, job, OperatorCommand::Abandon { execution: id })
         .map(|_| say(&format!("the instance of execution {id} is abandoned")))
 }
 
-pub(super) fn prune(
-    console: &Console,
-    job: Option<&str>,
-    ages: &Ages,
-    consent: Consent,
-) -> Result<()> {
-    let usual = console.config().retention;
+pub(super) fn prune(admin: &Admin, job: Option<&str>, ages: &Ages, consent: Consent) -> Result<()> {
+    let usual = admin.config().retention;
     let retention = Retention {
         cycles: ages.cycles.or(usual.cycles),
         instances: ages.instances.or(usual.instances),
         results: ages.results.or(usual.results),
     };
-    let (repository, mut due, mut plans) = (console.repository()?, Vec::new(), Vec::new());
-    for job in console.config().jobs_named(job)? {
+    let (repository, mut due, mut plans) = (admin.repository()?, Vec::new(), Vec::new());
+    for job in admin.config().jobs_named(job)? {
         let (instances, results) = repository.expired(job, &retention)?;
         if instances + results > 0 {
             plans.push(format!(
@@ -185,9 +177,9 @@ pub(super) fn prune(
         return Ok(());
     }
     consent.to(&format!("remove {}", plans.join(", ")))?;
-    stop_on_signal(console.pitcher().stop())?;
+    stop_on_signal(admin.pitcher().stop())?;
     due.into_iter().try_for_each(|job| {
-        console
+        admin
             .prune(job, &operator(), &retention)
             .map(|total| say(&format!("{job}: {total} removed")))
     })

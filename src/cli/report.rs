@@ -3,21 +3,21 @@
 use std::time::Duration;
 
 use super::terminal::{Output, age, table};
+use crate::admin::{Admin, JobStatus, MessageView, Search};
 use crate::error::{Error, Result};
-use crate::job::{Console, JobStatus, Search, Sighting};
 use crate::logs::one_line;
 
 pub(super) fn status(
-    console: &Console,
+    admin: &Admin,
     job: Option<&str>,
     check: bool,
     max_age: Option<Duration>,
     output: Output,
 ) -> Result<()> {
-    let jobs = console.config().jobs_named(job)?;
+    let jobs = admin.config().jobs_named(job)?;
     let all = jobs
         .iter()
-        .map(|job| console.status(job, max_age))
+        .map(|job| admin.status(job, max_age))
         .collect::<Result<Vec<_>>>()?;
     output.print(all.as_slice(), statuses);
     match all
@@ -106,13 +106,13 @@ fn statuses(all: &[JobStatus]) -> String {
 }
 
 pub(super) fn messages(
-    console: &Console,
+    admin: &Admin,
     job: Option<&str>,
     search: &Search,
     output: Output,
 ) -> Result<()> {
-    let found = console.find_messages(job, search)?;
-    output.print(found.sightings.as_slice(), sightings);
+    let found = admin.find_messages(job, search)?;
+    output.print(found.views.as_slice(), views);
     found
         .caveats
         .iter()
@@ -120,11 +120,11 @@ pub(super) fn messages(
     Ok(())
 }
 
-fn sightings(found: &[Sighting]) -> String {
+fn views(found: &[MessageView]) -> String {
     if found.is_empty() {
         return "no such message was found".to_owned();
     }
-    let row = |one: &Sighting| {
+    let row = |one: &MessageView| {
         let note = match one.no_replay.as_deref() {
             Some("replayed") => " (replayed)",
             _ if one.is_replay => " (a replay)",

@@ -9,8 +9,9 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::terminal::{BAR, Output, complain};
+use crate::app::Pitcher;
 use crate::error::Result;
-use crate::job::{Pitcher, Summary};
+use crate::job::Summary;
 use crate::stop::Stop;
 
 pub(super) fn once(

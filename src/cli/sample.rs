@@ -4,9 +4,10 @@ use std::io::Write;
 use std::sync::Arc;
 
 use super::terminal::BAR;
+use crate::app::Pitcher;
 use crate::config::{Config, Kind};
 use crate::error::Result;
-use crate::job::{Pitcher, Summary};
+use crate::job::Summary;
 use crate::logs::one_line;
 use crate::message::{Ended, Status};
 

@@ -6,35 +6,44 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use toml::de::{DeTable, DeValue};
 use url::Url;
 
-use super::Place;
+use super::location::ConfigLocation;
 use crate::error::Result;
 use crate::secret;
 
 /// What would end a password early. `%` is left, so that an encoded password works too.
 const USER_INFO: &AsciiSet = &CONTROLS.add(b'/').add(b'?').add(b'#').add(b'@').add(b'\\');
 
-pub(super) fn expand(table: &mut DeTable<'_>, folder: &Path, place: &Place) -> Result<()> {
+pub(super) fn expand(
+    table: &mut DeTable<'_>,
+    folder: &Path,
+    location: &ConfigLocation,
+) -> Result<()> {
     table.iter_mut().try_for_each(|(key, value)| {
         expand_value(
             key.get_ref(),
             value.get_mut(),
             folder,
-            &place.child(key.get_ref()),
+            &location.child(key.get_ref()),
         )
     })
 }
 
-fn expand_value(key: &str, value: &mut DeValue<'_>, folder: &Path, place: &Place) -> Result<()> {
+fn expand_value(
+    key: &str,
+    value: &mut DeValue<'_>,
+    folder: &Path,
+    location: &ConfigLocation,
+) -> Result<()> {
     match value {
-        DeValue::Table(table) => expand(table, folder, place)?,
+        DeValue::Table(table) => expand(table, folder, location)?,
         DeValue::Array(items) => {
             for item in items.iter_mut() {
-                expand_value(key, item.get_mut(), folder, place)?;
+                expand_value(key, item.get_mut(), folder, location)?;
             }
         }
         DeValue::String(text) => {
             *text = expand_text(text, folder)
-                .map_err(|cause| place.error(cause))?
+                .map_err(|cause| location.error(cause))?
                 .into();
             note_secrets(key, text);
         }

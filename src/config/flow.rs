@@ -8,9 +8,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::gateway::WebUrl;
-use super::schedule::Zone;
-use super::{Config, Method, Misfire, Place, Schedule, values};
+use super::gateway::{Method, WebUrl};
+use super::job::Misfire;
+use super::location::ConfigLocation;
+use super::schedule::{Schedule, Zone};
+use super::{Config, values};
 use crate::db::{DatabaseUrl, split_named};
 use crate::error::{Result, suggest};
 use crate::template::{Document, Rule, Template};
@@ -32,7 +34,7 @@ pub(crate) struct FlowSettings {
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
-    pub place: Place,
+    pub location: ConfigLocation,
     #[serde(skip)]
     pub folder: PathBuf,
 }
@@ -117,14 +119,15 @@ impl Hook {
             .filter(|key| (24..=64).contains(&key.len()))
     }
 
-    pub(super) fn check(&self, place: &Place) -> Result<()> {
+    pub(super) fn check(&self, location: &ConfigLocation) -> Result<()> {
         match (self.command.is_empty(), &self.webhook) {
             (false, None) if self.secret.is_none() => Ok(()),
             (true, Some(_)) if self.signing_key().is_some() => Ok(()),
             (true, Some(_)) => {
-                Err(place.error("a webhook needs a `secret`: whsec_ and 24 to 64 bytes in Base64"))
+                Err(location
+                    .error("a webhook needs a `secret`: whsec_ and 24 to 64 bytes in Base64"))
             }
-            _ => Err(place.error("give it either `command`, or `webhook` and `secret`")),
+            _ => Err(location.error("give it either `command`, or `webhook` and `secret`")),
         }
     }
 }
@@ -197,17 +200,19 @@ impl Config {
 impl FlowSettings {
     const CLOCK_VARIABLES: [&str; 2] = ["today", "yesterday"];
 
-    pub fn step_place(&self, position: usize) -> Place {
-        self.place.child("steps").child(&position.to_string())
+    pub fn step_place(&self, position: usize) -> ConfigLocation {
+        self.location.child("steps").child(&position.to_string())
     }
 
-    pub fn settle(&mut self, name: &str, place: Place, folder: &Path) -> Result<()> {
-        values::require_job_name(name, &place)?;
+    pub fn settle(&mut self, name: &str, location: ConfigLocation, folder: &Path) -> Result<()> {
+        values::require_job_name(name, &location)?;
         if self.steps.is_empty() {
-            return Err(place.child("steps").error("a job needs at least one step"));
+            return Err(location
+                .child("steps")
+                .error("a job needs at least one step"));
         }
         if self.schedule.is_none() {
-            place.refuse("misfire", "it applies only to a job with a `schedule`")?;
+            location.refuse("misfire", "it applies only to a job with a `schedule`")?;
         }
         if self.schedule.is_some()
             && !self.params.is_empty()
@@ -216,7 +221,7 @@ impl FlowSettings {
                 .values()
                 .all(|value| value.variables().is_empty())
         {
-            return Err(place.child("params").error(
+            return Err(location.child("params").error(
                 "they never change, so only the first fire would run. Use `today` or `yesterday`",
             ));
         }
@@ -227,13 +232,13 @@ impl FlowSettings {
             .flat_map(Template::variables)
             .find(|name| !known.contains(&name.as_str()))
         {
-            return Err(place
+            return Err(location
                 .child("params")
                 .error(format!("unknown name `{wrong}`. {}", suggest(wrong, known))));
         }
         let mut names = HashSet::new();
         for (position, step) in self.steps.iter_mut().enumerate() {
-            let place = place.child("steps").child(&position.to_string());
+            let location = location.child("steps").child(&position.to_string());
             let kinds = [
                 !step.command.is_empty(),
                 !step.sql.is_empty(),
@@ -243,35 +248,35 @@ impl FlowSettings {
             ];
             if !(1..=100).contains(&step.name.chars().count()) || !names.insert(step.name.clone()) {
                 return Err(
-                    place.error("each step needs a `name` of its own, of up to 100 characters")
+                    location.error("each step needs a `name` of its own, of up to 100 characters")
                 );
             }
             if kinds.iter().filter(|has| **has).count() != 1 {
                 return Err(
-                    place.error("a step has exactly one of `command`, `sql`, `http` and `job`")
+                    location.error("a step has exactly one of `command`, `sql`, `http` and `job`")
                 );
             }
             if step.sql.is_empty() {
-                place.refuse("url", "it names the database of an `sql` step")?;
+                location.refuse("url", "it names the database of an `sql` step")?;
             }
             if step.sql.iter().any(|statement| statement.contains("{{")) {
-                return Err(place
+                return Err(location
                     .child("sql")
                     .error("SQL is not a template. Write :name to bind a parameter"));
             }
             step.url.iter_mut().for_each(|url| url.anchor(folder));
-            check_hooks([&step.on_finish, &step.on_failure], &place)?;
+            check_hooks([&step.on_finish, &step.on_failure], &location)?;
         }
-        check_hooks([&self.on_finish, &self.on_failure], &place)?;
-        (self.name, self.place, self.folder) = (name.to_owned(), place, folder.to_owned());
+        check_hooks([&self.on_finish, &self.on_failure], &location)?;
+        (self.name, self.location, self.folder) = (name.to_owned(), location, folder.to_owned());
         Ok(())
     }
 }
 
-fn check_hooks(hooks: [&Option<Hook>; 2], place: &Place) -> Result<()> {
+fn check_hooks(hooks: [&Option<Hook>; 2], location: &ConfigLocation) -> Result<()> {
     let mut hooks = ["on_finish", "on_failure"].into_iter().zip(hooks);
     hooks.try_for_each(|(key, hook)| {
         hook.iter()
-            .try_for_each(|hook| hook.check(&place.child(key)))
+            .try_for_each(|hook| hook.check(&location.child(key)))
     })
 }

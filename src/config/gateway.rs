@@ -8,7 +8,8 @@ use serde::Deserialize;
 use ureq::http::{HeaderName, HeaderValue};
 use url::Url;
 
-use super::{Place, values};
+use super::location::ConfigLocation;
+use super::values;
 use crate::error::{Result, suggest};
 use crate::phone::Region;
 use crate::template::{Document, Rule, Template};
@@ -86,7 +87,7 @@ pub(crate) struct GatewaySettings {
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
-    pub place: Place,
+    pub location: ConfigLocation,
 }
 
 fn default_concurrency() -> usize {
@@ -253,24 +254,31 @@ impl GatewaySettings {
     /// What a rule can see.
     const RULE_VARIABLES: [&str; 5] = ["status", "headers", "body", "index", "message_id"];
 
-    pub(super) fn settle(&mut self, name: &str, place: Place, folder: &Path) -> Result<()> {
+    pub(super) fn settle(
+        &mut self,
+        name: &str,
+        location: ConfigLocation,
+        folder: &Path,
+    ) -> Result<()> {
         if name.chars().count() > 100 {
-            return Err(place.error("a gateway's name has at most 100 characters"));
+            return Err(location.error("a gateway's name has at most 100 characters"));
         }
-        self.check_kind(&place)?;
+        self.check_kind(&location)?;
         for (name, value) in &self.headers {
-            let place = place.child("headers").child(name);
+            let location = location.child("headers").child(name);
             let header =
-                HeaderName::try_from(name).map_err(|_| place.error("not a header name"))?;
+                HeaderName::try_from(name).map_err(|_| location.error("not a header name"))?;
             if matches!(header.as_str(), "content-length" | "transfer-encoding") {
-                return Err(place.error("pitcher sets this header itself. Remove it"));
+                return Err(location.error("pitcher sets this header itself. Remove it"));
             }
             match value.constant() {
                 Some(text) if HeaderValue::try_from(text).is_err() => {
-                    return Err(place.error("a header cannot hold a line break"));
+                    return Err(location.error("a header cannot hold a line break"));
                 }
                 None if self.batch > 1 => {
-                    return Err(place.error("a batch has no single row to fill this template from"));
+                    return Err(
+                        location.error("a batch has no single row to fill this template from")
+                    );
                 }
                 _ => {}
             }
@@ -283,12 +291,12 @@ impl GatewaySettings {
                 .find(|name| !known.contains(&name.as_str()))
             {
                 let hint = format!("{} Put text in quotes", suggest(wrong, known));
-                return Err(place
+                return Err(location
                     .child(setting)
                     .error(format!("unknown name `{wrong}`. {hint}")));
             }
         }
-        values::require_table(self.body.as_ref(), &place.child("body"))?;
+        values::require_table(self.body.as_ref(), &location.child("body"))?;
         for file in [
             &mut self.ca,
             &mut self.client_cert,
@@ -300,15 +308,15 @@ impl GatewaySettings {
         {
             *file = folder.join(&*file);
         }
-        (self.name, self.place) = (name.to_owned(), place);
+        (self.name, self.location) = (name.to_owned(), location);
         Ok(())
     }
 
-    fn check_kind(&mut self, place: &Place) -> Result<()> {
+    fn check_kind(&mut self, location: &ConfigLocation) -> Result<()> {
         let (needed, allowed, vendor_url) = self.kind.settings();
         let kind = format!("{:?}", self.kind).to_lowercase();
-        if let Some(missing) = needed.iter().find(|key| !place.has(key)) {
-            return Err(place.error(format!(
+        if let Some(missing) = needed.iter().find(|key| !location.has(key)) {
+            return Err(location.error(format!(
                 "`{missing}` is missing. A gateway of kind `{kind}` needs it"
             )));
         }
@@ -316,31 +324,31 @@ impl GatewaySettings {
             .iter()
             .filter(|key| !needed.contains(key) && !allowed.contains(key))
         {
-            place.refuse(
+            location.refuse(
                 key,
                 &format!("a gateway of kind `{kind}` has no use for it"),
             )?;
         }
-        if let (Some(url), false) = (vendor_url, place.has("url")) {
-            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| place.error(cause))?;
+        if let (Some(url), false) = (vendor_url, location.has("url")) {
+            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| location.error(cause))?;
         }
         if self.format != Format::Json {
-            place.refuse("batch", "only JSON can carry a batch")?;
+            location.refuse("batch", "only JSON can carry a batch")?;
         }
         if self.format != Format::Query && self.method == Some(Method::Get) {
-            return Err(place
+            return Err(location
                 .child("method")
                 .error("a GET has no body. Add format = \"query\""));
         }
         if self.client_cert.is_none() {
-            place.refuse("client_key", "it goes with `client_cert`")?;
+            location.refuse("client_key", "it goes with `client_cert`")?;
         }
         if self
             .receipt_secret
             .as_ref()
             .is_some_and(|secret| secret.len() < 8)
         {
-            return Err(place
+            return Err(location
                 .child("receipt_secret")
                 .error("it needs at least 8 characters"));
         }
@@ -348,12 +356,12 @@ impl GatewaySettings {
     }
 
     /// The defaults, for a single call that is not a job's gateway.
-    pub fn for_call(url: &WebUrl, timeout: Duration, place: &Place) -> Self {
+    pub fn for_call(url: &WebUrl, timeout: Duration, location: &ConfigLocation) -> Self {
         let defaults: Self = toml::from_str("").expect("every key has a default");
         Self {
             url: url.clone(),
             timeout,
-            place: place.clone(),
+            location: location.clone(),
             ..defaults
         }
     }
@@ -361,7 +369,7 @@ impl GatewaySettings {
     /// The body, for a kind or format that cannot do without.
     pub fn required_body(&self) -> Result<Document> {
         self.body.clone().ok_or_else(|| {
-            self.place
+            self.location
                 .error("`body` is missing. Add it here or to the job")
         })
     }
@@ -376,7 +384,7 @@ impl GatewaySettings {
     }
 
     /// Every template that is filled from a row, with its place.
-    pub fn templates(&self) -> Vec<(Place, &Template)> {
+    pub fn templates(&self) -> Vec<(ConfigLocation, &Template)> {
         let headers = self.headers.values().map(|template| ("headers", template));
         let body = self
             .body
@@ -394,7 +402,7 @@ impl GatewaySettings {
         headers
             .chain(body)
             .chain(people)
-            .map(|(key, template)| (self.place.child(key), template))
+            .map(|(key, template)| (self.location.child(key), template))
             .collect()
     }
 }

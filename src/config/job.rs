@@ -7,12 +7,17 @@ use chrono::{DateTime, Utc};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::schedule::Zone;
+use super::flow::Hook;
+use super::gateway::GatewaySettings;
+use super::location::ConfigLocation;
+use super::schedule::{Schedule, Zone};
+use super::source::SourceSettings;
+use super::values;
 use super::window::Window;
-use super::{GatewaySettings, Hook, Place, Schedule, SourceSettings, values};
 use crate::error::{Result, suggest};
 use crate::phone::Region;
-use crate::privacy::{self, Privacy, Redaction};
+use crate::privacy;
+use crate::privacy::{Privacy, Redaction};
 use crate::template::{Document, Field, Template};
 
 #[derive(Debug, Clone, Deserialize)]
@@ -65,7 +70,7 @@ pub(crate) struct JobSettings {
     #[serde(skip)]
     pub name: String,
     #[serde(skip)]
-    pub place: Place,
+    pub location: ConfigLocation,
 }
 
 fn default_poll_interval() -> Duration {
@@ -123,54 +128,54 @@ impl JobSettings {
     pub(super) fn settle(
         &mut self,
         name: &str,
-        place: Place,
+        location: ConfigLocation,
         folder: &Path,
         gateways: &IndexMap<String, GatewaySettings>,
     ) -> Result<()> {
-        values::require_job_name(name, &place)?;
+        values::require_job_name(name, &location)?;
         let named = self.fallback.iter().map(|gateway| ("fallback", gateway));
         for (key, gateway) in [("gateway", &self.gateway)].into_iter().chain(named) {
             if !gateways.contains_key(gateway) {
                 let known = suggest(gateway, gateways.keys().map(String::as_str));
-                return Err(place
+                return Err(location
                     .child(key)
                     .error(format!("there is no [gateways.{gateway}]. {known}")));
             }
         }
         match self.schedule {
-            Some(_) => place.refuse("poll_interval", "a job with a `schedule` does not poll")?,
-            None => place.refuse("misfire", "it applies only to a job with a `schedule`")?,
+            Some(_) => location.refuse("poll_interval", "a job with a `schedule` does not poll")?,
+            None => location.refuse("misfire", "it applies only to a job with a `schedule`")?,
         }
         if self.window.is_none() {
-            place.refuse("window_for", "it applies only to a job with a `window`")?;
+            location.refuse("window_for", "it applies only to a job with a `window`")?;
             if self.schedule.is_none() {
-                place.refuse(
+                location.refuse(
                     "timezone",
                     "it applies to a `schedule` or `window`; a source has its own",
                 )?;
             }
         }
-        if self.window.is_some() && !place.has("timezone") {
+        if self.window.is_some() && !location.has("timezone") {
             let cause = "it needs the job's `timezone`, since a server's own is often not its customers'. Add one, such as timezone = \"Asia/Seoul\"";
-            return Err(place.child("window").error(cause));
+            return Err(location.child("window").error(cause));
         }
         if self.schedule.is_some() {
-            self.timezone.require(&place)?;
+            self.timezone.require(&location)?;
         }
         self.on_failure
             .iter()
-            .try_for_each(|hook| hook.check(&place.child("on_failure")))?;
+            .try_for_each(|hook| hook.check(&location.child("on_failure")))?;
         if self.recipient.iter().any(|recipient| {
             self.redact
                 .0
                 .iter()
                 .any(|one| one.name() == recipient.name())
         }) {
-            return Err(place.child("redact").error("results are found by `recipient`, so it cannot be redacted. It is masked wherever it is shown"));
+            return Err(location.child("redact").error("results are found by `recipient`, so it cannot be redacted. It is masked wherever it is shown"));
         }
-        values::require_table(self.body.as_ref(), &place.child("body"))?;
+        values::require_table(self.body.as_ref(), &location.child("body"))?;
         if let Some(source) = &mut self.source {
-            source.settle(&place.child("source"), folder)?;
+            source.settle(&location.child("source"), folder)?;
         }
         self.ordered
             .take_if(|ordered| matches!(ordered, Ordered::Table(false)));
@@ -180,7 +185,7 @@ impl JobSettings {
             region: self.region,
         };
         privacy::add_region(self.region);
-        (self.name, self.place) = (name.to_owned(), place);
+        (self.name, self.location) = (name.to_owned(), location);
         Ok(())
     }
 

@@ -4,8 +4,8 @@ mod expand;
 mod flow;
 mod gateway;
 mod job;
+mod location;
 mod overlap;
-mod place;
 mod schedule;
 mod sections;
 mod source;
@@ -14,22 +14,21 @@ mod window;
 
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
-use serde::Deserialize;
-use toml::de::{DeTable, DeValue, ValueDeserializer};
-
 pub use flow::Mode;
 pub(crate) use flow::{FlowSettings, Hook, HttpCall, Restart, StepSettings};
 pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
+use indexmap::IndexMap;
 pub(crate) use job::{JobSettings, Misfire, Ordered, Queue};
 pub(crate) use overlap::{Neighbour, Relation};
-pub(crate) use place::Place;
 pub(crate) use schedule::Schedule;
 pub(crate) use sections::{
     BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings,
 };
+use serde::Deserialize;
 pub(crate) use source::{SourceSettings, is_word_break, words};
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 
+pub(crate) use self::location::ConfigLocation;
 use crate::error::{Error, Result, suggest};
 
 /// Everything in `pitcher.toml`, checked.
@@ -106,22 +105,22 @@ impl Config {
     pub fn parse(text: &str, file: &Path) -> Result<Self> {
         let absolute = std::path::absolute(file)?;
         let folder = absolute.parent().unwrap_or(&absolute);
-        let mut place = Place::new(file, text);
+        let mut location = ConfigLocation::new(file, text);
         let mut document =
-            DeTable::parse(text).map_err(|error| place.explain_syntax(&error, text))?;
-        place.index(document.get_ref());
-        expand::expand(document.get_mut(), folder, &place)?;
-        let flows = take_flows(document.get_mut()).map_err(|error| place.explain(&error))?;
+            DeTable::parse(text).map_err(|error| location.explain_syntax(&error, text))?;
+        location.index(document.get_ref());
+        expand::expand(document.get_mut(), folder, &location)?;
+        let flows = take_flows(document.get_mut()).map_err(|error| location.explain(&error))?;
         let mut config = Self::deserialize(toml::Deserializer::from(document))
-            .map_err(|error| place.explain(&error))?;
+            .map_err(|error| location.explain(&error))?;
 
         config.repository.url.anchor(folder);
         config.logs.dir = config.logs.dir.map(|dir| folder.join(dir));
         for (name, gateway) in &mut config.gateways {
-            gateway.settle(name, place.child("gateways").child(name), folder)?;
+            gateway.settle(name, location.child("gateways").child(name), folder)?;
             if config.server.is_none() {
                 gateway
-                    .place
+                    .location
                     .refuse("receipt_secret", "receipts need a [server] section")?;
             }
             let public_url = config
@@ -139,7 +138,7 @@ impl Config {
         for (name, job) in &mut config.jobs {
             job.settle(
                 name,
-                place.child("jobs").child(name),
+                location.child("jobs").child(name),
                 folder,
                 &config.gateways,
             )?;
@@ -147,18 +146,18 @@ impl Config {
         config
             .server
             .iter()
-            .try_for_each(|server| server.check(&place.child("server")))?;
+            .try_for_each(|server| server.check(&location.child("server")))?;
         overlap::resolve(&mut config.jobs)?;
         config.folder = folder.to_owned();
         for (name, mut flow) in flows {
-            flow.settle(&name, place.child("jobs").child(&name), folder)?;
+            flow.settle(&name, location.child("jobs").child(&name), folder)?;
             if flow.schedule.is_some()
                 || flow
                     .params
                     .values()
                     .any(|value| !value.variables().is_empty())
             {
-                flow.timezone.require(&flow.place)?;
+                flow.timezone.require(&flow.location)?;
             }
             config.flows.insert(name, flow);
         }
@@ -209,15 +208,15 @@ impl Config {
             .enumerate()
             .filter_map(|(position, step)| Some((position, step.job.as_deref()?)))
         {
-            let place = flow.place.child("steps").child(&position.to_string());
+            let location = flow.location.child("steps").child(&position.to_string());
             if path.contains(&name) {
-                return Err(place.error(format!(
+                return Err(location.error(format!(
                     "these jobs run each other in a loop: {} -> {name}",
                     path.join(" -> ")
                 )));
             }
             if self.job_names().all(|known| known != name) {
-                return Err(place.error(format!(
+                return Err(location.error(format!(
                     "there is no job `{name}`. {}",
                     suggest(name, self.job_names())
                 )));

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use super::source::words;
-use super::{JobSettings, Place, SourceSettings};
+use super::job::JobSettings;
+use super::location::ConfigLocation;
+use super::source::{SourceSettings, words};
 use crate::error::{Error, Result};
 
 /// Another job whose table has the same name. Only the databases can say whether it is the same table.
 #[derive(Debug, Clone)]
 pub(crate) struct Neighbour {
     pub job: String,
-    pub place: Place,
+    pub location: ConfigLocation,
     pub source: Arc<SourceSettings>,
     pub relation: Relation,
     /// Whether it comes first: it has more conditions, or as many and stands earlier in the config.
@@ -29,8 +30,8 @@ pub(crate) enum Relation {
 
 impl Neighbour {
     /// The error for the job at `place`, which this neighbour leaves no row.
-    pub fn same_rows_error(&self, place: &Place) -> Error {
-        place.child("source").error(format!(
+    pub fn same_rows_error(&self, location: &ConfigLocation) -> Error {
+        location.child("source").error(format!(
             "job `{}` reads the same rows, so each would be sent twice. \
              Give each job its own `where`, or have each `mark` columns of its own",
             self.job
@@ -43,7 +44,7 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
     let reader = |job: &JobSettings| {
         Some((
             job.name.clone(),
-            job.place.clone(),
+            job.location.clone(),
             Arc::new(job.source.clone()?),
         ))
     };
@@ -52,7 +53,7 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
     readers.sort_by_key(|(.., source)| {
         std::cmp::Reverse(source.conditions().map_or(1, |all| all.len()))
     });
-    for (position, (name, place, own)) in readers.iter().enumerate() {
+    for (position, (name, location, own)) in readers.iter().enumerate() {
         let mut neighbours = Vec::new();
         for (other_position, (job, other_place, other)) in readers.iter().enumerate() {
             if other_position == position || !own.may_be_table_of(other) {
@@ -61,7 +62,7 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
             let shares = own.keeps_own_state_beside(other) && other.keeps_own_state_beside(own);
             let neighbour = Neighbour {
                 job: job.clone(),
-                place: other_place.clone(),
+                location: other_place.clone(),
                 source: other.clone(),
                 relation: if shares {
                     Relation::SharesRows
@@ -78,7 +79,7 @@ pub(super) fn resolve(jobs: &mut IndexMap<String, JobSettings>) -> Result<()> {
                 && own.table == other.table
                 && own.asks_for_same_rows(other)
             {
-                return Err(neighbour.same_rows_error(place));
+                return Err(neighbour.same_rows_error(location));
             }
             neighbours.push(neighbour);
         }

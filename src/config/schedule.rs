@@ -11,7 +11,7 @@ use croner::Cron;
 use croner::parser::{CronParser, Seconds, Year};
 use serde::Deserialize;
 
-use super::Place;
+use super::location::ConfigLocation;
 
 /// A named time zone. The default is the machine's.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
@@ -56,7 +56,7 @@ static MACHINE: LazyLock<Result<Tz, String>> = LazyLock::new(|| {
 
 impl Zone {
     /// Fails unless the zone is known. A job calls this if it goes by the clock, and only then calls [`Self::get`].
-    pub fn require(self, job: &Place) -> crate::error::Result<()> {
+    pub fn require(self, job: &ConfigLocation) -> crate::error::Result<()> {
         match self.0.is_none().then(|| MACHINE.as_ref().err()).flatten() {
             Some(cause) => Err(job.error(format!(
                 "{cause}. Give the job a `timezone`, such as \"Asia/Seoul\""

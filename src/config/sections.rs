@@ -7,7 +7,8 @@ use serde::Deserialize;
 use url::{Position, Url};
 
 use super::gateway::WebUrl;
-use super::{Place, values};
+use super::location::ConfigLocation;
+use super::values;
 use crate::db::DatabaseUrl;
 use crate::error::Result;
 
@@ -49,16 +50,16 @@ pub(crate) struct ServerSettings {
 }
 
 impl ServerSettings {
-    pub(super) fn check(&self, place: &Place) -> Result<()> {
+    pub(super) fn check(&self, location: &ConfigLocation) -> Result<()> {
         const ADVICE: &str = "`openssl rand -hex 16` makes one";
         match &self.token {
-            None if !self.listen.ip().is_loopback() => Err(place.child("listen").error(format!(
-                "other machines could reach the dashboard there. Add a `token`; {ADVICE}"
-            ))),
+            None if !self.listen.ip().is_loopback() => Err(location.child("listen").error(
+                format!("other machines could reach the dashboard there. Add a `token`; {ADVICE}"),
+            )),
             Some(token)
                 if token.len() < 8 || !token.bytes().all(|byte| byte.is_ascii_graphic()) =>
             {
-                Err(place.child("token").error(format!(
+                Err(location.child("token").error(format!(
                     "it needs at least 8 ASCII characters, and no space; {ADVICE}"
                 )))
             }

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use super::location::ConfigLocation;
+use super::overlap::Neighbour;
 use super::schedule::Zone;
-use super::{Neighbour, Place, values};
+use super::values;
 use crate::db::DatabaseUrl;
 use crate::error::Result;
 use crate::template::Document;
@@ -37,10 +39,10 @@ pub(crate) struct SourceSettings {
 }
 
 impl SourceSettings {
-    pub(super) fn settle(&mut self, place: &Place, folder: &Path) -> Result<()> {
-        values::require_table(self.mark.as_ref(), &place.child("mark"))?;
+    pub(super) fn settle(&mut self, location: &ConfigLocation, folder: &Path) -> Result<()> {
+        values::require_table(self.mark.as_ref(), &location.child("mark"))?;
         if self.select.is_some() {
-            place.refuse("columns", "`select` names the columns")?;
+            location.refuse("columns", "`select` names the columns")?;
         }
         self.url.anchor(folder);
         Ok(())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::de::{Deserialize, Deserializer, Error};
 
-use super::Place;
+use super::location::ConfigLocation;
 use crate::template::Document;
 
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -84,22 +84,19 @@ pub(super) fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D
 
 pub(super) fn require_table(
     document: Option<&Document>,
-    place: &Place,
+    location: &ConfigLocation,
 ) -> crate::error::Result<()> {
     match document {
-        Some(document) if document.entries().is_empty() => {
-            Err(place
-                .error("expected a table of names and values, such as { to = \"{{ phone }}\" }"))
-        }
+        Some(document) if document.entries().is_empty() => Err(location
+            .error("expected a table of names and values, such as { to = \"{{ phone }}\" }")),
         _ => Ok(()),
     }
 }
 
-pub(super) fn require_job_name(name: &str, place: &Place) -> crate::error::Result<()> {
+pub(super) fn require_job_name(name: &str, location: &ConfigLocation) -> crate::error::Result<()> {
     if !(1..=100).contains(&name.chars().count()) || name.trim() != name || name.starts_with('@') {
-        return Err(
-            place.error("a job's name has 1 to 100 characters, no outer spaces and no leading @")
-        );
+        return Err(location
+            .error("a job's name has 1 to 100 characters, no outer spaces and no leading @"));
     }
     Ok(())
 }

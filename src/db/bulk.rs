@@ -1,6 +1,8 @@
 //! Many rows in few statements.
 
-use super::{Connection, Dialect, Sql, Value};
+use super::connection::Connection;
+use super::sql::{Sql, Value};
+use super::url::Dialect;
 use crate::error::Result;
 
 /// The values of one column of a bulk insert.

@@ -21,9 +21,11 @@ use tokio::time::timeout;
 
 use super::errors::{Cause, classify, classify_by_sqlstate};
 use super::postgres::{Peer, Server};
-use super::row::visit_rows;
+use super::row::{Record, visit_rows};
+use super::sql::Sql;
 use super::sqlite_code::LastErrorCode;
-use super::{DatabaseUrl, Dialect, Record, Sql, mysql, mysql_errors, postgres, sqlite};
+use super::url::{DatabaseUrl, Dialect};
+use super::{mysql, mysql_errors, postgres, sqlite};
 use crate::error::{Error, Result};
 use crate::stop::Stop;
 

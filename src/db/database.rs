@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::connection::STATEMENT_DEADLINE;
-use super::{Connection, DatabaseUrl, Dialect, Role};
+use super::connection::{Connection, Role, STATEMENT_DEADLINE};
+use super::url::{DatabaseUrl, Dialect};
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::stop::Patience;
+use crate::stop::OutagePolicy;
 
 const MOST_CONNECTIONS: u32 = 8;
 const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
@@ -68,7 +68,7 @@ pub(crate) struct Database {
 struct Shared {
     url: DatabaseUrl,
     role: Role,
-    patience: Patience,
+    outage_policy: OutagePolicy,
     /// Raised when a connection breaks: its idle siblings are probably dead too.
     generation: AtomicU64,
     presence: Mutex<Presence>,
@@ -83,11 +83,11 @@ struct Presence {
 
 impl Database {
     /// Connects on first use.
-    pub fn new(url: &DatabaseUrl, role: Role, patience: &Patience) -> Self {
+    pub fn new(url: &DatabaseUrl, role: Role, outage_policy: &OutagePolicy) -> Self {
         let shared = Shared {
             url: url.clone(),
             role,
-            patience: patience.clone(),
+            outage_policy: outage_policy.clone(),
             generation: AtomicU64::new(0),
             presence: Mutex::default(),
         };
@@ -139,13 +139,14 @@ impl Database {
     }
 
     fn worth_waiting(&self, started: Instant) -> bool {
-        let (presence, patience) = (self.shared.presence.lock(), &self.shared.patience);
+        let (presence, outage_policy) = (self.shared.presence.lock(), &self.shared.outage_policy);
         let since = presence
             .away_since
             .map_or(started, |away| away.min(started));
-        let starting_daemon = patience.endless && !patience.stop.is_requested();
+        let starting_daemon = outage_policy.waits_forever && !outage_policy.stop.is_requested();
         let locked_file = self.dialect() == Dialect::Sqlite;
-        (presence.reached || starting_daemon || locked_file) && !patience.is_spent(since.elapsed())
+        (presence.reached || starting_daemon || locked_file)
+            && !outage_policy.is_spent(since.elapsed())
     }
 
     /// Doubles `deadline` after a statement outlasts it, so that a slow one ends in time some day.

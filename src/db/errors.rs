@@ -4,8 +4,8 @@
 
 use diesel::result::{DatabaseErrorInformation, DatabaseErrorKind, Error as DieselError};
 
-use super::Sql;
 use super::error_text::without_values;
+use super::sql::Sql;
 use crate::error::Error;
 
 /// How the text of an error about a value starts.

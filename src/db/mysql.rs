@@ -16,8 +16,8 @@ use url::Url;
 use super::connection::Role;
 use super::errors::classify_by_sqlstate;
 use super::mysql_errors::{connection_failure, is_tls_refusal};
+use super::row::{Cell, Record};
 use super::url::take_parameter;
-use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 

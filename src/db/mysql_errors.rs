@@ -7,8 +7,8 @@ use mysql_async::{DriverError, IoError};
 
 use super::errors::{Cause, refused_login};
 use super::mysql::{IS_READ_ONLY, decode};
-use super::row::visit_rows;
-use super::{Record, Sql};
+use super::row::{Record, visit_rows};
+use super::sql::Sql;
 use crate::error::{Error, with_causes};
 use crate::tls;
 

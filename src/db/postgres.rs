@@ -19,9 +19,9 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use url::Url;
 
 use super::errors::{Cause, classify_by_sqlstate, refused_login};
+use super::row::{Cell, Record};
 use super::sql::POSTGRES_EPOCH_MICROS;
 use super::url::take_parameter;
-use super::{Cell, Record};
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 

@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use chrono::{DateTime, SecondsFormat};
-use diesel::QueryResult;
 use diesel::backend::Backend;
 use diesel::mysql::Mysql;
 use diesel::pg::Pg;
 use diesel::query_builder::{AstPass, Query, QueryFragment, QueryId};
-use diesel::serialize::{self, IsNull, Output, ToSql};
-use diesel::sql_types::{self as types, Array, BigInt, Binary, Double, Text, Untyped};
+use diesel::serialize::{IsNull, Output, ToSql};
+use diesel::sql_types::{Array, BigInt, Binary, Double, Text, Untyped};
 use diesel::sqlite::Sqlite;
+use diesel::{QueryResult, serialize, sql_types as types};
 use uuid::Uuid;
 
 /// PostgreSQL counts time from the year 2000.

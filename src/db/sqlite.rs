@@ -15,8 +15,9 @@ use url::Url;
 
 use super::connection::Role;
 use super::errors::{Cause, classify};
+use super::row::{Cell, Record};
+use super::sql::Sql;
 use super::sqlite_code::LastErrorCode;
-use super::{Cell, Record, Sql};
 use crate::error::{Error, Result};
 
 const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(4);

@@ -1,6 +1,8 @@
 //! Asking a database whether it would take a statement, without running it.
 
-use super::{Connection, Dialect, Sql, sql};
+use super::connection::Connection;
+use super::sql::{Sql, sql};
+use super::url::Dialect;
 use crate::error::{Error, Result};
 
 /// Why a database would refuse a statement.

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use prometheus::Histogram;
 
-use super::client::Clients;
-use super::health::{Condition, Health};
-use super::lane::{Allowance, Lane, Parcel, Place, Round};
-use super::{Protocol, worker};
+use super::health::{GatewayStatus, Health};
+use super::http::Clients;
+use super::send_queue::{Allowance, MessageRef, PendingMessage, Round, SendQueue};
+use super::{Protocol, sender};
 use crate::config::{GatewaySettings, OnUnknown};
 use crate::error::Result;
 use crate::stop::{Permit, Stop};
@@ -30,7 +30,7 @@ pub(super) struct Shared {
 
 pub(super) struct State {
     /// The urgent ones and then the oldest first, which is the order they are served in.
-    pub lanes: Vec<Lane>,
+    pub lanes: Vec<SendQueue>,
     pub health: Health,
     pub requests: usize,
     /// Whether one of those is a health check.
@@ -45,7 +45,7 @@ pub(super) struct State {
 }
 
 /// When the next request may start.
-pub(super) enum Turn {
+pub(super) enum NextSend {
     /// Now, from this lane, and no later than its permit allows.
     Now {
         lane: usize,
@@ -75,16 +75,16 @@ impl State {
         self.health.opens_at().max(self.next_slot)
     }
 
-    pub fn turn(&self, now: Instant) -> Turn {
-        let overdue = |lane: &Lane| {
+    pub fn turn(&self, now: Instant) -> NextSend {
+        let overdue = |lane: &SendQueue| {
             lane.oldest_uncommitted()
                 .is_some_and(|since| now > since + OLDEST_UNCOMMITTED)
         };
         if self.requests >= self.health.limit() || self.lanes.iter().any(overdue) {
-            return Turn::Later;
+            return NextSend::Later;
         }
         let needs_check = self.health.needs_check(now);
-        let is_ready = |lane: &Lane| match needs_check {
+        let is_ready = |lane: &SendQueue| match needs_check {
             true => !self.is_checking && lane.any_parcel().is_some(),
             false => lane.is_ready(self.health.is_probing()),
         };
@@ -93,34 +93,36 @@ impl State {
             .iter()
             .enumerate()
             .filter(|(_, lane)| is_ready(lane));
-        let first = ready.find_map(|(place, lane)| Some((place, lane.permit.deadline(now)?)));
+        let first = ready.find_map(|(location, lane)| Some((location, lane.permit.deadline(now)?)));
         match first {
-            None => Turn::Later,
-            Some(_) if self.opens_at() > now => Turn::At(self.opens_at()),
-            Some((lane, not_after)) => Turn::Now { lane, not_after },
+            None => NextSend::Later,
+            Some(_) if self.opens_at() > now => NextSend::At(self.opens_at()),
+            Some((lane, not_after)) => NextSend::Now { lane, not_after },
         }
     }
 
     /// What the lane at `place` may make ready. All lanes together may have `window` messages ready, and a lane
     /// gets its share once those before it have no untried message left.
-    fn allowance(&self, place: usize, window: usize, batch: usize, now: Instant) -> Allowance {
-        let (lane, health) = (&self.lanes[place], &self.health);
-        let has_untried = |lanes: &[Lane]| {
+    fn allowance(&self, location: usize, window: usize, batch: usize, now: Instant) -> Allowance {
+        let (lane, health) = (&self.lanes[location], &self.health);
+        let has_untried = |lanes: &[SendQueue]| {
             lanes
                 .iter()
                 .any(|other| other.has_untried() && other.permit.deadline(now).is_some())
         };
-        if health.opens_at() > now || has_untried(&self.lanes[..place]) {
+        if health.opens_at() > now || has_untried(&self.lanes[..location]) {
             return Allowance::Messages(0);
         }
         if !health.is_probing() {
             let others = self.lanes.iter().filter(|other| {
                 (other.urgent || !lane.urgent) && other.permit.deadline(now).is_some()
             });
-            return Allowance::Messages(window.saturating_sub(others.map(Lane::intended).sum()));
+            return Allowance::Messages(
+                window.saturating_sub(others.map(SendQueue::intended).sum()),
+            );
         }
         let is_best = lane.has_untried() || !has_untried(&self.lanes);
-        if health.needs_check(now) || !is_best || self.lanes.iter().any(Lane::has_probe) {
+        if health.needs_check(now) || !is_best || self.lanes.iter().any(SendQueue::has_probe) {
             return Allowance::Messages(0);
         }
         Allowance::Probe {
@@ -130,8 +132,8 @@ impl State {
     }
 
     /// A repeat waits for another message to pass. With none to try, the repeat itself has to be a probe.
-    fn probe_for_repeats(&mut self, place: usize, now: Instant) {
-        let Some(since) = self.lanes[place].doubt_since(now) else {
+    fn probe_for_repeats(&mut self, location: usize, now: Instant) {
+        let Some(since) = self.lanes[location].doubt_since(now) else {
             return;
         };
         let is_idle = self.requests == 0 && self.lanes.iter().all(|lane| lane.in_line() == 0);
@@ -145,7 +147,7 @@ impl State {
 
 /// What a reader needs to know of its gateway.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Demand {
+pub(crate) struct GatewayLoad {
     /// Messages that wait for their first request.
     pub untried: usize,
     /// How many messages keep the gateway busy for about half a second.
@@ -187,7 +189,7 @@ impl Dispatcher {
         &self.0.settings
     }
 
-    pub fn condition(&self) -> Condition {
+    pub fn condition(&self) -> GatewayStatus {
         self.0.state.lock().health.condition(&self.settings().name)
     }
 
@@ -244,20 +246,20 @@ impl Dispatcher {
     }
 
     /// Urgent messages wait behind no others, so their demand counts only their own.
-    pub fn demand(&self, urgent: bool) -> Demand {
+    pub fn demand(&self, urgent: bool) -> GatewayLoad {
         let state = self.0.state.lock();
         let limit = state.health.limit();
         let requests = state
             .health
             .pace()
             .map_or(limit * 4, |pace| limit.max((pace / 2.0) as usize));
-        Demand {
+        GatewayLoad {
             untried: state.reserved[usize::from(urgent)]
                 + state
                     .lanes
                     .iter()
                     .filter(|lane| lane.urgent || !urgent)
-                    .map(Lane::in_line)
+                    .map(SendQueue::in_line)
                     .sum::<usize>(),
             portion: requests
                 .saturating_mul(self.batch())
@@ -288,10 +290,10 @@ impl Dispatcher {
         let mut state = self.0.state.lock();
         state.lanes_opened += 1;
         let id = state.lanes_opened;
-        let place = state.lanes.partition_point(|lane| lane.urgent || !urgent);
+        let location = state.lanes.partition_point(|lane| lane.urgent || !urgent);
         state.lanes.insert(
-            place,
-            Lane::new(
+            location,
+            SendQueue::new(
                 id,
                 protocol,
                 permit.clone(),
@@ -307,15 +309,15 @@ impl Dispatcher {
     }
 
     /// Wakes or starts one worker if there is work for it. That worker does the same for the next.
-    pub(super) fn rouse(&self, state: &mut MutexGuard<'_, State>, now: Instant) {
+    pub(super) fn wake_sender(&self, state: &mut MutexGuard<'_, State>, now: Instant) {
         let can_grow = state.workers < self.settings().concurrency;
-        if state.idle_workers == 0 && !can_grow || matches!(state.turn(now), Turn::Later) {
+        if state.idle_workers == 0 && !can_grow || matches!(state.turn(now), NextSend::Later) {
             return;
         }
         if state.idle_workers > 0 {
             self.0.work.notify_one();
         } else if state.workers == state.requests {
-            worker::spawn(self, state);
+            sender::spawn(self, state);
         }
     }
 }
@@ -350,7 +352,7 @@ pub(crate) struct LaneHandle {
 }
 
 impl LaneHandle {
-    pub fn submit(&self, parcels: Vec<Parcel>) {
+    pub fn submit(&self, parcels: Vec<PendingMessage>) {
         self.with(|state, lane, _| state.lanes[lane].add(parcels));
     }
 
@@ -372,12 +374,12 @@ impl LaneHandle {
         self.with(|state, lane, _| state.lanes[lane].committed());
     }
 
-    pub fn waiting(&self) -> Vec<Place> {
+    pub fn waiting(&self) -> Vec<MessageRef> {
         self.with(|state, lane, _| state.lanes[lane].waiting().collect())
     }
 
-    pub fn withdraw(&self, unwanted: impl Fn(Place) -> bool) -> Vec<Place> {
-        self.with(|state, lane, _| state.lanes[lane].withdraw(|parcel| unwanted(parcel.place)))
+    pub fn withdraw(&self, unwanted: impl Fn(MessageRef) -> bool) -> Vec<MessageRef> {
+        self.with(|state, lane, _| state.lanes[lane].withdraw(|parcel| unwanted(parcel.location)))
     }
 
     pub fn close(&self) {
@@ -420,7 +422,7 @@ impl LaneHandle {
             .expect("open until dropped");
         let now = Instant::now();
         let result = work(&mut state, lane, now);
-        self.dispatcher.rouse(&mut state, now);
+        self.dispatcher.wake_sender(&mut state, now);
         result
     }
 }

@@ -102,7 +102,7 @@ impl Doubt {
 
 /// A gateway as an operator sees it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Condition {
+pub(crate) struct GatewayStatus {
     pub name: String,
     /// `ok`, `slowed`, `failing`, or `idle` when it has not been tried of late.
     pub state: String,
@@ -189,7 +189,7 @@ impl Health {
             .map(|latency| self.limit as f64 / latency.as_secs_f64().max(1e-6))
     }
 
-    pub fn condition(&self, name: &str) -> Condition {
+    pub fn condition(&self, name: &str) -> GatewayStatus {
         let is_recent = |time: Instant| time.elapsed() < Duration::from_secs(90);
         let is_failing = self.failing().is_some_and(|(since, last)| {
             since.elapsed() > Duration::from_secs(1) && is_recent(last.max(self.not_before))
@@ -200,7 +200,7 @@ impl Health {
             true => "ok",
             false => "idle",
         };
-        Condition {
+        GatewayStatus {
             name: name.to_owned(),
             state: state.to_owned(),
             limit: self.limit,

@@ -3,26 +3,23 @@
 //! A kind of gateway only builds requests and judges replies. Every kind shares one HTTP client,
 //! and one [`Dispatcher`] per gateway owns the threads, the pauses and the retries.
 
-mod client;
 mod dispatcher;
 mod health;
-mod kind;
-mod lane;
-mod reply;
-mod transport;
-mod worker;
+mod http;
+mod send_queue;
+mod sender;
 
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use dispatcher::{Dispatcher, GatewayLoad, LaneHandle, Reservation, Stall};
+pub(crate) use health::GatewayStatus;
 use ureq::http::Request;
 
-pub(crate) use dispatcher::{Demand, Dispatcher, LaneHandle, Reservation, Stall};
-pub(crate) use health::Condition;
-pub(crate) use kind::build;
-pub(crate) use lane::{Parcel, Place};
-pub use reply::Reply;
-
+pub use self::http::Reply;
+pub(crate) use self::http::build;
+use self::http::client;
+pub(crate) use self::send_queue::{MessageRef, PendingMessage};
 use crate::config::GatewaySettings;
 use crate::error::{Error, Result};
 use crate::message::{Message, Receipt};
@@ -96,7 +93,7 @@ pub(crate) fn send_once(
 }
 
 /// Connects to a gateway, through its proxy and TLS, and writes nothing.
-pub(crate) fn knock(settings: &GatewaySettings) -> Result<()> {
+pub(crate) fn check_connection(settings: &GatewaySettings) -> Result<()> {
     let failed =
         |cause: &dyn std::fmt::Display| Error::Unavailable(format!("{:?}: {cause}", settings.url));
     let (uri, _) = client::address(&settings.url.0).map_err(|error| failed(&error))?;
@@ -107,7 +104,9 @@ pub(crate) fn knock(settings: &GatewaySettings) -> Result<()> {
         .client()
         .send(request, Instant::now())
     {
-        Err(failure) if !failure.cause.contains(transport::TOO_LATE) => Err(failed(&failure.cause)),
+        Err(failure) if !failure.cause.contains(http::connection::TOO_LATE) => {
+            Err(failed(&failure.cause))
+        }
         _ => Ok(()),
     }
 }

@@ -10,11 +10,11 @@ use ureq::http::Request;
 use uuid::Uuid;
 
 use crate::backoff::Backoff;
-use crate::config::{Config, GatewaySettings, Hook, Place};
+use crate::config::{Config, ConfigLocation, GatewaySettings, Hook};
 use crate::error::{Error, Result};
 use crate::gateway;
 use crate::logs::Traffic;
-use crate::step::task::run_command;
+use crate::step::run_command;
 use crate::stop::Stop;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,7 +24,7 @@ const BETWEEN_TRIES: Backoff = Backoff {
     most: Duration::from_secs(5),
 };
 
-pub(super) struct Event<'a> {
+pub(crate) struct HookEvent<'a> {
     /// As in `job.failed`.
     pub kind: &'a str,
     pub job: &'a str,
@@ -34,7 +34,7 @@ pub(super) struct Event<'a> {
     pub data: serde_json::Value,
 }
 
-pub(super) fn call(config: &Config, hook: &Hook, event: &Event<'_>) -> Result<()> {
+pub(crate) fn call(config: &Config, hook: &Hook, event: &HookEvent<'_>) -> Result<()> {
     let timestamp = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
     let body =
         json!({ "type": event.kind, "timestamp": timestamp, "data": event.data }).to_string();
@@ -63,7 +63,7 @@ pub(super) fn call(config: &Config, hook: &Hook, event: &Event<'_>) -> Result<()
         .0;
     };
     let (settings, key) = (
-        GatewaySettings::for_call(url, TIMEOUT, &Place::default()),
+        GatewaySettings::for_call(url, TIMEOUT, &ConfigLocation::default()),
         hmac::Key::new(hmac::HMAC_SHA256, &key),
     );
     let (id, traffic) = (

@@ -9,7 +9,7 @@ use crate::repository::{
 };
 
 /// An instance that may run now.
-pub(super) struct Launch {
+pub(crate) struct Launch {
     pub instance: Instance,
     pub parameters: Parameters,
     /// Its earlier executions, the newest first.
@@ -77,7 +77,7 @@ impl Launch {
 }
 
 /// Answers without waiting for the job's lease.
-pub(super) fn refuse_if_complete(
+pub(crate) fn refuse_if_complete(
     repository: &Repository,
     job: &str,
     parameters: &Parameters,

@@ -7,8 +7,8 @@ use serde::{Serialize, Serializer};
 
 use crate::error::Error;
 use crate::message::Status;
+use crate::relay::CycleCounts;
 use crate::repository::BatchStatus;
-use crate::step::Tally;
 
 /// What one call of `run-job` or `restart-failed` did for one job.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -41,22 +41,22 @@ fn as_text<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Err
 }
 
 impl Summary {
-    pub(super) fn new(job: &str) -> Self {
+    pub(crate) fn new(job: &str) -> Self {
         Self {
             job: job.to_owned(),
             ..Self::default()
         }
     }
 
-    pub(super) fn add(&mut self, status: BatchStatus, tally: &Tally) {
+    pub(crate) fn add(&mut self, status: BatchStatus, counts: &CycleCounts) {
         *self.cycles.entry(status).or_default() += 1;
-        for (status, count) in &tally.outcomes {
+        for (status, count) in &counts.outcomes {
             *self.messages.entry(*status).or_default() += count;
         }
-        self.unsent += tally.unsent + tally.returned;
+        self.unsent += counts.unsent + counts.returned;
     }
 
-    pub(super) fn fail(&mut self, error: Error) {
+    pub(crate) fn fail(&mut self, error: Error) {
         if !error.is_stop() {
             self.error.get_or_insert(error);
         }
@@ -64,7 +64,7 @@ impl Summary {
 }
 
 /// As in `2998 sent, 2 rejected`.
-pub(super) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> String {
+pub(crate) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> String {
     let mut parts: Vec<_> = messages
         .iter()
         .map(|(status, count)| format!("{count} {}", status.name().to_lowercase()))

@@ -2,11 +2,12 @@
 //!
 //! Files are only appended to and never renamed, so `serve` and cron runs can share a folder.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, io};
 
 use chrono::{Local, NaiveDate};
 

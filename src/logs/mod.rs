@@ -3,7 +3,8 @@
 mod daily;
 mod traffic;
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 
 use log::LevelFilter;
 
@@ -25,13 +26,13 @@ const CAPPED: [&str; 7] = [
 ];
 
 /// Sets up env_logger. `console` gets each line, as does the main log file if there is one.
-pub(crate) fn init(settings: &LogSettings, console: impl Fn(&[u8]) + Send + 'static) -> Result<()> {
+pub(crate) fn init(settings: &LogSettings, admin: impl Fn(&[u8]) + Send + 'static) -> Result<()> {
     let file = DailyFile::open(settings, "pitcher", "log")?;
     let mut builder = env_logger::Builder::from_env(
         env_logger::Env::new().default_filter_or("warn,pitcher=info"),
     );
     builder
-        .target(env_logger::Target::Pipe(Box::new(Tee { console, file })))
+        .target(env_logger::Target::Pipe(Box::new(Tee { admin, file })))
         .format(|out, record| {
             let library = record.target().split("::").next().unwrap_or_default();
             if CAPPED.contains(&library)
@@ -65,13 +66,13 @@ pub(crate) fn one_line(text: &str) -> String {
 }
 
 struct Tee<F> {
-    console: F,
+    admin: F,
     file: Option<DailyFile>,
 }
 
 impl<F: Fn(&[u8])> Write for Tee<F> {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        (self.console)(line);
+        (self.admin)(line);
         if let Some(file) = &mut self.file {
             file.append(line);
         }

@@ -9,15 +9,16 @@ use chrono::{DateTime, Local, Utc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::Repository;
 use super::result::read_id;
-use super::{Repository, Watched};
+use super::watch::Watched;
 use crate::db::{Connection, Value, sql};
 use crate::error::{Error, Result};
 use crate::message::time_of;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "lowercase")]
-pub(crate) enum Action {
+pub(crate) enum OperatorCommand {
     Pause {
         except_urgent: bool,
     },
@@ -76,15 +77,15 @@ impl Replay {
 
 /// An action that is still open.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Instruction {
+pub(crate) struct OpenCommand {
     pub id: Uuid,
-    pub action: Action,
+    pub action: OperatorCommand,
 }
 
-impl Instruction {
+impl OpenCommand {
     /// For a pause: whether urgent rows still go out.
     pub fn pause(&self) -> Option<bool> {
-        if let Action::Pause { except_urgent } = self.action {
+        if let OperatorCommand::Pause { except_urgent } = self.action {
             Some(except_urgent)
         } else {
             None
@@ -93,17 +94,17 @@ impl Instruction {
 }
 
 /// Whether urgent rows still go out, if one of `open` is a pause.
-pub(crate) fn pause_among(open: &[Instruction]) -> Option<bool> {
-    open.iter().filter_map(Instruction::pause).min()
+pub(crate) fn pause_among(open: &[OpenCommand]) -> Option<bool> {
+    open.iter().filter_map(OpenCommand::pause).min()
 }
 
-pub(crate) type Instructions = Arc<Watched<Vec<Instruction>>>;
+pub(crate) type WatchedCommands = Arc<Watched<Vec<OpenCommand>>>;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct AuditEntry {
     pub job: String,
     #[serde(flatten)]
-    pub action: Action,
+    pub action: OperatorCommand,
     pub operator: String,
     pub asked_at: Option<DateTime<Local>>,
     /// How many messages, executions or results it concerned. `None` while it is open.
@@ -115,12 +116,12 @@ pub(crate) struct AuditEntry {
 pub(super) fn open_instructions(
     connection: &mut Connection,
     job: &str,
-) -> Result<Vec<Instruction>> {
+) -> Result<Vec<OpenCommand>> {
     let id = connection.dialect().as_text("audit_id");
     let query =
         format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
     let mut open = connection.all(&sql!(query, job), |row| {
-        Ok(Instruction {
+        Ok(OpenCommand {
             id: read_id(row, 0)?,
             action: parse(row.bytes(1))?,
         })
@@ -129,7 +130,7 @@ pub(super) fn open_instructions(
     Ok(open)
 }
 
-fn parse(detail: &[u8]) -> Result<Action> {
+fn parse(detail: &[u8]) -> Result<OperatorCommand> {
     serde_json::from_slice(detail)
         .map_err(|error| Error::Failed(format!("pitcher_audit is unreadable: {error}")))
 }
@@ -140,7 +141,12 @@ fn now() -> Value<'static> {
 
 impl Repository {
     /// Opens a row.
-    pub(crate) fn instruct(&self, job: &str, action: &Action, operator: &str) -> Result<Uuid> {
+    pub(crate) fn instruct(
+        &self,
+        job: &str,
+        action: &OperatorCommand,
+        operator: &str,
+    ) -> Result<Uuid> {
         let (id, detail) = (
             Uuid::now_v7(),
             serde_json::to_value(action).expect("plain data"),
@@ -178,11 +184,11 @@ impl Repository {
             .map(drop)
     }
 
-    pub(crate) fn instructions(&self, job: &str) -> Result<Vec<Instruction>> {
+    pub(crate) fn instructions(&self, job: &str) -> Result<Vec<OpenCommand>> {
         self.db.run(|connection| open_instructions(connection, job))
     }
 
-    pub(crate) fn watch_instructions(&self, job: &str) -> Result<Instructions> {
+    pub(crate) fn watch_instructions(&self, job: &str) -> Result<WatchedCommands> {
         let name = job.to_owned();
         Ok(self.watch(self.instructions(job)?, move |connection| {
             open_instructions(connection, &name)

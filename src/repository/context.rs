@@ -3,8 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::Context;
-use super::execution::{SHORT_TEXT, cut};
+use super::execution::{Context, SHORT_TEXT, cut};
 
 /// The values with their classes, and without. Spring Batch's default format is serialised Java, and reads as empty.
 pub(super) fn read(stored: &[u8]) -> (Context, Context) {

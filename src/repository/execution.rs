@@ -3,7 +3,7 @@
 use chrono::{Local, NaiveDateTime, SubsecRound};
 use serde::{Deserialize, Serialize};
 
-use super::Parameters;
+use super::parameters::Parameters;
 use crate::privacy;
 
 /// Spring Batch's statuses, from the mildest to the most severe.

@@ -4,10 +4,9 @@ use std::collections::HashMap;
 
 use chrono::{DateTime, Local, NaiveDateTime};
 
-use super::{
-    BatchStatus, Context, Counters, JobExecution, Parameter, Parameters, Repository, Run,
-    StepExecution, context,
-};
+use super::execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
+use super::parameters::{Parameter, Parameters};
+use super::{Repository, context};
 use crate::db::{Cell, Connection, Dialect, Record, Sql, sql};
 use crate::error::Result;
 

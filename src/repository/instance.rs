@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::execution::now;
-use super::record::time_value;
-use super::{BatchStatus, JobExecution, Lease, Parameters, Repository, Writes};
+use super::Repository;
+use super::execution::{BatchStatus, JobExecution, now};
+use super::lease::Lease;
+use super::parameters::Parameters;
+use super::record::{Writes, time_value};
 use crate::db::{Connection, Dialect, Record, Sql, sql};
 use crate::error::{Error, Result};
 

@@ -12,12 +12,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use super::{Node, Repository, Throughput, Writes, instance, node};
+use super::node::Node;
+use super::record::Writes;
+use super::throughput::Throughput;
+use super::{Repository, instance, node};
 use crate::db::{Connection, Dialect, sql};
 use crate::error::{Error, Result};
-use crate::stop::{Patience, Permit};
+use crate::stop::{OutagePolicy, Permit};
 
-pub(crate) enum Bid {
+pub(crate) enum Acquire {
     Won(Lease),
     Held(Holder),
 }
@@ -57,7 +60,7 @@ impl Repository {
     }
 
     /// Takes the lease if it is free, and fails whatever its last holder left running.
-    pub(crate) fn bid_for(&self, name: &str, job: &str, node: &Node) -> Result<Bid> {
+    pub(crate) fn bid_for(&self, name: &str, job: &str, node: &Node) -> Result<Acquire> {
         self.check_writable()?;
         let mut asked = Instant::now();
         let epoch = self.db.run(|connection| {
@@ -69,7 +72,7 @@ impl Repository {
                     .transaction(self.lease, |connection| self.take(connection, name, node)),
             }
         })?;
-        Ok(epoch.map_or_else(Bid::Held, |epoch| {
+        Ok(epoch.map_or_else(Acquire::Held, |epoch| {
             let lease = Lease(Arc::new(Shared {
                 repository: self.clone(),
                 name: name.to_owned(),
@@ -81,7 +84,7 @@ impl Repository {
                 renewing: Default::default(),
             }));
             lease.confirmed(asked);
-            Bid::Won(lease)
+            Acquire::Won(lease)
         }))
     }
 
@@ -186,12 +189,12 @@ impl Lease {
     }
 
     /// Waits until the permit is valid, as it is again soon after an outage of the repository.
-    pub fn await_permit(&self, patience: &Patience) -> Result<()> {
+    pub fn await_permit(&self, outage_policy: &OutagePolicy) -> Result<()> {
         let started = Instant::now();
         loop {
             self.check()?;
             match self.permit().require() {
-                Err(_) if !patience.is_spent(started.elapsed()) => {
+                Err(_) if !outage_policy.is_spent(started.elapsed()) => {
                     std::thread::sleep(Duration::from_millis(20))
                 }
                 result => return result,
@@ -233,7 +236,7 @@ impl Lease {
     }
 
     /// Commits `writes`, and removes this lease for good.
-    pub(super) fn dissolve(&self, mut writes: Writes) -> Result<()> {
+    pub(super) fn commit_and_delete(&self, mut writes: Writes) -> Result<()> {
         writes.push(sql!(
             "DELETE FROM pitcher_node WHERE job_name = ?",
             &self.0.name

@@ -5,7 +5,7 @@
 
 mod alarm;
 mod audit;
-mod brake;
+mod chunk;
 mod context;
 mod execution;
 mod history;
@@ -18,14 +18,14 @@ mod overview;
 mod parameters;
 mod preflight;
 mod prune;
-mod queue;
 mod receipt;
 mod record;
 mod result;
 mod schedule;
 mod schema;
 mod search;
-mod source;
+mod source_settings;
+mod streak;
 mod throughput;
 mod ticket;
 mod watch;
@@ -34,28 +34,26 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-pub(crate) use audit::{Action, Instruction, Instructions, Replay, pause_among};
-pub(crate) use brake::Streak;
+pub(crate) use audit::{OpenCommand, OperatorCommand, Replay, WatchedCommands, pause_among};
 pub use execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 pub use history::ExecutionFilter;
 pub(crate) use ids::Counter;
 pub(crate) use instance::{CRASHED, Instance, OpenInstance, Origin, Retry};
-pub(crate) use lease::{Bid, Lease};
+pub(crate) use lease::{Acquire, Lease};
 pub(crate) use node::Node;
 pub(crate) use overview::{Interrupted, NodeView, Overview};
 pub use parameters::{Parameter, Parameters};
-pub(crate) use queue::{Chunk, Progress};
 pub(crate) use record::Writes;
 pub(crate) use schema::{Flavour, ddl, upgrade_ddl};
 pub(crate) use search::{ResultFilter, StoredResult};
-pub(crate) use throughput::Throughput;
 pub(crate) use ticket::{Ticket, TicketState};
-pub(crate) use watch::Watched;
 
+pub(crate) use self::chunk::{Chunk, Progress};
+pub(crate) use self::streak::Streak;
 use crate::config::RepositorySettings;
 use crate::db::{Database, Role};
 use crate::error::Result;
-use crate::stop::Patience;
+use crate::stop::OutagePolicy;
 
 /// The database that holds the history, the queue and the results.
 #[derive(Clone)]
@@ -80,8 +78,11 @@ impl Repository {
     }
 
     /// Connects, and creates or upgrades the tables.
-    pub(crate) fn open(settings: &RepositorySettings, patience: &Patience) -> Result<Self> {
-        let db = Database::new(&settings.url, Role::Repository, patience);
+    pub(crate) fn open(
+        settings: &RepositorySettings,
+        outage_policy: &OutagePolicy,
+    ) -> Result<Self> {
+        let db = Database::new(&settings.url, Role::Repository, outage_policy);
         let schema = db.run(|connection| schema::prepare(connection, settings.migrate))?;
         if schema.is_new {
             log::info!(

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::Throughput;
+use super::throughput::Throughput;
 use crate::db::{Connection, sql};
 use crate::error::Result;
 use crate::message::Status;
@@ -17,12 +17,12 @@ pub(crate) struct Node {
     pub id: String,
     host: String,
     pid: u32,
-    news: Arc<Mutex<News>>,
+    news: Arc<Mutex<Heartbeat>>,
 }
 
 /// What the next heartbeat tells the repository.
 #[derive(Default)]
-struct News {
+struct Heartbeat {
     polled: Option<Instant>,
     ended: Throughput,
     stranded: Option<String>,

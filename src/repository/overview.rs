@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::audit::OpenCommand;
+use super::execution::BatchStatus;
 use super::instance::OPEN;
-use super::{BatchStatus, Instruction, Repository, Streak, audit, brake, node, ticket};
+use super::streak::Streak;
+use super::{Repository, audit, node, streak, ticket};
 use crate::db::{Record, sql};
 use crate::error::Result;
 
 #[derive(Debug, Default)]
 pub(crate) struct Overview {
-    pub instructions: Vec<Instruction>,
+    pub instructions: Vec<OpenCommand>,
     pub nodes: Vec<NodeView>,
     /// Messages that are read and not yet settled.
     pub queued: i64,
@@ -70,7 +73,7 @@ impl Repository {
                 nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
                 queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
                 oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
-                streaks: brake::streaks(connection, job)?,
+                streaks: streak::streaks(connection, job)?,
                 failure: connection.first(&sql!(failure, job).replanned(), |row| {
                     Ok((row.int(0)?, row.text(1)))
                 })?,

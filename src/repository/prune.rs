@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use chrono::Utc;
 
+use super::instance::Origin;
 use super::result::first_id_at;
-use super::{Origin, Repository, lookup};
+use super::{Repository, lookup};
 use crate::config::Retention;
 use crate::db::{Connection, Dialect, Sql, Value, sql};
 use crate::error::Result;

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use chrono::{Local, NaiveDateTime};
 
-use super::execution::now;
-use super::{
-    BatchStatus, Instance, JobExecution, Lease, Repository, Retry, Run, StepExecution, Ticket,
-    Watched, context, instance,
-};
+use super::execution::{BatchStatus, JobExecution, Run, StepExecution, now};
+use super::instance::{Instance, Retry};
+use super::lease::Lease;
+use super::ticket::Ticket;
+use super::watch::Watched;
+use super::{Repository, context, instance};
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
 

@@ -6,8 +6,9 @@ use std::collections::HashMap;
 use chrono::{DateTime, Utc};
 use uuid::{Builder, Uuid};
 
+use super::chunk::Chunk;
+use super::lease::Lease;
 use super::lookup::{Entries, Term};
-use super::{Chunk, Lease};
 use crate::config::JobSettings;
 use crate::db::{Connection, Record, Sql, Value, Values};
 use crate::error::{Error, Result};

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Utc};
 
-use super::Lease;
+use super::lease::Lease;
 use crate::db::sql;
 use crate::error::Result;
 

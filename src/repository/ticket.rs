@@ -7,7 +7,10 @@ use std::collections::HashMap;
 use std::fmt;
 use std::time::Duration;
 
-use super::{Bid, Lease, Node, Repository, Writes};
+use super::Repository;
+use super::lease::{Acquire, Lease};
+use super::node::Node;
+use super::record::Writes;
 use crate::db::{Dialect, Sql, sql};
 use crate::error::Result;
 
@@ -99,20 +102,21 @@ impl Repository {
 
     /// `None` if another worker has it, or it is no longer open.
     pub(crate) fn claim(&self, ticket: Ticket, job: &str) -> Result<Option<Lease>> {
-        let Bid::Won(lease) = self.bid_for(&ticket.to_string(), job, &Node::this_process())? else {
+        let Acquire::Won(lease) = self.bid_for(&ticket.to_string(), job, &Node::this_process())?
+        else {
             return Ok(None);
         };
         match self.job_of(ticket)? {
             Some(_) => Ok(Some(lease)),
-            None => lease.dissolve(Writes::default()).map(|()| None),
+            None => lease.commit_and_delete(Writes::default()).map(|()| None),
         }
     }
 
     /// Removes `ticket`, unless a worker has it.
     pub(crate) fn withdraw(&self, ticket: Ticket, job: &str) -> Result<bool> {
         match self.bid_for(&ticket.to_string(), job, &Node::this_process())? {
-            Bid::Won(lease) => lease.finish(ticket).map(|()| true),
-            Bid::Held(_) => Ok(false),
+            Acquire::Won(lease) => lease.finish(ticket).map(|()| true),
+            Acquire::Held(_) => Ok(false),
         }
     }
 
@@ -176,7 +180,7 @@ impl Lease {
 
     /// Removes the ticket that this lease is for, and the lease with it.
     pub(crate) fn finish(&self, ticket: Ticket) -> Result<()> {
-        self.dissolve(Writes(vec![ticket.delete()]))
+        self.commit_and_delete(Writes(vec![ticket.delete()]))
     }
 
     /// Tells the master that this ticket's worker has done what it can.
@@ -186,6 +190,6 @@ impl Lease {
             crate::privacy::clean(cause),
             ticket.to_string()
         );
-        self.dissolve(Writes(vec![update]))
+        self.commit_and_delete(Writes(vec![update]))
     }
 }

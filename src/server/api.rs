@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::board::Board;
+use crate::admin::{CommandRequest, Search, ago};
 use crate::error::{Error, Result};
-use crate::job::{Directive, Search, ago};
 use crate::privacy::clean_json;
-use crate::repository::{Action, BatchStatus, ExecutionFilter, Node, Replay};
+use crate::repository::{BatchStatus, ExecutionFilter, Node, OperatorCommand, Replay};
 
 const ROWS: usize = 50;
 const POINTS: usize = 90;
@@ -46,7 +46,7 @@ struct Span {
 async fn overview(State(board): Shared, Query(span): Query<Span>) -> Response {
     board.answer(move |board| {
         let point_ms = i64::from(span.minutes.max(3)) * 60_000 / POINTS as i64;
-        let (repository, mut jobs) = (board.console.repository()?, Vec::new());
+        let (repository, mut jobs) = (board.admin.repository()?, Vec::new());
         for status in board.statuses()? {
             let mut job = json!(status);
             job["throughput"] = json!(repository.throughput(&status.job, point_ms, POINTS)?);
@@ -84,7 +84,7 @@ async fn executions(
         .answer(move |board| {
             let now = chrono::Local::now().naive_local();
             Ok(cleaned(
-                json!({ "now": now, "executions": board.console.executions(&filter)? }),
+                json!({ "now": now, "executions": board.admin.executions(&filter)? }),
             ))
         })
         .await
@@ -119,7 +119,7 @@ async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response 
     } = wanted;
     board
         .answer(move |board| {
-            let found = board.console.find_messages(
+            let found = board.admin.find_messages(
                 job.as_deref(),
                 &Search {
                     to,
@@ -130,13 +130,13 @@ async fn messages(State(board): Shared, Json(wanted): Json<Wanted>) -> Response 
                     limit: ROWS,
                 },
             )?;
-            let sightings = Value::from_iter(found.sightings.into_iter().map(|sighting| {
-                let mut shown = json!(sighting);
-                shown["payload"] = sighting.payload.into();
+            let views = Value::from_iter(found.views.into_iter().map(|view| {
+                let mut shown = json!(view);
+                shown["payload"] = view.payload.into();
                 shown
             }));
             Ok(cleaned(
-                json!({ "sightings": sightings, "caveats": found.caveats }),
+                json!({ "sightings": views, "caveats": found.caveats }),
             ))
         })
         .await
@@ -158,9 +158,9 @@ async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Respons
         response: None,
     };
     board.answer(move |board| {
-        let found = board.console.find_replayable(&job.unwrap_or_default(), &replay)?;
+        let found = board.admin.find_replayable(&job.unwrap_or_default(), &replay)?;
         let in_doubt = replay.is_in_doubt();
-        Ok(Json(json!({ "count": found.left(), "skipped": found.skipped, "in_doubt": in_doubt, "order": Action::Replay(replay) })))
+        Ok(Json(json!({ "count": found.left(), "skipped": found.skipped, "in_doubt": in_doubt, "order": OperatorCommand::Replay(replay) })))
     }).await
 }
 
@@ -168,21 +168,24 @@ async fn replayable(State(board): Shared, Json(wanted): Json<Wanted>) -> Respons
 struct Asked {
     job: String,
     #[serde(flatten)]
-    action: Action,
+    action: OperatorCommand,
 }
 
 async fn order(State(board): Shared, Json(Asked { job, action }): Json<Asked>) -> Response {
     board
         .answer(move |board| {
-            let is_flow = board.console.config().flows.contains_key(&job);
-            let (takes_long, shared) = (is_flow && action == Action::Restart, board.clone());
+            let is_flow = board.admin.config().flows.contains_key(&job);
+            let (takes_long, shared) =
+                (is_flow && action == OperatorCommand::Restart, board.clone());
             match &action {
-                Action::Replay(replay) => _ = board.console.find_replayable(&job, replay)?,
-                Action::Pause { .. } | Action::Resume | Action::Restart => {}
+                OperatorCommand::Replay(replay) => _ = board.admin.find_replayable(&job, replay)?,
+                OperatorCommand::Pause { .. }
+                | OperatorCommand::Resume
+                | OperatorCommand::Restart => {}
                 _ => return Err(Error::Usage("that is only for the command line".to_owned())),
             }
             let carry_out = move || -> Result<()> {
-                let done = shared.console.set_going(&Directive {
+                let done = shared.admin.submit(&CommandRequest {
                     job: &job,
                     operator: "the dashboard",
                     action,

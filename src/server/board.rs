@@ -1,7 +1,8 @@
 //! What answers the dashboard, or the monitors: a console, and a recent look at every job.
 
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
@@ -9,15 +10,16 @@ use axum::response::{IntoResponse, Response};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use crate::admin::{Admin, JobStatus};
+use crate::app::Pitcher;
 use crate::error::{Error, Result};
-use crate::job::{Console, JobStatus, Pitcher};
 use crate::privacy;
 
 /// The other threads stay free for receipts, even while a source hangs.
 const MOST_CALLS: usize = 3;
 
 pub(super) struct Board {
-    pub console: Console,
+    pub admin: Admin,
     /// With until when it stands.
     statuses: Mutex<Option<(Result<Vec<JobStatus>>, Instant)>>,
     calls: Arc<Semaphore>,
@@ -28,7 +30,7 @@ impl Board {
     pub fn new(pitcher: &Pitcher) -> Self {
         let calls = Arc::new(Semaphore::new(MOST_CALLS));
         Self {
-            console: Console::new(pitcher),
+            admin: Admin::new(pitcher),
             statuses: Mutex::default(),
             calls,
             restarts: Mutex::default(),
@@ -41,10 +43,10 @@ impl Board {
         known.take_if(|(_, until)| *until < started);
         let (statuses, _) = known.get_or_insert_with(|| {
             let statuses = self
-                .console
+                .admin
                 .config()
                 .job_names()
-                .map(|job| self.console.status(job, None))
+                .map(|job| self.admin.status(job, None))
                 .collect();
             (
                 statuses,

@@ -18,8 +18,8 @@ use self::board::Board;
 use self::guard::Guard;
 pub(crate) use self::listener::listen;
 use self::receipts::Receipts;
+use crate::app::Pitcher;
 use crate::error::Result;
-use crate::job::Pitcher;
 
 /// Serves the jobs, and takes calls meanwhile.
 pub(crate) fn serve(pitcher: &Pitcher) -> Result<()> {

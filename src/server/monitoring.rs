@@ -8,8 +8,8 @@ use axum::response::Response;
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use super::board::Board;
+use crate::admin::JobStatus;
 use crate::error::Error;
-use crate::job::JobStatus;
 use crate::repository::Node;
 
 /// It needs no token, so it says nothing but yes or no.
@@ -85,7 +85,7 @@ const OF_JOBS: [(&str, &str, Reading); 7] = [
 ];
 
 fn gather(board: &Board) -> prometheus::Result<Registry> {
-    let (registry, counted) = (Registry::new(), board.console.pitcher().metrics());
+    let (registry, counted) = (Registry::new(), board.admin.pitcher().metrics());
     registry.register(Box::new(counted.messages.clone()))?;
     registry.register(Box::new(counted.requests.clone()))?;
     let gauge = |name: &str, help: &str, labels: &[&str]| {

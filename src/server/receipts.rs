@@ -9,16 +9,17 @@ use axum::extract::{Path, State};
 use axum::http::request::Parts;
 use axum::http::{Request, StatusCode};
 
+use crate::admin::Admin;
+use crate::app::Pitcher;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway};
-use crate::job::{Console, Pitcher};
 use crate::logs::Traffic;
 use crate::message::Receipt;
 use crate::stop::Stop;
 
 pub(super) struct Receipts {
     gateways: HashMap<String, Arc<dyn Gateway>>,
-    console: Console,
+    admin: Admin,
     traffic: Option<Traffic>,
 }
 
@@ -51,7 +52,7 @@ impl Receipts {
         }
         Ok(Self {
             gateways,
-            console: Console::new(pitcher),
+            admin: Admin::new(pitcher),
             traffic: Traffic::open(&config.logs)?,
         })
     }
@@ -73,10 +74,10 @@ impl Receipts {
     }
 
     fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
-        let repository = self.console.repository()?;
+        let repository = self.admin.repository()?;
         // The words after a receipt's code may quote the message, which is no longer at hand to compare.
         let redacts =
-            self.console.config().jobs.values().any(|job| {
+            self.admin.config().jobs.values().any(|job| {
                 !job.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some())
             });
         receipts.iter().cloned().try_for_each(|mut receipt| {
@@ -96,7 +97,7 @@ impl Receipts {
         let mut pruned = None::<Instant>;
         while !stop.is_requested() {
             let started = Instant::now();
-            let applied = self.console.repository().and_then(|repository| {
+            let applied = self.admin.repository().and_then(|repository| {
                 if pruned.is_none_or(|at| at.elapsed() > Duration::from_secs(3600)) {
                     repository.prune_receipts()?;
                     pruned = Some(Instant::now());

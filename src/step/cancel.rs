@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Cycle, Stage};
+use super::CycleStep;
 use crate::error::{Error, Result};
 use crate::message::{Event, Status};
+use crate::relay::Cycle;
 use crate::repository::{Chunk, StepExecution, Ticket};
 use crate::source::Source;
 
@@ -15,7 +16,7 @@ pub(crate) struct Cancel<'a> {
     pub has_unread: bool,
 }
 
-impl Stage<Cycle<'_>> for Cancel<'_> {
+impl CycleStep<Cycle<'_>> for Cancel<'_> {
     fn name(&self) -> &str {
         "cancel"
     }
@@ -32,7 +33,7 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
             };
             let unwanted = self.unwanted(&chunk)?;
             execution.counters.read += unwanted.len();
-            cycle.tally.unsent += chunk.pending().len() - unwanted.len();
+            cycle.counts.unsent += chunk.pending().len() - unwanted.len();
             for index in unwanted {
                 let outcome = chunk.progress[index]
                     .tries_at_takeover()
@@ -43,7 +44,7 @@ impl Stage<Cycle<'_>> for Cancel<'_> {
             execution.counters.commit += usize::from(cycle.lease.journal([&mut chunk])?);
             cycle.put_back(chunk)?;
         }
-        if self.has_unread || cycle.tally.unsent > 0 {
+        if self.has_unread || cycle.counts.unsent > 0 {
             Err(Error::Stopped)
         } else {
             Ok(())
@@ -85,7 +86,12 @@ fn take_from_workers(cycle: &Cycle<'_>, number: usize) -> Result<()> {
         && cycle.relay.broker.is_some()
         && !lease.repository().withdraw(ticket, lease.job())?
     {
-        if !cycle.relay.patience.stop.sleep(Duration::from_millis(50)) {
+        if !cycle
+            .relay
+            .outage_policy
+            .stop
+            .sleep(Duration::from_millis(50))
+        {
             return Err(Error::Stopped);
         }
     }

@@ -1,13 +1,14 @@
 //! `complete`: writes the results, and frees the queue of what is settled.
 
-use super::{Cycle, Stage};
+use super::CycleStep;
 use crate::error::Result;
 use crate::message::{Event, Status};
+use crate::relay::Cycle;
 use crate::repository::StepExecution;
 
 pub(super) struct Complete;
 
-impl Stage<Cycle<'_>> for Complete {
+impl CycleStep<Cycle<'_>> for Complete {
     fn name(&self) -> &str {
         "complete"
     }

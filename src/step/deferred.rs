@@ -1,11 +1,11 @@
 //! The messages of one `dispatch` step that wait for the brake.
 
-use super::Relay;
-use crate::gateway::Place;
+use crate::gateway::MessageRef;
+use crate::relay::Relay;
 
 pub(super) struct Deferred {
     /// Each with the outlet that it goes to first.
-    messages: Vec<(usize, Place)>,
+    messages: Vec<(usize, MessageRef)>,
     /// The outlets for which the brake held at the last look.
     holding: Vec<usize>,
     /// How many of them may still be tried. A step that the brake catches on its way has no trial.
@@ -31,8 +31,8 @@ impl Deferred {
         self.messages.is_empty()
     }
 
-    pub fn add(&mut self, outlet: usize, place: Place) {
-        self.messages.push((outlet, place));
+    pub fn add(&mut self, outlet: usize, location: MessageRef) {
+        self.messages.push((outlet, location));
     }
 
     /// The outlets for which the brake has begun to hold since the last call.
@@ -47,27 +47,30 @@ impl Deferred {
     }
 
     /// Takes those for which the brake no longer holds.
-    pub fn take_released(&mut self) -> Vec<Place> {
+    pub fn take_released(&mut self) -> Vec<MessageRef> {
         let released = self
             .messages
             .extract_if(.., |(outlet, _)| !self.holding.contains(outlet));
-        released.map(|(_, place)| place).collect()
+        released.map(|(_, location)| location).collect()
     }
 
     /// Takes the messages of the step's one trial. They are picked at random among the open chunks, so that
     /// a few bad ones do not spoil every trial.
-    pub fn take_trial(&mut self) -> Vec<Place> {
+    pub fn take_trial(&mut self) -> Vec<MessageRef> {
         let size = std::mem::take(&mut self.trial_size).min(self.messages.len());
         if size < self.messages.len() {
             fastrand::shuffle(&mut self.messages);
         }
         self.messages
             .drain(..size)
-            .map(|(_, place)| place)
+            .map(|(_, location)| location)
             .collect()
     }
 
-    pub fn take_all(&mut self) -> Vec<Place> {
-        self.messages.drain(..).map(|(_, place)| place).collect()
+    pub fn take_all(&mut self) -> Vec<MessageRef> {
+        self.messages
+            .drain(..)
+            .map(|(_, location)| location)
+            .collect()
     }
 }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Cycle, Stage};
+use super::CycleStep;
 use crate::error::{Error, Result};
 use crate::message::Event;
+use crate::relay::Cycle;
 use crate::repository::{Chunk, Counters, StepExecution};
 
 /// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
@@ -12,7 +13,7 @@ pub(crate) const MOST_STUCK_ROWS: usize = 1000;
 
 pub(super) struct Delete;
 
-impl Stage<Cycle<'_>> for Delete {
+impl CycleStep<Cycle<'_>> for Delete {
     fn name(&self) -> &str {
         "delete"
     }
@@ -43,9 +44,9 @@ impl Stage<Cycle<'_>> for Delete {
             cycle.put_back(chunk)?;
             removed?;
         }
-        cycle.tally.stuck = counters.read - counters.write;
+        cycle.counts.stuck = counters.read - counters.write;
         refusal.map_or(Ok(()), |cause| {
-            let stuck = cycle.tally.stuck;
+            let stuck = cycle.counts.stuck;
             Err(Error::Failed(format!(
                 "{stuck} row(s) cannot be removed. They stay held, and are not sent again: {cause}"
             )))
@@ -75,7 +76,7 @@ fn remove(
         .filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway))
         .collect();
     let result = loop {
-        cycle.lease.await_permit(&cycle.relay.patience)?;
+        cycle.lease.await_permit(&cycle.relay.outage_policy)?;
         match cycle.relay.source.remove(&ended, cycle.lease.permit()) {
             Err(Error::LeaseLapsed) => continue,
             result => break result,

@@ -7,14 +7,13 @@ use std::time::{Duration, Instant};
 
 use chrono::Utc;
 
+use super::CycleStep;
 use super::deferred::Deferred;
-use super::lanes::Lanes;
-use super::order::Turns;
-use super::{Cycle, Relay, Stage};
 use crate::config::OnUnknown;
 use crate::error::{Error, Result};
-use crate::gateway::{Parcel, Place};
+use crate::gateway::{MessageRef, PendingMessage};
 use crate::message::{Event, Message, Outcome, Status, Tries};
+use crate::relay::{Cycle, OrderGate, Relay, SendSession};
 use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution};
 
 /// A message that has waited this long is checked against the source before it is sent.
@@ -23,7 +22,7 @@ const MOST_OPEN_CHUNKS: usize = 8;
 
 pub(crate) struct Dispatch;
 
-impl Stage<Cycle<'_>> for Dispatch {
+impl CycleStep<Cycle<'_>> for Dispatch {
     fn name(&self) -> &str {
         "dispatch"
     }
@@ -31,8 +30,8 @@ impl Stage<Cycle<'_>> for Dispatch {
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let mut run = Run {
             unopened: cycle.chunk_numbers()?.into(),
-            lanes: Lanes::new(cycle.relay, cycle.lease.permit()),
-            turns: Turns::new(cycle.order, cycle.instance_id),
+            lanes: SendSession::new(cycle.relay, cycle.lease.permit()),
+            turns: OrderGate::new(cycle.order, cycle.instance_id),
             deferred: Deferred::new(cycle.relay),
             taken_back: Vec::new(),
             cycle,
@@ -63,7 +62,7 @@ pub(super) fn report(
     last_response: Option<String>,
     execution: &mut StepExecution,
 ) {
-    cycle.tally.unsent = counters.read - counters.write - counters.skip - counters.filter;
+    cycle.counts.unsent = counters.read - counters.write - counters.skip - counters.filter;
     execution.counters = counters;
     let context = &mut execution.run.context;
     context.clear();
@@ -71,21 +70,21 @@ pub(super) fn report(
         "gateway".to_owned(),
         cycle.relay.settings.gateway.as_str().into(),
     );
-    for (status, count) in &cycle.tally.outcomes {
+    for (status, count) in &cycle.counts.outcomes {
         context.insert(status.name().to_lowercase(), (*count).into());
     }
-    if cycle.tally.returned > 0 {
-        context.insert("returned".to_owned(), cycle.tally.returned.into());
+    if cycle.counts.returned > 0 {
+        context.insert("returned".to_owned(), cycle.counts.returned.into());
     }
-    if cycle.tally.unsent > 0 {
-        context.insert("unsent".to_owned(), cycle.tally.unsent.into());
+    if cycle.counts.unsent > 0 {
+        context.insert("unsent".to_owned(), cycle.counts.unsent.into());
         context.extend(last_response.map(|response| ("last_response".to_owned(), response.into())));
     }
 }
 
 struct Run<'r, 'a> {
     cycle: &'r mut Cycle<'a>,
-    lanes: Lanes<'a>,
+    lanes: SendSession<'a>,
     unopened: VecDeque<usize>,
     /// The chunks under way, each with how many of its messages have no outcome.
     open: BTreeMap<usize, (Chunk, usize)>,
@@ -93,13 +92,13 @@ struct Run<'r, 'a> {
     checked: Instant,
     /// The last answer that left a message waiting.
     last_response: Option<(Message, Box<str>)>,
-    turns: Turns<'a>,
+    turns: OrderGate<'a>,
     /// Why some messages are left for a later execution, although no gateway failed.
     put_off: Option<Error>,
     deferred: Deferred,
     /// Messages that have left their lanes. They are dealt with after the lanes' next round, which may still
     /// have an event about them, such as a try that left doubt.
-    taken_back: Vec<(Place, TakenBack)>,
+    taken_back: Vec<(MessageRef, TakenBack)>,
 }
 
 #[derive(Clone, Copy)]
@@ -129,12 +128,15 @@ impl Run<'_, '_> {
             round
                 .events
                 .into_iter()
-                .for_each(|(outlet, place, event)| self.receive(outlet, place, event));
-            round.late.into_iter().for_each(|place| self.send(place));
-            for (place, why) in std::mem::take(&mut self.taken_back) {
+                .for_each(|(outlet, location, event)| self.receive(outlet, location, event));
+            round
+                .late
+                .into_iter()
+                .for_each(|location| self.send(location));
+            for (location, why) in std::mem::take(&mut self.taken_back) {
                 match why {
-                    TakenBack::Withdrawn => self.cancel(place),
-                    TakenBack::Braked(outlet) => self.defer(outlet, place),
+                    TakenBack::Withdrawn => self.cancel(location),
+                    TakenBack::Braked(outlet) => self.defer(outlet, location),
                 }
             }
             self.commit()?;
@@ -178,9 +180,10 @@ impl Run<'_, '_> {
     /// With the lanes empty, whether nothing more will enter them.
     fn is_over(&mut self, ending: bool) -> bool {
         let relay = self.cycle.relay;
-        let patience = self.cycle.endurance + relay.outlets.all[0].dispatcher.settings().timeout;
+        let outage_policy =
+            self.cycle.stall_timeout + relay.outlets.all[0].dispatcher.settings().timeout;
         if !self.turns.is_empty()
-            && (self.turns.still_for() > patience
+            && (self.turns.still_for() > outage_policy
                 || self.put_off.is_some()
                 || self.lanes.failure().is_some())
         {
@@ -206,7 +209,7 @@ impl Run<'_, '_> {
             return Err(Error::Stopped);
         }
         lease.check()?;
-        self.lanes.give_up_on_stalled(self.cycle.endurance)?;
+        self.lanes.give_up_on_stalled(self.cycle.stall_timeout)?;
         if self.checked.elapsed() > STALE_AFTER {
             self.cancel_withdrawn()?;
         }
@@ -228,12 +231,12 @@ impl Run<'_, '_> {
         self.turns
             .take_due()
             .into_iter()
-            .for_each(|place| self.send_unless_braked(place));
+            .for_each(|location| self.send_unless_braked(location));
         // The lanes start nothing without a permit, so a one-shot command must not wait for ever.
-        if relay.patience.endless {
+        if relay.outage_policy.waits_forever {
             Ok(())
         } else {
-            lease.await_permit(&relay.patience)
+            lease.await_permit(&relay.outage_policy)
         }
     }
 
@@ -244,7 +247,7 @@ impl Run<'_, '_> {
         let Some(chunk) = chunk else { return Ok(()) };
         let is_stale = self.cycle.is_restart
             || Utc::now().timestamp_millis() - chunk.read_ms > STALE_AFTER.as_millis() as i64;
-        let mut pending: Vec<Place> = chunk
+        let mut pending: Vec<MessageRef> = chunk
             .pending()
             .into_iter()
             .map(|index| (number, index))
@@ -258,36 +261,36 @@ impl Run<'_, '_> {
         } else {
             HashSet::new()
         };
-        pending.retain(|place| {
-            !self.at(*place).1.intended || self.take_over_intent(*place).is_continue()
+        pending.retain(|location| {
+            !self.at(*location).1.intended || self.take_over_intent(*location).is_continue()
         });
         let own_gateway = self.cycle.relay.outlets.all[0].name();
         if self.open[&number].0.own_gateway.as_deref() != Some(own_gateway) {
             self.note((number, 0), Event::OwnGateway(own_gateway.into()));
         }
-        for place in pending {
-            if withdrawn.contains(&place) {
-                self.cancel(place);
-            } else if !self.turns.join(&messages[place.1], place) {
-                self.send_unless_braked(place);
+        for location in pending {
+            if withdrawn.contains(&location) {
+                self.cancel(location);
+            } else if !self.turns.join(&messages[location.1], location) {
+                self.send_unless_braked(location);
             }
         }
         Ok(())
     }
 
     /// Records the doubt about a message whose request an earlier process may have started. Breaks if that ends it.
-    fn take_over_intent(&mut self, place: Place) -> ControlFlow<()> {
+    fn take_over_intent(&mut self, location: MessageRef) -> ControlFlow<()> {
         const REASON: &str = "its request may have been under way when the process ended";
-        let (outlets, progress) = (&self.cycle.relay.outlets, self.at(place).1);
+        let (outlets, progress) = (&self.cycle.relay.outlets, self.at(location).1);
         let tries = progress.tries_at_takeover();
         // The job may have been given another gateway since, and the message stays with the one that may have it.
         if progress.gateway.is_none()
-            && let Some(name) = self.open[&place.0].0.own_gateway.clone()
+            && let Some(name) = self.open[&location.0].0.own_gateway.clone()
         {
-            self.note(place, Event::Routed(name));
+            self.note(location, Event::Routed(name));
         }
         let outlet = self
-            .at(place)
+            .at(location)
             .1
             .gateway
             .as_deref()
@@ -298,11 +301,11 @@ impl Run<'_, '_> {
                 attempts: tries.attempts + 1,
                 ..tries
             };
-            self.finish(place, tries.outcome(Status::Unknown, REASON));
+            self.finish(location, tries.outcome(Status::Unknown, REASON));
             return ControlFlow::Break(());
         }
         self.note(
-            place,
+            location,
             Event::Waiting {
                 tries,
                 reason: REASON.into(),
@@ -311,46 +314,48 @@ impl Run<'_, '_> {
         ControlFlow::Continue(())
     }
 
-    fn send_unless_braked(&mut self, place: Place) {
-        match self.braked_outlet(place) {
-            Some(outlet) => self.defer(outlet, place),
-            None => self.send(place),
+    fn send_unless_braked(&mut self, location: MessageRef) {
+        match self.braked_outlet(location) {
+            Some(outlet) => self.defer(outlet, location),
+            None => self.send(location),
         }
     }
 
     /// The outlet that a message goes to first, if the brake holds for that.
-    fn braked_outlet(&self, place: Place) -> Option<usize> {
+    fn braked_outlet(&self, location: MessageRef) -> Option<usize> {
         let Relay { brake, outlets, .. } = self.cycle.relay;
         brake
             .has_streak()
-            .then(|| outlets.entrance(self.at(place).0))
+            .then(|| outlets.entrance(self.at(location).0))
             .filter(|outlet| brake.holds(*outlet))
     }
 
-    fn defer(&mut self, outlet: usize, place: Place) {
-        if self.at(place).1.intended {
-            self.note(place, Event::NotStarted);
+    fn defer(&mut self, outlet: usize, location: MessageRef) {
+        if self.at(location).1.intended {
+            self.note(location, Event::NotStarted);
         }
-        self.deferred.add(outlet, place);
+        self.deferred.add(outlet, location);
     }
 
     /// Takes messages out of the lanes when the brake begins to hold, and puts them back when it is released.
     fn follow_brake(&mut self) {
         let relay = self.cycle.relay;
         for outlet in self.deferred.newly_held(relay.brake.holding()) {
-            let caught = |place: &Place| relay.outlets.entrance(self.at(*place).0) == outlet;
-            let caught: HashSet<Place> = self.lanes.waiting().into_iter().filter(caught).collect();
-            let taken = self.lanes.withdraw(|place| caught.contains(&place));
+            let caught =
+                |location: &MessageRef| relay.outlets.entrance(self.at(*location).0) == outlet;
+            let caught: HashSet<MessageRef> =
+                self.lanes.waiting().into_iter().filter(caught).collect();
+            let taken = self.lanes.withdraw(|location| caught.contains(&location));
             self.taken_back.extend(
                 taken
                     .into_iter()
-                    .map(|place| (place, TakenBack::Braked(outlet))),
+                    .map(|location| (location, TakenBack::Braked(outlet))),
             );
         }
         self.deferred
             .take_released()
             .into_iter()
-            .for_each(|place| self.send_unless_braked(place));
+            .for_each(|location| self.send_unless_braked(location));
     }
 
     /// With the lanes empty, tries a few of the messages that wait for the brake, or else gives up on them
@@ -363,7 +368,7 @@ impl Run<'_, '_> {
         };
         let trial = self.deferred.take_trial();
         if !trial.is_empty() {
-            trial.into_iter().for_each(|place| self.send(place));
+            trial.into_iter().for_each(|location| self.send(location));
             return Ok(());
         }
         let deferred = self.deferred.take_all().into_iter().collect();
@@ -384,7 +389,7 @@ impl Run<'_, '_> {
     }
 
     /// Gives back to the source each row whose messages are all among `deferred`, and surely were not accepted.
-    fn return_rows(&mut self, deferred: &HashSet<Place>) {
+    fn return_rows(&mut self, deferred: &HashSet<MessageRef>) {
         let mut returned = Vec::new();
         for (&number, (chunk, _)) in &self.open {
             let is_unsent = |index: usize| {
@@ -396,19 +401,19 @@ impl Run<'_, '_> {
         }
         returned
             .into_iter()
-            .for_each(|place| self.note(place, Event::Returned));
+            .for_each(|location| self.note(location, Event::Returned));
     }
 
     /// Hands a message to its gateway, unless it cannot be sent, or it is too late for that or too early.
-    fn send(&mut self, place: Place) {
-        let (relay, (message, progress)) = (self.cycle.relay, self.at(place));
+    fn send(&mut self, location: MessageRef) {
+        let (relay, (message, progress)) = (self.cycle.relay, self.at(location));
         let (tries, urgent, expires_at) =
             (progress.tries, message.row.urgent, message.row.expires_at);
         if let Some(defect) = message.row.defect.clone() {
-            return self.end(place, Status::Rejected, &defect);
+            return self.end(location, Status::Rejected, &defect);
         }
         if expires_at.is_some_and(|expiry| expiry <= Utc::now().timestamp_micros()) {
-            return self.end(place, Status::Expired, "it expired before it was sent");
+            return self.end(location, Status::Expired, "it expired before it was sent");
         }
         let closes_at = match message
             .row
@@ -421,7 +426,7 @@ impl Run<'_, '_> {
                     (opens - Utc::now()).to_std().unwrap_or_default(),
                 ));
                 return self.note(
-                    place,
+                    location,
                     Event::Waiting {
                         tries,
                         reason: "outside the sending window".into(),
@@ -442,7 +447,7 @@ impl Run<'_, '_> {
             Some(outlet) => outlet,
             None if must_stay && progress.gateway.is_some() => {
                 return self.end(
-                    place,
+                    location,
                     Status::Unknown,
                     "it may have reached a gateway that the job no longer has",
                 );
@@ -450,7 +455,7 @@ impl Run<'_, '_> {
             None if must_stay => 0,
             None => match relay.outlets.route(message) {
                 Ok(outlet) => outlet,
-                Err(cause) => return self.end(place, Status::Rejected, &cause),
+                Err(cause) => return self.end(location, Status::Rejected, &cause),
             },
         };
         if tries.in_doubt
@@ -461,30 +466,30 @@ impl Run<'_, '_> {
                 .most_in_doubt()
         {
             return self.end(
-                place,
+                location,
                 Status::Unknown,
                 "`on_unknown` allows it no further try",
             );
         }
         if known.is_none() && outlet != 0 {
             self.note(
-                place,
+                location,
                 Event::Routed(relay.outlets.all[outlet].name().into()),
             );
         }
         let deadline = expires_at.into_iter().chain(closes_at).min();
         self.lanes.add(
             (outlet, urgent),
-            Parcel::new(
-                self.open[&place.0].0.messages.clone(),
-                place,
+            PendingMessage::new(
+                self.open[&location.0].0.messages.clone(),
+                location,
                 tries,
                 deadline,
             ),
         );
     }
 
-    fn receive(&mut self, outlet: usize, place: Place, event: Event) {
+    fn receive(&mut self, outlet: usize, location: MessageRef, event: Event) {
         let outlets = &self.cycle.relay.outlets;
         match (event, outlets.after(outlet)) {
             (
@@ -494,18 +499,18 @@ impl Run<'_, '_> {
                 }),
                 Some(next),
             ) => {
-                self.note(place, Event::Routed(outlets.all[next].name().into()));
-                self.send(place);
+                self.note(location, Event::Routed(outlets.all[next].name().into()));
+                self.send(location);
             }
-            (Event::Ended(outcome), _) => self.finish(place, outcome),
+            (Event::Ended(outcome), _) => self.finish(location, outcome),
             (event, _) => {
                 // A message in doubt stays with its gateway, even if the job is given another.
                 let leaves_doubt =
                     matches!(&event, Event::Waiting { tries, .. } if tries.in_doubt > 0);
-                if leaves_doubt && self.at(place).1.gateway.is_none() {
-                    self.note(place, Event::Routed(outlets.all[outlet].name().into()));
+                if leaves_doubt && self.at(location).1.gateway.is_none() {
+                    self.note(location, Event::Routed(outlets.all[outlet].name().into()));
                 }
-                self.note(place, event);
+                self.note(location, event);
             }
         }
     }
@@ -521,71 +526,76 @@ impl Run<'_, '_> {
             }
             withdrawn => withdrawn?,
         };
-        let mut cancelled = self.lanes.withdraw(|place| withdrawn.contains(&place));
-        cancelled.extend(self.turns.withdraw(|place| withdrawn.contains(&place)));
+        let mut cancelled = self
+            .lanes
+            .withdraw(|location| withdrawn.contains(&location));
+        cancelled.extend(
+            self.turns
+                .withdraw(|location| withdrawn.contains(&location)),
+        );
         self.taken_back.extend(
             cancelled
                 .into_iter()
-                .map(|place| (place, TakenBack::Withdrawn)),
+                .map(|location| (location, TakenBack::Withdrawn)),
         );
         self.checked = Instant::now();
         Ok(())
     }
 
     /// Those of `places` whose rows were deleted or edited since they were read.
-    fn withdrawn(&self, places: &[Place]) -> Result<HashSet<Place>> {
+    fn withdrawn(&self, places: &[MessageRef]) -> Result<HashSet<MessageRef>> {
         if places.is_empty() || self.cycle.origin == Origin::Replay {
             return Ok(HashSet::new());
         }
-        let messages: Vec<&Message> = places.iter().map(|place| self.at(*place).0).collect();
+        let messages: Vec<&Message> = places.iter().map(|location| self.at(*location).0).collect();
         let there = self.cycle.relay.source.still_there(&messages)?;
         Ok(places
             .iter()
             .zip(there)
             .filter(|(_, there)| !there)
-            .map(|(place, _)| *place)
+            .map(|(location, _)| *location)
             .collect())
     }
 
-    fn at(&self, (number, index): Place) -> (&Message, &Progress) {
+    fn at(&self, (number, index): MessageRef) -> (&Message, &Progress) {
         let chunk = &self.open[&number].0;
         (&chunk.messages[index], &chunk.progress[index])
     }
 
-    fn cancel(&mut self, place: Place) {
-        self.end(place, Status::Cancelled, Outcome::WITHDRAWN);
+    fn cancel(&mut self, location: MessageRef) {
+        self.end(location, Status::Cancelled, Outcome::WITHDRAWN);
         // Whatever has that key now is not this message's to delete.
-        self.note(place, Event::Removed);
+        self.note(location, Event::Removed);
     }
 
-    fn end(&mut self, place: Place, status: Status, reason: &str) {
-        self.finish(place, self.at(place).1.tries.outcome(status, reason));
+    fn end(&mut self, location: MessageRef, status: Status, reason: &str) {
+        self.finish(location, self.at(location).1.tries.outcome(status, reason));
     }
 
     /// Ends a message. While the brake holds, one that surely was not accepted waits instead, so that its row
     /// stays. Under `ordered` it would block those behind it, and a replay has no row.
-    fn finish(&mut self, place: Place, outcome: Outcome) {
+    fn finish(&mut self, location: MessageRef, outcome: Outcome) {
         let may_wait = matches!(
             outcome.status,
             Status::Rejected | Status::Failed | Status::Expired
         ) && self.cycle.order.is_none()
             && self.cycle.origin != Origin::Replay;
-        let Some(outlet) = may_wait.then(|| self.braked_outlet(place)).flatten() else {
-            return self.note(place, Event::Ended(outcome));
+        let Some(outlet) = may_wait.then(|| self.braked_outlet(location)).flatten() else {
+            return self.note(location, Event::Ended(outcome));
         };
-        let (message, progress) = self.at(place);
+        let (message, progress) = self.at(location);
         self.cycle.tell_brake(message, &outcome);
         self.note(
-            place,
+            location,
             Event::Waiting {
                 tries: progress.tries,
                 reason: outcome.response,
             },
         );
-        self.deferred.add(outlet, place);
+        self.deferred.add(outlet, location);
     }
 
-    fn note(&mut self, (number, index): Place, event: Event) {
+    fn note(&mut self, (number, index): MessageRef, event: Event) {
         let (chunk, pending) = self
             .open
             .get_mut(&number)

@@ -10,39 +10,27 @@
 //! | `delete` | the removal of rows that have an outcome | runs again; a row that is gone is fine |
 //! | `complete` | the results, and the queue's release | runs again; both are one transaction |
 
-mod brake;
 mod cancel;
 mod complete;
-mod cycle;
 mod deferred;
 mod delete;
 mod dispatch;
-mod lanes;
-mod order;
-mod outlets;
 mod read;
-mod reader;
-mod relay;
 mod remote;
-mod scanner;
 pub(crate) mod task;
 
-pub(crate) use brake::Brake;
 pub(crate) use cancel::Cancel;
-pub(crate) use cycle::{Cycle, Tally};
 pub(crate) use delete::MOST_STUCK_ROWS;
 pub(crate) use dispatch::Dispatch;
-pub(crate) use order::Order;
-pub(crate) use outlets::{Outlet, Outlets};
-pub(crate) use reader::Reader;
-pub(crate) use relay::{Observer, Relay};
-pub(crate) use scanner::{Room, Waiting, Want};
 
+pub(crate) use self::task::{CommandStep, HttpStep, SqlStep, run_command};
+pub use self::task::{Step, StepRun};
 use crate::error::Result;
+use crate::relay::{Cycle, Relay};
 use crate::repository::{StepExecution, Writes};
 
 /// One of a fixed run of steps that share a value `C` in memory, as a relay's do.
-pub(crate) trait Stage<C>: Send + Sync {
+pub(crate) trait CycleStep<C>: Send + Sync {
     fn name(&self) -> &str;
 
     /// Whether it runs after an earlier step failed or stopped, and again on every restart.
@@ -61,12 +49,12 @@ pub(crate) trait Stage<C>: Send + Sync {
 }
 
 /// A `cancel` takes the place of `dispatch`.
-pub(crate) fn cancel_steps<'a, 'c>(cancel: &'a Cancel<'_>) -> [&'a dyn Stage<Cycle<'c>>; 4] {
+pub(crate) fn cancel_steps<'a, 'c>(cancel: &'a Cancel<'_>) -> [&'a dyn CycleStep<Cycle<'c>>; 4] {
     [&read::Read, cancel, &delete::Delete, &complete::Complete]
 }
 
-pub(crate) fn relay_steps<'a>(relay: &Relay) -> [&'a dyn Stage<Cycle<'a>>; 4] {
-    let dispatch: &dyn Stage<_> = if relay.broker.is_some() {
+pub(crate) fn relay_steps<'a>(relay: &Relay) -> [&'a dyn CycleStep<Cycle<'a>>; 4] {
+    let dispatch: &dyn CycleStep<_> = if relay.broker.is_some() {
         &remote::RemoteDispatch
     } else {
         &Dispatch

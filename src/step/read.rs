@@ -2,20 +2,21 @@
 
 use chrono::Utc;
 
-use super::{Cycle, Room, Stage};
+use super::CycleStep;
 use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::privacy::Privacy;
+use crate::relay::{Cycle, ReadLimit};
 use crate::repository::{Chunk, StepExecution, Writes};
 
-const CHUNK: Room = Room {
+const CHUNK: ReadLimit = ReadLimit {
     rows: 5000,
     bytes: 1 << 20,
 };
 
 pub(super) struct Read;
 
-impl Stage<Cycle<'_>> for Read {
+impl CycleStep<Cycle<'_>> for Read {
     fn name(&self) -> &str {
         "read"
     }
@@ -42,7 +43,7 @@ impl Stage<Cycle<'_>> for Read {
             .chunk_numbers(id)?
             .pop()
             .map_or(0, |last| last + 1);
-        let page = Room {
+        let page = ReadLimit {
             rows: CHUNK.rows.min(relay.settings.max_queue_size.div_ceil(4)),
             ..CHUNK
         };

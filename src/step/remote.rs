@@ -6,17 +6,18 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::CycleStep;
 use super::dispatch::report;
-use super::{Cycle, Stage};
 use crate::broker;
 use crate::error::{Error, Result};
+use crate::relay::Cycle;
 use crate::repository::{Counters, Origin, Progress, StepExecution, Ticket, TicketState};
 
 const MOST_OUTSTANDING: usize = 64;
 
 pub(super) struct RemoteDispatch;
 
-impl Stage<Cycle<'_>> for RemoteDispatch {
+impl CycleStep<Cycle<'_>> for RemoteDispatch {
     fn name(&self) -> &str {
         "dispatch"
     }
@@ -81,7 +82,7 @@ impl Run<'_, '_> {
                 .outstanding
                 .iter()
                 .any(|one| state(one) != TicketState::Waiting)
-                || most == 0 && relay.patience.endless
+                || most == 0 && relay.outage_policy.waits_forever
             {
                 moved = Instant::now();
             }
@@ -93,8 +94,8 @@ impl Run<'_, '_> {
             if self.unpublished.is_empty() && !unclaimed {
                 self.cycle.reservation = None;
             }
-            let no_worker = !relay.patience.endless
-                && moved.elapsed() > self.cycle.endurance + lease.repository().lease();
+            let no_worker = !relay.outage_policy.waits_forever
+                && moved.elapsed() > self.cycle.stall_timeout + lease.repository().lease();
             if self.cycle.is_halted() {
                 self.failure.get_or_insert(Error::Stopped);
             } else if no_worker {

@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Fields, Form, Template};
+use super::fields::Fields;
+use super::{Form, Template};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "toml::Value")]

@@ -10,17 +10,14 @@ mod values;
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use minijinja::machinery::{
-    self, CompiledTemplate, Instruction, TemplateConfig, get_compiled_template,
-};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior};
-use parking_lot::Mutex;
-use serde::Deserialize;
-
 pub(crate) use document::Document;
 pub(crate) use fields::{Field, Fields, Variables};
+use minijinja::machinery::{CompiledTemplate, Instruction, TemplateConfig, get_compiled_template};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, machinery};
+use parking_lot::Mutex;
 pub(crate) use rule::{Missing, Rule};
+use serde::Deserialize;
 
 static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut environment = Environment::new();

@@ -6,11 +6,12 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Code, Finish};
-use crate::config::{FlowSettings, Mode, Place, StepSettings};
+use super::Code;
+use super::listeners::Finish;
+use crate::app::Pitcher;
+use crate::config::{ConfigLocation, FlowSettings, Mode, StepSettings};
 use crate::error::Result;
-use crate::job::Pitcher;
-use crate::step::task::Step;
+use crate::step::Step;
 
 /// A job of steps.
 ///
@@ -147,8 +148,8 @@ impl StepSpec {
 impl Pitcher {
     /// Adds a job of steps, after the jobs that it runs. Workers must add the same.
     pub fn with_flow(mut self, flow: Flow) -> Result<Self> {
-        fn read<T: DeserializeOwned>(settings: Value, place: &Place) -> Result<T> {
-            serde_json::from_value(settings).map_err(|cause| place.error(cause))
+        fn read<T: DeserializeOwned>(settings: Value, location: &ConfigLocation) -> Result<T> {
+            serde_json::from_value(settings).map_err(|cause| location.error(cause))
         }
         let Flow {
             name,
@@ -156,11 +157,11 @@ impl Pitcher {
             steps,
             mut code,
         } = flow;
-        let place = Place::default().child(&name);
+        let location = ConfigLocation::default().child(&name);
         if self.config.job_names().any(|known| known == name) {
-            return Err(place.error("there is a job of this name already"));
+            return Err(location.error("there is a job of this name already"));
         }
-        let mut settings: FlowSettings = read(settings, &place)?;
+        let mut settings: FlowSettings = read(settings, &location)?;
         for StepSpec {
             settings: step,
             mode,
@@ -170,12 +171,12 @@ impl Pitcher {
             let step = StepSettings {
                 mode,
                 is_own: own.is_some(),
-                ..read(step, &place)?
+                ..read(step, &location)?
             };
             code.steps.extend(own.map(|own| (step.name.clone(), own)));
             settings.steps.push(step);
         }
-        settings.settle(&name, place, &self.config.folder)?;
+        settings.settle(&name, location, &self.config.folder)?;
         Arc::make_mut(&mut self.config)
             .flows
             .insert(name.clone(), settings);

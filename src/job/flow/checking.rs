@@ -6,16 +6,18 @@ use std::time::Duration;
 use chrono::Utc;
 use uuid::Uuid;
 
-use super::program::{self, Obstacle};
-use super::{launching, names};
-use crate::config::{Config, FlowSettings, GatewaySettings, Hook, Mode, Place, StepSettings};
-use crate::db::{self, Connection, DatabaseUrl, Dialect, Objection, ObjectionKind, Role, Trial};
+use super::program::Obstacle;
+use super::{launching, names, program};
+use crate::app::Pitcher;
+use crate::config::{
+    Config, ConfigLocation, FlowSettings, GatewaySettings, Hook, Mode, StepSettings,
+};
+use crate::db::{Connection, DatabaseUrl, Dialect, Objection, ObjectionKind, Role, Trial};
 use crate::error::{Error, Result};
-use crate::gateway;
-use crate::job::Pitcher;
 use crate::repository::Parameters;
 use crate::step::task;
 use crate::template::{Template, Variables};
+use crate::{db, gateway};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -37,7 +39,7 @@ impl Finding {
 }
 
 /// Tries the names, programs, statements, hosts and listeners of a job of steps.
-pub(in crate::job) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Finding> {
+pub(crate) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Finding> {
     let parameters = match default_parameters(flow) {
         Ok(parameters) => parameters,
         Err(error) => return vec![Finding::Failure(error)],
@@ -46,14 +48,14 @@ pub(in crate::job) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Fi
     let mut on_workers = false;
     for (position, step) in flow.steps.iter().enumerate() {
         on_workers |= config.broker.is_some() && step.mode != Mode::Sync;
-        let (place, earlier) = (
+        let (location, earlier) = (
             flow.step_place(position),
             steps_before(config, flow, position),
         );
         let check = StepCheck {
             config,
             step,
-            place: &place,
+            location: &location,
             parameters: &parameters,
             earlier,
             on_workers,
@@ -69,40 +71,43 @@ pub(in crate::job) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Fi
             findings.extend(check_host(&GatewaySettings::for_call(
                 &call.url,
                 CONNECT_TIMEOUT,
-                &place,
+                &location,
             )));
         }
         findings.extend(check_listeners(
             config,
             [&step.on_finish, &step.on_failure],
-            &place,
+            &location,
             on_workers,
         ));
     }
     findings.extend(check_listeners(
         config,
         [&flow.on_finish, &flow.on_failure],
-        &flow.place,
+        &flow.location,
         on_workers,
     ));
     findings
 }
 
 /// `hooks` are the `on_finish` and the `on_failure` at `place`.
-pub(in crate::job) fn check_listeners(
+pub(crate) fn check_listeners(
     config: &Config,
     hooks: [&Option<Hook>; 2],
-    place: &Place,
+    location: &ConfigLocation,
     on_workers: bool,
 ) -> Vec<Finding> {
     let check = |(key, hook): (&str, &Option<Hook>)| {
-        let (hook, place) = (hook.as_ref()?, place.child(key));
+        let (hook, location) = (hook.as_ref()?, location.child(key));
         if let Some(url) = &hook.webhook {
-            return check_host(&GatewaySettings::for_call(url, CONNECT_TIMEOUT, &place));
+            return check_host(&GatewaySettings::for_call(url, CONNECT_TIMEOUT, &location));
         }
         let (Obstacle::File(cause) | Obstacle::NotInstalled(cause)) =
             program::obstacle(&hook.command, &config.folder)?;
-        Some(Finding::new(place.error(cause), workers_excuse(on_workers)))
+        Some(Finding::new(
+            location.error(cause),
+            workers_excuse(on_workers),
+        ))
     };
     ["on_finish", "on_failure"]
         .into_iter()
@@ -112,7 +117,7 @@ pub(in crate::job) fn check_listeners(
 }
 
 /// Fails if the config itself keeps a scheduled job from ever running.
-pub(in crate::job) fn require_names_of_fires(config: &Config) -> Result<()> {
+pub(crate) fn require_names_of_fires(config: &Config) -> Result<()> {
     for flow in config.flows.values().filter(|flow| flow.schedule.is_some()) {
         if let Some(missing) = names::missing(config, flow, &default_parameters(flow)?).first() {
             return Err(missing.error(FIX_FOR_A_FIRE));
@@ -123,7 +128,7 @@ pub(in crate::job) fn require_names_of_fires(config: &Config) -> Result<()> {
 
 /// Logs what would fail a job's next fire. The daemon goes on, because a file or a server can be
 /// mended before then, and the other jobs must run. It does not wait for servers to answer either.
-pub(in crate::job) fn log_failures_of_fires(pitcher: &Pitcher, job: &str) {
+pub(crate) fn log_failures_of_fires(pitcher: &Pitcher, job: &str) {
     let Some(flow) = pitcher
         .config
         .flows
@@ -193,8 +198,10 @@ fn check_names(config: &Config, flow: &FlowSettings, parameters: &Parameters) ->
 }
 
 fn check_host(settings: &GatewaySettings) -> Option<Finding> {
-    let error = gateway::knock(settings).err()?;
-    Some(Finding::Failure(error.about(&settings.place.to_string())))
+    let error = gateway::check_connection(settings).err()?;
+    Some(Finding::Failure(
+        error.about(&settings.location.to_string()),
+    ))
 }
 
 fn workers_excuse(on_workers: bool) -> Option<String> {
@@ -228,7 +235,7 @@ fn steps_before<'a>(
 struct StepCheck<'a> {
     config: &'a Config,
     step: &'a StepSettings,
-    place: &'a Place,
+    location: &'a ConfigLocation,
     parameters: &'a Parameters,
     earlier: Vec<&'a StepSettings>,
     /// Whether another machine may run it.
@@ -266,7 +273,9 @@ impl StepCheck<'_> {
             .into_iter()
             .filter_map(|template| self.render(template)?.err());
         causes
-            .map(|cause| Finding::Failure(self.place.error(format!("a template fails: {cause}"))))
+            .map(|cause| {
+                Finding::Failure(self.location.error(format!("a template fails: {cause}")))
+            })
             .collect()
     }
 
@@ -282,7 +291,7 @@ impl StepCheck<'_> {
             Obstacle::NotInstalled(cause) => (cause, workers_excuse(self.on_workers)),
         };
         Some(Finding::new(
-            self.place.child("command").error(cause),
+            self.location.child("command").error(cause),
             excuse,
         ))
     }
@@ -303,7 +312,7 @@ impl StepCheck<'_> {
         let excuse = self
             .excuse_for_a_file()
             .filter(|_| url.dialect() == Dialect::Sqlite);
-        Finding::new(error.about(&format!("{}: {url}", self.place)), excuse)
+        Finding::new(error.about(&format!("{}: {url}", self.location)), excuse)
     }
 
     fn statements(&self) -> Result<Vec<Finding>> {
@@ -317,7 +326,10 @@ impl StepCheck<'_> {
             if let Some(objection) = (Trial { text, bound }).objection(&mut connection)? {
                 let cause = format!("statement {}: {}", position + 1, objection.message);
                 let excuse = self.excuse_for_a_statement(position, &objection);
-                findings.push(Finding::new(self.place.child("sql").error(cause), excuse));
+                findings.push(Finding::new(
+                    self.location.child("sql").error(cause),
+                    excuse,
+                ));
             }
         }
         Ok(findings)

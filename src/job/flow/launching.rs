@@ -8,10 +8,11 @@ use uuid::Uuid;
 use super::{FlowRun, names};
 use crate::config::FlowSettings;
 use crate::error::{Error, Result};
-use crate::job::launch::{self, Launch};
-use crate::job::{Summary, tenure, timetable};
+use crate::job::launch::Launch;
+use crate::job::summary::Summary;
+use crate::job::{fires, launch, lease};
+use crate::relay::CycleCounts;
 use crate::repository::{BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters};
-use crate::step::Tally;
 use crate::template::{Template, Variables};
 
 impl FlowRun<'_> {
@@ -79,7 +80,7 @@ impl FlowRun<'_> {
 
     /// Ends a failed or stopped instance for good. `id` is its last execution.
     pub fn abandon(&self, id: i64) -> Result<()> {
-        tenure::once(
+        lease::once(
             self.repository,
             &self.flow.name,
             &self.pitcher.stop,
@@ -114,7 +115,7 @@ impl FlowRun<'_> {
         choose: impl FnOnce(&Lease) -> Result<Launch>,
     ) -> Result<()> {
         let (job, stop, started) = (&self.flow.name, &self.pitcher.stop, Instant::now());
-        let id = tenure::once(self.repository, job, stop, |lease| {
+        let id = lease::once(self.repository, job, stop, |lease| {
             // The lease does not cover an execution that was handed over.
             for open in self.repository.open_instances(job)? {
                 if let Err(running @ Error::RunningElsewhere(_)) =
@@ -124,7 +125,7 @@ impl FlowRun<'_> {
                 }
             }
             let id = self.start(lease, choose(lease)?)?;
-            crate::job::serve::prune_briefly(lease, &self.pitcher.config.retention);
+            crate::daemon::serve::prune_briefly(lease, &self.pitcher.config.retention);
             Ok(id)
         })?;
         let mut execution = self.load(id)?;
@@ -136,7 +137,7 @@ impl FlowRun<'_> {
         {
             execution = self.load(id)?;
         }
-        summary.add(execution.run.status, &Tally::default());
+        summary.add(execution.run.status, &CycleCounts::default());
         summary.executions.push((id, execution.run.status));
         summary.seconds += started.elapsed().as_secs_f64();
         if execution.run.status == BatchStatus::Failed {
@@ -222,7 +223,7 @@ pub(super) fn parameters(
     {
         let value = template
             .render(&fields)
-            .map_err(|cause| flow.place.child("params").error(cause))?;
+            .map_err(|cause| flow.location.child("params").error(cause))?;
         all.push(Parameter {
             identifying,
             ..Parameter::new(name, &value, "string")?
@@ -230,7 +231,7 @@ pub(super) fn parameters(
     }
     all.extend(
         fire.filter(|_| flow.params.is_empty())
-            .map(timetable::parameter)
+            .map(fires::parameter)
             .transpose()?,
     );
     Parameters::new(all)

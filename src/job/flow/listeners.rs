@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::FlowRun;
 use crate::config::{Hook, StepSettings};
-use crate::job::hook::{self, Event};
+use crate::job::hook;
+use crate::job::hook::HookEvent;
 use crate::repository::{BatchStatus, JobExecution, Parameters, Run, StepExecution};
 
 /// A step or a job that has ended.
@@ -104,7 +105,7 @@ impl FlowRun<'_> {
             if step.is_some() { "step" } else { "job" },
             status.to_lowercase()
         );
-        let event = Event {
+        let event = HookEvent {
             kind: &kind,
             job,
             step,

@@ -23,36 +23,37 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 pub use self::builder::{Flow, StepSpec};
-pub(crate) use self::checking::Finding;
-pub(super) use self::checking::{
-    check_flow, check_listeners, log_failures_of_fires, require_names_of_fires,
+pub(crate) use self::checking::{
+    Finding, check_flow, check_listeners, log_failures_of_fires, require_names_of_fires,
 };
 pub use self::listeners::Finish;
 use self::plan::Next;
 use super::launch::Launch;
-use super::{Pitcher, engine, tenure};
-use crate::broker::{self, Broker};
+use super::{execute, lease};
+use crate::app::Pitcher;
+use crate::broker;
+use crate::broker::Broker;
 use crate::config::{FlowSettings, Mode};
 use crate::error::{Error, Result};
 use crate::repository::{
     BatchStatus, Counter, ExecutionFilter, JobExecution, Lease, Repository, Retry, Ticket,
 };
-use crate::step::task::Step;
+use crate::step::Step;
 
 /// How many steps one process runs at a time, not counting those that only wait for another job.
-pub(super) const MOST_STEPS: usize = 16;
+pub(crate) const MOST_STEPS: usize = 16;
 
 type Listener = Arc<dyn Fn(&Finish<'_>) + Send + Sync>;
 
 /// What a program adds to a job in Rust.
 #[derive(Clone, Default)]
-pub(super) struct Code {
+pub(crate) struct Code {
     steps: HashMap<String, Arc<dyn Step>>,
     listeners: Vec<Listener>,
 }
 
 /// One job of steps, as this process takes part in it.
-pub(super) struct FlowRun<'a> {
+pub(crate) struct FlowRun<'a> {
     pub pitcher: &'a Pitcher,
     pub flow: &'a FlowSettings,
     pub repository: &'a Repository,
@@ -79,7 +80,7 @@ impl<'a> FlowRun<'a> {
         let id = self.repository.next_ids(&[Counter::Execution])?[0];
         launch
             .history
-            .insert(0, engine::new_execution(lease, &launch, id));
+            .insert(0, execute::new_execution(lease, &launch, id));
         let (tickets, retry) = self.plan(&mut launch.history)?;
         let writes = self
             .repository
@@ -110,7 +111,7 @@ impl<'a> FlowRun<'a> {
                     .map(|position| &self.flow.steps[position])
                     .zip(ids)
                 {
-                    let mut step = engine::new_step(executions, &settings.name, step_id);
+                    let mut step = execute::new_step(executions, &settings.name, step_id);
                     step.run.status = BatchStatus::Starting;
                     executions[0].steps.push(step);
                     tickets.extend(handed_over.then_some((
@@ -123,10 +124,10 @@ impl<'a> FlowRun<'a> {
                 }
             }
             Next::End(error) => {
-                engine::end(&mut executions[0].run, error.as_ref());
+                execute::end(&mut executions[0].run, error.as_ref());
                 return Ok((
                     tickets,
-                    engine::retry(executions.len() as u32 - 1, error.as_ref()),
+                    execute::retry(executions.len() as u32 - 1, error.as_ref()),
                 ));
             }
         }
@@ -191,7 +192,7 @@ impl<'a> FlowRun<'a> {
             let Some(lease) = self.repository.claim(ticket, &self.flow.name)? else {
                 break;
             };
-            next = tenure::hold(&lease, |lease| {
+            next = lease::hold(&lease, |lease| {
                 self.run_step(lease, &self.load(execution_id)?, step_id, &waits)?;
                 // The ticket goes last, so that a crash before this leaves someone to advance.
                 let next = self.advance(execution_id)?;

@@ -1,6 +1,6 @@
 //! The names of parameters: those that a job's steps use, against those that a launch gives.
 
-use crate::config::{Config, FlowSettings, Place, StepSettings};
+use crate::config::{Config, ConfigLocation, FlowSettings, StepSettings};
 use crate::error::{Error, Result, suggest};
 use crate::repository::Parameters;
 
@@ -10,16 +10,16 @@ pub(super) const PARENT: &str = "parent";
 pub(super) const RUN_ID: &str = "run.id";
 
 /// A name that a step uses and no parameter gives.
-pub(super) struct Missing<'a> {
+pub(super) struct MissingName<'a> {
     pub name: &'a str,
-    place: Place,
+    location: ConfigLocation,
     known: Vec<&'a str>,
 }
 
-impl Missing<'_> {
+impl MissingName<'_> {
     pub fn error(&self, fix: &str) -> Error {
         let suggestion = suggest(self.name, self.known.iter().copied());
-        self.place.error(format!(
+        self.location.error(format!(
             "there is no parameter `{}`. {suggestion} {fix}",
             self.name
         ))
@@ -31,7 +31,7 @@ pub(super) fn missing<'a>(
     config: &'a Config,
     flow: &'a FlowSettings,
     parameters: &'a Parameters,
-) -> Vec<Missing<'a>> {
+) -> Vec<MissingName<'a>> {
     missing_among(
         config,
         flow,
@@ -47,7 +47,7 @@ fn missing_among<'a>(
     config: &'a Config,
     flow: &'a FlowSettings,
     known: Vec<&'a str>,
-) -> Vec<Missing<'a>> {
+) -> Vec<MissingName<'a>> {
     let mut all = Vec::new();
     for (position, step) in flow.steps.iter().enumerate() {
         for name in step
@@ -55,9 +55,9 @@ fn missing_among<'a>(
             .into_iter()
             .filter(|name| !known.contains(name))
         {
-            all.push(Missing {
+            all.push(MissingName {
                 name,
-                place: flow.step_place(position),
+                location: flow.step_place(position),
                 known: known.clone(),
             });
         }

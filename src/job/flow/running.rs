@@ -10,9 +10,9 @@ use super::sub_job::SubJob;
 use crate::backoff::Backoff;
 use crate::config::StepSettings;
 use crate::error::{Error, Result};
-use crate::job::engine;
+use crate::job::execute;
 use crate::repository::{BatchStatus, JobExecution, Lease, Run};
-use crate::step::task::{Command, Http, Statements, Step, StepRun};
+use crate::step::{CommandStep, HttpStep, SqlStep, Step, StepRun};
 use crate::stop::Stop;
 
 const RETRY: Backoff = Backoff {
@@ -83,7 +83,7 @@ impl FlowRun<'_> {
             }
             error => error,
         });
-        engine::end(&mut step.run, error.as_ref());
+        execute::end(&mut step.run, error.as_ref());
         lease.record_step(execution.id, &mut step)?;
         settings.inspect(|settings| self.step_ended(settings, execution, &step));
         Ok(())
@@ -173,12 +173,14 @@ impl FlowRun<'_> {
             .and_then(|code| code.steps.get(&settings.name));
         Ok(match (own, &settings.http, &settings.job) {
             (Some(own), ..) => own.clone(),
-            (_, Some(call), _) => Arc::new(Http::new(call, settings.timeout, &self.flow.place)),
+            (_, Some(call), _) => {
+                Arc::new(HttpStep::new(call, settings.timeout, &self.flow.location))
+            }
             (.., Some(job)) => Arc::new(SubJob {
                 pitcher: self.pitcher,
                 job: job.clone(),
             }),
-            _ if settings.sql.is_empty() => Arc::new(Command {
+            _ if settings.sql.is_empty() => Arc::new(CommandStep {
                 arguments: settings.command.clone(),
                 folder: self.flow.folder.clone(),
             }),
@@ -188,7 +190,7 @@ impl FlowRun<'_> {
                     .as_ref()
                     .unwrap_or(&self.pitcher.config.repository.url)
                     .clone();
-                Arc::new(Statements {
+                Arc::new(SqlStep {
                     url,
                     statements: settings.sql.clone(),
                 })

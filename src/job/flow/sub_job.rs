@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use crate::app::Pitcher;
 use crate::error::{Error, Result};
-use crate::job::Pitcher;
 use crate::repository::{BatchStatus, ExecutionFilter, JobExecution, Parameter, Parameters};
-use crate::step::task::{Step, StepRun};
+use crate::step::{Step, StepRun};
 
 const LOOK: Duration = Duration::from_millis(200);
 /// In the context: the parent's execution, and the sub-job's last execution before this try.

@@ -6,7 +6,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::Table;
 use super::catalogue::POSTGRES_TABLE;
-use crate::config::Place;
+use crate::config::ConfigLocation;
 use crate::db::{Connection, DatabaseUrl, Dialect, Sql, sql};
 use crate::error::{Error, Result};
 
@@ -59,7 +59,7 @@ impl Table {
     }
 
     /// Fails if the database takes no writes from this user. That may pass, as after a failover.
-    pub(super) fn require_writable(&self, place: &Place) -> Result<()> {
+    pub(super) fn require_writable(&self, location: &ConfigLocation) -> Result<()> {
         if !self.is_read_only()? {
             return Ok(());
         }
@@ -67,9 +67,9 @@ impl Table {
             Dialect::Sqlite => "Let this user write the file and its folder",
             _ => "Name the primary server, and a user who may write to it",
         };
-        let (place, url) = (place.child("url"), &self.settings.url);
+        let (location, url) = (location.child("url"), &self.settings.url);
         Err(Error::Unavailable(format!(
-            "{place}: {url} is read-only, so rows that are sent would stay. {fix}"
+            "{location}: {url} is read-only, so rows that are sent would stay. {fix}"
         )))
     }
 
@@ -96,7 +96,7 @@ impl Table {
 
     /// The condition for the rows that row security lets this user settle, if it may hide some that it shows.
     /// Fails if it lets this user read none, or settle none.
-    pub(super) fn read_row_security(&self, place: &Place) -> Result<Option<String>> {
+    pub(super) fn read_row_security(&self, location: &ConfigLocation) -> Result<Option<String>> {
         if self.shape.dialect != Dialect::Postgres {
             return Ok(None);
         }
@@ -105,7 +105,7 @@ impl Table {
         };
         let require = |command: &str, verb: &str| {
             visible_to(command, &policies).ok_or_else(|| {
-                place.child("table").error(format!(
+                location.child("table").error(format!(
                     "`{}` has row-level security, and no policy lets this user {verb} any row. \
                      Add one, as in CREATE POLICY pitcher ON {} TO the_user USING (true)",
                     self.shape.name, self.shape.quoted

@@ -1,7 +1,8 @@
 //! The indexes that a table's polls lack.
 
 use super::clock::Time;
-use super::{Table, catalogue, words};
+use super::{Table, catalogue};
+use crate::config::words;
 use crate::db::Dialect;
 use crate::error::Result;
 

@@ -1,7 +1,7 @@
 //! Asking a database which tables, columns and unique indexes it has.
 
 use super::domain::Domain;
-use super::shape::Column;
+use super::schema::Column;
 use crate::db::{Connection, Dialect, Sql, sql};
 use crate::error::Result;
 

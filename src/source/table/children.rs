@@ -4,7 +4,7 @@
 //! one of them, since its unique indexes hold for all its partitions.
 
 use super::catalogue::{POSTGRES_TABLE, indexes};
-use super::shape::{Column, Shape};
+use super::schema::{Column, TableSchema};
 use crate::db::{Connection, Dialect, sql};
 use crate::error::Result;
 
@@ -31,7 +31,7 @@ pub(super) fn table_column() -> Column {
     }
 }
 
-impl Shape {
+impl TableSchema {
     /// Why the key may name more than one row, and how to mend that.
     pub fn key_is_shared(&self, connection: &mut Connection) -> Result<Option<String>> {
         match self.dialect {

@@ -4,10 +4,11 @@
 //! of the same owner never conflict, so a frozen master does not block its successor. SQLite has
 //! no such locks, so there it is a lock on a file beside the database.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use md5::{Digest, Md5};
 

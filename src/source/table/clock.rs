@@ -4,9 +4,9 @@ use chrono::{NaiveDateTime, Utc};
 use chrono_tz::Tz;
 
 use super::enclosed;
-use super::shape::Shape;
+use super::schema::TableSchema;
 use super::spelling::Spelling;
-use crate::config::{Place, SourceSettings};
+use crate::config::{ConfigLocation, SourceSettings};
 use crate::db::{Connection, Database, Dialect, Sql};
 use crate::error::{Error, Result};
 
@@ -43,27 +43,27 @@ pub(super) struct Times {
 impl Times {
     pub fn read(
         db: &Database,
-        shape: &Shape,
+        shape: &TableSchema,
         clock: Clock,
         settings: &SourceSettings,
-        place: &Place,
+        location: &ConfigLocation,
     ) -> Result<Self> {
         let read = |name: &str, setting: &Option<String>| {
             let Some(text) = setting else { return Ok(None) };
             let sql = shape
                 .find(text)
                 .map_or_else(|| enclosed(text), |column| column.quoted.clone());
-            let place = place.child(name);
+            let location = location.child(name);
             let storage = db
                 .run(|connection| Storage::of(connection, &shape.quoted, &sql))
-                .map_err(|error| error.caused_by_setting(&place, &shape.list_of_columns()))?;
+                .map_err(|error| error.caused_by_setting(&location, &shape.list_of_columns()))?;
             match storage {
                 Some(storage) => Ok(Some(Time {
                     sql,
                     storage,
                     clock,
                 })),
-                None => Err(place
+                None => Err(location
                     .error("its type holds no date. Name a date, a timestamp, a number or text")),
             }
         };

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde::de::IgnoredAny;
 
-use super::shape::{Column, Shape};
+use super::schema::{Column, TableSchema};
 use crate::db::{Cell, Dialect, Record};
 use crate::message::{Key, KeyPart, Row};
 
@@ -77,7 +77,7 @@ impl Kind {
     }
 }
 
-impl Shape {
+impl TableSchema {
     pub fn key_of(&self, record: &Record) -> Key {
         let part = |&place: &usize| match record.cell(place) {
             Cell::Int(number) => KeyPart::Int(number),

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::codec::Kind;
-use super::shape::Column;
+use super::schema::Column;
 use crate::db::{Dialect, Sql, Value};
 
 const WORDS_FOR_TRUE: [&str; 6] = ["true", "1", "y", "yes", "t", "on"];

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use serde_json::value::RawValue;
 
-use super::catalogue::{self, Computed};
+use super::catalogue;
+use super::catalogue::Computed;
 use super::domain::Domain;
-use super::shape::Shape;
-use super::{is_word_break, words};
+use super::schema::TableSchema;
+use crate::config::{is_word_break, words};
 use crate::db::Database;
 use crate::error::Result;
 
@@ -37,7 +38,7 @@ pub(super) struct Edits {
 }
 
 impl Edits {
-    pub fn read(db: &Database, shape: &Shape) -> Result<Self> {
+    pub fn read(db: &Database, shape: &TableSchema) -> Result<Self> {
         let (schema, name) = (&shape.schema, &shape.name);
         let (computed, triggers) = db.run(|connection| {
             Ok((

@@ -1,8 +1,9 @@
 //! MySQL's storage engines that cannot roll back, such as MyISAM, Aria and MEMORY.
 
-use super::shape::Shape;
-use super::statement::Moment;
-use super::{Table, words};
+use super::Table;
+use super::schema::TableSchema;
+use super::statement::SourceTime;
+use crate::config::words;
 use crate::db::{Connection, Database, Dialect, Sql};
 use crate::error::Result;
 
@@ -21,7 +22,7 @@ pub(super) struct Rollback {
 }
 
 /// Whether a rollback undoes what is written to the table itself.
-pub(super) fn has_transactions(db: &Database, shape: &Shape) -> Result<bool> {
+pub(super) fn has_transactions(db: &Database, shape: &TableSchema) -> Result<bool> {
     if shape.dialect != Dialect::Mysql {
         return Ok(true);
     }
@@ -48,7 +49,7 @@ impl Table {
 
     /// It is asked again when the month changes, since the new month's table may have another engine.
     fn on_result_rolls_back(&self, connection: &mut Connection) -> Result<bool> {
-        let moment = Moment::new(self.clock.now(connection)?);
+        let moment = SourceTime::new(self.clock.now(connection)?);
         let statements: Vec<_> = self
             .on_result
             .iter()

@@ -10,9 +10,9 @@ use serde_json::value::RawValue;
 use uuid::Uuid;
 
 use super::enclosed;
-use super::shape::{Column, Shape};
+use super::schema::{Column, TableSchema};
 use super::statement::Statement;
-use crate::config::{Place, SourceSettings};
+use crate::config::{ConfigLocation, SourceSettings};
 use crate::db::{BAD_VALUE, Bulk, Connection, Database, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Key, Row};
@@ -28,23 +28,23 @@ type Defect = Box<str>;
 #[derive(Default)]
 pub(super) struct Expansion {
     /// The query, as a table of its own with the source's key.
-    select: Option<Shape>,
-    recipients: Option<(Statement, Shape)>,
+    select: Option<TableSchema>,
+    recipients: Option<(Statement, TableSchema)>,
 }
 
 impl Expansion {
     pub fn open(
         db: &Database,
-        table: &Shape,
+        table: &TableSchema,
         settings: &SourceSettings,
-        place: &Place,
+        location: &ConfigLocation,
     ) -> Result<Self> {
         let mut expansion = Self::default();
         let describe = |key: &str, query: &Sql<'_>| {
             let shape = db.run(|connection| table.of_query(connection, query));
             shape.map_err(|error| {
                 error.caused_by_setting(
-                    &place.child(key),
+                    &location.child(key),
                     "It must be one SELECT, with a different name for each column",
                 )
             })
@@ -54,20 +54,20 @@ impl Expansion {
             shape.quoted = format!("{} pitcher_query", enclosed(select));
             for column in table.key_columns() {
                 let missing = |_| {
-                    place.child("select").error(format!(
+                    location.child("select").error(format!(
                         "it must also give the table's key `{}`",
                         column.name
                     ))
                 };
                 shape
                     .key
-                    .push(shape.position(&column.name, place).map_err(missing)?);
+                    .push(shape.position(&column.name, location).map_err(missing)?);
             }
             expansion.select = Some(shape);
         }
         if let Some(text) = &settings.recipients {
             let statement = Statement::parse(text, &expansion.columns(table), &[])
-                .map_err(|cause| place.child("recipients").error(cause))?;
+                .map_err(|cause| location.child("recipients").error(cause))?;
             let query = statement.bound(db.dialect(), &statement.variables.over("{}", Uuid::nil()));
             let shape = describe("recipients", Sql::raw("(").append(&query).push(")"))?;
             expansion.recipients = Some((statement, shape));
@@ -80,7 +80,7 @@ impl Expansion {
     }
 
     /// The columns of a message.
-    pub fn columns<'a>(&'a self, table: &'a Shape) -> Vec<&'a Column> {
+    pub fn columns<'a>(&'a self, table: &'a TableSchema) -> Vec<&'a Column> {
         let shapes = [self.select.as_ref().unwrap_or(table)]
             .into_iter()
             .chain(self.recipients.as_ref().map(|(_, shape)| shape));
@@ -91,7 +91,7 @@ impl Expansion {
     }
 
     /// The condition that `select` gives something for a row.
-    pub fn condition(&self, table: &Shape) -> Option<String> {
+    pub fn condition(&self, table: &TableSchema) -> Option<String> {
         let select = self.select.as_ref()?;
         let same = |(inner, outer): (&Column, &Column)| {
             format!(
@@ -219,10 +219,10 @@ impl Expansion {
         );
         for piece in queries.chunks(32).flat_map(Bulk::pieces) {
             let (mut union, mut found) = (Sql::default(), vec![Vec::new(); piece.len()]);
-            for (place, (_, query)) in piece.iter().enumerate() {
+            for (location, (_, query)) in piece.iter().enumerate() {
                 union
-                    .push(if place == 0 { "" } else { " UNION ALL " })
-                    .push(&shape.select_list(&format!(", {place}")))
+                    .push(if location == 0 { "" } else { " UNION ALL " })
+                    .push(&shape.select_list(&format!(", {location}")))
                     .append(query);
             }
             let read = connection.each(union.push(&format!(" LIMIT {MOST_MESSAGES}")), |record| {

@@ -1,6 +1,6 @@
 //! SQL that selects by key. Each part of a key is bound in its own type.
 
-use super::shape::{Column, Shape};
+use super::schema::{Column, TableSchema};
 use crate::db::{Bulk, Dialect, Sql, Value};
 use crate::message::{Key, KeyPart};
 
@@ -40,7 +40,7 @@ pub(super) fn cast(dialect: Dialect, type_name: &str, detail: &str) -> (String, 
     }
 }
 
-pub(super) enum Action<'a> {
+pub(super) enum KeyStatement<'a> {
     Select,
     Delete,
     /// With its assignments.
@@ -58,7 +58,7 @@ impl Column {
     }
 }
 
-impl Shape {
+impl TableSchema {
     pub fn has_versions(&self) -> bool {
         self.dialect == Dialect::Postgres && self.key_index.is_some()
     }
@@ -149,7 +149,7 @@ impl Shape {
         condition: &Sql<'a>,
         lock: bool,
     ) -> Vec<Sql<'a>> {
-        let mut queries = self.by_keys(&Action::Select, keys);
+        let mut queries = self.by_keys(&KeyStatement::Select, keys);
         for query in &mut queries {
             query.push(" AND ").append(condition).push(
                 if lock && self.dialect != Dialect::Sqlite {
@@ -163,7 +163,7 @@ impl Shape {
     }
 
     /// `action` on the rows with these keys, as often as it takes to cover them.
-    pub fn by_keys<'a>(&self, action: &Action<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
+    pub fn by_keys<'a>(&self, action: &KeyStatement<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
         let (table, columns) = (&self.quoted, self.key_list());
         if let (Dialect::Mysql, Some(index)) = (self.dialect, &self.key_index) {
             return Bulk::pieces(keys)
@@ -171,9 +171,9 @@ impl Shape {
                 .collect();
         }
         let mut head = match action {
-            Action::Select => self.select(""),
-            Action::Delete => Sql::raw(format!("DELETE FROM {table}")),
-            Action::Update(assignments) => Sql::raw(format!("UPDATE {table} SET "))
+            KeyStatement::Select => self.select(""),
+            KeyStatement::Delete => Sql::raw(format!("DELETE FROM {table}")),
+            KeyStatement::Update(assignments) => Sql::raw(format!("UPDATE {table} SET "))
                 .append(assignments)
                 .clone(),
         };
@@ -202,12 +202,17 @@ impl Shape {
 
     /// For `IN (…)` MySQL may scan a small table, and would then lock all of it and wait for rows
     /// that are not committed yet. This join can only look each key up.
-    fn joined_to_keys<'a>(&self, action: &Action<'a>, index: &str, keys: &[&'a Key]) -> Sql<'a> {
+    fn joined_to_keys<'a>(
+        &self,
+        action: &KeyStatement<'a>,
+        index: &str,
+        keys: &[&'a Key],
+    ) -> Sql<'a> {
         let table = &self.quoted;
         let mut sql = Sql::raw(match action {
-            Action::Select => format!("{} FROM (", self.select_list("")),
-            Action::Delete => format!("DELETE {table} FROM ("),
-            Action::Update(_) => "UPDATE (".to_owned(),
+            KeyStatement::Select => format!("{} FROM (", self.select_list("")),
+            KeyStatement::Delete => format!("DELETE {table} FROM ("),
+            KeyStatement::Update(_) => "UPDATE (".to_owned(),
         });
         for (row, key) in keys.iter().enumerate() {
             sql.push(if row == 0 {
@@ -230,7 +235,7 @@ impl Shape {
             ") pitcher_keys STRAIGHT_JOIN {table} FORCE INDEX ({index}) ON {}",
             same.join(" AND ")
         ));
-        if let Action::Update(assignments) = action {
+        if let KeyStatement::Update(assignments) = action {
             sql.push(" SET ").append(assignments);
         }
         sql

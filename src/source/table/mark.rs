@@ -4,11 +4,11 @@ use indexmap::IndexMap;
 use uuid::Uuid;
 
 use super::domain::Domain;
-use super::keys::Action;
+use super::keys::KeyStatement;
 use super::removal::Siblings;
-use super::shape::{Column, Shape};
-use super::statement::Moment;
-use crate::config::{Place, SourceSettings};
+use super::schema::{Column, TableSchema};
+use super::statement::SourceTime;
+use crate::config::{ConfigLocation, SourceSettings};
 use crate::db::{Connection, Dialect, Sql};
 use crate::error::{Error, Result, suggest};
 use crate::message::{Key, Status};
@@ -41,9 +41,9 @@ impl Mark {
     pub fn new(
         settings: &SourceSettings,
         region: Region,
-        shape: &Shape,
+        shape: &TableSchema,
         columns: &[&Column],
-        place: &Place,
+        location: &ConfigLocation,
     ) -> Result<Option<Self>> {
         let Some(document) = &settings.mark else {
             return Ok(None);
@@ -52,10 +52,10 @@ impl Mark {
         let used = || templates.iter().flat_map(|template| template.variables());
         used()
             .try_for_each(|name| check_name(name, columns))
-            .map_err(|cause| place.error(cause))?;
+            .map_err(|cause| location.error(cause))?;
         let column = |(name, value): &(String, Document)| {
             Ok((
-                shape.columns[shape.position(name, place)?].clone(),
+                shape.columns[shape.position(name, location)?].clone(),
                 value.clone(),
             ))
         };
@@ -70,9 +70,10 @@ impl Mark {
             unmarked: None,
             surely_ends_waiting: false,
         };
-        mark.refuse_misfits().map_err(|cause| place.error(cause))?;
+        mark.refuse_misfits()
+            .map_err(|cause| location.error(cause))?;
         mark.recognise(settings.filter.is_some())
-            .map_err(|cause| place.error(cause))?;
+            .map_err(|cause| location.error(cause))?;
         Ok(Some(mark))
     }
 
@@ -90,7 +91,7 @@ impl Mark {
                 &self
                     .variables
                     .over("{}", Uuid::nil())
-                    .with(&Moment::sample(status)),
+                    .with(&SourceTime::sample(status)),
             )
         };
         let mut texts = Status::ALL
@@ -163,7 +164,7 @@ impl Mark {
     }
 
     /// Has the server check the grant, and convert each value that is known beforehand.
-    pub fn try_on(&self, connection: &mut Connection, shape: &Shape) -> Result<()> {
+    pub fn try_on(&self, connection: &mut Connection, shape: &TableSchema) -> Result<()> {
         let mut update = Sql::raw(format!(
             "EXPLAIN UPDATE {} SET {} WHERE 1 = 0",
             shape.quoted,
@@ -200,14 +201,19 @@ impl Mark {
             .values
             .iter()
             .enumerate()
-            .map(|(place, (column, _))| item(place, column));
+            .map(|(location, (column, _))| item(location, column));
         items.collect::<Vec<_>>().join(", ")
     }
 
     /// Keeps a row's values in MySQL's session variables, for [`Self::undo`].
-    pub fn remember(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
+    pub fn remember(
+        &self,
+        connection: &mut Connection,
+        shape: &TableSchema,
+        key: &Key,
+    ) -> Result<()> {
         let columns = self.list(|_, column| column.quoted.clone());
-        let variables = self.list(|place, _| format!("@pitcher_{place}"));
+        let variables = self.list(|location, _| format!("@pitcher_{location}"));
         let mut select = Sql::raw(format!(
             "SELECT {columns} INTO {variables} FROM {} WHERE ",
             shape.quoted
@@ -217,9 +223,9 @@ impl Mark {
     }
 
     /// Takes the mark off a row of a table that cannot roll back.
-    pub fn undo(&self, connection: &mut Connection, shape: &Shape, key: &Key) -> Result<()> {
+    pub fn undo(&self, connection: &mut Connection, shape: &TableSchema, key: &Key) -> Result<()> {
         let assignments =
-            self.list(|place, column| format!("{} = @pitcher_{place}", column.quoted));
+            self.list(|location, column| format!("{} = @pitcher_{location}", column.quoted));
         // IGNORE lets a strict server store a zero date again.
         let mut update = Sql::raw(format!(
             "UPDATE IGNORE {} SET {assignments} WHERE ",
@@ -233,9 +239,9 @@ impl Mark {
     pub fn apply(
         &self,
         connection: &mut Connection,
-        shape: &Shape,
+        shape: &TableSchema,
         rows: &[Siblings<'_>],
-        moment: &Moment,
+        moment: &SourceTime,
     ) -> Result<()> {
         let mut groups: IndexMap<Vec<String>, Vec<&Key>> = IndexMap::new();
         for siblings in rows {
@@ -263,7 +269,7 @@ impl Mark {
         }
         for (texts, keys) in groups {
             let mut assignments = Sql::default();
-            for (place, ((column, _), text)) in self.values.iter().zip(texts).enumerate() {
+            for (location, ((column, _), text)) in self.values.iter().zip(texts).enumerate() {
                 // The server judges other values itself, but MySQL would take a number as a label's position.
                 if let Domain::Enum(_) = column.domain
                     && let Some(takes) = column.misfit(self.dialect, &text)
@@ -274,12 +280,12 @@ impl Mark {
                     )));
                 }
                 assignments
-                    .push(if place == 0 { "" } else { ", " })
+                    .push(if location == 0 { "" } else { ", " })
                     .push(&column.quoted)
                     .push(" = ");
                 column.bind_text(&mut assignments, &text);
             }
-            connection.execute_all(&shape.by_keys(&Action::Update(assignments), &keys))?;
+            connection.execute_all(&shape.by_keys(&KeyStatement::Update(assignments), &keys))?;
         }
         Ok(())
     }

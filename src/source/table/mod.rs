@@ -19,7 +19,7 @@ mod notify;
 mod ordering;
 mod reading;
 mod removal;
-mod shape;
+mod schema;
 mod spelling;
 mod statement;
 mod warnings;
@@ -37,18 +37,18 @@ use self::expansion::Expansion;
 use self::mark::Mark;
 pub(crate) use self::narrowing::Narrowing;
 use self::neighbours::Neighbours;
-use self::shape::Shape;
+use self::schema::TableSchema;
 use self::statement::OnResult;
 use super::{Page, Scan, Source};
-use crate::config::{JobSettings, Place, SourceSettings, is_word_break, words};
+use crate::config::{ConfigLocation, JobSettings, SourceSettings};
 use crate::db::{Connection, Database, Dialect, Record, Role, Sql};
 use crate::error::Result;
 use crate::message::{Ended, Key, Message, Row};
-use crate::stop::{Patience, Permit, Stop};
+use crate::stop::{OutagePolicy, Permit, Stop};
 
 pub(crate) struct Table {
     db: Database,
-    shape: Shape,
+    shape: TableSchema,
     settings: SourceSettings,
     job: JobSettings,
     /// An operator's condition on top of the job's.
@@ -76,18 +76,22 @@ fn enclosed(sql: &str) -> String {
 
 impl Table {
     /// Reads the table's shape, and tries each statement so that a wrong setting touches no row.
-    pub fn open(job: &JobSettings, patience: &Patience, idle_limit: Duration) -> Result<Self> {
-        let place = job.place.child("source");
+    pub fn open(
+        job: &JobSettings,
+        outage_policy: &OutagePolicy,
+        idle_limit: Duration,
+    ) -> Result<Self> {
+        let location = job.location.child("source");
         let missing = || {
-            job.place.error(format!(
+            job.location.error(format!(
                 "[jobs.{}.source] is missing. Add it, with `url` and `table`",
                 job.name
             ))
         };
         let settings = job.source.clone().ok_or_else(missing)?;
         let zone = settings.timezone.map(|zone| zone.get());
-        let db = Database::new(&settings.url, Role::Source(zone), patience);
-        let shape = Shape::read(&db, &settings, &place)?;
+        let db = Database::new(&settings.url, Role::Source(zone), outage_policy);
+        let shape = TableSchema::read(&db, &settings, &location)?;
         if let Some(field) = job
             .redact
             .0
@@ -98,10 +102,10 @@ impl Table {
                 "`{}` is a part of the key, which results and logs need. Choose another `key`",
                 field.name()
             );
-            return Err(job.place.child("redact").error(cause));
+            return Err(job.location.child("redact").error(cause));
         }
         ordering::require_key_that_follows_time(job, &shape)?;
-        let expansion = Expansion::open(&db, &shape, &settings, &place)?;
+        let expansion = Expansion::open(&db, &shape, &settings, &location)?;
         let columns = expansion.columns(&shape);
         let clock = Clock {
             dialect: db.dialect(),
@@ -109,7 +113,7 @@ impl Table {
         };
         let mut table = Self {
             clock,
-            times: Times::read(&db, &shape, clock, &settings, &place)?,
+            times: Times::read(&db, &shape, clock, &settings, &location)?,
             edits: Edits::read(&db, &shape)?,
             has_transactions: engines::has_transactions(&db, &shape)?,
             neighbours: RwLock::default(),
@@ -120,9 +124,9 @@ impl Table {
                 job.region,
                 &shape,
                 &columns,
-                &place.child("mark"),
+                &location.child("mark"),
             )?,
-            on_result: OnResult::all(&settings.on_result, &columns, &place.child("on_result"))?,
+            on_result: OnResult::all(&settings.on_result, &columns, &location.child("on_result"))?,
             job: job.clone(),
             claim: Mutex::default(),
             narrowed_to: None,
@@ -132,10 +136,10 @@ impl Table {
             expansion,
             idle_limit,
         };
-        table.try_conditions(&place, &job.place)?;
-        table.require_writable(&place)?;
-        table.try_removal(&place)?;
-        table.removable = table.read_row_security(&place)?;
+        table.try_conditions(&location, &job.location)?;
+        table.require_writable(&location)?;
+        table.try_removal(&location)?;
+        table.removable = table.read_row_security(&location)?;
         table.meet_neighbours()?;
         Ok(table)
     }
@@ -155,13 +159,13 @@ impl Table {
     /// Has the server check what was built from the setting at `place`.
     fn probe(
         &self,
-        place: &Place,
+        location: &ConfigLocation,
         hint: &str,
         work: impl FnMut(&mut Connection) -> Result<()>,
     ) -> Result<()> {
         self.db
             .run(work)
-            .map_err(|error| error.caused_by_setting(place, hint))
+            .map_err(|error| error.caused_by_setting(location, hint))
     }
 }
 

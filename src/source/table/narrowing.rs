@@ -2,7 +2,7 @@
 
 use super::codec::Kind;
 use super::{Table, enclosed};
-use crate::config::Place;
+use crate::config::ConfigLocation;
 use crate::db::{Dialect, Sql};
 use crate::error::Result;
 
@@ -23,7 +23,7 @@ impl Table {
         match *narrowing {
             Narrowing::Where(text) => {
                 self.try_condition(
-                    &Place::default().child("--where"),
+                    &ConfigLocation::default().child("--where"),
                     &Sql::raw(enclosed(text)),
                 )?;
                 condition = Sql::raw(enclosed(text));

@@ -3,14 +3,14 @@
 //! A row goes to the first job that it waits for, so a later job leaves out the rows of an earlier one.
 //! Jobs that mark different columns share their rows instead.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use super::expansion::Expansion;
 use super::mark::Mark;
-use super::shape::{Shape, locate};
+use super::schema::{TableSchema, locate};
 use super::{Table, enclosed};
 use crate::config::{Neighbour, Relation, SourceSettings};
 use crate::db::{Connection, DatabaseUrl, Role, Sql};
@@ -150,7 +150,9 @@ impl Table {
                     .extend(marked.map(|column| column.name.clone()));
                 known.has_earlier_twin |= is_twin;
             }
-            Relation::Competes if is_twin => return Err(neighbour.same_rows_error(&self.job.place)),
+            Relation::Competes if is_twin => {
+                return Err(neighbour.same_rows_error(&self.job.location));
+            }
             Relation::Competes => match self.earlier_job(neighbour) {
                 Ok(job) => self.neighbours.write().earlier.push(job),
                 // The same user fails in the same way, so that job does not start.
@@ -169,16 +171,19 @@ impl Table {
     }
 
     fn earlier_job(&self, neighbour: &Neighbour) -> Result<EarlierJob> {
-        let (mut settings, place) = ((*neighbour.source).clone(), neighbour.place.child("source"));
+        let (mut settings, location) = (
+            (*neighbour.source).clone(),
+            neighbour.location.child("source"),
+        );
         settings.table.clone_from(&self.settings.table);
-        let shape = Shape::read(&self.db, &settings, &place)?;
-        let expansion = Expansion::open(&self.db, &shape, &settings, &place)?;
+        let shape = TableSchema::read(&self.db, &settings, &location)?;
+        let expansion = Expansion::open(&self.db, &shape, &settings, &location)?;
         let mark = Mark::new(
             &settings,
             self.job.region,
             &shape,
             &expansion.columns(&shape),
-            &place.child("mark"),
+            &location.child("mark"),
         )?;
 
         let mut terms = vec![
@@ -200,7 +205,7 @@ impl Table {
             }
         }
         self.try_condition(
-            &place.child("where"),
+            &location.child("where"),
             Sql::raw("(").append(&owned).push(")"),
         )?;
         let surely_overlaps = self.settings.surely_overlaps(&settings);

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::shape::Shape;
+use super::schema::TableSchema;
 use crate::db::{Database, Dialect};
 use crate::error::Result;
 use crate::stop::Stop;
 
 /// Tables that share a name share a channel, which costs only a poll that finds nothing.
-fn channel(shape: &Shape) -> String {
+fn channel(shape: &TableSchema) -> String {
     let name: String = shape
         .name
         .chars()
@@ -18,7 +18,7 @@ fn channel(shape: &Shape) -> String {
     format!("pitcher_{}", name.to_ascii_lowercase())
 }
 
-pub(super) fn trigger(shape: &Shape) -> Option<String> {
+pub(super) fn trigger(shape: &TableSchema) -> Option<String> {
     let (channel, table) = (channel(shape), &shape.quoted);
     (shape.dialect == Dialect::Postgres).then(|| {
         format!(
@@ -31,7 +31,7 @@ pub(super) fn trigger(shape: &Shape) -> Option<String> {
     })
 }
 
-pub(super) fn listen(db: &Database, shape: &Shape, arrived: &dyn Fn(), stop: &Stop) {
+pub(super) fn listen(db: &Database, shape: &TableSchema, arrived: &dyn Fn(), stop: &Stop) {
     if shape.dialect != Dialect::Postgres {
         return;
     }

@@ -2,13 +2,12 @@
 
 use super::children::TABLE_COLUMN;
 use super::domain::Domain;
-use super::shape::{Column, Shape};
-use super::words;
-use crate::config::{JobSettings, Ordered};
+use super::schema::{Column, TableSchema};
+use crate::config::{JobSettings, Ordered, words};
 use crate::error::Result;
 
 /// Fails for an `ordered` job whose `created_at` says that time matters, and whose key may be random.
-pub(super) fn require_key_that_follows_time(job: &JobSettings, shape: &Shape) -> Result<()> {
+pub(super) fn require_key_that_follows_time(job: &JobSettings, shape: &TableSchema) -> Result<()> {
     let created_at = job
         .source
         .as_ref()
@@ -42,7 +41,7 @@ pub(super) fn require_key_that_follows_time(job: &JobSettings, shape: &Shape) ->
         .map(|column| column.name.as_str())
         .collect();
     let others: Vec<&str> = key.iter().copied().filter(|name| *name != time).collect();
-    Err(job.place.child("ordered").error(format!(
+    Err(job.location.child("ordered").error(format!(
         "rows go out in the order of the key ({}), which need not be the order of `created_at`. \
          Set the source's key = [\"{time}\", \"{}\"] while no message is queued, and index those columns",
         key.join(", "),

@@ -8,7 +8,7 @@ use chrono::Utc;
 use super::children::SHARED_KEY;
 use super::clock::Time;
 use super::{Table, enclosed};
-use crate::config::Place;
+use crate::config::ConfigLocation;
 use crate::db::{Connection, Record, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Key, Row};
@@ -105,7 +105,11 @@ impl Table {
             .unwrap_or_else(|| Sql::raw("1 = 1"))
     }
 
-    pub(super) fn try_conditions(&self, source: &Place, job: &Place) -> Result<()> {
+    pub(super) fn try_conditions(
+        &self,
+        source: &ConfigLocation,
+        job: &ConfigLocation,
+    ) -> Result<()> {
         let (settings, times) = (&self.settings, &self.times);
         let is_time = |time: &Option<Time>| time.as_ref().map(|time| time.millis_until() + " > 0");
         let conditions = [
@@ -126,17 +130,21 @@ impl Table {
             (source.child("created_at"), is_time(&times.created_at)),
             (source.child("expires_at"), is_time(&times.expires_at)),
         ];
-        conditions.iter().try_for_each(|(place, condition)| {
+        conditions.iter().try_for_each(|(location, condition)| {
             condition
                 .iter()
-                .try_for_each(|condition| self.try_condition(place, &Sql::raw(condition)))
+                .try_for_each(|condition| self.try_condition(location, &Sql::raw(condition)))
         })
     }
 
-    pub(super) fn try_condition(&self, place: &Place, condition: &Sql<'_>) -> Result<()> {
+    pub(super) fn try_condition(
+        &self,
+        location: &ConfigLocation,
+        condition: &Sql<'_>,
+    ) -> Result<()> {
         let mut select = self.shape.select("");
         select.push(" WHERE 1 = 0 AND ").append(condition);
-        self.probe(place, &self.shape.list_of_columns(), |connection| {
+        self.probe(location, &self.shape.list_of_columns(), |connection| {
             connection.each(&select, |_| ())
         })
     }
@@ -162,8 +170,8 @@ impl Table {
     }
 
     fn read_row(&self, key: Key, record: &Record, now_micros: i64, buffer: &mut Vec<u8>) -> Row {
-        let extra = |place: usize| {
-            let column = self.shape.width() + place;
+        let extra = |location: usize| {
+            let column = self.shape.width() + location;
             (column < record.width())
                 .then(|| record.optional_int(column).ok()?)
                 .flatten()
@@ -172,8 +180,8 @@ impl Table {
         row.expires_at =
             extra(0).map(|millis| now_micros.saturating_add(millis.saturating_mul(1000)));
         row.windowed = extra(1) != Some(0);
-        for (place, setting) in [(2, "send_at"), (3, "expires_at")] {
-            if extra(place) == Some(1) {
+        for (location, setting) in [(2, "send_at"), (3, "expires_at")] {
+            if extra(location) == Some(1) {
                 row.defect = Some(
                     format!("its `{setting}` is not a time such as 2025-01-15 09:30:00").into(),
                 );

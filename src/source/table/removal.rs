@@ -2,9 +2,9 @@
 
 use super::Table;
 use super::children::SHARED_KEY;
-use super::keys::Action;
-use super::statement::Moment;
-use crate::config::Place;
+use super::keys::KeyStatement;
+use super::statement::SourceTime;
+use crate::config::ConfigLocation;
 use crate::db::{Connection, Dialect, Sql, Value};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Row};
@@ -18,7 +18,7 @@ fn row<'a>(siblings: &Siblings<'a>) -> &'a Row {
 
 impl Table {
     /// Has the server check the grants, so that nothing is sent that could never be settled.
-    pub(super) fn try_removal(&self, place: &Place) -> Result<()> {
+    pub(super) fn try_removal(&self, location: &ConfigLocation) -> Result<()> {
         let table = &self.shape.quoted;
         if let (Dialect::Mysql, Some(index)) = (self.shape.dialect, &self.shape.key_index) {
             let lookup = format!(
@@ -26,19 +26,19 @@ impl Table {
                 self.shape.dialect.quote(index)
             );
             self.probe(
-                &place.child("key"),
+                &location.child("key"),
                 "Its index must be visible",
                 |connection| connection.each(&Sql::raw(&lookup), |_| ()),
             )?;
         }
         match &self.mark {
             None => self.probe(
-                &place.child("table"),
+                &location.child("table"),
                 "Grant SELECT and DELETE on it",
                 |connection| connection.script(&format!("EXPLAIN DELETE FROM {table} WHERE 1 = 0")),
             ),
             Some(mark) => self.probe(
-                &place.child("mark"),
+                &location.child("mark"),
                 "It needs UPDATE, and values that fit",
                 |connection| mark.try_on(connection, &self.shape),
             ),
@@ -48,10 +48,10 @@ impl Table {
             .filter(|statement| statement.is_plain_write)
             .try_for_each(|statement| {
                 self.probe(
-                    &place.child("on_result"),
+                    &location.child("on_result"),
                     "Check the statement",
                     |connection| {
-                        let moment = Moment::new(self.clock.now(connection)?);
+                        let moment = SourceTime::new(self.clock.now(connection)?);
                         statement.explain(connection, &moment)
                     },
                 )
@@ -113,7 +113,7 @@ impl Table {
         versions: &[u32],
     ) -> Result<()> {
         let needs_time = self.mark.is_some() || !self.on_result.is_empty();
-        let moment = Moment::new(if needs_time {
+        let moment = SourceTime::new(if needs_time {
             self.clock.now(connection)?
         } else {
             Default::default()
@@ -145,7 +145,7 @@ impl Table {
             None if self.shape.has_versions() => {
                 vec![self.versioned_delete(&keys(rows), versions, false)]
             }
-            None => self.shape.by_keys(&Action::Delete, &keys(rows)),
+            None => self.shape.by_keys(&KeyStatement::Delete, &keys(rows)),
         };
         let deleted = statements
             .iter()
@@ -214,7 +214,7 @@ impl Table {
     fn versioned_delete<'a>(&self, keys: &[&'a Key], versions: &[u32], sorted: bool) -> Sql<'a> {
         let shape = &self.shape;
         let names: Vec<_> = (0..shape.key.len())
-            .map(|place| format!("pitcher_{place}"))
+            .map(|location| format!("pitcher_{location}"))
             .collect();
         let (names, columns) = (names.join(", "), shape.key_list());
         let versions = versions

@@ -6,8 +6,8 @@ use serde_json::json;
 use uuid::Uuid;
 
 use super::codec::Kind;
-use super::shape::Column;
-use crate::config::Place;
+use super::schema::Column;
+use crate::config::ConfigLocation;
 use crate::db::{Connection, Dialect, Sql, Value, split_named};
 use crate::error::{Error, Result, suggest};
 use crate::message::{Ended, Status};
@@ -151,12 +151,12 @@ fn value_of(column: &Column, dialect: Dialect, fields: &Fields<'_>) -> Value<'st
 }
 
 /// When rows are settled, by the source's clock.
-pub(super) struct Moment {
+pub(super) struct SourceTime {
     now: String,
     month: String,
 }
 
-impl Moment {
+impl SourceTime {
     pub fn new(now: NaiveDateTime) -> Self {
         Self {
             now: now.format("%Y-%m-%d %H:%M:%S").to_string(),
@@ -202,15 +202,18 @@ impl OnResult {
     /// The only template there is: a table's name cannot be bound, and row text must never be pasted.
     const MONTH: &str = "{{ month }}";
 
-    pub fn all(texts: &[String], columns: &[&Column], place: &Place) -> Result<Vec<Self>> {
+    pub fn all(
+        texts: &[String],
+        columns: &[&Column],
+        location: &ConfigLocation,
+    ) -> Result<Vec<Self>> {
         let one = |text: &String| {
             let text = text.replace("{{month}}", Self::MONTH);
             if Template::try_from(text.replace(Self::MONTH, ""))
                 .is_ok_and(|rest| !rest.variables().is_empty())
             {
-                return Err(
-                    place.error("only {{ month }} is filled in here. Write :name to bind a column")
-                );
+                return Err(location
+                    .error("only {{ month }} is filled in here. Write :name to bind a column"));
             }
             let verb = text
                 .split_whitespace()
@@ -218,7 +221,7 @@ impl OnResult {
                 .unwrap_or_default()
                 .to_ascii_uppercase();
             let statement = Statement::parse(&text, columns, &Self::NAMES)
-                .map_err(|cause| place.error(cause))?;
+                .map_err(|cause| location.error(cause))?;
             let is_plain_write = ["INSERT", "REPLACE", "UPDATE", "DELETE"].contains(&verb.as_str());
             Ok::<_, Error>(Self {
                 text,
@@ -230,12 +233,12 @@ impl OnResult {
     }
 
     /// The statement as the user wrote it, with the month filled in.
-    pub fn text(&self, moment: &Moment) -> String {
+    pub fn text(&self, moment: &SourceTime) -> String {
         self.text.replace(Self::MONTH, &moment.month)
     }
 
     /// The first name in it that changes with the month.
-    pub fn monthly_name(&self, moment: &Moment) -> Option<String> {
+    pub fn monthly_name(&self, moment: &SourceTime) -> Option<String> {
         let (before, after) = self.text.split_once(Self::MONTH)?;
         let ends_name = |character: char| !character.is_alphanumeric() && character != '_';
         Some(format!(
@@ -250,7 +253,7 @@ impl OnResult {
         &self,
         dialect: Dialect,
         ended: &Ended<'_>,
-        moment: &Moment,
+        moment: &SourceTime,
     ) -> Sql<'static> {
         let (message, outcome) = (ended.message, ended.outcome);
         let own = |name: &str| match name {
@@ -272,7 +275,7 @@ impl OnResult {
     }
 
     /// Has the server check the statement without running it.
-    pub fn explain(&self, connection: &mut Connection, moment: &Moment) -> Result<()> {
+    pub fn explain(&self, connection: &mut Connection, moment: &SourceTime) -> Result<()> {
         let fields = self.statement.variables.over("{}", Uuid::nil());
         let edit = |text: &str| text.replace(Self::MONTH, &moment.month);
         let statement =

@@ -3,7 +3,7 @@
 use chrono::{Datelike, TimeDelta};
 
 use super::Table;
-use super::statement::Moment;
+use super::statement::SourceTime;
 use crate::db::Connection;
 use crate::error::{Error, Result};
 
@@ -25,12 +25,12 @@ impl Table {
         }
         let now = self.clock.now(connection)?;
         let next_week = now + TimeDelta::weeks(1);
-        let (this_month, next_month) = (Moment::new(now), Moment::new(next_week));
+        let (this_month, next_month) = (SourceTime::new(now), SourceTime::new(next_week));
         for statement in &self.on_result {
             let Some(name) = statement.monthly_name(&this_month) else {
                 continue;
             };
-            let mut failure_in = |month: &Moment| match statement.explain(connection, month) {
+            let mut failure_in = |month: &SourceTime| match statement.explain(connection, month) {
                 Err(Error::Failed(cause)) => Ok(Some(cause)),
                 other => other.map(|()| None),
             };

@@ -8,10 +8,10 @@ use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -32,12 +32,12 @@ const TAIL: usize = 2000;
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
 
-pub(crate) struct Command {
+pub(crate) struct CommandStep {
     pub arguments: Vec<Template>,
     pub folder: PathBuf,
 }
 
-impl Step for Command {
+impl Step for CommandStep {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let variables: Variables = self
             .arguments

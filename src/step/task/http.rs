@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 use md5::{Digest, Md5};
 
 use super::{Step, StepRun};
-use crate::config::{Format, GatewaySettings, HttpCall, Method, Place};
+use crate::config::{ConfigLocation, Format, GatewaySettings, HttpCall, Method};
 use crate::error::{Error, Result};
-use crate::gateway::{self, Judgement, Verdict};
+use crate::gateway::{Judgement, Verdict};
 use crate::message::{Message, Row};
-use crate::privacy;
+use crate::{gateway, privacy};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Http(GatewaySettings);
+pub(crate) struct HttpStep(GatewaySettings);
 
-impl Http {
-    pub fn new(call: &HttpCall, timeout: Option<Duration>, place: &Place) -> Self {
+impl HttpStep {
+    pub fn new(call: &HttpCall, timeout: Option<Duration>, location: &ConfigLocation) -> Self {
         let mut settings =
-            GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), place);
+            GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), location);
         (settings.method, settings.headers) = (call.method, call.headers.clone());
         (settings.body, settings.success) = (call.body.clone(), call.success.clone());
         if call.method == Some(Method::Get) {
@@ -31,7 +31,7 @@ impl Http {
     }
 }
 
-impl Step for Http {
+impl Step for HttpStep {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let mut message = Message::new(Row::new([].into_iter().collect(), run.payload()), None);
         // Every try at this step of this instance carries the same Idempotency-Key.

@@ -6,9 +6,9 @@ mod http;
 mod sql;
 
 pub use chunk::{Chunked, ItemReader};
-pub(crate) use command::{Command, run_command};
-pub(crate) use http::Http;
-pub(crate) use sql::{Statements, bound};
+pub(crate) use command::{CommandStep, run_command};
+pub(crate) use http::HttpStep;
+pub(crate) use sql::{SqlStep, bound};
 
 use crate::error::{Error, Result};
 use crate::repository::{Context, Counters, Lease, Parameters, StepExecution};

@@ -5,12 +5,12 @@ use crate::db::{Connection, DatabaseUrl, Dialect, Role, Sql, Value, split_named}
 use crate::error::{Error, Result};
 use crate::repository::Parameter;
 
-pub(crate) struct Statements {
+pub(crate) struct SqlStep {
     pub url: DatabaseUrl,
     pub statements: Vec<String>,
 }
 
-impl Step for Statements {
+impl Step for SqlStep {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let mut names = self
             .statements

@@ -1,0 +1,196 @@
+//! Firebase Cloud Messaging's HTTP v1 API, with access tokens made from a service account.
+
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use parking_lot::Mutex;
+use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::pki_types::pem::PemObject;
+use serde::Deserialize;
+use serde_json::json;
+use ureq::http::{Request, header};
+
+use super::client::{Client, Clients};
+use super::reply::Reply;
+use super::{Endpoint, FORM, JSON, form, set_header, text, without_empty};
+use crate::config::GatewaySettings;
+use crate::error::Result;
+use crate::gateway::{Gateway, Judgement, Unbuilt, Verdict};
+use crate::message::Message;
+use crate::template::Document;
+
+const SCOPE: &str = "https://www.googleapis.com/auth/firebase.messaging";
+
+#[derive(Deserialize)]
+struct ServiceAccount {
+    project_id: String,
+    client_email: String,
+    private_key: String,
+    private_key_id: Option<String>,
+    token_uri: String,
+}
+
+pub(crate) struct Fcm {
+    endpoint: Endpoint,
+    body: Document,
+    account: ServiceAccount,
+    key: RsaKeyPair,
+    client: Client,
+    timeout: Duration,
+    /// The last answer of the token endpoint, and until when it stands.
+    token: Mutex<Option<(Result<String, String>, Instant)>>,
+}
+
+impl Fcm {
+    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let file = settings.credentials.clone().unwrap_or_default();
+        let wrong = |cause: &str| {
+            settings
+                .location
+                .child("credentials")
+                .error(format!("{}: {cause}", file.display()))
+        };
+        let json = std::fs::read(&file).map_err(|error| wrong(&error.to_string()))?;
+        // The parser's own error could quote the key.
+        let account: ServiceAccount = serde_json::from_str(&encoding_rs::UTF_8.decode(&json).0)
+            .map_err(|_| {
+                wrong("not a service account's JSON key. Download one from the Firebase console")
+            })?;
+        let key = match PrivateKeyDer::from_pem_slice(account.private_key.as_bytes()) {
+            Ok(PrivateKeyDer::Pkcs8(key)) => RsaKeyPair::from_pkcs8(key.secret_pkcs8_der()).ok(),
+            Ok(PrivateKeyDer::Pkcs1(key)) => RsaKeyPair::from_der(key.secret_pkcs1_der()).ok(),
+            _ => None,
+        };
+        Ok(Self {
+            endpoint: Endpoint::new(
+                settings,
+                &format!("/v1/projects/{}/messages:send", account.project_id),
+                Some(JSON),
+            )?,
+            body: settings.required_body()?,
+            key: key.ok_or_else(|| wrong("its private_key is not an RSA key"))?,
+            client: Clients::new(settings)?.client(),
+            timeout: settings.timeout,
+            token: Mutex::new(None),
+            account,
+        })
+    }
+
+    /// One sender asks while the others wait. A failure stands for a moment, so they do not all ask.
+    fn token(&self) -> Result<String, String> {
+        let mut known = self.token.lock();
+        if let Some((token, _)) = known.as_ref().filter(|(_, until)| *until > Instant::now()) {
+            return token.clone();
+        }
+        let (token, lasts) = match self.fetch_token() {
+            Ok((token, lifetime)) => (Ok(token), lifetime.mul_f32(0.8)),
+            Err(cause) => (
+                Err(format!("no access token: {cause}")),
+                Duration::from_millis(40),
+            ),
+        };
+        known.insert((token, Instant::now() + lasts)).0.clone()
+    }
+
+    fn fetch_token(&self) -> Result<(String, Duration), String> {
+        let (account, now) = (&self.account, chrono::Utc::now().timestamp());
+        let head = json!({ "alg": "RS256", "typ": "JWT", "kid": account.private_key_id });
+        let claims = json!({ "iss": account.client_email, "scope": SCOPE, "aud": account.token_uri, "iat": now, "exp": now + 3600 });
+        let signed = [head, claims]
+            .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
+            .join(".");
+        let mut signature = vec![0; self.key.public().modulus_len()];
+        let random = ring::rand::SystemRandom::new();
+        self.key
+            .sign(
+                &RSA_PKCS1_SHA256,
+                &random,
+                signed.as_bytes(),
+                &mut signature,
+            )
+            .map_err(|_| "cannot sign")?;
+        let assertion = format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature));
+        let body = form([
+            (
+                "grant_type",
+                "urn:ietf:params:oauth:grant-type:jwt-bearer".to_owned(),
+            ),
+            ("assertion", assertion),
+        ]);
+        let request = Request::post(&account.token_uri)
+            .header(header::CONTENT_TYPE, FORM)
+            .body(body.into_bytes());
+        let reply = self.client.send(
+            request.map_err(|error| error.to_string())?,
+            Instant::now() + self.timeout,
+        );
+        let reply = reply.map_err(|failure| failure.cause)?;
+        let json = reply.json();
+        match json["access_token"].as_str() {
+            Some(token) => Ok((
+                token.to_owned(),
+                Duration::from_secs(json["expires_in"].as_u64().unwrap_or(3600).min(86_400)),
+            )),
+            None => Err(format!(
+                "HTTP {} {} {}",
+                reply.status,
+                text(&json["error"]),
+                text(&json["error_description"])
+            )),
+        }
+    }
+}
+
+impl Gateway for Fcm {
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+        let fields = self.endpoint.variables.of(messages[0]);
+        let mut message = self.body.json(&fields)?;
+        without_empty(&mut message);
+        // FCM takes only strings here.
+        for value in message
+            .get_mut("data")
+            .and_then(|data| data.as_object_mut())
+            .into_iter()
+            .flat_map(|data| data.values_mut())
+        {
+            *value = text(value).into();
+        }
+        let mut request = self.endpoint.post(
+            json!({ "message": message }).to_string().into_bytes(),
+            Some(&fields),
+        )?;
+        self.token()
+            .and_then(|token| {
+                set_header(
+                    &mut request,
+                    header::AUTHORIZATION,
+                    format!("Bearer {token}"),
+                )
+            })
+            .map_err(Unbuilt::NotNow)?;
+        Ok(request)
+    }
+
+    fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
+        let json = reply.json();
+        let details = json["error"]["details"].as_array().into_iter().flatten();
+        let code = details
+            .filter_map(|detail| detail["errorCode"].as_str())
+            .next();
+        Judgement::All(match (Verdict::of_status(reply.status), code) {
+            (Verdict::Sent, _) if !json["name"].is_string() => Verdict::Unreadable,
+            (_, Some("UNREGISTERED" | "SENDER_ID_MISMATCH" | "INVALID_ARGUMENT")) => {
+                Verdict::Rejected
+            }
+            // The APNs certificate is wrong, which stops Apple's devices and no others.
+            (_, Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR")) => Verdict::RefusedOrWrong,
+            _ if reply.status == 401 => {
+                *self.token.lock() = None;
+                Verdict::Refused
+            }
+            (Verdict::RefusedOrWrong, _) => Verdict::Refused,
+            (verdict, _) => verdict,
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! The `http` kind: any service that takes a message in a request, described by the config.
+
+use ureq::http::{HeaderName, HeaderValue, Request};
+
+use super::reply::Reply;
+use super::{Endpoint, FORM, JSON, authenticate, form, query_value, receipt};
+use crate::config::{Format, GatewaySettings, Method};
+use crate::error::Result;
+use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::message::{Message, Receipt};
+use crate::template::{Document, Fields};
+
+const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+pub(crate) struct Http {
+    endpoint: Endpoint,
+    method: ureq::http::Method,
+    format: Format,
+    body: Option<Document>,
+    is_batch: bool,
+    /// With no `success` rule, a 2xx is trusted unless it plainly is not a success.
+    guesses_success: bool,
+    receipt_secret: Option<String>,
+}
+
+impl Http {
+    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let (content_type, usual_method, body) = match settings.format {
+            Format::Json => (Some(JSON), Method::Post, settings.body.clone()),
+            Format::Form => (Some(FORM), Method::Post, Some(settings.required_body()?)),
+            Format::Query => (None, Method::Get, Some(settings.required_body()?)),
+        };
+        Ok(Self {
+            endpoint: Endpoint::new(settings, "/", content_type)?,
+            method: match settings.method.unwrap_or(usual_method) {
+                Method::Get => ureq::http::Method::GET,
+                Method::Post => ureq::http::Method::POST,
+                Method::Put => ureq::http::Method::PUT,
+                Method::Patch => ureq::http::Method::PATCH,
+            },
+            format: settings.format,
+            body,
+            is_batch: settings.batch > 1,
+            guesses_success: settings.success.is_none(),
+            receipt_secret: settings.receipt_secret.clone(),
+        })
+    }
+
+    fn write_json(
+        &self,
+        message: &Message,
+        fields: &Fields<'_>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), String> {
+        match &self.body {
+            Some(body) => body.write_json(fields, out)?,
+            None => out.extend_from_slice(message.payload().as_bytes()),
+        }
+        Ok(())
+    }
+
+    fn single(&self, message: &Message) -> Result<Request<Vec<u8>>, String> {
+        let fields = self.endpoint.variables.of(message);
+        let mut request = self.endpoint.post(Vec::new(), Some(&fields))?;
+        match (self.format, &self.body) {
+            (Format::Form, Some(body)) => {
+                *request.body_mut() = form(body.pairs(&fields)?).into_bytes()
+            }
+            (Format::Query, Some(body)) if body.entries().is_empty() => {}
+            (Format::Query, Some(body)) => {
+                let joint = if request.uri().query().is_some() {
+                    '&'
+                } else {
+                    '?'
+                };
+                let uri = format!("{}{joint}{}", request.uri(), form(body.pairs(&fields)?));
+                *request.uri_mut() = Some(uri)
+                    .filter(|uri| uri.len() <= 8000)
+                    .and_then(|uri| uri.parse().ok())
+                    .ok_or("its URL would be over 8,000 bytes")?;
+            }
+            _ => self.write_json(message, &fields, request.body_mut())?,
+        }
+        let id = HeaderValue::from_str(message.id.hyphenated().encode_lower(&mut [0; 36]));
+        request
+            .headers_mut()
+            .entry(IDEMPOTENCY_KEY)
+            .or_insert(id.expect("a UUID is ASCII"));
+        Ok(request)
+    }
+
+    fn batch(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, String> {
+        let mut out = Vec::with_capacity(
+            messages
+                .iter()
+                .map(|message| message.payload().len() + 64)
+                .sum(),
+        );
+        for message in messages {
+            out.push(if out.is_empty() { b'[' } else { b',' });
+            self.write_json(message, &self.endpoint.variables.of(message), &mut out)?;
+            if self.body.is_none() {
+                out.pop();
+                out.extend_from_slice(b",\"message_id\":\"");
+                out.extend_from_slice(
+                    message
+                        .id
+                        .hyphenated()
+                        .encode_lower(&mut [0; 36])
+                        .as_bytes(),
+                );
+                out.extend_from_slice(b"\"}");
+            }
+        }
+        out.push(b']');
+        self.endpoint.post(out, None)
+    }
+}
+
+impl Gateway for Http {
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+        let mut request = if self.is_batch {
+            self.batch(messages)
+        } else {
+            self.single(messages[0])
+        }?;
+        *request.method_mut() = self.method.clone();
+        Ok(request)
+    }
+
+    fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
+        Judgement::All(match Verdict::of_status(reply.status) {
+            Verdict::Sent
+                if self.guesses_success && (reply.is_web_page() || reply.reports_failure()) =>
+            {
+                Verdict::Unreadable
+            }
+            verdict => verdict,
+        })
+    }
+
+    /// `secret`, `id` and `status`, in the query or a form. The numbers are Kannel's.
+    fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        let in_form = |name: &str| {
+            form_urlencoded::parse(call.body())
+                .find(|(key, _)| key == name)
+                .map(|(_, value)| value.into_owned())
+        };
+        let field = |name| query_value(call, name).or_else(|| in_form(name));
+        authenticate(field("secret"), self.receipt_secret.as_ref())?;
+        let (id, status) = field("id")
+            .zip(field("status"))
+            .ok_or(BadCall::Unreadable)?;
+        let delivered = match status.to_ascii_lowercase().as_str() {
+            "1" | "delivered" => true,
+            "2" | "16" | "undelivered" | "failed" => false,
+            "4" | "8" | "queued" | "sent" => return Ok(Vec::new()),
+            _ => return Err(BadCall::Unreadable),
+        };
+        Ok(vec![
+            receipt(
+                &id,
+                delivered,
+                &status,
+                &field("detail").unwrap_or_default(),
+            )
+            .ok_or(BadCall::Unreadable)?,
+        ])
+    }
+}

@@ -1,0 +1,112 @@
+//! Sends a request in the charset that its own `Content-Type` header names.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use encoding_rs::Encoding;
+use ureq::http::{Request, header};
+
+use super::reply::Reply;
+use crate::charset;
+use crate::config::{Format, GatewaySettings};
+use crate::error::Result;
+use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt};
+use crate::message::{Message, Receipt};
+
+/// Every kind writes UTF-8. This turns that into the bytes which the header promises.
+struct Recoded {
+    kind: Arc<dyn Gateway>,
+    format: Format,
+}
+
+/// `kind` as it is, unless the settings give a `Content-Type` that may name another charset.
+pub(crate) fn wrap(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+    let given = settings
+        .headers
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
+    let Some((name, template)) = given else {
+        return Ok(kind);
+    };
+    if let Some(content_type) = template.constant() {
+        let encoding = encoding_of(content_type)
+            .map_err(|cause| settings.location.child("headers").child(name).error(cause))?;
+        if encoding == encoding_rs::UTF_8 {
+            return Ok(kind);
+        }
+    }
+    let format = if settings.kind.sends_forms() {
+        Format::Form
+    } else {
+        settings.format
+    };
+    Ok(Arc::new(Recoded { kind, format }))
+}
+
+fn encoding_of(content_type: &str) -> Result<&'static Encoding, String> {
+    let Some(label) = charset::label_of(content_type) else {
+        return Ok(encoding_rs::UTF_8);
+    };
+    // The library can read UTF-16, but would write UTF-8 in its place.
+    charset::named(&label)
+        .filter(|encoding| encoding.output_encoding() == *encoding)
+        .ok_or_else(|| {
+            format!("pitcher cannot write the charset `{label}`. Use one such as UTF-8 or EUC-KR")
+        })
+}
+
+fn encode(text: &str, encoding: &'static Encoding) -> Result<Vec<u8>, String> {
+    match encoding.encode(text) {
+        (bytes, _, false) => Ok(bytes.into_owned()),
+        _ => Err(format!(
+            "its text has a character that {} lacks",
+            encoding.name()
+        )),
+    }
+}
+
+fn encode_form(form: &[u8], encoding: &'static Encoding) -> Result<String, String> {
+    let escaped = |text: Cow<'_, str>| {
+        Ok::<_, String>(String::from_iter(form_urlencoded::byte_serialize(&encode(
+            &text, encoding,
+        )?)))
+    };
+    let pairs = form_urlencoded::parse(form)
+        .map(|(name, value)| Ok(format!("{}={}", escaped(name)?, escaped(value)?)));
+    Ok(pairs.collect::<Result<Vec<_>, String>>()?.join("&"))
+}
+
+impl Gateway for Recoded {
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+        let mut request = self.kind.request(messages)?;
+        let content_type = request
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok());
+        let encoding = encoding_of(content_type.unwrap_or_default())?;
+        match self.format {
+            Format::Json => {
+                *request.body_mut() = encode(&String::from_utf8_lossy(request.body()), encoding)?
+            }
+            Format::Form => {
+                *request.body_mut() = encode_form(request.body(), encoding)?.into_bytes()
+            }
+            Format::Query => {
+                if let Some((address, query)) = request.uri().to_string().split_once('?') {
+                    let uri = format!("{address}?{}", encode_form(query.as_bytes(), encoding)?);
+                    *request.uri_mut() =
+                        uri.parse().map_err(|_| "its URL is too long".to_owned())?;
+                }
+            }
+        }
+        Ok(request)
+    }
+
+    fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement {
+        self.kind.judge(reply, messages)
+    }
+
+    fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        self.kind.receipts(call)
+    }
+}

@@ -1,0 +1,137 @@
+//! Twilio's Messages API.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ring::hmac;
+use ureq::http::{Request, header};
+
+use super::reply::Reply;
+use super::{Endpoint, FORM, authenticate, form, query_value, receipt, set_header};
+use crate::config::GatewaySettings;
+use crate::error::Result;
+use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::message::{Message, Receipt};
+use crate::template::Document;
+
+pub(crate) struct Twilio {
+    endpoint: Endpoint,
+    body: Document,
+    authorization: String,
+    signing_key: hmac::Key,
+    receipt_url: Option<String>,
+}
+
+impl Twilio {
+    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let (sid, token) = (&settings.account_sid, &settings.auth_token);
+        let credentials = BASE64_STANDARD.encode(format!("{sid}:{token}"));
+        crate::secret::register(&credentials);
+        Ok(Self {
+            endpoint: Endpoint::new(
+                settings,
+                &format!("/2010-04-01/Accounts/{sid}/Messages.json"),
+                Some(FORM),
+            )?,
+            body: settings.required_body()?,
+            authorization: format!("Basic {credentials}"),
+            signing_key: hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, token.as_bytes()),
+            receipt_url: settings.receipt_url.clone(),
+        })
+    }
+}
+
+/// The ways in which Twilio may have spelled `url` when it signed it.
+fn with_and_without_port(url: &str) -> Option<[String; 2]> {
+    let url = url::Url::parse(url).ok()?;
+    let (host, rest) = (
+        &url[..url::Position::AfterHost],
+        &url[url::Position::BeforePath..],
+    );
+    Some([
+        format!("{host}:{}{rest}", url.port_or_known_default()?),
+        format!("{host}{rest}"),
+    ])
+}
+
+impl Gateway for Twilio {
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
+        let fields = self.endpoint.variables.of(messages[0]);
+        let mut pairs = self.body.pairs(&fields)?;
+        pairs.retain(|(_, value)| !value.is_empty());
+        if let Some(url) = self
+            .receipt_url
+            .as_ref()
+            .filter(|_| pairs.iter().all(|(name, _)| *name != "StatusCallback"))
+        {
+            pairs.push(("StatusCallback", format!("{url}?id={}", messages[0].id)));
+        }
+        let mut request = self
+            .endpoint
+            .post(form(pairs).into_bytes(), Some(&fields))?;
+        set_header(
+            &mut request,
+            header::AUTHORIZATION,
+            self.authorization.clone(),
+        )?;
+        Ok(request)
+    }
+
+    fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
+        let json = reply.json();
+        Judgement::All(
+            match (Verdict::of_status(reply.status), json["code"].as_u64()) {
+                (Verdict::Sent, _) if !json["sid"].is_string() => Verdict::Unreadable,
+                // An inactive account, wrong credentials, a full queue, too many requests.
+                (_, Some(10001 | 20003 | 20005 | 21611 | 20429)) | (Verdict::RefusedOrWrong, _) => {
+                    Verdict::Refused
+                }
+                // A wrong sender or callback, a blocked region or a trial account, which may be true of every row.
+                (_, Some(21212 | 21408 | 21606 | 21608 | 21609 | 21659..=21661)) => {
+                    Verdict::RefusedOrWrong
+                }
+                (verdict, _) => verdict,
+            },
+        )
+    }
+
+    fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        let mut fields: Vec<_> = form_urlencoded::parse(call.body()).collect();
+        fields.sort();
+        fields.dedup();
+        let signed: String = fields
+            .iter()
+            .flat_map(|(name, value)| [name.as_ref(), value.as_ref()])
+            .collect();
+        let urls = self
+            .receipt_url
+            .as_ref()
+            .zip(call.uri().query())
+            .and_then(|(url, query)| with_and_without_port(&format!("{url}?{query}")));
+        let is_signed = |url: &String| {
+            let expected = BASE64_STANDARD.encode(hmac::sign(
+                &self.signing_key,
+                format!("{url}{signed}").as_bytes(),
+            ));
+            authenticate(call.headers().get("x-twilio-signature"), Some(expected)).is_ok()
+        };
+        urls.filter(|urls| urls.iter().any(is_signed))
+            .ok_or(BadCall::NotAuthentic)?;
+        let field = |name: &str| {
+            fields
+                .iter()
+                .find(|(key, _)| key == name)
+                .map_or("", |(_, value)| value)
+        };
+        let (id, status) = (
+            query_value(call, "id").unwrap_or_default(),
+            field("MessageStatus"),
+        );
+        let delivered = match status {
+            "delivered" | "read" => true,
+            "undelivered" | "failed" | "canceled" => false,
+            _ => return Ok(Vec::new()),
+        };
+        Ok(receipt(&id, delivered, status, field("ErrorCode"))
+            .into_iter()
+            .collect())
+    }
+}
