@@ -17,7 +17,7 @@ use crate::job::{FlowRun, Launch, Master, RunMode, Summary, flow, launch, lease}
 use crate::message::Key;
 use crate::metrics::Metrics;
 use crate::relay::{Observer, Relay};
-use crate::repository::{Origin, Parameters, Repository};
+use crate::repository::{Origin, Parameters, Repository, instance};
 use crate::source::{Scan, Source};
 use crate::stop::{OutagePolicy, Stop};
 
@@ -190,7 +190,7 @@ impl Pitcher {
             return FlowRun::new(self, flow, &self.repository()?)?.restart_failed(false);
         }
         let (settings, repository) = (self.config.job(job)?, self.repository()?);
-        if repository.open_instances(job)?.is_empty() {
+        if instance::all_open(&repository, job)?.is_empty() {
             return Ok(Summary::new(job));
         }
         let mut relay = self.relay(settings, &self.one_shot())?;

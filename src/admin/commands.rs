@@ -12,7 +12,8 @@ use crate::config::Retention;
 use crate::error::{Error, Result};
 use crate::job::{FlowRun, Master, ReplayBacklog, RunMode, Summary, lease};
 use crate::repository::{
-    Acquire, ExecutionFilter, JobExecution, Node, OperatorCommand, Replay, pause_among,
+    Acquire, ExecutionFilter, JobExecution, Node, OperatorCommand, Replay, audit, chunk, instance,
+    pause_among, prune, record, streak,
 };
 use crate::source::{Narrowing, Source};
 
@@ -41,11 +42,10 @@ impl Admin {
     /// How many messages an `abandon` would cancel, at most.
     pub fn count_queued(&self, execution: &JobExecution) -> Result<usize> {
         let repository = self.repository()?;
-        let instance_id = repository
-            .open_instance_of(&execution.job, execution.id)?
+        let instance_id = instance::open_of_execution(&repository, &execution.job, execution.id)?
             .instance
             .id;
-        let chunks = repository.queued(&execution.job)?.into_iter();
+        let chunks = chunk::all_queued(&repository, &execution.job)?.into_iter();
         Ok(chunks
             .filter(|(id, ..)| *id == instance_id)
             .map(|(.., unsettled)| unsettled)
@@ -98,7 +98,7 @@ impl Admin {
                 operator,
                 action: OperatorCommand::Prune,
             },
-            || self.repository()?.prune(job, retention, go_on),
+            || prune::old_history(&self.repository()?, job, retention, go_on),
         )
     }
 
@@ -117,16 +117,21 @@ impl Admin {
     ) -> Result<usize> {
         self.refuse_pointless(directive)?;
         let repository = self.repository()?;
-        let earlier = repository.instructions(directive.job)?;
-        let id = repository.instruct(directive.job, &directive.action, directive.operator)?;
+        let earlier = audit::open_commands(&repository, directive.job)?;
+        let id = audit::open(
+            &repository,
+            directive.job,
+            &directive.action,
+            directive.operator,
+        )?;
         if let OperatorCommand::Pause { .. } | OperatorCommand::Resume = directive.action {
             // Only now, so that one pause follows another with no gap.
             let mut pauses = earlier.iter().filter(|open| open.pause().is_some());
-            pauses.try_for_each(|pause| repository.conclude(pause.id, &Ok(0)))?;
+            pauses.try_for_each(|pause| audit::close(&repository, pause.id, &Ok(0)))?;
         }
         let outcome = work();
         if !matches!(directive.action, OperatorCommand::Pause { .. }) {
-            repository.conclude(id, &outcome)?;
+            audit::close(&repository, id, &outcome)?;
         }
         outcome
     }
@@ -143,7 +148,8 @@ impl Admin {
                 )));
             }
             OperatorCommand::Replay(_) => {
-                let is_paused = pause_among(&self.repository()?.instructions(job)?).is_some();
+                let is_paused =
+                    pause_among(&audit::open_commands(&self.repository()?, job)?).is_some();
                 let settings = self.config().job(job)?;
                 if is_paused || settings.is_outside_window() && settings.window_for.is_none() {
                     return Err(Error::Usage(format!(
@@ -164,7 +170,7 @@ impl Admin {
         let repository = self.repository()?;
         let Some(flow) = self.config().flows.get(directive.job) else {
             return if directive.action == OperatorCommand::Resume {
-                repository.release_brake(directive.job)
+                streak::delete_all(&repository, directive.job)
             } else {
                 Ok(0)
             };
@@ -188,7 +194,7 @@ impl Admin {
                 repository
                     .executions(&last)?
                     .iter()
-                    .map(|last| repository.request_stop(last.id).map(usize::from))
+                    .map(|last| record::request_stop(&repository, last.id).map(usize::from))
                     .sum()
             }
             _ => Ok(0),
@@ -197,8 +203,12 @@ impl Admin {
 
     fn hand_over(&self, directive: &CommandRequest<'_>) -> Result<Uuid> {
         self.refuse_pointless(directive)?;
-        self.repository()?
-            .instruct(directive.job, &directive.action, directive.operator)
+        audit::open(
+            &self.repository()?,
+            directive.job,
+            &directive.action,
+            directive.operator,
+        )
     }
 
     fn await_master(&self, job: &str, id: Uuid) -> Result<Done> {
@@ -206,7 +216,7 @@ impl Admin {
         let (repository, node, mut summary) =
             (self.repository()?, Node::this_process(), None::<Summary>);
         loop {
-            let entry = repository.audit(Some(id))?.pop();
+            let entry = audit::entries(&repository, Some(id))?.pop();
             match entry.map_or((None, None), |entry| (entry.affected, entry.error)) {
                 (_, Some(error)) => return Err(Error::Failed(error)),
                 (Some(affected), _) => {
@@ -223,7 +233,9 @@ impl Admin {
                 }
                 _ => {}
             }
-            if let Acquire::Won(lease) = repository.bid_for(job, job, &node)? {
+            if let Acquire::Won(lease) =
+                crate::repository::lease::acquire(&repository, job, job, &node)?
+            {
                 let led = lease::hold(&lease, |lease| {
                     Master::run(&self.pitcher.connect(job)?.0, lease, RunMode::Obey)
                 });

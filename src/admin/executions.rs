@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use super::Admin;
 use crate::error::{Error, Result};
-use crate::repository::{BatchStatus, CRASHED, ExecutionFilter, Interrupted, JobExecution};
+use crate::repository::{
+    BatchStatus, CRASHED, ExecutionFilter, Interrupted, JobExecution, overview,
+};
 
 impl Admin {
     /// One that has crashed is shown as failed, which is what the job's next run will store.
@@ -23,7 +25,7 @@ impl Admin {
             .filter(|execution| execution.run.status.is_running());
         let mut interrupted = Vec::new();
         for job in BTreeSet::from_iter(running.map(|execution| &execution.job)) {
-            interrupted.extend(repository.interrupted(job)?);
+            interrupted.extend(overview::interrupted(&repository, job)?);
         }
         for execution in executions
             .iter_mut()

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::message::{Key, Message, Status, time_of};
 use crate::privacy::mask;
 use crate::relay::{Relay, Waiting};
-use crate::repository::{Overview, Repository, ResultFilter, pause_among};
+use crate::repository::{Overview, Repository, ResultFilter, chunk, overview, pause_among};
 use crate::source::Narrowing;
 
 const WAITING: &str = "WAITING";
@@ -110,7 +110,7 @@ impl Admin {
                 repository: &repository,
                 to: search.to.as_deref().map(|to| job.privacy.canonical(to)),
                 status: search.status.as_deref().map(str::to_uppercase),
-                overview: repository.overview(&job.name, &job.name)?,
+                overview: overview::load(&repository, &job.name, &job.name)?,
             };
             let mut held = HashSet::new();
             let queued = finder.in_queue(&mut held)?;
@@ -191,8 +191,8 @@ impl Finder<'_> {
     /// Also gathers the keys of the rows that are queued.
     fn in_queue(&self, held: &mut HashSet<Key>) -> Result<Vec<MessageView>> {
         let mut found = Vec::new();
-        for (instance_id, number, _) in self.repository.queued(&self.job.name)? {
-            let Some(chunk) = self.repository.load_chunk(instance_id, number)? else {
+        for (instance_id, number, _) in chunk::all_queued(self.repository, &self.job.name)? {
+            let Some(chunk) = chunk::load(self.repository, instance_id, number)? else {
                 continue;
             };
             held.extend(chunk.holders(false).map(|message| message.row.key.clone()));
@@ -280,8 +280,11 @@ impl Finder<'_> {
             deadline: Some(deadline),
             ..ResultFilter::default()
         };
-        self.repository
-            .each_result(&self.job.name, &filter, |result| {
+        crate::repository::search::each_result(
+            self.repository,
+            &self.job.name,
+            &filter,
+            |result| {
                 let detail = [result.response, result.receipt].join(" ");
                 let view = self.sight(
                     Some(result.id),
@@ -300,7 +303,8 @@ impl Finder<'_> {
                 } else {
                     ControlFlow::Break(())
                 }
-            })?;
+            },
+        )?;
         found.truncate(self.search.limit);
         Ok(found)
     }

@@ -11,7 +11,7 @@ use crate::daemon::serve;
 use crate::error::Result;
 use crate::gateway::GatewayStatus;
 use crate::repository::{
-    CRASHED, Interrupted, NodeView, Overview, Repository, Streak, pause_among,
+    CRASHED, Interrupted, NodeView, Overview, Repository, Streak, overview, pause_among, throughput,
 };
 
 const LONGEST_WAIT_FOR_WORKER: Duration = Duration::from_secs(60);
@@ -118,8 +118,8 @@ impl Admin {
     /// `max_age` is how long a message may wait and how late a poll may be, if not the job's `stuck_after`.
     pub fn status(&self, job: &str, max_age: Option<Duration>) -> Result<JobStatus> {
         let repository = self.repository()?;
-        let overview = repository.overview(job, &serve::schedule_lease(job))?;
-        let last_minute = repository.throughput(job, 60_000, 1)?[0];
+        let overview = overview::load(&repository, job, &serve::schedule_lease(job))?;
+        let last_minute = throughput::load(&repository, job, 60_000, 1)?[0];
         let master = overview.nodes.iter().find(|node| node.role == "master");
         let pause = pause_among(&overview.instructions);
         let relay = self.config().jobs.get(job);
@@ -289,7 +289,7 @@ fn judge_flow(
     repository: &Repository,
     max_age: Duration,
 ) -> Result<()> {
-    for interrupted in repository.interrupted(&flow.name)? {
+    for interrupted in overview::interrupted(repository, &flow.name)? {
         match interrupted {
             Interrupted::Crashed(id) => {
                 (status.failed_execution, status.last_error) =
@@ -305,9 +305,7 @@ fn judge_flow(
         .troubles
         .extend((flow.schedule.is_some() && status.master.is_none()).then_some(Trouble::NoMaster));
     status.troubles.extend(
-        repository
-            .lacks_worker(&flow.name, max_age)?
-            .then_some(Trouble::NoWorker),
+        overview::lacks_worker(repository, &flow.name, max_age)?.then_some(Trouble::NoWorker),
     );
     Ok(())
 }

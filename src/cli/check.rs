@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::gateway;
 use crate::job::Finding;
 use crate::logs::one_line;
+use crate::repository::preflight;
 
 #[derive(Default)]
 struct Checklist {
@@ -112,7 +113,7 @@ pub(super) fn run(admin: &Admin) -> Result<()> {
     );
     let writable = admin
         .repository()
-        .and_then(|repository| repository.check_writable());
+        .and_then(|repository| preflight::check_writable(&repository));
     list.tick("repository", writable, |()| {
         config.repository.url.to_string()
     });

@@ -8,7 +8,7 @@ use super::terminal::{Consent, say};
 use crate::admin::{Admin, CommandRequest, Done, ago};
 use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
-use crate::repository::{OperatorCommand, Replay};
+use crate::repository::{OperatorCommand, Replay, prune};
 
 /// Who the audit row names.
 fn operator() -> String {
@@ -164,7 +164,7 @@ pub(super) fn prune(admin: &Admin, job: Option<&str>, ages: &Ages, consent: Cons
     };
     let (repository, mut due, mut plans) = (admin.repository()?, Vec::new(), Vec::new());
     for job in admin.config().jobs_named(job)? {
-        let (instances, results) = repository.expired(job, &retention)?;
+        let (instances, results) = prune::expired(&repository, job, &retention)?;
         if instances + results > 0 {
             plans.push(format!(
                 "{instances} instance(s) and {results} result(s) of {job}"

@@ -20,7 +20,7 @@ use crate::job::{
     Fires, FlowRun, Master, RunMode, lease, log_failures_of_fires, require_names_of_fires,
 };
 use crate::relay::Relay;
-use crate::repository::{Lease, Parameters, Repository};
+use crate::repository::{Lease, Parameters, Repository, prune, schedule};
 use crate::stop::{OutagePolicy, Stop};
 
 const AFTER_ERROR: Backoff = Backoff {
@@ -218,7 +218,7 @@ fn lead_flow(run: &FlowRun<'_>, lease: &Lease) -> Result<()> {
                 None | Some((_, Err(Error::RunningElsewhere(_)))) => {}
                 Some((fire, Ok(_) | Err(Error::AlreadyComplete(_)))) => {
                     fires.take_due();
-                    lease.set_schedule_served(fire)?;
+                    schedule::set_served(lease, fire)?;
                 }
                 Some((_, Err(error))) => return Err(error),
             }
@@ -272,7 +272,7 @@ pub(crate) fn prune_briefly(lease: &Lease, retention: &Retention) {
 }
 
 fn prune(lease: &Lease, retention: &Retention, go_on: impl Fn() -> bool) {
-    match lease.repository().prune(lease.job(), retention, go_on) {
+    match prune::old_history(lease.repository(), lease.job(), retention, go_on) {
         Ok(0) => {}
         Ok(total) => log::info!(
             "{}: pruned {total} old instance(s) and result(s)",

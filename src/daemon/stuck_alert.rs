@@ -9,6 +9,7 @@ use crate::app::Pitcher;
 use crate::config::JobSettings;
 use crate::job::{HookEvent, hook};
 use crate::privacy;
+use crate::repository::alarm;
 
 /// Every node keeps watch, since a relay that is stuck may have no master.
 pub(crate) fn post(pitcher: &Pitcher) {
@@ -43,7 +44,7 @@ impl StuckAlert {
         self.has_called = false;
         let _ = admin
             .repository()
-            .and_then(|repository| repository.clear_alarm(&job.name));
+            .and_then(|repository| alarm::clear(&repository, &job.name));
     }
 
     pub fn look(&mut self, admin: &Admin, job: &JobSettings, is_serving: bool) {
@@ -71,7 +72,7 @@ impl StuckAlert {
         if std::mem::replace(&mut self.has_called, true)
             || !admin
                 .repository()
-                .and_then(|repository| repository.raise_alarm(&job.name))
+                .and_then(|repository| alarm::raise(&repository, &job.name))
                 .unwrap_or(true)
         {
             return;

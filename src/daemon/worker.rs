@@ -18,7 +18,7 @@ use crate::gateway::Reservation;
 use crate::job::relay::source_change;
 use crate::job::{CYCLE, FlowRun, LONG_STALL_TIMEOUT, MOST_STEPS, execute, lease};
 use crate::relay::{Cycle, Order, Reader, Relay};
-use crate::repository::{Acquire, Lease, Node, Repository, Ticket};
+use crate::repository::{Acquire, Lease, Node, Repository, Ticket, instance, preflight, ticket};
 use crate::step::{CycleStep, Dispatch};
 use crate::stop::OutagePolicy;
 
@@ -46,7 +46,7 @@ impl<'a> Worker<'a> {
             waits_forever: true,
         };
         let repository = Repository::open(&pitcher.config.repository, &outage_policy)?;
-        repository.check_writable()?;
+        preflight::check_writable(&repository)?;
         let broker = pitcher.broker(&repository)?.ok_or_else(missing)?;
         let worker = Self {
             pitcher,
@@ -133,7 +133,7 @@ impl<'a> Worker<'a> {
                 // If the repository is away, the next sweep will do.
                 broker::offer(
                     &*self.broker,
-                    self.repository.neglected(name, age).unwrap_or_default(),
+                    ticket::unclaimed(&self.repository, name, age).unwrap_or_default(),
                 );
                 swept = Instant::now();
             }
@@ -156,7 +156,7 @@ impl<'a> Worker<'a> {
     }
 
     fn begin<'s>(&'s self, scope: &'s Scope<'s, '_>, kind: usize, ticket: Ticket) -> Result<()> {
-        let Some(job) = self.repository.job_of(ticket)? else {
+        let Some(job) = ticket::job_of(&self.repository, ticket)? else {
             return Ok(());
         };
         let relay = (kind == 1).then(|| self.relay(&job)).transpose()?;
@@ -216,7 +216,7 @@ impl<'a> Worker<'a> {
         else {
             return Ok(());
         };
-        let Some(lease) = self.repository.claim(ticket, &relay.settings.name)? else {
+        let Some(lease) = ticket::claim(&self.repository, ticket, &relay.settings.name)? else {
             return Ok(());
         };
         lease::hold(&lease, |lease| {
@@ -231,7 +231,7 @@ impl<'a> Worker<'a> {
                 lease,
                 &reader,
                 instance_id,
-                self.repository.origin_of(instance_id)?,
+                instance::origin(&self.repository, instance_id)?,
             );
             cycle.only(number);
             (cycle.order, cycle.reservation) = (order.as_ref(), reservation);
@@ -264,10 +264,10 @@ impl<'a> Worker<'a> {
                 result
             };
             match self.alone_on(&rated, lease, &mut send) {
-                Ok(()) => lease.end(ticket, ""),
+                Ok(()) => ticket::end(lease, ticket, ""),
                 Err(
                     cause @ (Error::Unavailable(_) | Error::Failed(_) | Error::OutsideWindow(_)),
-                ) => lease.end(ticket, &cause.to_string()),
+                ) => ticket::end(lease, ticket, &cause.to_string()),
                 // The ticket stays open for another worker.
                 Err(error) => Err(error),
             }
@@ -286,7 +286,7 @@ impl<'a> Worker<'a> {
         };
         let (name, node) = (format!("@gateway-{gateway}"), Node::this_process());
         loop {
-            match self.repository.bid_for(&name, chunk.job(), &node)? {
+            match crate::repository::lease::acquire(&self.repository, &name, chunk.job(), &node)? {
                 Acquire::Won(turn) => {
                     return lease::hold(&turn, |_| self.alone_on(others, chunk, work));
                 }

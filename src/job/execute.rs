@@ -6,7 +6,7 @@ use super::launch::Launch;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
 use crate::repository::{
-    BatchStatus, Counter, Counters, JobExecution, Lease, Retry, Run, StepExecution,
+    BatchStatus, Counter, Counters, JobExecution, Lease, Retry, Run, StepExecution, ids, record,
 };
 use crate::step::CycleStep;
 
@@ -39,7 +39,7 @@ pub(crate) fn execute<C>(
         .into_iter()
         .chain(due.iter().map(|_| Counter::Step))
         .collect();
-    let ids = lease.repository().next_ids(&counters)?;
+    let ids = ids::next(lease.repository(), &counters)?;
     let mut execution = new_execution(lease, launch, ids[0]);
     let (mut error, mut writes) = (None::<Error>, None);
     for (step, &id) in due.into_iter().zip(&ids[1..]) {
@@ -59,7 +59,8 @@ pub(crate) fn execute<C>(
         }
         execution.steps.push(current);
         // One transaction ends the last step and starts this one.
-        lease.record(
+        record::execution(
+            lease,
             instance,
             &mut execution,
             Retry::default(),
@@ -73,7 +74,8 @@ pub(crate) fn execute<C>(
         }
     }
     end(&mut execution.run, error.as_ref());
-    lease.record(
+    record::execution(
+        lease,
         instance,
         &mut execution,
         retry(instance.failures, error.as_ref()),

@@ -5,7 +5,7 @@ use chrono_tz::Tz;
 
 use crate::config::{Misfire, Schedule};
 use crate::error::Result;
-use crate::repository::{Lease, Parameter};
+use crate::repository::{Lease, Parameter, schedule};
 
 pub(crate) struct Fires {
     schedule: Schedule,
@@ -17,7 +17,7 @@ pub(crate) struct Fires {
 impl Fires {
     /// Deals with a fire that was missed while no node was master.
     pub fn resume(lease: &Lease, schedule: &Schedule, zone: Tz, misfire: Misfire) -> Result<Self> {
-        let (now, job, stored) = (Utc::now(), lease.job(), lease.schedule_served()?);
+        let (now, job, stored) = (Utc::now(), lease.job(), schedule::served(lease)?);
         let missed = stored.and_then(|served| schedule.last_between(served, now, zone));
         if let Some(fire) = missed {
             let plan = if misfire == Misfire::Skip {
@@ -32,7 +32,7 @@ impl Fires {
         }
         let served = stored.filter(|_| missed.is_none() || misfire == Misfire::Once);
         if served.is_none() {
-            lease.set_schedule_served(now)?;
+            schedule::set_served(lease, now)?;
         }
         log::info!("{job}: fires next at {}", schedule.upcoming(now, zone));
         let mut fires = Self {

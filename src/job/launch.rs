@@ -5,7 +5,7 @@ use chrono::{DateTime, Utc};
 use crate::error::{Error, Result};
 use crate::repository::{
     BatchStatus, Counter, ExecutionFilter, Instance, JobExecution, Lease, Origin, Parameter,
-    Parameters, Repository,
+    Parameters, Repository, ids, instance,
 };
 
 /// An instance that may run now.
@@ -34,7 +34,7 @@ impl Launch {
 
     /// The instance that `parameters` name, new or not.
     pub fn named(lease: &Lease, parameters: Parameters, origin: Origin) -> Result<Self> {
-        match lease.repository().find_instance(lease.job(), &parameters)? {
+        match instance::find(lease.repository(), lease.job(), &parameters)? {
             Some(instance) => Ok(Self {
                 parameters,
                 ..Self::restart(lease.repository(), instance)?
@@ -82,8 +82,7 @@ pub(crate) fn refuse_if_complete(
     job: &str,
     parameters: &Parameters,
 ) -> Result<()> {
-    match repository
-        .find_instance(job, parameters)?
+    match instance::find(repository, job, parameters)?
         .map(|instance| Launch::restart(repository, instance))
     {
         Some(Err(complete @ Error::AlreadyComplete(_))) => Err(complete),
@@ -93,7 +92,7 @@ pub(crate) fn refuse_if_complete(
 
 fn new_instance(lease: &Lease, origin: Origin) -> Result<Instance> {
     Ok(Instance {
-        id: lease.repository().next_ids(&[Counter::Instance])?[0],
+        id: ids::next(lease.repository(), &[Counter::Instance])?[0],
         origin,
         is_new: true,
         failures: 0,

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::repository::{Acquire, Lease, Node, Repository};
+use crate::repository::{Acquire, Lease, Node, Repository, preflight};
 use crate::stop::Stop;
 
 /// How often a node that wants the lease looks at it.
@@ -21,7 +21,7 @@ pub(crate) fn once<T>(
 ) -> Result<T> {
     let (node, mut first_seen) = (&Node::this_process(), None);
     loop {
-        let holder = match repository.bid_for(job, job, node)? {
+        let holder = match crate::repository::lease::acquire(repository, job, job, node)? {
             Acquire::Won(lease) => return hold(&lease, work),
             Acquire::Held(holder) => holder,
         };
@@ -51,26 +51,27 @@ pub(crate) fn stand_by(
     stop: &Stop,
 ) -> Result<Lease> {
     // A standby that could not take over must say so now, and not on the day that it is needed.
-    repository.check_writable()?;
+    preflight::check_writable(repository)?;
     let node = &Node::this_process();
     let (mut master, mut last_beat) = (None, None::<Instant>);
     let mut bid_from = Instant::now();
     loop {
-        match repository.holder(name, node) {
+        match crate::repository::lease::other_holder(repository, name, node) {
             Ok(Some(holder)) => {
                 if master.replace(holder.name.clone()).as_ref() != Some(&holder.name) {
                     log::info!("{job}: standing by; the master is {}", holder.name);
                 }
                 if last_beat.is_none_or(|at| at.elapsed() >= repository.heartbeat()) {
-                    last_beat = repository
-                        .stand_by(name, node)
+                    last_beat = crate::repository::lease::beat_as_standby(repository, name, node)
                         .ok()
                         .map(|()| Instant::now());
                 }
             }
             Ok(None) if Instant::now() < bid_from => {}
             Ok(None) => {
-                if let Acquire::Won(lease) = repository.bid_for(name, job, node)? {
+                if let Acquire::Won(lease) =
+                    crate::repository::lease::acquire(repository, name, job, node)?
+                {
                     return Ok(lease);
                 }
             }
@@ -80,7 +81,7 @@ pub(crate) fn stand_by(
         }
         if !stop.sleep(LOOK) {
             // A row that stays behind expires by itself.
-            let _ = repository.leave(name, node);
+            let _ = crate::repository::lease::leave(repository, name, node);
             return Err(Error::Stopped);
         }
     }

@@ -10,7 +10,7 @@ use crate::error::{Result, suggest};
 use crate::gateway::{Dispatcher, Gateway, Protocol};
 use crate::logs::Traffic;
 use crate::relay::{Brake, Relay, Route, Router};
-use crate::repository::Repository;
+use crate::repository::{Repository, audit};
 use crate::source::{Source, Table};
 use crate::stop::OutagePolicy;
 use crate::template::{Template, Variables};
@@ -138,7 +138,10 @@ impl Pitcher {
 
     /// Readies `relay` for sending: it then follows operators' instructions, and reaches its workers.
     pub(crate) fn attach(&self, relay: &mut Relay, repository: &Repository) -> Result<()> {
-        relay.instructions = Some(repository.watch_instructions(&relay.settings.name)?);
+        relay.instructions = Some(audit::watch_open_commands(
+            repository,
+            &relay.settings.name,
+        )?);
         if relay.settings.queue == Queue::Broker {
             relay.broker = self.broker(repository)?;
         }

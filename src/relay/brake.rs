@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::message::{Key, Outcome, Status};
-use crate::repository::{Lease, Streak};
+use crate::repository::{Lease, Streak, streak};
 
 /// How many messages a trial has, where a failed one is not lost.
 const TRIAL_SIZE: usize = 100;
@@ -45,7 +45,7 @@ impl Brake {
 
     /// Goes on from the streaks that are stored.
     pub fn load(&self, lease: &Lease) -> Result<()> {
-        let stored = lease.repository().streaks(&self.job)?;
+        let stored = streak::load(lease.repository(), &self.job)?;
         self.change(|streaks| {
             for (streak, gateway) in streaks.iter_mut().zip(&self.gateways) {
                 *streak = stored
@@ -64,7 +64,7 @@ impl Brake {
         if stored
             .iter()
             .any(|streak| streak.unsent >= Streak::SUSPICIOUS)
-            && lease.repository().streaks(&self.job)?.is_empty()
+            && streak::load(lease.repository(), &self.job)?.is_empty()
         {
             log::info!("{}: an operator released the brake", self.job);
             self.change(|streaks| streaks.fill(None));
@@ -72,7 +72,7 @@ impl Brake {
         }
         let streaks = self.streaks();
         if streaks != *stored {
-            lease.store_streaks(&streaks)?;
+            streak::store(lease, &streaks)?;
             *stored = streaks;
         }
         Ok(())

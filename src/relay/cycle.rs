@@ -9,7 +9,7 @@ use super::reader::Reader;
 use crate::error::Result;
 use crate::gateway::Reservation;
 use crate::message::{Message, Outcome, Status};
-use crate::repository::{Chunk, Counters, Lease, Origin};
+use crate::repository::{Chunk, Counters, Lease, Origin, chunk};
 use crate::stop::OutagePolicy;
 
 /// A cycle with more chunks than this pages them through memory.
@@ -126,7 +126,7 @@ impl<'a> Cycle<'a> {
 
     pub(crate) fn chunk_numbers(&mut self) -> Result<Vec<usize>> {
         if self.numbers.is_none() {
-            self.numbers = Some(self.lease.repository().chunk_numbers(self.instance_id)?);
+            self.numbers = Some(chunk::numbers(self.lease.repository(), self.instance_id)?);
         }
         Ok(self.numbers.clone().unwrap_or_default())
     }
@@ -136,7 +136,7 @@ impl<'a> Cycle<'a> {
     pub(crate) fn take(&mut self, number: usize) -> Result<Option<Chunk>> {
         match self.resident.remove(&number) {
             Some(chunk) => Ok(Some(chunk)),
-            None => self.lease.repository().load_chunk(self.instance_id, number),
+            None => chunk::load(self.lease.repository(), self.instance_id, number),
         }
     }
 
@@ -144,7 +144,7 @@ impl<'a> Cycle<'a> {
         if self.resident.len() < MOST_RESIDENT_CHUNKS {
             self.resident.insert(chunk.number, chunk);
         } else {
-            self.lease.journal([&mut chunk])?;
+            chunk::write_journal(self.lease, [&mut chunk])?;
         }
         Ok(())
     }

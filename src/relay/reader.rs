@@ -15,7 +15,7 @@ use super::scanner::{ReadLimit, ReadRequest, Scanner};
 use crate::error::{Error, Result};
 use crate::message;
 use crate::message::{Key, Message};
-use crate::repository::Lease;
+use crate::repository::{Lease, chunk};
 
 /// How often a reader in a long backlog looks for rows that committed behind its cursor.
 const LOOK_BEHIND: Duration = Duration::from_secs(2);
@@ -207,8 +207,8 @@ impl Reader {
         }
         state.complete = false;
         let (mut urgent, mut after) = (relay.source.has_urgent(), None);
-        for number in lease.repository().chunk_numbers(instance_id)? {
-            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else {
+        for number in chunk::numbers(lease.repository(), instance_id)? {
+            let Some(chunk) = chunk::load(lease.repository(), instance_id, number)? else {
                 continue;
             };
             let Some(last) = chunk.messages.last() else {
@@ -258,7 +258,7 @@ impl Reader {
         if state.complete {
             return Ok(true);
         }
-        let mut chunks = lease.repository().queued(lease.job())?;
+        let mut chunks = chunk::all_queued(lease.repository(), lease.job())?;
         chunks.retain(|(instance_id, ..)| Some(*instance_id) != except);
         if chunks
             .iter()
@@ -269,7 +269,7 @@ impl Reader {
             return Ok(false);
         }
         for (instance_id, number, _) in chunks {
-            let Some(chunk) = lease.repository().load_chunk(instance_id, number)? else {
+            let Some(chunk) = chunk::load(lease.repository(), instance_id, number)? else {
                 continue;
             };
             state.held.extend(

@@ -9,9 +9,9 @@ use chrono::{DateTime, Local, Utc};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::Repository;
 use super::result::read_id;
 use super::watch::Watched;
+use super::{Repository, watch};
 use crate::db::{Connection, Value, sql};
 use crate::error::{Error, Result};
 use crate::message::time_of;
@@ -113,10 +113,7 @@ pub(crate) struct AuditEntry {
 }
 
 /// The oldest first.
-pub(super) fn open_instructions(
-    connection: &mut Connection,
-    job: &str,
-) -> Result<Vec<OpenCommand>> {
+pub(super) fn select_open(connection: &mut Connection, job: &str) -> Result<Vec<OpenCommand>> {
     let id = connection.dialect().as_text("audit_id");
     let query =
         format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
@@ -139,86 +136,87 @@ fn now() -> Value<'static> {
     Value::Instant(Utc::now().timestamp_micros())
 }
 
-impl Repository {
-    /// Opens a row.
-    pub(crate) fn instruct(
-        &self,
-        job: &str,
-        action: &OperatorCommand,
-        operator: &str,
-    ) -> Result<Uuid> {
-        let (id, detail) = (
-            Uuid::now_v7(),
-            serde_json::to_value(action).expect("plain data"),
-        );
-        let insert = sql!(
-            "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) VALUES (?, ?, ?, ?, ?, ?)",
-            id,
-            job,
-            detail["action"].as_str(),
-            detail.to_string(),
-            operator,
-            now(),
-        );
-        match self.db.run(|connection| connection.execute(&insert)) {
-            Ok(_) | Err(Error::Duplicate(_)) => Ok(id),
-            Err(error) => Err(error),
-        }
+/// Opens a row.
+pub(crate) fn open(
+    repository: &Repository,
+    job: &str,
+    action: &OperatorCommand,
+    operator: &str,
+) -> Result<Uuid> {
+    let (id, detail) = (
+        Uuid::now_v7(),
+        serde_json::to_value(action).expect("plain data"),
+    );
+    let insert = sql!(
+        "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) VALUES (?, ?, ?, ?, ?, ?)",
+        id,
+        job,
+        detail["action"].as_str(),
+        detail.to_string(),
+        operator,
+        now(),
+    );
+    match repository.db.run(|connection| connection.execute(&insert)) {
+        Ok(_) | Err(Error::Duplicate(_)) => Ok(id),
+        Err(error) => Err(error),
     }
+}
 
-    /// Closes a row with how many things it concerned, or why it was not carried out.
-    pub(crate) fn conclude(&self, id: Uuid, outcome: &Result<usize>) -> Result<()> {
-        let error = outcome
-            .as_ref()
-            .err()
-            .map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
-        let update = sql!(
-            "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
-            now(),
-            *outcome.as_ref().unwrap_or(&0),
-            error,
-            id,
-        );
-        self.db
-            .run(|connection| connection.execute(&update))
-            .map(drop)
-    }
+/// Closes a row with how many things it concerned, or why it was not carried out.
+pub(crate) fn close(repository: &Repository, id: Uuid, outcome: &Result<usize>) -> Result<()> {
+    let error = outcome
+        .as_ref()
+        .err()
+        .map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
+    let update = sql!(
+        "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
+        now(),
+        *outcome.as_ref().unwrap_or(&0),
+        error,
+        id,
+    );
+    repository
+        .db
+        .run(|connection| connection.execute(&update))
+        .map(drop)
+}
 
-    pub(crate) fn instructions(&self, job: &str) -> Result<Vec<OpenCommand>> {
-        self.db.run(|connection| open_instructions(connection, job))
-    }
+pub(crate) fn open_commands(repository: &Repository, job: &str) -> Result<Vec<OpenCommand>> {
+    repository.db.run(|connection| select_open(connection, job))
+}
 
-    pub(crate) fn watch_instructions(&self, job: &str) -> Result<WatchedCommands> {
-        let name = job.to_owned();
-        Ok(self.watch(self.instructions(job)?, move |connection| {
-            open_instructions(connection, &name)
-        }))
-    }
+pub(crate) fn watch_open_commands(repository: &Repository, job: &str) -> Result<WatchedCommands> {
+    let name = job.to_owned();
+    Ok(watch::start(
+        repository,
+        open_commands(repository, job)?,
+        move |connection| select_open(connection, &name),
+    ))
+}
 
-    /// The row `id`, or else the latest few.
-    pub(crate) fn audit(&self, id: Option<Uuid>) -> Result<Vec<AuditEntry>> {
-        let columns = self.db.dialect().as_text("audit_id")
-            + " AS id, job_name, detail, operator, affected, error";
-        let query = match id {
-            Some(id) => sql!(
-                format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"),
-                id
-            ),
-            None => sql!(format!(
-                "SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10"
-            )),
-        };
-        self.db.run(|connection| {
-            connection.all(&query, |row| {
-                Ok(AuditEntry {
-                    asked_at: time_of(read_id(row, 0)?).map(Into::into),
-                    job: row.text(1),
-                    action: parse(row.bytes(2))?,
-                    operator: row.text(3),
-                    affected: row.optional_int(4)?,
-                    error: Some(row.text(5)).filter(|error| !error.is_empty()),
-                })
+/// The row `id`, or else the latest few.
+pub(crate) fn entries(repository: &Repository, id: Option<Uuid>) -> Result<Vec<AuditEntry>> {
+    let columns = repository.db.dialect().as_text("audit_id")
+        + " AS id, job_name, detail, operator, affected, error";
+    let query = match id {
+        Some(id) => sql!(
+            format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"),
+            id
+        ),
+        None => sql!(format!(
+            "SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10"
+        )),
+    };
+    repository.db.run(|connection| {
+        connection.all(&query, |row| {
+            Ok(AuditEntry {
+                asked_at: time_of(read_id(row, 0)?).map(Into::into),
+                job: row.text(1),
+                action: parse(row.bytes(2))?,
+                operator: row.text(3),
+                affected: row.optional_int(4)?,
+                error: Some(row.text(5)).filter(|error| !error.is_empty()),
             })
         })
-    }
+    })
 }

@@ -272,135 +272,133 @@ fn unpack<T: DeserializeOwned>(packed: &[u8]) -> Result<Vec<T>> {
     Ok(items)
 }
 
-impl Repository {
-    /// The chunks that hold unsettled messages of `job`, by instance and number, with how many.
-    pub(crate) fn queued(&self, job: &str) -> Result<Vec<(i64, usize, usize)>> {
-        let query =
-            "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
-        self.db.run(|connection| {
-            connection.all(&sql!(query, job), |row| {
-                Ok((row.int(0)?, row.int(1)? as usize, row.int(2)? as usize))
-            })
+/// The chunks that hold unsettled messages of `job`, by instance and number, with how many.
+pub(crate) fn all_queued(repository: &Repository, job: &str) -> Result<Vec<(i64, usize, usize)>> {
+    let query = "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
+    repository.db.run(|connection| {
+        connection.all(&sql!(query, job), |row| {
+            Ok((row.int(0)?, row.int(1)? as usize, row.int(2)? as usize))
         })
-    }
-
-    pub(crate) fn chunk_numbers(&self, instance_id: i64) -> Result<Vec<usize>> {
-        let query =
-            "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
-        self.db.run(|connection| {
-            connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize))
-        })
-    }
-
-    /// `None` once all its messages are settled.
-    pub(crate) fn load_chunk(&self, instance_id: i64, number: usize) -> Result<Option<Chunk>> {
-        self.db.run(|connection| {
-            // The journal first: the two are deleted together, and a chunk must not outlive it here.
-            let journal = format!(
-                "SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no"
-            );
-            let journal = connection.all(&sql!(journal, instance_id, number), |row| {
-                Ok((row.int(0)? as usize, unpack(row.bytes(1))?))
-            })?;
-            let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
-            let mut chunk = connection.first(&sql!(query, instance_id, number), |row| {
-                Ok(Chunk::new(
-                    instance_id,
-                    number,
-                    row.int(0)?,
-                    unpack(row.bytes(1))?,
-                ))
-            })?;
-            if let Some(chunk) = &mut chunk {
-                chunk.journal_entries = journal.last().map_or(0, |(entry_no, _)| entry_no + 1);
-                journal
-                    .into_iter()
-                    .flat_map(|(_, events)| events)
-                    .for_each(|(index, event)| chunk.apply(index, event));
-            }
-            Ok(chunk)
-        })
-    }
+    })
 }
 
-impl Lease {
-    /// The statements that put `chunks` in the queue.
-    pub(crate) fn enqueue(&self, chunks: &[Chunk]) -> Writes {
-        let insert = |chunk: &Chunk| {
-            let messages = pack(
-                &chunk
-                    .messages
-                    .iter()
-                    .fold(Vec::new(), |all, one| serialise(one, all)),
-            );
-            sql!(
-                "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
-                chunk.instance_id,
-                chunk.number,
-                self.job().to_owned(),
-                chunk.read_ms,
-                chunk.messages.len(),
-                Value::Bytes(messages.into()),
-            )
-        };
-        let marks = chunks
-            .iter()
-            .flat_map(|chunk| result::mark_replayed(&chunk.messages));
-        Writes(chunks.iter().map(insert).chain(marks).collect())
-    }
+pub(crate) fn numbers(repository: &Repository, instance_id: i64) -> Result<Vec<usize>> {
+    let query = "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
+    repository
+        .db
+        .run(|connection| connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize)))
+}
 
-    /// Commits the events that `chunks` have noted. Says whether there were any.
-    pub(crate) fn journal<'a>(
-        &self,
-        chunks: impl IntoIterator<Item = &'a mut Chunk>,
-    ) -> Result<bool> {
-        let mut chunks: Vec<_> = chunks
-            .into_iter()
-            .filter(|chunk| chunk.has_unwritten())
-            .collect();
-        if chunks.is_empty() {
-            return Ok(false);
+/// `None` once all its messages are settled.
+pub(crate) fn load(
+    repository: &Repository,
+    instance_id: i64,
+    number: usize,
+) -> Result<Option<Chunk>> {
+    repository.db.run(|connection| {
+        // The journal first: the two are deleted together, and a chunk must not outlive it here.
+        let journal = format!(
+            "SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no"
+        );
+        let journal = connection.all(&sql!(journal, instance_id, number), |row| {
+            Ok((row.int(0)? as usize, unpack(row.bytes(1))?))
+        })?;
+        let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
+        let mut chunk = connection.first(&sql!(query, instance_id, number), |row| {
+            Ok(Chunk::new(
+                instance_id,
+                number,
+                row.int(0)?,
+                unpack(row.bytes(1))?,
+            ))
+        })?;
+        if let Some(chunk) = &mut chunk {
+            chunk.journal_entries = journal.last().map_or(0, |(entry_no, _)| entry_no + 1);
+            journal
+                .into_iter()
+                .flat_map(|(_, events)| events)
+                .for_each(|(index, event)| chunk.apply(index, event));
         }
-        let changed: Vec<&Chunk> = chunks.iter().map(|chunk| &**chunk).collect();
-        self.write(|connection| append(connection, &changed))?;
-        chunks.iter_mut().for_each(|chunk| chunk.written());
-        Ok(true)
-    }
+        Ok(chunk)
+    })
+}
 
-    /// Commits `results` together with the chunk's events, or with its removal if it is settled.
-    pub(super) fn settle(
-        &self,
-        chunk: &mut Chunk,
-        results: impl Fn(&mut Connection, &Chunk) -> Result<()>,
-    ) -> Result<()> {
-        // Messages that went back to the source are in the journal already, but not yet in the chunk's count.
-        let has_changed = chunk.has_unwritten() || chunk.progress.iter().any(Progress::is_returned);
-        if !has_changed && chunk.unsettled() > 0 {
+/// The statements that put `chunks` in the queue.
+pub(crate) fn insert(lease: &Lease, chunks: &[Chunk]) -> Writes {
+    let insert = |chunk: &Chunk| {
+        let messages = pack(
+            &chunk
+                .messages
+                .iter()
+                .fold(Vec::new(), |all, one| serialise(one, all)),
+        );
+        sql!(
+            "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
+            chunk.instance_id,
+            chunk.number,
+            lease.job().to_owned(),
+            chunk.read_ms,
+            chunk.messages.len(),
+            Value::Bytes(messages.into()),
+        )
+    };
+    let marks = chunks
+        .iter()
+        .flat_map(|chunk| result::mark_replayed(&chunk.messages));
+    Writes(chunks.iter().map(insert).chain(marks).collect())
+}
+
+/// Commits the events that `chunks` have noted. Says whether there were any.
+pub(crate) fn write_journal<'a>(
+    lease: &Lease,
+    chunks: impl IntoIterator<Item = &'a mut Chunk>,
+) -> Result<bool> {
+    let mut chunks: Vec<_> = chunks
+        .into_iter()
+        .filter(|chunk| chunk.has_unwritten())
+        .collect();
+    if chunks.is_empty() {
+        return Ok(false);
+    }
+    let changed: Vec<&Chunk> = chunks.iter().map(|chunk| &**chunk).collect();
+    lease.write(|connection| append(connection, &changed))?;
+    chunks.iter_mut().for_each(|chunk| chunk.written());
+    Ok(true)
+}
+
+/// Commits `results` together with the chunk's events, or with its removal if it is settled.
+pub(super) fn settle(
+    lease: &Lease,
+    chunk: &mut Chunk,
+    results: impl Fn(&mut Connection, &Chunk) -> Result<()>,
+) -> Result<()> {
+    // Messages that went back to the source are in the journal already, but not yet in the chunk's count.
+    let has_changed = chunk.has_unwritten() || chunk.progress.iter().any(Progress::is_returned);
+    if !has_changed && chunk.unsettled() > 0 {
+        return Ok(());
+    }
+    let (id, number, unsettled) = (chunk.instance_id, chunk.number, chunk.unsettled());
+    lease.write(|connection| {
+        results(connection, chunk)?;
+        if unsettled == 0 {
+            connection.execute(&sql!(
+                format!("DELETE FROM pitcher_journal WHERE {OF_CHUNK}"),
+                id,
+                number
+            ))?;
+            connection.execute(&sql!(
+                format!("DELETE FROM pitcher_chunk WHERE {OF_CHUNK}"),
+                id,
+                number
+            ))?;
             return Ok(());
         }
-        let (id, number, unsettled) = (chunk.instance_id, chunk.number, chunk.unsettled());
-        self.write(|connection| {
-            results(connection, chunk)?;
-            if unsettled == 0 {
-                connection.execute(&sql!(
-                    format!("DELETE FROM pitcher_journal WHERE {OF_CHUNK}"),
-                    id,
-                    number
-                ))?;
-                connection.execute(&sql!(
-                    format!("DELETE FROM pitcher_chunk WHERE {OF_CHUNK}"),
-                    id,
-                    number
-                ))?;
-                return Ok(());
-            }
-            let update = format!("UPDATE pitcher_chunk SET unsettled = ? WHERE {OF_CHUNK}");
-            connection.execute(&sql!(update, unsettled, id, number))?;
-            append(connection, &[chunk])
-        })?;
-        chunk.written();
-        Ok(())
-    }
+        let update = format!("UPDATE pitcher_chunk SET unsettled = ? WHERE {OF_CHUNK}");
+        connection.execute(&sql!(update, unsettled, id, number))?;
+        append(connection, &[chunk])
+    })?;
+    chunk.written();
+    Ok(())
 }
 
 fn append(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {

@@ -32,130 +32,121 @@ const RUN_COLUMNS: &str = "e.STATUS, e.START_TIME, e.END_TIME, e.EXIT_MESSAGE, C
 const JOB_NAME: &str =
     "(SELECT i.JOB_NAME FROM BATCH_JOB_INSTANCE i WHERE i.JOB_INSTANCE_ID = e.JOB_INSTANCE_ID)";
 
-impl Repository {
-    /// The instances that the newest executions of a job are among, so that finding those of a quiet job
-    /// does not go through all of a busy one's. Any status but `COMPLETED` is rare, and has an index.
-    fn newest_instances(&self, filter: &ExecutionFilter) -> Result<Option<Vec<i64>>> {
-        let (Some(job), Some(limit @ ..=1000), None, None | Some(BatchStatus::Completed)) = (
-            &filter.job,
-            filter.limit,
-            filter.id.or(filter.instance_id),
-            filter.status,
-        ) else {
-            return Ok(None);
-        };
-        let finished = if filter.status.is_some() {
-            "AND finished_ms + 0 > 0"
-        } else {
-            ""
-        };
-        let mut ids = vec![0];
-        for (rows, id) in [
-            (
-                "BATCH_JOB_INSTANCE WHERE 1 = 1".to_owned(),
-                "JOB_INSTANCE_ID",
+/// The instances that the newest executions of a job are among, so that finding those of a quiet job
+/// does not go through all of a busy one's. Any status but `COMPLETED` is rare, and has an index.
+fn newest_instances(repository: &Repository, filter: &ExecutionFilter) -> Result<Option<Vec<i64>>> {
+    let (Some(job), Some(limit @ ..=1000), None, None | Some(BatchStatus::Completed)) = (
+        &filter.job,
+        filter.limit,
+        filter.id.or(filter.instance_id),
+        filter.status,
+    ) else {
+        return Ok(None);
+    };
+    let finished = if filter.status.is_some() {
+        "AND finished_ms + 0 > 0"
+    } else {
+        ""
+    };
+    let mut ids = vec![0];
+    for (rows, id) in [
+        (
+            "BATCH_JOB_INSTANCE WHERE 1 = 1".to_owned(),
+            "JOB_INSTANCE_ID",
+        ),
+        (
+            format!("pitcher_instance WHERE 1 = 1 {finished}"),
+            "job_execution_id",
+        ),
+    ] {
+        // Each spelling is the one that keeps its planner on the index of name and id.
+        let query = sql!(format!("SELECT JOB_INSTANCE_ID FROM {rows} AND JOB_NAME "));
+        let query = match repository.db.dialect() {
+            Dialect::Postgres => query.and(
+                "BETWEEN ? AND ? ORDER BY JOB_NAME DESC,",
+                [job.into(), job.into()],
             ),
-            (
-                format!("pitcher_instance WHERE 1 = 1 {finished}"),
-                "job_execution_id",
-            ),
-        ] {
-            // Each spelling is the one that keeps its planner on the index of name and id.
-            let query = sql!(format!("SELECT JOB_INSTANCE_ID FROM {rows} AND JOB_NAME "));
-            let query = match self.db.dialect() {
-                Dialect::Postgres => query.and(
-                    "BETWEEN ? AND ? ORDER BY JOB_NAME DESC,",
-                    [job.into(), job.into()],
-                ),
-                _ => query.and("= ? ORDER BY", [job.into()]),
-            };
-            let query = query
-                .and(&format!(" {id} DESC LIMIT ?"), [limit.into()])
-                .replanned();
-            ids.extend(
-                self.db
-                    .run(|connection| connection.all(&query, |row| row.int(0)))?,
-            );
-        }
-        Ok(Some(ids))
+            _ => query.and("= ? ORDER BY", [job.into()]),
+        };
+        let query = query
+            .and(&format!(" {id} DESC LIMIT ?"), [limit.into()])
+            .replanned();
+        ids.extend(
+            repository
+                .db
+                .run(|connection| connection.all(&query, |row| row.int(0)))?,
+        );
     }
+    Ok(Some(ids))
+}
 
-    /// One execution with its steps and parameters.
-    pub(crate) fn execution(&self, id: i64) -> Result<Option<JobExecution>> {
-        Ok(self
-            .executions(&ExecutionFilter {
-                id: Some(id),
-                ..ExecutionFilter::default()
-            })?
-            .pop())
-    }
+/// One execution with its steps and parameters.
+pub(crate) fn execution(repository: &Repository, id: i64) -> Result<Option<JobExecution>> {
+    Ok(repository
+        .executions(&ExecutionFilter {
+            id: Some(id),
+            ..ExecutionFilter::default()
+        })?
+        .pop())
+}
 
-    /// Executions with their steps and parameters, the newest first.
-    ///
-    /// ```no_run
-    /// use pitcher::{BatchStatus, Config, ExecutionFilter, Pitcher};
-    ///
-    /// let repository = Pitcher::new(Config::load("pitcher.toml")?).repository()?;
-    /// let failed = ExecutionFilter { status: Some(BatchStatus::Failed), limit: Some(10), ..Default::default() };
-    /// for execution in repository.executions(&failed)? {
-    ///     println!("{} {}: {}", execution.job, execution.parameters, execution.run.exit_message);
-    /// }
-    /// # Ok::<(), pitcher::Error>(())
-    /// ```
-    pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
-        let mut query = sql!(format!(
-            "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, {JOB_NAME} FROM BATCH_JOB_EXECUTION e \
+/// The executions that `filter` lets through, the newest first.
+pub(super) fn executions(
+    repository: &Repository,
+    filter: &ExecutionFilter,
+) -> Result<Vec<JobExecution>> {
+    let mut query = sql!(format!(
+        "SELECT {RUN_COLUMNS}, e.JOB_EXECUTION_ID, e.JOB_INSTANCE_ID, {JOB_NAME} FROM BATCH_JOB_EXECUTION e \
              LEFT JOIN BATCH_JOB_EXECUTION_CONTEXT c ON c.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
              WHERE 1 = 1"
-        ));
-        let instances = self.newest_instances(filter)?;
-        // A few instances have few executions. An expression keeps the planner off the indexes of all.
-        let (status, id) = match instances.is_some() || filter.instance_id.is_some() {
-            true => ("UPPER(e.STATUS)", "e.JOB_EXECUTION_ID + 0"),
-            false => ("e.STATUS", "e.JOB_EXECUTION_ID"),
-        };
-        let conditions = [
-            ("e.JOB_EXECUTION_ID", filter.id.map(Into::into)),
-            ("e.JOB_INSTANCE_ID", filter.instance_id.map(Into::into)),
-            (JOB_NAME, filter.job.as_ref().map(Into::into)),
-            (status, filter.status.map(|status| status.name().into())),
-        ];
-        for (column, value) in conditions.into_iter().filter(|(_, value)| value.is_some()) {
-            query = query.and(&format!(" AND {column} = ?"), value);
-        }
-        if let Some(ids) = &instances {
-            query
-                .push(" AND e.JOB_INSTANCE_ID IN ")
-                .list(ids.iter().copied());
-        }
-        query.push(&format!(" ORDER BY {id} DESC"));
-        if let Some(limit) = filter.limit {
-            query.push(" LIMIT ").bind(limit);
-        }
-        let query = query.replanned();
-        self.db.run(|connection| {
-            let mut executions = connection.all(&query, |row| {
-                Ok(JobExecution {
-                    run: read_run(row),
-                    id: row.int(5)?,
-                    instance_id: row.int(6)?,
-                    job: row.text(7),
-                    parameters: Parameters::default(),
-                    steps: Vec::new(),
-                })
-            })?;
-            let ids: Vec<i64> = executions.iter().map(|execution| execution.id).collect();
-            let mut steps = read_steps(connection, &ids)?;
-            let mut parameters = read_parameters(connection, &ids)?;
-            for execution in &mut executions {
-                execution.steps = steps.remove(&execution.id).unwrap_or_default();
-                execution.steps.sort_by_key(|step| step.id);
-                execution.parameters =
-                    Parameters::new(parameters.remove(&execution.id).unwrap_or_default())?;
-            }
-            Ok(executions)
-        })
+    ));
+    let instances = newest_instances(repository, filter)?;
+    // A few instances have few executions. An expression keeps the planner off the indexes of all.
+    let (status, id) = match instances.is_some() || filter.instance_id.is_some() {
+        true => ("UPPER(e.STATUS)", "e.JOB_EXECUTION_ID + 0"),
+        false => ("e.STATUS", "e.JOB_EXECUTION_ID"),
+    };
+    let conditions = [
+        ("e.JOB_EXECUTION_ID", filter.id.map(Into::into)),
+        ("e.JOB_INSTANCE_ID", filter.instance_id.map(Into::into)),
+        (JOB_NAME, filter.job.as_ref().map(Into::into)),
+        (status, filter.status.map(|status| status.name().into())),
+    ];
+    for (column, value) in conditions.into_iter().filter(|(_, value)| value.is_some()) {
+        query = query.and(&format!(" AND {column} = ?"), value);
     }
+    if let Some(ids) = &instances {
+        query
+            .push(" AND e.JOB_INSTANCE_ID IN ")
+            .list(ids.iter().copied());
+    }
+    query.push(&format!(" ORDER BY {id} DESC"));
+    if let Some(limit) = filter.limit {
+        query.push(" LIMIT ").bind(limit);
+    }
+    let query = query.replanned();
+    repository.db.run(|connection| {
+        let mut executions = connection.all(&query, |row| {
+            Ok(JobExecution {
+                run: read_run(row),
+                id: row.int(5)?,
+                instance_id: row.int(6)?,
+                job: row.text(7),
+                parameters: Parameters::default(),
+                steps: Vec::new(),
+            })
+        })?;
+        let ids: Vec<i64> = executions.iter().map(|execution| execution.id).collect();
+        let mut steps = read_steps(connection, &ids)?;
+        let mut parameters = read_parameters(connection, &ids)?;
+        for execution in &mut executions {
+            execution.steps = steps.remove(&execution.id).unwrap_or_default();
+            execution.steps.sort_by_key(|step| step.id);
+            execution.parameters =
+                Parameters::new(parameters.remove(&execution.id).unwrap_or_default())?;
+        }
+        Ok(executions)
+    })
 }
 
 fn read_steps(

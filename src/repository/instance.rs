@@ -80,106 +80,108 @@ pub(crate) struct OpenInstance {
     pub has_dispatched: bool,
 }
 
-impl Repository {
-    /// The instance of `parameters`, or else one whose parameters differ only in their types.
-    pub(crate) fn find_instance(
-        &self,
-        job: &str,
-        parameters: &Parameters,
-    ) -> Result<Option<Instance>> {
-        let spring = self.schema.spring;
-        let mut query = sql!(
-            "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
+/// The instance of `parameters`, or else one whose parameters differ only in their types.
+pub(crate) fn find(
+    repository: &Repository,
+    job: &str,
+    parameters: &Parameters,
+) -> Result<Option<Instance>> {
+    let spring = repository.schema.spring;
+    let mut query = sql!(
+        "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
              LEFT JOIN pitcher_instance p ON p.job_instance_id = i.JOB_INSTANCE_ID \
              WHERE i.JOB_NAME = ? AND i.JOB_KEY IN ",
-            job,
-        );
-        query.list(
-            parameters
-                .in_every_type()
-                .iter()
-                .map(|typed| typed.job_key(spring)),
-        );
-        let query = query.and(
-            " ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID",
-            [parameters.job_key(spring).into()],
-        );
-        self.db
-            .run(|connection| connection.first(&query, read_instance))
-    }
+        job,
+    );
+    query.list(
+        parameters
+            .in_every_type()
+            .iter()
+            .map(|typed| typed.job_key(spring)),
+    );
+    let query = query.and(
+        " ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID",
+        [parameters.job_key(spring).into()],
+    );
+    repository
+        .db
+        .run(|connection| connection.first(&query, read_instance))
+}
 
-    /// The `run.id` that `job` was last launched with, or zero.
-    pub(crate) fn last_run_id(&self, job: &str) -> Result<i64> {
-        let query = sql!(
-            "SELECT v.PARAMETER_VALUE FROM pitcher_instance p \
+/// The `run.id` that `job` was last launched with, or zero.
+pub(crate) fn last_run_id(repository: &Repository, job: &str) -> Result<i64> {
+    let query = sql!(
+        "SELECT v.PARAMETER_VALUE FROM pitcher_instance p \
              JOIN BATCH_JOB_EXECUTION_PARAMS v ON v.JOB_EXECUTION_ID = p.job_execution_id \
              WHERE p.job_name = ? AND v.PARAMETER_NAME = 'run.id' ORDER BY p.job_instance_id DESC LIMIT 1",
-            job
-        );
-        Ok(self
-            .db
-            .run(|connection| connection.first(&query, |row| Ok(row.text(0).parse().unwrap_or(0))))?
-            .unwrap_or(0))
-    }
+        job
+    );
+    Ok(repository
+        .db
+        .run(|connection| connection.first(&query, |row| Ok(row.text(0).parse().unwrap_or(0))))?
+        .unwrap_or(0))
+}
 
-    /// The instance of an execution, which must not have finished.
-    pub(crate) fn open_instance_of(&self, job: &str, execution_id: i64) -> Result<OpenInstance> {
-        let instance_id = self.instance_of(execution_id)?;
-        let open = self
-            .open_instances(job)?
-            .into_iter()
-            .find(|open| open.instance.id == instance_id);
-        open.ok_or_else(|| {
-            Error::AlreadyComplete(format!(
-                "the instance of execution {execution_id} has finished"
-            ))
-        })
-    }
+/// The instance of an execution, which must not have finished.
+pub(crate) fn open_of_execution(
+    repository: &Repository,
+    job: &str,
+    execution_id: i64,
+) -> Result<OpenInstance> {
+    let instance_id = id_of_execution(repository, execution_id)?;
+    let open = all_open(repository, job)?
+        .into_iter()
+        .find(|open| open.instance.id == instance_id);
+    open.ok_or_else(|| {
+        Error::AlreadyComplete(format!(
+            "the instance of execution {execution_id} has finished"
+        ))
+    })
+}
 
-    pub(crate) fn instance_of(&self, execution_id: i64) -> Result<i64> {
-        let query = sql!(
-            "SELECT JOB_INSTANCE_ID FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
-            execution_id
-        );
-        self.db.run(|connection| connection.number(&query))
-    }
+pub(crate) fn id_of_execution(repository: &Repository, execution_id: i64) -> Result<i64> {
+    let query = sql!(
+        "SELECT JOB_INSTANCE_ID FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
+        execution_id
+    );
+    repository.db.run(|connection| connection.number(&query))
+}
 
-    pub(crate) fn origin_of(&self, instance_id: i64) -> Result<Origin> {
-        let query = sql!(
-            "SELECT origin FROM pitcher_instance WHERE job_instance_id = ?",
-            instance_id
-        );
-        let name = self
-            .db
-            .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
-        Ok(Origin::parse(&name.unwrap_or_default()))
-    }
+pub(crate) fn origin(repository: &Repository, instance_id: i64) -> Result<Origin> {
+    let query = sql!(
+        "SELECT origin FROM pitcher_instance WHERE job_instance_id = ?",
+        instance_id
+    );
+    let name = repository
+        .db
+        .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
+    Ok(Origin::parse(&name.unwrap_or_default()))
+}
 
-    /// The oldest first.
-    pub(crate) fn open_instances(&self, job: &str) -> Result<Vec<OpenInstance>> {
-        let query = sql!(
-            format!(
-                "SELECT job_instance_id, origin, failures, retry_ms - {}, \
+/// The oldest first.
+pub(crate) fn all_open(repository: &Repository, job: &str) -> Result<Vec<OpenInstance>> {
+    let query = sql!(
+        format!(
+            "SELECT job_instance_id, origin, failures, retry_ms - {}, \
                  (SELECT COUNT(*) FROM BATCH_JOB_EXECUTION e \
                   JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
                   WHERE e.JOB_INSTANCE_ID = p.job_instance_id AND s.STEP_NAME IN ('read', 'dispatch') \
                   AND s.STATUS = 'COMPLETED') FROM pitcher_instance p \
                  WHERE {OPEN} ORDER BY job_instance_id",
-                self.db.dialect().now_millis()
-            ),
-            job
-        );
-        self.db.run(|connection| {
-            connection.all(&query, |row| {
-                Ok(OpenInstance {
-                    instance: read_instance(row)?,
-                    due_in_ms: row.int(3)?,
-                    has_read: row.int(4)? > 0,
-                    has_dispatched: row.int(4)? > 1,
-                })
+            repository.db.dialect().now_millis()
+        ),
+        job
+    );
+    repository.db.run(|connection| {
+        connection.all(&query, |row| {
+            Ok(OpenInstance {
+                instance: read_instance(row)?,
+                due_in_ms: row.int(3)?,
+                has_read: row.int(4)? > 0,
+                has_dispatched: row.int(4)? > 1,
             })
         })
-    }
+    })
 }
 
 /// Names every origin, so that the index on these three columns is used.
@@ -196,30 +198,29 @@ fn read_instance(row: &Record) -> Result<Instance> {
     })
 }
 
-impl Lease {
-    /// Makes `execution` the one that pitcher runs for `instance`.
-    pub(super) fn claim_instance(
-        &self,
-        instance: &Instance,
-        execution: &JobExecution,
-        writes: &mut Writes,
-    ) {
-        let (id, job) = (instance.id, self.job());
-        writes.push(match instance.is_new {
-            true => {
-                let key = execution
-                    .parameters
-                    .job_key(self.repository().schema.spring);
-                sql!(
-                    "INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)",
-                    id,
-                    job,
-                    key
-                )
-            }
-            false => sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id),
-        });
-        writes.push(sql!(
+/// Makes `execution` the one that pitcher runs for `instance`.
+pub(super) fn attach_execution(
+    lease: &Lease,
+    instance: &Instance,
+    execution: &JobExecution,
+    writes: &mut Writes,
+) {
+    let (id, job) = (instance.id, lease.job());
+    writes.push(match instance.is_new {
+        true => {
+            let key = execution
+                .parameters
+                .job_key(lease.repository().schema.spring);
+            sql!(
+                "INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)",
+                id,
+                job,
+                key
+            )
+        }
+        false => sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id),
+    });
+    writes.push(sql!(
             "INSERT INTO pitcher_instance \
              (job_instance_id, job_name, origin, job_execution_id, handed_over, failures, retry_ms) \
              VALUES (?, ?, ?, ?, ?, ?, 0)",
@@ -230,18 +231,17 @@ impl Lease {
             u32::from(instance.handed_over),
             instance.failures,
         ));
-    }
+}
 
-    /// Takes an instance that another program finished or abandoned off the open list.
-    pub(crate) fn forget(&self, instance_id: i64) -> Result<()> {
-        let dialect = self.repository().db.dialect();
-        self.commit(&Writes(vec![close(
-            dialect,
-            instance_id,
-            BatchStatus::Completed,
-            Retry::default(),
-        )]))
-    }
+/// Takes an instance that another program finished or abandoned off the open list.
+pub(crate) fn forget(lease: &Lease, instance_id: i64) -> Result<()> {
+    let dialect = lease.repository().db.dialect();
+    lease.commit(&Writes(vec![close(
+        dialect,
+        instance_id,
+        BatchStatus::Completed,
+        Retry::default(),
+    )]))
 }
 
 pub(super) fn close(dialect: Dialect, id: i64, status: BatchStatus, retry: Retry) -> Sql<'static> {

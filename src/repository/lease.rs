@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::node::Node;
 use super::record::Writes;
 use super::throughput::Throughput;
-use super::{Repository, instance, node};
+use super::{Repository, instance, node, preflight, throughput};
 use crate::db::{Connection, Dialect, sql};
 use crate::error::{Error, Result};
 use crate::stop::{OutagePolicy, Permit};
@@ -48,87 +48,93 @@ struct Shared {
     renewing: parking_lot::Mutex<()>,
 }
 
-impl Repository {
-    /// How often a node says that it is alive.
-    pub(crate) fn heartbeat(&self) -> Duration {
-        (self.lease / 5).min(Duration::from_secs(2))
-    }
+/// Another live node that holds the lease of `job`, asked for once.
+pub(crate) fn other_holder(
+    repository: &Repository,
+    job: &str,
+    node: &Node,
+) -> Result<Option<Holder>> {
+    repository
+        .db
+        .once(|connection| holder(connection, job, node))
+}
 
-    /// Another live node that holds the lease of `job`, asked for once.
-    pub(crate) fn holder(&self, job: &str, node: &Node) -> Result<Option<Holder>> {
-        self.db.once(|connection| holder(connection, job, node))
-    }
+/// Takes the lease if it is free, and fails whatever its last holder left running.
+pub(crate) fn acquire(
+    repository: &Repository,
+    name: &str,
+    job: &str,
+    node: &Node,
+) -> Result<Acquire> {
+    preflight::check_writable(repository)?;
+    let mut asked = Instant::now();
+    let epoch = repository.db.run(|connection| {
+        asked = Instant::now();
+        // Looking first keeps a loser from holding up the master's writes.
+        match holder(connection, name, node)? {
+            Some(holder) => Ok(Err(holder)),
+            None => connection.transaction(repository.lease, |connection| {
+                take(repository, connection, name, node)
+            }),
+        }
+    })?;
+    Ok(epoch.map_or_else(Acquire::Held, |epoch| {
+        let lease = Lease(Arc::new(Shared {
+            repository: repository.clone(),
+            name: name.to_owned(),
+            job: job.to_owned(),
+            node: node.clone(),
+            epoch,
+            permit: Permit::default(),
+            lost: AtomicBool::new(false),
+            renewing: Default::default(),
+        }));
+        lease.confirmed(asked);
+        Acquire::Won(lease)
+    }))
+}
 
-    /// Takes the lease if it is free, and fails whatever its last holder left running.
-    pub(crate) fn bid_for(&self, name: &str, job: &str, node: &Node) -> Result<Acquire> {
-        self.check_writable()?;
-        let mut asked = Instant::now();
-        let epoch = self.db.run(|connection| {
-            asked = Instant::now();
-            // Looking first keeps a loser from holding up the master's writes.
-            match holder(connection, name, node)? {
-                Some(holder) => Ok(Err(holder)),
-                None => connection
-                    .transaction(self.lease, |connection| self.take(connection, name, node)),
-            }
-        })?;
-        Ok(epoch.map_or_else(Acquire::Held, |epoch| {
-            let lease = Lease(Arc::new(Shared {
-                repository: self.clone(),
-                name: name.to_owned(),
-                job: job.to_owned(),
-                node: node.clone(),
-                epoch,
-                permit: Permit::default(),
-                lost: AtomicBool::new(false),
-                renewing: Default::default(),
-            }));
-            lease.confirmed(asked);
-            Acquire::Won(lease)
-        }))
+fn take(
+    repository: &Repository,
+    connection: &mut Connection,
+    job: &str,
+    node: &Node,
+) -> Result<Result<i64, Holder>> {
+    let lock = match connection.dialect() {
+        Dialect::Mysql => "ON DUPLICATE KEY UPDATE epoch = epoch",
+        _ => "ON CONFLICT (job_name) DO UPDATE SET epoch = pitcher_lease.epoch",
+    };
+    connection.execute(&sql!(
+        format!("INSERT INTO pitcher_lease VALUES (?, 0, NULL) {lock}"),
+        job
+    ))?;
+    if let Some(holder) = holder(connection, job, node)? {
+        return Ok(Err(holder));
     }
-
-    fn take(
-        &self,
-        connection: &mut Connection,
-        job: &str,
-        node: &Node,
-    ) -> Result<Result<i64, Holder>> {
-        let lock = match connection.dialect() {
-            Dialect::Mysql => "ON DUPLICATE KEY UPDATE epoch = epoch",
-            _ => "ON CONFLICT (job_name) DO UPDATE SET epoch = pitcher_lease.epoch",
-        };
-        connection.execute(&sql!(
-            format!("INSERT INTO pitcher_lease VALUES (?, 0, NULL) {lock}"),
+    let take = "UPDATE pitcher_lease SET epoch = epoch + 1, node_id = ? WHERE job_name = ?";
+    connection.execute(&sql!(take, &node.id, job))?;
+    node::remove_dead(connection, job)?;
+    node.beat(connection, job, role(job), repository.lease)?;
+    match instance::fail_abandoned_runs(connection, job)? {
+        0 => {}
+        crashed => log::warn!("{job}: found {crashed} crashed execution(s) to restart"),
+    }
+    connection
+        .number(&sql!(
+            "SELECT epoch FROM pitcher_lease WHERE job_name = ?",
             job
-        ))?;
-        if let Some(holder) = holder(connection, job, node)? {
-            return Ok(Err(holder));
-        }
-        let take = "UPDATE pitcher_lease SET epoch = epoch + 1, node_id = ? WHERE job_name = ?";
-        connection.execute(&sql!(take, &node.id, job))?;
-        node::remove_dead(connection, job)?;
-        node.beat(connection, job, role(job), self.lease)?;
-        match instance::fail_abandoned_runs(connection, job)? {
-            0 => {}
-            crashed => log::warn!("{job}: found {crashed} crashed execution(s) to restart"),
-        }
-        connection
-            .number(&sql!(
-                "SELECT epoch FROM pitcher_lease WHERE job_name = ?",
-                job
-            ))
-            .map(Ok)
-    }
+        ))
+        .map(Ok)
+}
 
-    pub(crate) fn stand_by(&self, job: &str, node: &Node) -> Result<()> {
-        self.db
-            .once(|connection| node.beat(connection, job, "standby", self.lease))
-    }
+pub(crate) fn beat_as_standby(repository: &Repository, job: &str, node: &Node) -> Result<()> {
+    repository
+        .db
+        .once(|connection| node.beat(connection, job, "standby", repository.lease))
+}
 
-    pub(crate) fn leave(&self, job: &str, node: &Node) -> Result<()> {
-        self.db.once(|connection| node.leave(connection, job))
-    }
+pub(crate) fn leave(repository: &Repository, job: &str, node: &Node) -> Result<()> {
+    repository.db.once(|connection| node.leave(connection, job))
 }
 
 fn role(lease: &str) -> &'static str {
@@ -221,7 +227,7 @@ impl Lease {
     fn report_throughput(&self) {
         let ended = self.node().take_ended();
         if self.0.name == self.0.job && ended != Throughput::default() {
-            let _ = self.repository().add_throughput(self.job(), ended);
+            let _ = throughput::add(self.repository(), self.job(), ended);
         }
     }
 
@@ -232,7 +238,7 @@ impl Lease {
         }
         self.permit().revoke();
         self.report_throughput();
-        self.repository().leave(&self.0.name, self.node())
+        leave(self.repository(), &self.0.name, self.node())
     }
 
     /// Commits `writes`, and removes this lease for good.
@@ -263,6 +269,10 @@ impl Lease {
         self.0.lost.store(true, Ordering::Relaxed);
     }
 
+    pub fn commit(&self, writes: &Writes) -> Result<()> {
+        self.write(|connection| connection.execute_all(&writes.0))
+    }
+
     /// Commits `work`, waiting out an outage. It must be safe to repeat, or insert a unique key:
     /// meeting that key on a later try shows that an earlier one committed.
     pub(super) fn write(&self, mut work: impl FnMut(&mut Connection) -> Result<()>) -> Result<()> {
@@ -276,7 +286,7 @@ impl Lease {
             match written {
                 Err(Error::Duplicate(_)) if may_have_committed => Ok(()),
                 Err(refusal @ Error::Failed(_)) => {
-                    self.repository().note_refused_write();
+                    preflight::note_refused_write(self.repository());
                     Err(refusal)
                 }
                 written => written,

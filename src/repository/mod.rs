@@ -3,31 +3,31 @@
 //! Every write on behalf of a job goes through a [`Lease`], which checks in the same transaction
 //! that this process is still that job's master.
 
-mod alarm;
-mod audit;
-mod chunk;
+pub(crate) mod alarm;
+pub(crate) mod audit;
+pub(crate) mod chunk;
 mod context;
 mod execution;
-mod history;
-mod ids;
-mod instance;
-mod lease;
+pub(crate) mod history;
+pub(crate) mod ids;
+pub(crate) mod instance;
+pub(crate) mod lease;
 mod lookup;
 mod node;
-mod overview;
+pub(crate) mod overview;
 mod parameters;
-mod preflight;
-mod prune;
-mod receipt;
-mod record;
-mod result;
-mod schedule;
+pub(crate) mod preflight;
+pub(crate) mod prune;
+pub(crate) mod receipt;
+pub(crate) mod record;
+pub(crate) mod result;
+pub(crate) mod schedule;
 mod schema;
-mod search;
-mod source_settings;
-mod streak;
-mod throughput;
-mod ticket;
+pub(crate) mod search;
+pub(crate) mod source_settings;
+pub(crate) mod streak;
+pub(crate) mod throughput;
+pub(crate) mod ticket;
 mod watch;
 
 use std::sync::Arc;
@@ -99,5 +99,25 @@ impl Repository {
             lease: settings.lease,
             is_writable: Arc::default(),
         })
+    }
+
+    /// Executions with their steps and parameters, the newest first.
+    ///
+    /// ```no_run
+    /// use pitcher::{BatchStatus, Config, ExecutionFilter, Pitcher};
+    ///
+    /// let repository = Pitcher::new(Config::load("pitcher.toml")?).repository()?;
+    /// let failed = ExecutionFilter { status: Some(BatchStatus::Failed), limit: Some(10), ..Default::default() };
+    /// for execution in repository.executions(&failed)? {
+    ///     println!("{} {}: {}", execution.job, execution.parameters, execution.run.exit_message);
+    /// }
+    /// # Ok::<(), pitcher::Error>(())
+    /// ```
+    pub fn executions(&self, filter: &ExecutionFilter) -> Result<Vec<JobExecution>> {
+        history::executions(self, filter)
+    }
+    /// How often a node says that it is alive.
+    pub(crate) fn heartbeat(&self) -> Duration {
+        (self.lease / 5).min(Duration::from_secs(2))
     }
 }

@@ -40,46 +40,44 @@ pub(crate) struct NodeView {
     pub stranded: Option<String>,
 }
 
-impl Repository {
-    /// `lease` names what the job's daemon holds.
-    pub(crate) fn overview(&self, job: &str, lease: &str) -> Result<Overview> {
-        let now = self.db.dialect().now_millis();
-        let nodes = format!(
-            "SELECT role, host, pid, {now} - polled_ms, gateways, stranded FROM pitcher_node WHERE expires_ms > {now} \
+/// `lease` names what the job's daemon holds.
+pub(crate) fn load(repository: &Repository, job: &str, lease: &str) -> Result<Overview> {
+    let now = repository.db.dialect().now_millis();
+    let nodes = format!(
+        "SELECT role, host, pid, {now} - polled_ms, gateways, stranded FROM pitcher_node WHERE expires_ms > {now} \
              AND (job_name IN (?, ?) OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
              ORDER BY role, host, pid"
-        );
-        // Only the sending window puts off an instance that has not failed.
-        let chunks = format!(
-            "SELECT unsettled, {now} - read_ms, (SELECT COUNT(*) FROM pitcher_instance p \
+    );
+    // Only the sending window puts off an instance that has not failed.
+    let chunks = format!(
+        "SELECT unsettled, {now} - read_ms, (SELECT COUNT(*) FROM pitcher_instance p \
              WHERE p.job_instance_id = c.job_instance_id AND p.failures = 0 AND p.retry_ms > {now}) \
              FROM pitcher_chunk c WHERE job_name = ?"
-        );
-        // LOWER and the sum keep the planner on the few open instances, and off all executions.
-        let failure = format!(
-            "SELECT e.JOB_EXECUTION_ID, e.EXIT_MESSAGE FROM pitcher_instance p \
+    );
+    // LOWER and the sum keep the planner on the few open instances, and off all executions.
+    let failure = format!(
+        "SELECT e.JOB_EXECUTION_ID, e.EXIT_MESSAGE FROM pitcher_instance p \
              JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id \
              WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
-        );
-        self.db.run(|connection| {
-            let chunks = connection.all(&sql!(chunks, job), |row| {
-                Ok((
-                    row.int(0)?,
-                    (row.int(2)? == 0).then_some(row.int(1)?.max(0)),
-                ))
-            })?;
-            Ok(Overview {
-                instructions: audit::open_instructions(connection, job)?,
-                nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
-                queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
-                oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
-                streaks: streak::streaks(connection, job)?,
-                failure: connection.first(&sql!(failure, job).replanned(), |row| {
-                    Ok((row.int(0)?, row.text(1)))
-                })?,
-            })
+    );
+    repository.db.run(|connection| {
+        let chunks = connection.all(&sql!(chunks, job), |row| {
+            Ok((
+                row.int(0)?,
+                (row.int(2)? == 0).then_some(row.int(1)?.max(0)),
+            ))
+        })?;
+        Ok(Overview {
+            instructions: audit::select_open(connection, job)?,
+            nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
+            queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
+            oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
+            streaks: streak::select(connection, job)?,
+            failure: connection.first(&sql!(failure, job).replanned(), |row| {
+                Ok((row.int(0)?, row.text(1)))
+            })?,
         })
-    }
+    })
 }
 
 /// An execution of an open instance that is not getting on, although it has not failed.
@@ -90,45 +88,43 @@ pub(crate) enum Interrupted {
     Stopped(i64),
 }
 
-impl Repository {
-    pub(crate) fn interrupted(&self, job: &str) -> Result<Vec<Interrupted>> {
-        let query = format!(
-            "SELECT e.JOB_EXECUTION_ID, e.STATUS, p.handed_over + (SELECT COUNT(*) FROM pitcher_lease l \
+pub(crate) fn interrupted(repository: &Repository, job: &str) -> Result<Vec<Interrupted>> {
+    let query = format!(
+        "SELECT e.JOB_EXECUTION_ID, e.STATUS, p.handed_over + (SELECT COUNT(*) FROM pitcher_lease l \
              JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
              WHERE l.job_name = p.job_name AND n.expires_ms > {}) \
              FROM pitcher_instance p JOIN BATCH_JOB_EXECUTION e ON e.JOB_EXECUTION_ID = p.job_execution_id WHERE {OPEN}",
-            self.db.dialect().now_millis()
-        );
-        let read = |row: &Record| {
-            Ok(match BatchStatus::parse(&row.text(1)) {
-                BatchStatus::Stopped => Some(Interrupted::Stopped(row.int(0)?)),
-                status if status.is_running() && row.int(2)? == 0 => {
-                    Some(Interrupted::Crashed(row.int(0)?))
-                }
-                _ => None,
-            })
-        };
-        Ok(self
-            .db
-            .run(|connection| connection.all(&sql!(query, job), read))?
-            .into_iter()
-            .flatten()
-            .collect())
-    }
+        repository.db.dialect().now_millis()
+    );
+    let read = |row: &Record| {
+        Ok(match BatchStatus::parse(&row.text(1)) {
+            BatchStatus::Stopped => Some(Interrupted::Stopped(row.int(0)?)),
+            status if status.is_running() && row.int(2)? == 0 => {
+                Some(Interrupted::Crashed(row.int(0)?))
+            }
+            _ => None,
+        })
+    };
+    Ok(repository
+        .db
+        .run(|connection| connection.all(&sql!(query, job), read))?
+        .into_iter()
+        .flatten()
+        .collect())
+}
 
-    /// Whether a ticket of `job` has waited for `age`, and no worker has published it again or claimed it.
-    pub(crate) fn lacks_worker(&self, job: &str, age: Duration) -> Result<bool> {
-        let dialect = self.db.dialect();
-        let query = format!(
-            "SELECT COUNT(*) FROM {} WHERE t.job_name = ? AND t.ending IS NULL AND n.node_id IS NULL AND t.published_ms < {} - ?",
-            ticket::with_holders(dialect),
-            dialect.now_millis()
-        );
-        Ok(self
-            .db
-            .run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))?
-            > 0)
-    }
+/// Whether a ticket of `job` has waited for `age`, and no worker has published it again or claimed it.
+pub(crate) fn lacks_worker(repository: &Repository, job: &str, age: Duration) -> Result<bool> {
+    let dialect = repository.db.dialect();
+    let query = format!(
+        "SELECT COUNT(*) FROM {} WHERE t.job_name = ? AND t.ending IS NULL AND n.node_id IS NULL AND t.published_ms < {} - ?",
+        ticket::with_holders(dialect),
+        dialect.now_millis()
+    );
+    Ok(repository
+        .db
+        .run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))?
+        > 0)
 }
 
 fn read_node(row: &Record) -> Result<NodeView> {

@@ -101,61 +101,59 @@ struct Need {
     statement: String,
 }
 
-impl Repository {
-    /// Fails if a run could not write all that it must, and says why. The server is asked once, and again
-    /// after it has refused a write.
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        if self.is_writable.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        let needs = self.needs();
-        self.db.run(|connection| match connection.dialect() {
-            Dialect::Sqlite => check_sqlite(connection, &needs),
-            Dialect::Postgres => check_postgres(connection, &needs),
-            Dialect::Mysql => check_mysql(connection, &needs),
-        })?;
-        self.is_writable.store(true, Ordering::Relaxed);
-        Ok(())
+/// Fails if a run could not write all that it must, and says why. The server is asked once, and again
+/// after it has refused a write.
+pub(crate) fn check_writable(repository: &Repository) -> Result<()> {
+    if repository.is_writable.load(Ordering::Relaxed) {
+        return Ok(());
     }
+    let needs = needs(repository);
+    repository.db.run(|connection| match connection.dialect() {
+        Dialect::Sqlite => check_sqlite(connection, &needs),
+        Dialect::Postgres => check_postgres(connection, &needs),
+        Dialect::Mysql => check_mysql(connection, &needs),
+    })?;
+    repository.is_writable.store(true, Ordering::Relaxed);
+    Ok(())
+}
 
-    /// Has the next [`Self::check_writable`] ask the server, since a grant may have been taken away.
-    pub(super) fn note_refused_write(&self) {
-        self.is_writable.store(false, Ordering::Relaxed);
-    }
+/// Has the next [`Self::check_writable`] ask the server, since a grant may have been taken away.
+pub(super) fn note_refused_write(repository: &Repository) {
+    repository.is_writable.store(false, Ordering::Relaxed);
+}
 
-    fn needs(&self) -> Vec<Need> {
-        let instances = match self.schema.spring {
-            Spring::Five => "BATCH_JOB_SEQ",
-            Spring::Six => "BATCH_JOB_INSTANCE_SEQ",
-        };
-        let counters = [
-            instances,
-            "BATCH_JOB_EXECUTION_SEQ",
-            "BATCH_STEP_EXECUTION_SEQ",
-        ]
-        .map(|object| {
-            let (privilege, statement) = match self.db.dialect() {
-                Dialect::Postgres => ("USAGE", String::new()),
-                Dialect::Mysql if self.schema.has_sequences => {
-                    ("SELECT, INSERT", format!("SELECT NEXT VALUE FOR {object}"))
-                }
-                _ => (
-                    "SELECT, UPDATE",
-                    format!("UPDATE {object} SET ID = ID WHERE 1 = 0"),
-                ),
-            };
-            Need {
-                object,
-                privilege,
-                statement,
+fn needs(repository: &Repository) -> Vec<Need> {
+    let instances = match repository.schema.spring {
+        Spring::Five => "BATCH_JOB_SEQ",
+        Spring::Six => "BATCH_JOB_INSTANCE_SEQ",
+    };
+    let counters = [
+        instances,
+        "BATCH_JOB_EXECUTION_SEQ",
+        "BATCH_STEP_EXECUTION_SEQ",
+    ]
+    .map(|object| {
+        let (privilege, statement) = match repository.db.dialect() {
+            Dialect::Postgres => ("USAGE", String::new()),
+            Dialect::Mysql if repository.schema.has_sequences => {
+                ("SELECT, INSERT", format!("SELECT NEXT VALUE FOR {object}"))
             }
-        });
-        TABLES
-            .iter()
-            .flat_map(Table::needs)
-            .chain(counters)
-            .collect()
-    }
+            _ => (
+                "SELECT, UPDATE",
+                format!("UPDATE {object} SET ID = ID WHERE 1 = 0"),
+            ),
+        };
+        Need {
+            object,
+            privilege,
+            statement,
+        }
+    });
+    TABLES
+        .iter()
+        .flat_map(Table::needs)
+        .chain(counters)
+        .collect()
 }
 
 /// SQLite has no grants, so one write that matches no row tries the file, and a read finds each table.

@@ -6,7 +6,7 @@ use chrono::Utc;
 
 use super::instance::Origin;
 use super::result::first_id_at;
-use super::{Repository, lookup};
+use super::{Repository, lookup, throughput};
 use crate::config::Retention;
 use crate::db::{Connection, Dialect, Sql, Value, sql};
 use crate::error::Result;
@@ -14,111 +14,113 @@ use crate::error::Result;
 const INSTANCES_A_BATCH: usize = 200;
 const RESULTS_A_BATCH: usize = 2000;
 
-impl Repository {
-    /// How many of `job`'s instances, and how many of its results, have expired.
-    pub(crate) fn expired(&self, job: &str, retention: &Retention) -> Result<(i64, i64)> {
-        let count = |rows: Sql<'_>| {
-            self.db.run(|connection| {
-                connection.number(Sql::raw("SELECT COUNT(*) FROM ").replanned().append(&rows))
-            })
-        };
-        let instances = self
-            .old_instances(job, retention)
-            .map(count)
-            .sum::<Result<_>>()?;
-        Ok((
-            instances,
-            retention
-                .results
-                .map_or(Ok(0), |age| count(old_results(job, age)))?,
-        ))
-    }
+/// How many of `job`'s instances, and how many of its results, have expired.
+pub(crate) fn expired(
+    repository: &Repository,
+    job: &str,
+    retention: &Retention,
+) -> Result<(i64, i64)> {
+    let count = |rows: Sql<'_>| {
+        repository.db.run(|connection| {
+            connection.number(Sql::raw("SELECT COUNT(*) FROM ").replanned().append(&rows))
+        })
+    };
+    let instances = old_instances(repository, job, retention)
+        .map(count)
+        .sum::<Result<_>>()?;
+    Ok((
+        instances,
+        retention
+            .results
+            .map_or(Ok(0), |age| count(old_results(job, age)))?,
+    ))
+}
 
-    /// Removes the expired history of `job` for as long as `go_on` says, and counts it. Only what has
-    /// finished is touched, so this needs no lease.
-    pub(crate) fn prune(
-        &self,
-        job: &str,
-        retention: &Retention,
-        go_on: impl Fn() -> bool,
-    ) -> Result<usize> {
-        self.prune_throughput(job)?;
-        let mut total = 0;
-        loop {
-            let mut removed = self
-                .old_instances(job, retention)
-                .map(|old| self.prune_instances(&old))
-                .sum::<Result<usize>>()?;
-            let mut entries = 0;
-            if let Some(age) = retention.results {
-                let results = self.prune_results(&old_results(job, age))?;
-                if results == 0 {
-                    let delete = lookup::prune(
-                        self.db.dialect(),
-                        job,
-                        first_id_at(Utc::now() - age),
-                        RESULTS_A_BATCH,
-                    );
-                    entries = self.db.run(|connection| connection.execute(&delete))?;
-                }
-                removed += results;
+/// Removes the expired history of `job` for as long as `go_on` says, and counts it. Only what has
+/// finished is touched, so this needs no lease.
+pub(crate) fn old_history(
+    repository: &Repository,
+    job: &str,
+    retention: &Retention,
+    go_on: impl Fn() -> bool,
+) -> Result<usize> {
+    throughput::prune(repository, job)?;
+    let mut total = 0;
+    loop {
+        let mut removed = old_instances(repository, job, retention)
+            .map(|old| prune_instances(repository, &old))
+            .sum::<Result<usize>>()?;
+        let mut entries = 0;
+        if let Some(age) = retention.results {
+            let results = prune_results(repository, &old_results(job, age))?;
+            if results == 0 {
+                let delete = lookup::prune(
+                    repository.db.dialect(),
+                    job,
+                    first_id_at(Utc::now() - age),
+                    RESULTS_A_BATCH,
+                );
+                entries = repository
+                    .db
+                    .run(|connection| connection.execute(&delete))?;
             }
-            total += removed;
-            if removed + entries == 0 || !go_on() {
-                return Ok(total);
-            }
+            removed += results;
+        }
+        total += removed;
+        if removed + entries == 0 || !go_on() {
+            return Ok(total);
         }
     }
+}
 
-    fn old_instances<'a>(
-        &self,
-        job: &'a str,
-        retention: &Retention,
-    ) -> impl Iterator<Item = Sql<'a>> {
-        let now = self.db.dialect().now_millis();
-        let rows = format!(
-            "pitcher_instance WHERE job_name = ? AND origin = ? AND finished_ms < (SELECT {now}) - ?"
-        );
-        Origin::ALL.into_iter().filter_map(move |origin| {
-            let age = if origin == Origin::User {
-                retention.instances
-            } else {
-                retention.cycles
-            }?;
-            Some(sql!(rows, job, origin.name(), age.as_millis() as i64))
-        })
-    }
+fn old_instances<'a>(
+    repository: &Repository,
+    job: &'a str,
+    retention: &Retention,
+) -> impl Iterator<Item = Sql<'a>> {
+    let now = repository.db.dialect().now_millis();
+    let rows = format!(
+        "pitcher_instance WHERE job_name = ? AND origin = ? AND finished_ms < (SELECT {now}) - ?"
+    );
+    Origin::ALL.into_iter().filter_map(move |origin| {
+        let age = if origin == Origin::User {
+            retention.instances
+        } else {
+            retention.cycles
+        }?;
+        Some(sql!(rows, job, origin.name(), age.as_millis() as i64))
+    })
+}
 
-    fn prune_instances(&self, old: &Sql<'_>) -> Result<usize> {
-        let mut query = Sql::raw("SELECT job_instance_id FROM ").replanned();
-        query
-            .append(old)
-            .push(&format!(" ORDER BY finished_ms LIMIT {INSTANCES_A_BATCH}"));
-        self.db.run(|connection| {
-            let instances = connection.all(&query, |row| row.int(0))?;
-            if !instances.is_empty() {
-                connection.transaction(self.lease, |connection| {
-                    delete_instances(connection, &instances)
-                })?;
-            }
-            Ok(instances.len())
-        })
-    }
+fn prune_instances(repository: &Repository, old: &Sql<'_>) -> Result<usize> {
+    let mut query = Sql::raw("SELECT job_instance_id FROM ").replanned();
+    query
+        .append(old)
+        .push(&format!(" ORDER BY finished_ms LIMIT {INSTANCES_A_BATCH}"));
+    repository.db.run(|connection| {
+        let instances = connection.all(&query, |row| row.int(0))?;
+        if !instances.is_empty() {
+            connection.transaction(repository.lease, |connection| {
+                delete_instances(connection, &instances)
+            })?;
+        }
+        Ok(instances.len())
+    })
+}
 
-    fn prune_results(&self, old: &Sql<'_>) -> Result<usize> {
-        let (head, tail) = match self.db.dialect() {
-            Dialect::Mysql => ("DELETE FROM ", ""),
-            _ => (
-                "DELETE FROM pitcher_result WHERE message_id IN (SELECT message_id FROM ",
-                ")",
-            ),
-        };
-        let mut delete = Sql::raw(head).replanned();
-        delete.append(old).push(&format!(
-            " ORDER BY message_id LIMIT {RESULTS_A_BATCH}{tail}"
-        ));
-        self.db.run(|connection| connection.execute(&delete))
-    }
+fn prune_results(repository: &Repository, old: &Sql<'_>) -> Result<usize> {
+    let (head, tail) = match repository.db.dialect() {
+        Dialect::Mysql => ("DELETE FROM ", ""),
+        _ => (
+            "DELETE FROM pitcher_result WHERE message_id IN (SELECT message_id FROM ",
+            ")",
+        ),
+    };
+    let mut delete = Sql::raw(head).replanned();
+    delete.append(old).push(&format!(
+        " ORDER BY message_id LIMIT {RESULTS_A_BATCH}{tail}"
+    ));
+    repository.db.run(|connection| connection.execute(&delete))
 }
 
 fn old_results(job: &str, age: Duration) -> Sql<'_> {

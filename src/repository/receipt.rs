@@ -9,36 +9,35 @@ use crate::message::Receipt;
 /// How long a receipt waits for its result, which `save_results = false` may never write.
 const WAIT_MILLIS: i64 = 3 * 86_400_000;
 
-impl Repository {
-    /// Once this returns, the receipt is in its result or waits for it.
-    pub(crate) fn store_receipt(&self, gateway: &str, receipt: &Receipt) -> Result<()> {
-        let stored = self.db.run(|connection| {
-            if apply(connection, gateway, receipt)? > 0 {
-                return Ok(());
-            }
-            let insert = format!(
-                "INSERT INTO pitcher_receipt VALUES (?, ?, ?, ?, {})",
-                connection.dialect().now_millis()
-            );
-            connection
-                .execute(&sql!(
-                    insert,
-                    receipt.message_id,
-                    gateway,
-                    receipt.status(),
-                    &receipt.detail
-                ))
-                .map(drop)
-        });
-        match stored {
-            Err(Error::Duplicate(_)) => Ok(()),
-            stored => stored,
+/// Once this returns, the receipt is in its result or waits for it.
+pub(crate) fn store(repository: &Repository, gateway: &str, receipt: &Receipt) -> Result<()> {
+    let stored = repository.db.run(|connection| {
+        if apply(connection, gateway, receipt)? > 0 {
+            return Ok(());
         }
+        let insert = format!(
+            "INSERT INTO pitcher_receipt VALUES (?, ?, ?, ?, {})",
+            connection.dialect().now_millis()
+        );
+        connection
+            .execute(&sql!(
+                insert,
+                receipt.message_id,
+                gateway,
+                receipt.status(),
+                &receipt.detail
+            ))
+            .map(drop)
+    });
+    match stored {
+        Err(Error::Duplicate(_)) => Ok(()),
+        stored => stored,
     }
+}
 
-    /// Applies the receipts whose results have been written since, and counts them.
-    pub(crate) fn apply_early_receipts(&self) -> Result<usize> {
-        self.db.once(|connection| {
+/// Applies the receipts whose results have been written since, and counts them.
+pub(crate) fn apply_early(repository: &Repository) -> Result<usize> {
+    repository.db.once(|connection| {
             let query = sql!(
                 "SELECT CAST(w.message_id AS CHAR(36)), w.gateway, w.status, w.detail FROM pitcher_receipt w \
                  WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
@@ -58,16 +57,16 @@ impl Repository {
             }
             Ok(ready.len())
         })
-    }
+}
 
-    pub(crate) fn prune_receipts(&self) -> Result<usize> {
-        let delete = format!(
-            "DELETE FROM pitcher_receipt WHERE received_ms < (SELECT {}) - ?",
-            self.db.dialect().now_millis()
-        );
-        self.db
-            .once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
-    }
+pub(crate) fn prune(repository: &Repository) -> Result<usize> {
+    let delete = format!(
+        "DELETE FROM pitcher_receipt WHERE received_ms < (SELECT {}) - ?",
+        repository.db.dialect().now_millis()
+    );
+    repository
+        .db
+        .once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
 }
 
 /// A receipt also settles a message that ended in doubt.

@@ -9,7 +9,7 @@ use super::instance::{Instance, Retry};
 use super::lease::Lease;
 use super::ticket::Ticket;
 use super::watch::Watched;
-use super::{Repository, context, instance};
+use super::{Repository, context, instance, watch};
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
 
@@ -23,119 +23,119 @@ impl Writes {
     }
 }
 
-impl Lease {
-    /// Commits `writes` with whatever has changed in `execution` and its steps.
-    pub(crate) fn record(
-        &self,
-        instance: &Instance,
-        execution: &mut JobExecution,
-        retry: Retry,
-        writes: Writes,
-    ) -> Result<()> {
-        let mut recorder = Recorder {
-            dialect: self.repository().db.dialect(),
-            writes,
-        };
-        if execution.run.stored.is_none() {
-            self.claim_instance(instance, execution, &mut recorder.writes);
-        }
-        recorder.changes(execution, retry);
-        self.commit(&recorder.writes)?;
-        stored(
-            execution
-                .steps
-                .iter_mut()
-                .map(|step| &mut step.run)
-                .chain([&mut execution.run]),
-        );
-        Ok(())
+/// Commits `writes` with whatever has changed in `execution` and its steps.
+pub(crate) fn execution(
+    lease: &Lease,
+    instance: &Instance,
+    execution: &mut JobExecution,
+    retry: Retry,
+    writes: Writes,
+) -> Result<()> {
+    let mut recorder = Recorder {
+        dialect: lease.repository().db.dialect(),
+        writes,
+    };
+    if execution.run.stored.is_none() {
+        instance::attach_execution(lease, instance, execution, &mut recorder.writes);
     }
-
-    /// Writes one step as it is now.
-    pub(crate) fn record_step(&self, execution_id: i64, step: &mut StepExecution) -> Result<()> {
-        let mut recorder = Recorder {
-            dialect: self.repository().db.dialect(),
-            writes: Writes::default(),
-        };
-        recorder.step(execution_id, step);
-        self.commit(&recorder.writes)?;
-        stored([&mut step.run]);
-        Ok(())
-    }
-
-    pub(crate) fn commit(&self, writes: &Writes) -> Result<()> {
-        self.write(|connection| connection.execute_all(&writes.0))
-    }
+    recorder.changes(execution, retry);
+    lease.commit(&recorder.writes)?;
+    stored(
+        execution
+            .steps
+            .iter_mut()
+            .map(|step| &mut step.run)
+            .chain([&mut execution.run]),
+    );
+    Ok(())
 }
 
-impl Repository {
-    pub(crate) fn issuing(&self, job: &str, tickets: impl IntoIterator<Item = Ticket>) -> Writes {
-        Writes(
-            tickets
-                .into_iter()
-                .map(|ticket| ticket.insert(self.db.dialect(), job))
-                .collect(),
-        )
-    }
+/// Writes one step as it is now.
+pub(crate) fn step(lease: &Lease, execution_id: i64, step: &mut StepExecution) -> Result<()> {
+    let mut recorder = Recorder {
+        dialect: lease.repository().db.dialect(),
+        writes: Writes::default(),
+    };
+    recorder.step(execution_id, step);
+    lease.commit(&recorder.writes)?;
+    stored([&mut step.run]);
+    Ok(())
+}
 
-    /// Asks a running execution to stop, as Spring Batch does. False if it is not running.
-    pub(crate) fn request_stop(&self, execution_id: i64) -> Result<bool> {
-        let update = sql!(
-            "UPDATE BATCH_JOB_EXECUTION SET STATUS = 'STOPPING', VERSION = VERSION + 1 \
+pub(crate) fn ticket_inserts(
+    repository: &Repository,
+    job: &str,
+    tickets: impl IntoIterator<Item = Ticket>,
+) -> Writes {
+    Writes(
+        tickets
+            .into_iter()
+            .map(|ticket| ticket.insert(repository.db.dialect(), job))
+            .collect(),
+    )
+}
+
+/// Asks a running execution to stop, as Spring Batch does. False if it is not running.
+pub(crate) fn request_stop(repository: &Repository, execution_id: i64) -> Result<bool> {
+    let update = sql!(
+        "UPDATE BATCH_JOB_EXECUTION SET STATUS = 'STOPPING', VERSION = VERSION + 1 \
              WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STARTING', 'STARTED', 'STOPPING')",
-            execution_id
-        );
-        Ok(self.db.run(|connection| connection.execute(&update))? > 0)
-    }
+        execution_id
+    );
+    Ok(repository
+        .db
+        .run(|connection| connection.execute(&update))?
+        > 0)
+}
 
-    /// Whether a stop of `execution` was asked for. Spring Batch 6 asks by writing `STOPPED` at once.
-    pub(crate) fn watch_stop(&self, execution: &JobExecution) -> Arc<Watched<bool>> {
-        let query = sql!(
-            "SELECT COUNT(*) FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STOPPING', 'STOPPED')",
-            execution.id
-        );
-        self.watch(
-            execution.run.status != BatchStatus::Started,
-            move |connection| Ok(connection.number(&query)? > 0),
-        )
-    }
+/// Whether a stop of `execution` was asked for. Spring Batch 6 asks by writing `STOPPED` at once.
+pub(crate) fn watch_stop(repository: &Repository, execution: &JobExecution) -> Arc<Watched<bool>> {
+    let query = sql!(
+        "SELECT COUNT(*) FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STOPPING', 'STOPPED')",
+        execution.id
+    );
+    watch::start(
+        repository,
+        execution.run.status != BatchStatus::Started,
+        move |connection| Ok(connection.number(&query)? > 0),
+    )
+}
 
-    pub(crate) fn version_of(&self, execution_id: i64) -> Result<i64> {
-        let query = sql!(
-            "SELECT VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
-            execution_id
-        );
-        self.db.run(|connection| connection.number(&query))
-    }
+pub(crate) fn version_of(repository: &Repository, execution_id: i64) -> Result<i64> {
+    let query = sql!(
+        "SELECT VERSION FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ?",
+        execution_id
+    );
+    repository.db.run(|connection| connection.number(&query))
+}
 
-    /// As [`Lease::record`], for an execution that no single process holds. Of all who read it at
-    /// `version`, only the first succeeds.
-    pub(crate) fn record_if(
-        &self,
-        version: i64,
-        execution: &JobExecution,
-        retry: Retry,
-        writes: Writes,
-    ) -> Result<bool> {
-        let mut recorder = Recorder {
-            dialect: self.db.dialect(),
-            writes,
-        };
-        recorder.changes(execution, retry);
-        let guard = sql!(
-            "UPDATE BATCH_JOB_EXECUTION SET VERSION = VERSION + 1 WHERE JOB_EXECUTION_ID = ? AND VERSION = ?",
-            execution.id,
-            version
-        );
-        self.db.run(|connection| {
-            connection.transaction(self.lease, |connection| {
-                match connection.execute(&guard)? {
-                    0 => Ok(false),
-                    _ => connection.execute_all(&recorder.writes.0).map(|()| true),
-                }
-            })
+/// As [`Lease::record`], for an execution that no single process holds. Of all who read it at
+/// `version`, only the first succeeds.
+pub(crate) fn execution_if_version(
+    repository: &Repository,
+    version: i64,
+    execution: &JobExecution,
+    retry: Retry,
+    writes: Writes,
+) -> Result<bool> {
+    let mut recorder = Recorder {
+        dialect: repository.db.dialect(),
+        writes,
+    };
+    recorder.changes(execution, retry);
+    let guard = sql!(
+        "UPDATE BATCH_JOB_EXECUTION SET VERSION = VERSION + 1 WHERE JOB_EXECUTION_ID = ? AND VERSION = ?",
+        execution.id,
+        version
+    );
+    repository.db.run(|connection| {
+        connection.transaction(repository.lease, |connection| {
+            match connection.execute(&guard)? {
+                0 => Ok(false),
+                _ => connection.execute_all(&recorder.writes.0).map(|()| true),
+            }
         })
-    }
+    })
 }
 
 fn stored<'a>(runs: impl IntoIterator<Item = &'a mut Run>) {

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use chrono::{DateTime, Utc};
 use uuid::{Builder, Uuid};
 
+use super::chunk;
 use super::chunk::Chunk;
 use super::lease::Lease;
 use super::lookup::{Entries, Term};
@@ -17,35 +18,33 @@ use crate::message::{Ended, Key, Message, Outcome, Status};
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;
 
-impl Lease {
-    /// Writes the results of the messages at `indices`, and frees what is settled.
-    pub(crate) fn complete(
-        &self,
-        chunk: &mut Chunk,
-        job: &JobSettings,
-        indices: &[usize],
-    ) -> Result<()> {
-        self.settle(chunk, |connection, chunk| {
-            let mut entries = Entries::default();
-            for indices in indices.chunks(ROWS_A_STATEMENT) {
-                let mut ended: Vec<_> = indices
-                    .iter()
-                    .filter_map(|index| chunk.ended(*index, &job.gateway))
-                    .collect();
-                supersede(connection, &mut ended)?;
-                if ended.is_empty() {
-                    continue;
-                }
-                let keys: Vec<_> = ended
-                    .iter()
-                    .map(|one| key_text(&one.message.row.key))
-                    .collect();
-                insert(connection, job, chunk.instance_id, &ended, &keys)?;
-                index(&mut entries, job, &ended, &keys);
+/// Writes the results of the messages at `indices`, and frees what is settled.
+pub(crate) fn store(
+    lease: &Lease,
+    chunk: &mut Chunk,
+    job: &JobSettings,
+    indices: &[usize],
+) -> Result<()> {
+    chunk::settle(lease, chunk, |connection, chunk| {
+        let mut entries = Entries::default();
+        for indices in indices.chunks(ROWS_A_STATEMENT) {
+            let mut ended: Vec<_> = indices
+                .iter()
+                .filter_map(|index| chunk.ended(*index, &job.gateway))
+                .collect();
+            supersede(connection, &mut ended)?;
+            if ended.is_empty() {
+                continue;
             }
-            entries.insert(connection, &job.name, chunk.instance_id)
-        })
-    }
+            let keys: Vec<_> = ended
+                .iter()
+                .map(|one| key_text(&one.message.row.key))
+                .collect();
+            insert(connection, job, chunk.instance_id, &ended, &keys)?;
+            index(&mut entries, job, &ended, &keys);
+        }
+        entries.insert(connection, &job.name, chunk.instance_id)
+    })
 }
 
 fn insert(

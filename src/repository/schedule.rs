@@ -6,29 +6,27 @@ use super::lease::Lease;
 use crate::db::sql;
 use crate::error::Result;
 
-impl Lease {
-    pub(crate) fn schedule_served(&self) -> Result<Option<DateTime<Utc>>> {
-        let query = sql!(
-            "SELECT served_ms FROM pitcher_schedule WHERE job_name = ?",
-            self.job()
-        );
-        let millis = self
-            .repository()
-            .db
-            .run(|connection| connection.first(&query, |row| row.int(0)))?;
-        Ok(millis.and_then(DateTime::from_timestamp_millis))
-    }
+pub(crate) fn served(lease: &Lease) -> Result<Option<DateTime<Utc>>> {
+    let query = sql!(
+        "SELECT served_ms FROM pitcher_schedule WHERE job_name = ?",
+        lease.job()
+    );
+    let millis = lease
+        .repository()
+        .db
+        .run(|connection| connection.first(&query, |row| row.int(0)))?;
+    Ok(millis.and_then(DateTime::from_timestamp_millis))
+}
 
-    pub(crate) fn set_schedule_served(&self, time: DateTime<Utc>) -> Result<()> {
-        self.write(|connection| {
-            connection.execute(&sql!(
-                "DELETE FROM pitcher_schedule WHERE job_name = ?",
-                self.job()
-            ))?;
-            let insert = "INSERT INTO pitcher_schedule VALUES (?, ?)";
-            connection
-                .execute(&sql!(insert, self.job(), time.timestamp_millis()))
-                .map(drop)
-        })
-    }
+pub(crate) fn set_served(lease: &Lease, time: DateTime<Utc>) -> Result<()> {
+    lease.write(|connection| {
+        connection.execute(&sql!(
+            "DELETE FROM pitcher_schedule WHERE job_name = ?",
+            lease.job()
+        ))?;
+        let insert = "INSERT INTO pitcher_schedule VALUES (?, ?)";
+        connection
+            .execute(&sql!(insert, lease.job(), time.timestamp_millis()))
+            .map(drop)
+    })
 }

@@ -59,145 +59,146 @@ pub(crate) struct StoredResult {
     pub payload: String,
 }
 
-impl Repository {
-    /// Visits the results that `filter` lets through, the newest first.
-    pub(crate) fn each_result(
-        &self,
-        job: &str,
-        filter: &ResultFilter<'_>,
-        mut visit: impl FnMut(StoredResult) -> ControlFlow<()>,
-    ) -> Result<()> {
-        if let Some(id) = filter.id {
-            self.results(job, filter, &[id])?
-                .into_iter()
-                .for_each(|result| _ = visit(result));
+/// Visits the results that `filter` lets through, the newest first.
+pub(crate) fn each_result(
+    repository: &Repository,
+    job: &str,
+    filter: &ResultFilter<'_>,
+    mut visit: impl FnMut(StoredResult) -> ControlFlow<()>,
+) -> Result<()> {
+    if let Some(id) = filter.id {
+        by_ids(repository, job, filter, &[id])?
+            .into_iter()
+            .for_each(|result| _ = visit(result));
+        return Ok(());
+    }
+    let since = filter.since.map_or(Ok(Uuid::nil()), |time| {
+        lowest_id_since(repository, job, time)
+    })?;
+    let mut stretches = Stretches::new(repository, job, &filter.terms(), since)?;
+    // Stretches may overlap. What lies from this id up has been visited.
+    let mut covered = Uuid::max();
+    loop {
+        let (mut batch, mut size) = (Vec::new(), 0);
+        while batch.len() < MOST_STRETCHES
+            && size < MOST_RESULTS
+            && let Some(stretch) = stretches.next()?
+        {
+            size += stretch.results;
+            batch.push(stretch);
+        }
+        let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else {
+            return Ok(());
+        };
+        let found = results_in(repository, job, filter, &batch)?
+            .into_iter()
+            .rev();
+        if found
+            .filter(|result| (since..covered).contains(&result.id))
+            .try_for_each(&mut visit)
+            .is_break()
+        {
             return Ok(());
         }
-        let since = filter
-            .since
-            .map_or(Ok(Uuid::nil()), |time| lowest_id_since(self, job, time))?;
-        let mut stretches = Stretches::new(self, job, &filter.terms(), since)?;
-        // Stretches may overlap. What lies from this id up has been visited.
-        let mut covered = Uuid::max();
-        loop {
-            let (mut batch, mut size) = (Vec::new(), 0);
-            while batch.len() < MOST_STRETCHES
-                && size < MOST_RESULTS
-                && let Some(stretch) = stretches.next()?
-            {
-                size += stretch.results;
-                batch.push(stretch);
-            }
-            let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else {
-                return Ok(());
-            };
-            let found = self.results_in(job, filter, &batch)?.into_iter().rev();
-            if found
-                .filter(|result| (since..covered).contains(&result.id))
-                .try_for_each(&mut visit)
-                .is_break()
-            {
-                return Ok(());
-            }
-            covered = covered.min(lowest);
-            if filter
-                .deadline
-                .is_some_and(|deadline| Instant::now() > deadline)
-            {
-                return Ok(());
-            }
+        covered = covered.min(lowest);
+        if filter
+            .deadline
+            .is_some_and(|deadline| Instant::now() > deadline)
+        {
+            return Ok(());
         }
     }
+}
 
-    /// Those of a few `ids` that `filter` lets through, the oldest first.
-    pub(crate) fn results(
-        &self,
-        job: &str,
-        filter: &ResultFilter<'_>,
-        ids: &[Uuid],
-    ) -> Result<Vec<StoredResult>> {
-        self.results_in(
-            job,
-            filter,
-            &Vec::from_iter(ids.iter().copied().map(Stretch::of)),
-        )
-    }
+/// Those of a few `ids` that `filter` lets through, the oldest first.
+pub(crate) fn by_ids(
+    repository: &Repository,
+    job: &str,
+    filter: &ResultFilter<'_>,
+    ids: &[Uuid],
+) -> Result<Vec<StoredResult>> {
+    results_in(
+        repository,
+        job,
+        filter,
+        &Vec::from_iter(ids.iter().copied().map(Stretch::of)),
+    )
+}
 
-    fn results_in(
-        &self,
-        job: &str,
-        filter: &ResultFilter<'_>,
-        stretches: &[Stretch],
-    ) -> Result<Vec<StoredResult>> {
-        let mut query = Sql::raw(format!(
-            "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {}, expires_ms, any_hour FROM pitcher_result WHERE (",
-            self.db.dialect().as_text("message_id"),
-            if filter.brief {
-                "NULL, NULL, NULL"
-            } else {
-                "response, receipt, payload"
-            },
-        ));
-        let (single, wide): (Vec<&Stretch>, _) = stretches
+fn results_in(
+    repository: &Repository,
+    job: &str,
+    filter: &ResultFilter<'_>,
+    stretches: &[Stretch],
+) -> Result<Vec<StoredResult>> {
+    let mut query = Sql::raw(format!(
+        "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {}, expires_ms, any_hour FROM pitcher_result WHERE (",
+        repository.db.dialect().as_text("message_id"),
+        if filter.brief {
+            "NULL, NULL, NULL"
+        } else {
+            "response, receipt, payload"
+        },
+    ));
+    let (single, wide): (Vec<&Stretch>, _) = stretches
+        .iter()
+        .partition(|stretch| stretch.first == stretch.last);
+    query.push("message_id IN ").list(
+        single
             .iter()
-            .partition(|stretch| stretch.first == stretch.last);
-        query.push("message_id IN ").list(
-            single
-                .iter()
-                .map(|stretch| stretch.first)
-                .chain([Uuid::nil()]),
-        );
-        for stretch in wide {
-            query
-                .push(" OR message_id BETWEEN ")
-                .bind(stretch.first)
-                .push(" AND ")
-                .bind(stretch.last);
-        }
-        query.push(") AND job_name = ").bind(job);
-        for (test, value) in [
-            ("source_key = ", filter.key.map(Value::from)),
-            ("status = ", filter.status.map(Value::from)),
-            (
-                "completed_at >= ",
-                filter
-                    .since
-                    .map(|time| Value::Instant(time.timestamp_micros())),
-            ),
-            (
-                "completed_at <= ",
-                filter
-                    .ended_by
-                    .map(|time| Value::Instant(time.timestamp_micros())),
-            ),
-        ] {
-            value.map(|value| query.push(" AND ").push(test).bind(value));
-        }
-        let query = query.replanned();
-        let mut found = self.db.run(|connection| {
-            connection.all(&query, |row| {
-                let [key, status, no_replay, gateway, response, receipt, payload] =
-                    [1, 2, 4, 5, 6, 7, 8].map(|column| row.text(column));
-                let (is_replay, no_replay) = (
-                    row.int(3)? == 1,
-                    Some(no_replay).filter(|reason| !reason.is_empty()),
-                );
-                Ok(StoredResult {
-                    id: read_id(row, 0)?,
-                    key,
-                    status,
-                    is_replay,
-                    no_replay,
-                    expires_ms: row.optional_int(9)?,
-                    any_hour: row.int(10)? == 1,
-                    gateway,
-                    response,
-                    receipt,
-                    payload,
-                })
-            })
-        })?;
-        found.sort_unstable_by_key(|result| result.id);
-        Ok(found)
+            .map(|stretch| stretch.first)
+            .chain([Uuid::nil()]),
+    );
+    for stretch in wide {
+        query
+            .push(" OR message_id BETWEEN ")
+            .bind(stretch.first)
+            .push(" AND ")
+            .bind(stretch.last);
     }
+    query.push(") AND job_name = ").bind(job);
+    for (test, value) in [
+        ("source_key = ", filter.key.map(Value::from)),
+        ("status = ", filter.status.map(Value::from)),
+        (
+            "completed_at >= ",
+            filter
+                .since
+                .map(|time| Value::Instant(time.timestamp_micros())),
+        ),
+        (
+            "completed_at <= ",
+            filter
+                .ended_by
+                .map(|time| Value::Instant(time.timestamp_micros())),
+        ),
+    ] {
+        value.map(|value| query.push(" AND ").push(test).bind(value));
+    }
+    let query = query.replanned();
+    let mut found = repository.db.run(|connection| {
+        connection.all(&query, |row| {
+            let [key, status, no_replay, gateway, response, receipt, payload] =
+                [1, 2, 4, 5, 6, 7, 8].map(|column| row.text(column));
+            let (is_replay, no_replay) = (
+                row.int(3)? == 1,
+                Some(no_replay).filter(|reason| !reason.is_empty()),
+            );
+            Ok(StoredResult {
+                id: read_id(row, 0)?,
+                key,
+                status,
+                is_replay,
+                no_replay,
+                expires_ms: row.optional_int(9)?,
+                any_hour: row.int(10)? == 1,
+                gateway,
+                response,
+                receipt,
+                payload,
+            })
+        })
+    })?;
+    found.sort_unstable_by_key(|result| result.id);
+    Ok(found)
 }

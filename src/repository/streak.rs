@@ -77,7 +77,7 @@ fn millis_ago(millis: i64) -> Instant {
         .unwrap_or_else(Instant::now)
 }
 
-pub(super) fn streaks(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
+pub(super) fn select(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
     let query = format!(
         "SELECT gateway, unsent, unsafe_to_replay, {now} - since_ms, last_status, last_reason, trial_cursor, \
          {now} - last_ms FROM pitcher_brake WHERE job_name = ?",
@@ -101,24 +101,21 @@ pub(super) fn streaks(connection: &mut Connection, job: &str) -> Result<Vec<Stre
     })
 }
 
-impl Repository {
-    pub(crate) fn streaks(&self, job: &str) -> Result<Vec<Streak>> {
-        self.db.run(|connection| streaks(connection, job))
-    }
-
-    /// Forgets a job's streaks, as an operator may ask. Its master notices that they are gone.
-    pub(crate) fn release_brake(&self, job: &str) -> Result<usize> {
-        self.db.run(|connection| {
-            connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", job))
-        })
-    }
+pub(crate) fn load(repository: &Repository, job: &str) -> Result<Vec<Streak>> {
+    repository.db.run(|connection| select(connection, job))
 }
 
-impl Lease {
-    /// Makes `streaks` all that is stored for the job.
-    pub(crate) fn store_streaks(&self, streaks: &[Streak]) -> Result<()> {
-        self.write(|connection| {
-            connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", self.job()))?;
+/// Forgets a job's streaks, as an operator may ask. Its master notices that they are gone.
+pub(crate) fn delete_all(repository: &Repository, job: &str) -> Result<usize> {
+    repository.db.run(|connection| {
+        connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", job))
+    })
+}
+
+/// Makes `streaks` all that is stored for the job.
+pub(crate) fn store(lease: &Lease, streaks: &[Streak]) -> Result<()> {
+    lease.write(|connection| {
+            connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", lease.job()))?;
             let insert = format!(
                 "INSERT INTO pitcher_brake \
                  (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_ms, last_status, last_reason, trial_cursor) \
@@ -128,7 +125,7 @@ impl Lease {
             for streak in streaks {
                 connection.execute(&sql!(
                     insert,
-                    self.job(),
+                    lease.job(),
                     &streak.gateway,
                     streak.unsent,
                     streak.unsafe_to_replay,
@@ -141,5 +138,4 @@ streak.last_at.elapsed().as_millis() as i64,
             }
             Ok(())
         })
-    }
 }

@@ -14,68 +14,65 @@ pub(crate) struct Throughput {
     pub failed: i64,
 }
 
-impl Repository {
-    pub(super) fn add_throughput(&self, job: &str, ended: Throughput) -> Result<()> {
-        let insert = format!(
-            "INSERT INTO pitcher_throughput VALUES (?, {}, ?, ?)",
-            self.db.dialect().now_millis()
-        );
-        self.reserved.once(|connection| {
-            connection.hurry(self.lease / 3);
-            connection
-                .execute(&sql!(insert, job, ended.sent, ended.failed))
-                .map(drop)
-        })
-    }
-
-    /// What ended in each of the last `count` spans of time, the oldest first.
-    pub(crate) fn throughput(
-        &self,
-        job: &str,
-        span_ms: i64,
-        count: usize,
-    ) -> Result<Vec<Throughput>> {
-        let divided_by = if self.db.dialect() == Dialect::Mysql {
-            "DIV"
-        } else {
-            "/"
-        };
-        let query = format!(
-            "SELECT (? - at_ms) {divided_by} ?, {sent}, {failed} FROM pitcher_throughput \
-             WHERE job_name = ? AND at_ms > ? AND at_ms <= ? GROUP BY 1",
-            sent = self.db.dialect().as_text("SUM(sent)"),
-            failed = self.db.dialect().as_text("SUM(failed)"),
-        );
-        self.db.run(|connection| {
-            let now = connection.number(&sql!(format!(
-                "SELECT {}",
-                connection.dialect().now_millis()
-            )))?;
-            let query =
-                sql!(query, now, span_ms, job, now - span_ms * count as i64, now).replanned();
-            let mut spans = vec![Throughput::default(); count];
-            for (ago, ended) in connection.all(&query, |row| {
-                Ok((
-                    row.int(0)?,
-                    Throughput {
-                        sent: row.int(1)?,
-                        failed: row.int(2)?,
-                    },
-                ))
-            })? {
-                spans[count - 1 - ago as usize] = ended;
-            }
-            Ok(spans)
-        })
-    }
-
-    pub(crate) fn prune_throughput(&self, job: &str) -> Result<()> {
-        let now = self.db.dialect().now_millis();
-        let delete = format!(
-            "DELETE FROM pitcher_throughput WHERE job_name = ? AND at_ms < (SELECT {now}) - ?"
-        );
-        self.db
-            .run(|connection| connection.execute(&sql!(delete, job, KEPT_MILLIS)))
+pub(super) fn add(repository: &Repository, job: &str, ended: Throughput) -> Result<()> {
+    let insert = format!(
+        "INSERT INTO pitcher_throughput VALUES (?, {}, ?, ?)",
+        repository.db.dialect().now_millis()
+    );
+    repository.reserved.once(|connection| {
+        connection.hurry(repository.lease / 3);
+        connection
+            .execute(&sql!(insert, job, ended.sent, ended.failed))
             .map(drop)
-    }
+    })
+}
+
+/// What ended in each of the last `count` spans of time, the oldest first.
+pub(crate) fn load(
+    repository: &Repository,
+    job: &str,
+    span_ms: i64,
+    count: usize,
+) -> Result<Vec<Throughput>> {
+    let divided_by = if repository.db.dialect() == Dialect::Mysql {
+        "DIV"
+    } else {
+        "/"
+    };
+    let query = format!(
+        "SELECT (? - at_ms) {divided_by} ?, {sent}, {failed} FROM pitcher_throughput \
+             WHERE job_name = ? AND at_ms > ? AND at_ms <= ? GROUP BY 1",
+        sent = repository.db.dialect().as_text("SUM(sent)"),
+        failed = repository.db.dialect().as_text("SUM(failed)"),
+    );
+    repository.db.run(|connection| {
+        let now = connection.number(&sql!(format!(
+            "SELECT {}",
+            connection.dialect().now_millis()
+        )))?;
+        let query = sql!(query, now, span_ms, job, now - span_ms * count as i64, now).replanned();
+        let mut spans = vec![Throughput::default(); count];
+        for (ago, ended) in connection.all(&query, |row| {
+            Ok((
+                row.int(0)?,
+                Throughput {
+                    sent: row.int(1)?,
+                    failed: row.int(2)?,
+                },
+            ))
+        })? {
+            spans[count - 1 - ago as usize] = ended;
+        }
+        Ok(spans)
+    })
+}
+
+pub(crate) fn prune(repository: &Repository, job: &str) -> Result<()> {
+    let now = repository.db.dialect().now_millis();
+    let delete =
+        format!("DELETE FROM pitcher_throughput WHERE job_name = ? AND at_ms < (SELECT {now}) - ?");
+    repository
+        .db
+        .run(|connection| connection.execute(&sql!(delete, job, KEPT_MILLIS)))
+        .map(drop)
 }

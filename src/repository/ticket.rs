@@ -89,107 +89,117 @@ pub(super) fn with_holders(dialect: Dialect) -> String {
     )
 }
 
-impl Repository {
-    /// The job of `ticket`, if it is open.
-    pub(crate) fn job_of(&self, ticket: Ticket) -> Result<Option<String>> {
-        let query = sql!(
-            "SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL",
-            ticket.to_string()
-        );
-        self.db
-            .run(|connection| connection.first(&query, |row| Ok(row.text(0))))
-    }
+/// The job of `ticket`, if it is open.
+pub(crate) fn job_of(repository: &Repository, ticket: Ticket) -> Result<Option<String>> {
+    let query = sql!(
+        "SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL",
+        ticket.to_string()
+    );
+    repository
+        .db
+        .run(|connection| connection.first(&query, |row| Ok(row.text(0))))
+}
 
-    /// `None` if another worker has it, or it is no longer open.
-    pub(crate) fn claim(&self, ticket: Ticket, job: &str) -> Result<Option<Lease>> {
-        let Acquire::Won(lease) = self.bid_for(&ticket.to_string(), job, &Node::this_process())?
-        else {
-            return Ok(None);
-        };
-        match self.job_of(ticket)? {
-            Some(_) => Ok(Some(lease)),
-            None => lease.commit_and_delete(Writes::default()).map(|()| None),
-        }
-    }
-
-    /// Removes `ticket`, unless a worker has it.
-    pub(crate) fn withdraw(&self, ticket: Ticket, job: &str) -> Result<bool> {
-        match self.bid_for(&ticket.to_string(), job, &Node::this_process())? {
-            Acquire::Won(lease) => lease.finish(ticket).map(|()| true),
-            Acquire::Held(_) => Ok(false),
-        }
-    }
-
-    pub(crate) fn ticket_states(&self, instance_id: i64) -> Result<HashMap<Ticket, TicketState>> {
-        let query = format!(
-            "SELECT t.name, t.ending, t.ending IS NOT NULL, n.node_id IS NOT NULL FROM {} WHERE t.name LIKE ?",
-            with_holders(self.db.dialect())
-        );
-        let query = sql!(query, format!("@chunk-{instance_id}-%"));
-        let states = self.db.run(|connection| {
-            connection.all(&query, |row| {
-                let state = match (row.int(2)?, row.int(3)?) {
-                    (1, _) => TicketState::Ended(row.text(1)),
-                    (_, 1) => TicketState::Claimed,
-                    _ => TicketState::Waiting,
-                };
-                Ok(Ticket::parse(&row.text(0)).map(|ticket| (ticket, state)))
-            })
-        })?;
-        Ok(states.into_iter().flatten().collect())
-    }
-
-    /// The open tickets that nobody holds and that should be published again: those whose worker
-    /// is gone, and those last published more than `age` ago.
-    pub(crate) fn neglected(&self, kind: &str, age: Duration) -> Result<Vec<Ticket>> {
-        let dialect = self.db.dialect();
-        let now = dialect.now_millis();
-        let query = format!(
-            "SELECT t.name FROM {} WHERE t.name LIKE ? AND t.ending IS NULL AND n.node_id IS NULL \
-             AND t.published_ms < {now} - CASE WHEN l.job_name IS NULL THEN ? ELSE 1000 END \
-             ORDER BY t.published_ms LIMIT 100",
-            with_holders(dialect)
-        );
-        self.db.once(|connection| {
-            let names = connection.all(
-                &sql!(query, format!("@{kind}-%"), age.as_millis() as i64),
-                |row| Ok(row.text(0)),
-            )?;
-            for name in &names {
-                connection.execute(&sql!(
-                    format!("UPDATE pitcher_ticket SET published_ms = {now} WHERE name = ?"),
-                    name
-                ))?;
-            }
-            Ok(names
-                .iter()
-                .filter_map(|name| Ticket::parse(name))
-                .collect())
-        })
+/// `None` if another worker has it, or it is no longer open.
+pub(crate) fn claim(repository: &Repository, ticket: Ticket, job: &str) -> Result<Option<Lease>> {
+    let Acquire::Won(lease) = crate::repository::lease::acquire(
+        repository,
+        &ticket.to_string(),
+        job,
+        &Node::this_process(),
+    )?
+    else {
+        return Ok(None);
+    };
+    match job_of(repository, ticket)? {
+        Some(_) => Ok(Some(lease)),
+        None => lease.commit_and_delete(Writes::default()).map(|()| None),
     }
 }
 
-impl Lease {
-    /// Opens `ticket` anew. A worker that holds it from an earlier master simply goes on.
-    pub(crate) fn issue(&self, ticket: Ticket) -> Result<()> {
-        self.commit(&Writes(vec![
-            ticket.delete(),
-            ticket.insert(self.repository().db.dialect(), self.job()),
-        ]))
+/// Removes `ticket`, unless a worker has it.
+pub(crate) fn withdraw(repository: &Repository, ticket: Ticket, job: &str) -> Result<bool> {
+    match crate::repository::lease::acquire(
+        repository,
+        &ticket.to_string(),
+        job,
+        &Node::this_process(),
+    )? {
+        Acquire::Won(lease) => finish(&lease, ticket).map(|()| true),
+        Acquire::Held(_) => Ok(false),
     }
+}
 
-    /// Removes the ticket that this lease is for, and the lease with it.
-    pub(crate) fn finish(&self, ticket: Ticket) -> Result<()> {
-        self.commit_and_delete(Writes(vec![ticket.delete()]))
-    }
+pub(crate) fn states(
+    repository: &Repository,
+    instance_id: i64,
+) -> Result<HashMap<Ticket, TicketState>> {
+    let query = format!(
+        "SELECT t.name, t.ending, t.ending IS NOT NULL, n.node_id IS NOT NULL FROM {} WHERE t.name LIKE ?",
+        with_holders(repository.db.dialect())
+    );
+    let query = sql!(query, format!("@chunk-{instance_id}-%"));
+    let states = repository.db.run(|connection| {
+        connection.all(&query, |row| {
+            let state = match (row.int(2)?, row.int(3)?) {
+                (1, _) => TicketState::Ended(row.text(1)),
+                (_, 1) => TicketState::Claimed,
+                _ => TicketState::Waiting,
+            };
+            Ok(Ticket::parse(&row.text(0)).map(|ticket| (ticket, state)))
+        })
+    })?;
+    Ok(states.into_iter().flatten().collect())
+}
 
-    /// Tells the master that this ticket's worker has done what it can.
-    pub(crate) fn end(&self, ticket: Ticket, cause: &str) -> Result<()> {
-        let update = sql!(
-            "UPDATE pitcher_ticket SET ending = ? WHERE name = ?",
-            crate::privacy::clean(cause),
-            ticket.to_string()
-        );
-        self.commit_and_delete(Writes(vec![update]))
-    }
+/// The open tickets that nobody holds and that should be published again: those whose worker
+/// is gone, and those last published more than `age` ago.
+pub(crate) fn unclaimed(repository: &Repository, kind: &str, age: Duration) -> Result<Vec<Ticket>> {
+    let dialect = repository.db.dialect();
+    let now = dialect.now_millis();
+    let query = format!(
+        "SELECT t.name FROM {} WHERE t.name LIKE ? AND t.ending IS NULL AND n.node_id IS NULL \
+             AND t.published_ms < {now} - CASE WHEN l.job_name IS NULL THEN ? ELSE 1000 END \
+             ORDER BY t.published_ms LIMIT 100",
+        with_holders(dialect)
+    );
+    repository.db.once(|connection| {
+        let names = connection.all(
+            &sql!(query, format!("@{kind}-%"), age.as_millis() as i64),
+            |row| Ok(row.text(0)),
+        )?;
+        for name in &names {
+            connection.execute(&sql!(
+                format!("UPDATE pitcher_ticket SET published_ms = {now} WHERE name = ?"),
+                name
+            ))?;
+        }
+        Ok(names
+            .iter()
+            .filter_map(|name| Ticket::parse(name))
+            .collect())
+    })
+}
+
+/// Opens `ticket` anew. A worker that holds it from an earlier master simply goes on.
+pub(crate) fn issue(lease: &Lease, ticket: Ticket) -> Result<()> {
+    lease.commit(&Writes(vec![
+        ticket.delete(),
+        ticket.insert(lease.repository().db.dialect(), lease.job()),
+    ]))
+}
+
+/// Removes the ticket that this lease is for, and the lease with it.
+pub(crate) fn finish(lease: &Lease, ticket: Ticket) -> Result<()> {
+    lease.commit_and_delete(Writes(vec![ticket.delete()]))
+}
+
+/// Tells the master that this ticket's worker has done what it can.
+pub(crate) fn end(lease: &Lease, ticket: Ticket, cause: &str) -> Result<()> {
+    let update = sql!(
+        "UPDATE pitcher_ticket SET ending = ? WHERE name = ?",
+        crate::privacy::clean(cause),
+        ticket.to_string()
+    );
+    lease.commit_and_delete(Writes(vec![update]))
 }

@@ -34,35 +34,33 @@ impl<T> Watched<T> {
     }
 }
 
-impl Repository {
-    /// Starts from `value`, and looks until it is dropped. A change wakes the calling thread.
-    pub(super) fn watch<T: PartialEq + Send + 'static>(
-        &self,
-        value: T,
-        query: impl Fn(&mut Connection) -> Result<T> + Send + 'static,
-    ) -> Arc<Watched<T>> {
-        let watched = Arc::new(Watched {
-            value: Mutex::new(value),
-            query: Mutex::new(Box::new(query)),
-            db: self.db.clone(),
-        });
-        let (weak, owner) = (Arc::downgrade(&watched), thread::current());
-        thread::spawn(move || {
-            loop {
-                thread::sleep(LOOK);
-                let Some(watched) = weak.upgrade() else { break };
-                let query = watched.query.lock();
-                if let Some(new) = watched
-                    .db
-                    .once(&*query)
-                    .ok()
-                    .filter(|new| *new != *watched.get())
-                {
-                    *watched.get() = new;
-                    owner.unpark();
-                }
+/// Starts from `value`, and looks until it is dropped. A change wakes the calling thread.
+pub(super) fn start<T: PartialEq + Send + 'static>(
+    repository: &Repository,
+    value: T,
+    query: impl Fn(&mut Connection) -> Result<T> + Send + 'static,
+) -> Arc<Watched<T>> {
+    let watched = Arc::new(Watched {
+        value: Mutex::new(value),
+        query: Mutex::new(Box::new(query)),
+        db: repository.db.clone(),
+    });
+    let (weak, owner) = (Arc::downgrade(&watched), thread::current());
+    thread::spawn(move || {
+        loop {
+            thread::sleep(LOOK);
+            let Some(watched) = weak.upgrade() else { break };
+            let query = watched.query.lock();
+            if let Some(new) = watched
+                .db
+                .once(&*query)
+                .ok()
+                .filter(|new| *new != *watched.get())
+            {
+                *watched.get() = new;
+                owner.unpark();
             }
-        });
-        watched
-    }
+        }
+    });
+    watched
 }

@@ -15,7 +15,9 @@ use super::board::Board;
 use crate::admin::{CommandRequest, Search, ago};
 use crate::error::{Error, Result};
 use crate::privacy::clean_json;
-use crate::repository::{BatchStatus, ExecutionFilter, Node, OperatorCommand, Replay};
+use crate::repository::{
+    BatchStatus, ExecutionFilter, Node, OperatorCommand, Replay, audit, throughput,
+};
 
 const ROWS: usize = 50;
 const POINTS: usize = 90;
@@ -49,10 +51,10 @@ async fn overview(State(board): Shared, Query(span): Query<Span>) -> Response {
         let (repository, mut jobs) = (board.admin.repository()?, Vec::new());
         for status in board.statuses()? {
             let mut job = json!(status);
-            job["throughput"] = json!(repository.throughput(&status.job, point_ms, POINTS)?);
+            job["throughput"] = json!(throughput::load(&repository, &status.job, point_ms, POINTS)?);
             jobs.push(job);
         }
-        let audit = repository.audit(None)?;
+        let audit = audit::entries(&repository, None)?;
         let mut answer = cleaned(json!({ "node": Node::this_process().label(), "point_ms": point_ms, "jobs": jobs, "audit": audit }));
         // An operator's user@host only looks like an e-mail address.
         for (place, entry) in audit.into_iter().enumerate() {

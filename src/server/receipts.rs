@@ -15,6 +15,7 @@ use crate::error::Result;
 use crate::gateway::{BadCall, Gateway};
 use crate::logs::Traffic;
 use crate::message::Receipt;
+use crate::repository::receipt;
 use crate::stop::Stop;
 
 pub(super) struct Receipts {
@@ -88,7 +89,7 @@ impl Receipts {
                     .filter(|_| redacts)
                     .unwrap_or(usize::MAX),
             );
-            repository.store_receipt(gateway, &receipt)
+            receipt::store(&repository, gateway, &receipt)
         })
     }
 
@@ -99,10 +100,10 @@ impl Receipts {
             let started = Instant::now();
             let applied = self.admin.repository().and_then(|repository| {
                 if pruned.is_none_or(|at| at.elapsed() > Duration::from_secs(3600)) {
-                    repository.prune_receipts()?;
+                    receipt::prune(&repository)?;
                     pruned = Some(Instant::now());
                 }
-                repository.apply_early_receipts()
+                receipt::apply_early(&repository)
             });
             if applied.unwrap_or(0) == 0 {
                 // However many wait in vain, looking takes a small part of the time.

@@ -6,7 +6,7 @@ use super::CycleStep;
 use crate::error::{Error, Result};
 use crate::message::{Event, Status};
 use crate::relay::Cycle;
-use crate::repository::{Chunk, StepExecution, Ticket};
+use crate::repository::{Chunk, StepExecution, Ticket, chunk, ticket};
 use crate::source::Source;
 
 pub(crate) struct Cancel<'a> {
@@ -41,7 +41,8 @@ impl CycleStep<Cycle<'_>> for Cancel<'_> {
                 cycle.count(&mut execution.counters, &chunk.messages[index], &outcome);
                 chunk.note(index, Event::Ended(outcome));
             }
-            execution.counters.commit += usize::from(cycle.lease.journal([&mut chunk])?);
+            execution.counters.commit +=
+                usize::from(chunk::write_journal(cycle.lease, [&mut chunk])?);
             cycle.put_back(chunk)?;
         }
         if self.has_unread || cycle.counts.unsent > 0 {
@@ -84,7 +85,7 @@ fn take_from_workers(cycle: &Cycle<'_>, number: usize) -> Result<()> {
     );
     while cycle.is_restart
         && cycle.relay.broker.is_some()
-        && !lease.repository().withdraw(ticket, lease.job())?
+        && !ticket::withdraw(lease.repository(), ticket, lease.job())?
     {
         if !cycle
             .relay

@@ -4,7 +4,7 @@ use super::CycleStep;
 use crate::error::Result;
 use crate::message::{Event, Status};
 use crate::relay::Cycle;
-use crate::repository::StepExecution;
+use crate::repository::{StepExecution, result};
 
 pub(super) struct Complete;
 
@@ -40,7 +40,7 @@ impl CycleStep<Cycle<'_>> for Complete {
             ended
                 .iter()
                 .for_each(|index| chunk.note(*index, Event::Recorded));
-            cycle.lease.complete(&mut chunk, settings, &kept)?;
+            result::store(cycle.lease, &mut chunk, settings, &kept)?;
 
             cycle.reader.free(chunk.holders(true));
             let endings = || {

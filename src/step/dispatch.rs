@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::gateway::{MessageRef, PendingMessage};
 use crate::message::{Event, Message, Outcome, Status, Tries};
 use crate::relay::{Cycle, OrderGate, Relay, SendSession};
-use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution};
+use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution, chunk};
 
 /// A message that has waited this long is checked against the source before it is sent.
 const STALE_AFTER: Duration = Duration::from_secs(3);
@@ -628,10 +628,10 @@ impl Run<'_, '_> {
     }
 
     fn commit(&mut self) -> Result<()> {
-        let committed = self
-            .cycle
-            .lease
-            .journal(self.open.values_mut().map(|(chunk, _)| chunk))?;
+        let committed = chunk::write_journal(
+            self.cycle.lease,
+            self.open.values_mut().map(|(chunk, _)| chunk),
+        )?;
         self.counters.commit += usize::from(committed);
         self.lanes.committed();
         if self.unopened.is_empty() {

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::privacy::Privacy;
 use crate::relay::{Cycle, ReadLimit};
-use crate::repository::{Chunk, StepExecution, Writes};
+use crate::repository::{Chunk, StepExecution, Writes, chunk};
 
 const CHUNK: ReadLimit = ReadLimit {
     rows: 5000,
@@ -30,7 +30,7 @@ impl CycleStep<Cycle<'_>> for Read {
         let messages = cycle.polled.take()?;
         count(&messages, &cycle.relay.settings.privacy, execution);
         let chunks = into_chunks(messages, cycle.instance_id, 0);
-        let writes = cycle.lease.enqueue(&chunks);
+        let writes = chunk::insert(cycle.lease, &chunks);
         cycle.adopt(chunks);
         Some(writes)
     }
@@ -38,9 +38,7 @@ impl CycleStep<Cycle<'_>> for Read {
     /// Any other instance takes every waiting row, going on behind the last that it queued.
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         let (relay, lease, id) = (cycle.relay, cycle.lease, cycle.instance_id);
-        let mut next_number = lease
-            .repository()
-            .chunk_numbers(id)?
+        let mut next_number = chunk::numbers(lease.repository(), id)?
             .pop()
             .map_or(0, |last| last + 1);
         let page = ReadLimit {
@@ -54,7 +52,7 @@ impl CycleStep<Cycle<'_>> for Read {
             count(&messages, &relay.settings.privacy, execution);
             let chunks = into_chunks(messages, id, next_number);
             next_number += chunks.len();
-            lease.commit(&lease.enqueue(&chunks))
+            lease.commit(&chunk::insert(lease, &chunks))
         })?;
         cycle.order.inspect(|order| order.has_read(id));
         Ok(())

@@ -11,7 +11,7 @@ use super::dispatch::report;
 use crate::broker;
 use crate::error::{Error, Result};
 use crate::relay::Cycle;
-use crate::repository::{Counters, Origin, Progress, StepExecution, Ticket, TicketState};
+use crate::repository::{Counters, Origin, Progress, StepExecution, Ticket, TicketState, ticket};
 
 const MOST_OUTSTANDING: usize = 64;
 
@@ -71,7 +71,7 @@ impl Run<'_, '_> {
             {
                 self.publish_next()?;
             }
-            let states = lease.repository().ticket_states(id)?;
+            let states = ticket::states(lease.repository(), id)?;
             let state = |one: &Outstanding| {
                 states
                     .get(&one.ticket)
@@ -152,7 +152,7 @@ impl Run<'_, '_> {
         };
         // The worker goes by the brake as it is stored.
         self.cycle.relay.brake.store(self.cycle.lease)?;
-        self.cycle.lease.issue(ticket)?;
+        ticket::issue(self.cycle.lease, ticket)?;
         self.cycle
             .relay
             .broker
@@ -168,12 +168,11 @@ impl Run<'_, '_> {
 
     /// Takes a ticket back, unless a worker has it, and counts what became of its messages.
     fn collect(&mut self, one: Outstanding, cause: String) -> Result<()> {
-        if !self
-            .cycle
-            .lease
-            .repository()
-            .withdraw(one.ticket, self.cycle.lease.job())?
-        {
+        if !ticket::withdraw(
+            self.cycle.lease.repository(),
+            one.ticket,
+            self.cycle.lease.job(),
+        )? {
             self.outstanding.push(one);
             return Ok(());
         }

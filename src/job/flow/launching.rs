@@ -12,7 +12,9 @@ use crate::job::launch::Launch;
 use crate::job::summary::Summary;
 use crate::job::{fires, launch, lease};
 use crate::relay::CycleCounts;
-use crate::repository::{BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters};
+use crate::repository::{
+    BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters, instance, record,
+};
 use crate::template::{Template, Variables};
 
 impl FlowRun<'_> {
@@ -31,7 +33,7 @@ impl FlowRun<'_> {
         }
         let mut summary = Summary::new(job);
         // A fire never runs an instance a second time: restarting is a decision of its own.
-        if fire.is_some() && self.repository.find_instance(job, &parameters)?.is_some() {
+        if fire.is_some() && instance::find(self.repository, job, &parameters)?.is_some() {
             return Ok(summary);
         }
         // Only a fire that is named by its time alone may be pruned: a finished day must stay refused.
@@ -46,7 +48,7 @@ impl FlowRun<'_> {
             }
             // A sub-job's `params` keep the values of its first day.
             if is_sub_job(given)
-                && let Some(instance) = self.repository.find_instance(job, &parameters)?
+                && let Some(instance) = instance::find(self.repository, job, &parameters)?
             {
                 return Launch::restart(self.repository, instance);
             }
@@ -57,16 +59,14 @@ impl FlowRun<'_> {
 
     pub fn restart_failed(&self, only_due: bool) -> Result<Summary> {
         let mut summary = Summary::new(&self.flow.name);
-        for open in self
-            .repository
-            .open_instances(&self.flow.name)?
+        for open in instance::all_open(self.repository, &self.flow.name)?
             .into_iter()
             .filter(|open| !only_due || open.due_in_ms <= 0)
         {
             let restart =
                 |lease: &Lease| match Launch::restart(self.repository, open.instance.clone()) {
                     Err(complete @ Error::AlreadyComplete(_)) => {
-                        lease.forget(open.instance.id).and(Err(complete))
+                        instance::forget(lease, open.instance.id).and(Err(complete))
                     }
                     launch => launch,
                 };
@@ -85,7 +85,7 @@ impl FlowRun<'_> {
             &self.flow.name,
             &self.pitcher.stop,
             |lease| {
-                let open = self.repository.open_instance_of(&self.flow.name, id)?;
+                let open = instance::open_of_execution(self.repository, &self.flow.name, id)?;
                 let Launch {
                     instance,
                     mut history,
@@ -98,7 +98,8 @@ impl FlowRun<'_> {
                     )));
                 }
                 history[0].run.status = BatchStatus::Abandoned;
-                lease.record(
+                record::execution(
+                    lease,
                     &instance,
                     &mut history[0],
                     Default::default(),
@@ -117,7 +118,7 @@ impl FlowRun<'_> {
         let (job, stop, started) = (&self.flow.name, &self.pitcher.stop, Instant::now());
         let id = lease::once(self.repository, job, stop, |lease| {
             // The lease does not cover an execution that was handed over.
-            for open in self.repository.open_instances(job)? {
+            for open in instance::all_open(self.repository, job)? {
                 if let Err(running @ Error::RunningElsewhere(_)) =
                     Launch::restart(self.repository, open.instance)
                 {
@@ -159,10 +160,7 @@ impl FlowRun<'_> {
             // An instance that exists can be restarted, whatever the config says of its names by now.
             Err(unused)
                 if !is_sub_job(given)
-                    && self
-                        .repository
-                        .find_instance(&self.flow.name, parameters)?
-                        .is_none() =>
+                    && instance::find(self.repository, &self.flow.name, parameters)?.is_none() =>
             {
                 Err(unused)
             }
@@ -180,19 +178,19 @@ impl FlowRun<'_> {
                 ..ExecutionFilter::default()
             })?
             .pop();
-        let own = self.repository.open_instances(job)?;
+        let own = instance::all_open(self.repository, job)?;
         if let Some(last) = last
             .filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
             && own.iter().any(|open| open.instance.id == last.instance_id)
         {
             return Launch::named(lease, last.parameters, Origin::User);
         }
-        let mut run_id = self.repository.last_run_id(job)?;
+        let mut run_id = instance::last_run_id(self.repository, job)?;
         loop {
             run_id += 1;
             let parameters =
                 Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
-            if self.repository.find_instance(job, &parameters)?.is_none() {
+            if instance::find(self.repository, job, &parameters)?.is_none() {
                 return Launch::named(lease, parameters, Origin::User);
             }
         }

@@ -36,7 +36,8 @@ use crate::broker::Broker;
 use crate::config::{FlowSettings, Mode};
 use crate::error::{Error, Result};
 use crate::repository::{
-    BatchStatus, Counter, ExecutionFilter, JobExecution, Lease, Repository, Retry, Ticket,
+    BatchStatus, Counter, ExecutionFilter, JobExecution, Lease, Repository, Retry, Ticket, history,
+    ids, instance, record, ticket,
 };
 use crate::step::Step;
 
@@ -77,15 +78,23 @@ impl<'a> FlowRun<'a> {
     /// Runs as much of `launch` as is this process's to run. Returns the execution's id.
     fn start(&self, lease: &Lease, mut launch: Launch) -> Result<i64> {
         launch.instance.handed_over = self.broker.is_some();
-        let id = self.repository.next_ids(&[Counter::Execution])?[0];
+        let id = ids::next(self.repository, &[Counter::Execution])?[0];
         launch
             .history
             .insert(0, execute::new_execution(lease, &launch, id));
         let (tickets, retry) = self.plan(&mut launch.history)?;
-        let writes = self
-            .repository
-            .issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
-        lease.record(&launch.instance, &mut launch.history[0], retry, writes)?;
+        let writes = record::ticket_inserts(
+            self.repository,
+            &self.flow.name,
+            tickets.iter().map(|(ticket, _)| *ticket),
+        );
+        record::execution(
+            lease,
+            &launch.instance,
+            &mut launch.history[0],
+            retry,
+            writes,
+        )?;
         let mine = self.announce(&launch.history[0], tickets);
         match self.broker {
             Some(_) => mine.map_or(Ok(()), |ticket| self.work_on(ticket, || ())),
@@ -103,9 +112,7 @@ impl<'a> FlowRun<'a> {
         match plan::next(self.flow, executions, handed_over, stopping) {
             Next::Start(positions) if positions.is_empty() => {}
             Next::Start(positions) => {
-                let ids = self
-                    .repository
-                    .next_ids(&vec![Counter::Step; positions.len()])?;
+                let ids = ids::next(self.repository, &vec![Counter::Step; positions.len()])?;
                 for (settings, step_id) in positions
                     .into_iter()
                     .map(|position| &self.flow.steps[position])
@@ -151,9 +158,9 @@ impl<'a> FlowRun<'a> {
     /// Starts what is next after a step has ended.
     fn advance(&self, execution_id: i64) -> Result<Option<Ticket>> {
         loop {
-            let version = self.repository.version_of(execution_id)?;
+            let version = record::version_of(self.repository, execution_id)?;
             let filter = ExecutionFilter {
-                instance_id: Some(self.repository.instance_of(execution_id)?),
+                instance_id: Some(instance::id_of_execution(self.repository, execution_id)?),
                 ..ExecutionFilter::default()
             };
             let mut executions = self.repository.executions(&filter)?;
@@ -161,21 +168,25 @@ impl<'a> FlowRun<'a> {
                 return Ok(None);
             }
             let (tickets, retry) = self.plan(&mut executions)?;
-            let writes = self
-                .repository
-                .issuing(&self.flow.name, tickets.iter().map(|(ticket, _)| *ticket));
-            if self
-                .repository
-                .record_if(version, &executions[0], retry, writes)?
-            {
+            let writes = record::ticket_inserts(
+                self.repository,
+                &self.flow.name,
+                tickets.iter().map(|(ticket, _)| *ticket),
+            );
+            if record::execution_if_version(
+                self.repository,
+                version,
+                &executions[0],
+                retry,
+                writes,
+            )? {
                 return Ok(self.announce(&executions[0], tickets));
             }
         }
     }
 
     pub fn load(&self, id: i64) -> Result<JobExecution> {
-        self.repository
-            .execution(id)?
+        history::execution(self.repository, id)?
             .ok_or_else(|| Error::Failed(format!("execution {id} is gone")))
     }
 
@@ -189,14 +200,14 @@ impl<'a> FlowRun<'a> {
             },
         ) = next.filter(|_| !self.pitcher.stop.is_requested())
         {
-            let Some(lease) = self.repository.claim(ticket, &self.flow.name)? else {
+            let Some(lease) = ticket::claim(self.repository, ticket, &self.flow.name)? else {
                 break;
             };
             next = lease::hold(&lease, |lease| {
                 self.run_step(lease, &self.load(execution_id)?, step_id, &waits)?;
                 // The ticket goes last, so that a crash before this leaves someone to advance.
                 let next = self.advance(execution_id)?;
-                lease.finish(ticket).map(|()| next)
+                ticket::finish(lease, ticket).map(|()| next)
             })?;
         }
         Ok(())

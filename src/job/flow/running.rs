@@ -11,7 +11,7 @@ use crate::backoff::Backoff;
 use crate::config::StepSettings;
 use crate::error::{Error, Result};
 use crate::job::execute;
-use crate::repository::{BatchStatus, JobExecution, Lease, Run};
+use crate::repository::{BatchStatus, JobExecution, Lease, Run, record};
 use crate::step::{CommandStep, HttpStep, SqlStep, Step, StepRun};
 use crate::stop::Stop;
 
@@ -44,7 +44,7 @@ impl FlowRun<'_> {
             BatchStatus::Started => {
                 step.run
                     .end(BatchStatus::Stopped, "its worker died or lost its lease");
-                return lease.record_step(execution.id, &mut step);
+                return record::step(lease, execution.id, &mut step);
             }
             _ => return Ok(()),
         }
@@ -58,7 +58,7 @@ impl FlowRun<'_> {
             .inspect(|_| waits());
         (step.run.status, step.run.start_time) =
             (BatchStatus::Started, Run::start(None).start_time);
-        lease.record_step(execution.id, &mut step)?;
+        record::step(lease, execution.id, &mut step)?;
         let (execution_id, instance_id, parameters) =
             (execution.id, execution.instance_id, &execution.parameters);
         let mut run = StepRun {
@@ -70,7 +70,7 @@ impl FlowRun<'_> {
             stop: Stop::default(),
         };
         let unknown = || Error::Failed("this process's config has no such step".to_owned());
-        let asked = self.repository.watch_stop(execution);
+        let asked = record::watch_stop(self.repository, execution);
         let is_stopping = || self.pitcher.stop.is_requested() || *asked.get();
         let result = settings
             .ok_or_else(unknown)
@@ -84,7 +84,7 @@ impl FlowRun<'_> {
             error => error,
         });
         execute::end(&mut step.run, error.as_ref());
-        lease.record_step(execution.id, &mut step)?;
+        record::step(lease, execution.id, &mut step)?;
         settings.inspect(|settings| self.step_ended(settings, execution, &step));
         Ok(())
     }

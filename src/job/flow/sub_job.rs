@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use crate::app::Pitcher;
 use crate::error::{Error, Result};
-use crate::repository::{BatchStatus, ExecutionFilter, JobExecution, Parameter, Parameters};
+use crate::repository::{
+    BatchStatus, ExecutionFilter, JobExecution, Parameter, Parameters, instance,
+};
 use crate::step::{Step, StepRun};
 
 const LOOK: Duration = Duration::from_millis(200);
@@ -50,7 +52,7 @@ impl SubJob<'_> {
         }
         let (repository, execution_id) = (run.lease.repository(), run.execution_id);
         let last = || -> Result<Option<JobExecution>> {
-            let Some(instance) = repository.find_instance(&self.job, parameters)? else {
+            let Some(instance) = instance::find(repository, &self.job, parameters)? else {
                 return Ok(None);
             };
             let filter = ExecutionFilter {

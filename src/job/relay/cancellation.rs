@@ -11,7 +11,7 @@ use crate::job::execute::Executed;
 use crate::job::launch::Launch;
 use crate::message::{Key, Message};
 use crate::relay::{Cycle, Order, Reader, Relay, Waiting};
-use crate::repository::{BatchStatus, Lease, OpenInstance, Origin};
+use crate::repository::{BatchStatus, Lease, OpenInstance, Origin, chunk, instance, record};
 use crate::source::{Narrowing, Source};
 use crate::step;
 use crate::step::{Cancel, CycleStep, MOST_STUCK_ROWS};
@@ -57,7 +57,8 @@ impl<'a> Cancellation<'a> {
         } = self.clear(open, None)?;
         error.map_or(Ok(()), Err)?;
         execution.run.status = BatchStatus::Abandoned;
-        self.lease.record(
+        record::execution(
+            self.lease,
             &open.instance,
             &mut execution,
             Default::default(),
@@ -71,7 +72,7 @@ impl<'a> Cancellation<'a> {
         let Some(last_key) = narrowed.source.last_key()? else {
             return Ok(());
         };
-        for open in self.lease.repository().open_instances(self.lease.job())? {
+        for open in instance::all_open(self.lease.repository(), self.lease.job())? {
             let ended = self.clear(&open, Some(&*narrowed.source))?;
             self.get_over(ended)?;
         }
@@ -178,8 +179,8 @@ impl<'a> Cancellation<'a> {
             None | Some(Error::Stopped) => Ok(()),
             Some(_) => {
                 let (repository, id) = (self.lease.repository(), execution.instance_id);
-                for number in repository.chunk_numbers(id)? {
-                    let Some(chunk) = repository.load_chunk(id, number)? else {
+                for number in chunk::numbers(repository, id)? {
+                    let Some(chunk) = chunk::load(repository, id, number)? else {
                         continue;
                     };
                     let ended = chunk.rows().filter(|row| {

@@ -9,7 +9,7 @@ use super::master::{Master, REPLAY, RunMode};
 use super::replay::ReplayBacklog;
 use super::trigger::Trigger;
 use crate::error::{Error, Result};
-use crate::repository::{OpenCommand, OperatorCommand, Origin, pause_among};
+use crate::repository::{OpenCommand, OperatorCommand, Origin, audit, instance, pause_among};
 
 /// The instructions that take a while and are under way, and what kind of master has them.
 #[derive(Default)]
@@ -150,9 +150,7 @@ impl<'e> Master<'_, 'e> {
                 let pause = OperatorCommand::Pause {
                     except_urgent: cancellation.is_past_urgent(),
                 };
-                self.lease
-                    .repository()
-                    .instruct(job, &pause, "a cancel that failed")?;
+                audit::open(self.lease.repository(), job, &pause, "a cancel that failed")?;
                 Err(Error::Failed(format!(
                     "{ended} message(s) are cancelled and the others are not, so `{job}` is paused: {error}"
                 )))
@@ -173,10 +171,8 @@ impl<'e> Master<'_, 'e> {
         execution: i64,
         mut cancellation: Cancellation<'_>,
     ) -> Result<()> {
-        let open = self
-            .lease
-            .repository()
-            .open_instance_of(self.lease.job(), execution);
+        let open =
+            instance::open_of_execution(self.lease.repository(), self.lease.job(), execution);
         let abandoned = open.and_then(|open| cancellation.abandon(&open));
         self.conclude(id, abandoned.map(|()| cancellation.ended))
     }
@@ -207,7 +203,7 @@ impl<'e> Master<'_, 'e> {
             .iter()
             .filter(|open| matches!(open.action, OperatorCommand::Replay(_)))
             .collect();
-        let mut cycles = self.lease.repository().open_instances(job)?;
+        let mut cycles = instance::all_open(self.lease.repository(), job)?;
         cycles.retain(|open| open.instance.origin == Origin::Replay);
         if !replays.is_empty()
             || !cycles.is_empty()
@@ -259,7 +255,7 @@ impl<'e> Master<'_, 'e> {
         match outcome {
             Err(error) if !self.is_final(&error) => Err(error),
             outcome => {
-                self.lease.repository().conclude(id, &outcome)?;
+                audit::close(self.lease.repository(), id, &outcome)?;
                 self.relay
                     .instructions
                     .iter()

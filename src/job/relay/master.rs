@@ -21,7 +21,7 @@ use crate::job::summary::Summary;
 use crate::job::{execute, summary};
 use crate::message::Message;
 use crate::relay::{Cycle, CycleCounts, Order, ReadLimit, ReadRequest, Reader, Relay};
-use crate::repository::{BatchStatus, Lease, OperatorCommand, Origin};
+use crate::repository::{BatchStatus, Lease, OperatorCommand, Origin, audit, instance, schedule};
 use crate::step;
 use crate::step::MOST_STUCK_ROWS;
 
@@ -135,7 +135,7 @@ impl<'s, 'e> Master<'s, 'e> {
         let restarts = Restarts::load(lease, policy, relay.settings.ordered.is_some())?;
         let order = relay.settings.ordered.as_ref().map(Order::new);
         if let Some(order) = &order {
-            let open = lease.repository().open_instances(lease.job())?;
+            let open = instance::all_open(lease.repository(), lease.job())?;
             open.iter()
                 .filter(|open| !open.has_dispatched)
                 .for_each(|open| order.expect(&open.instance, open.has_read));
@@ -302,7 +302,7 @@ impl<'s, 'e> Master<'s, 'e> {
                     self.lease.job()
                 );
                 self.order.inspect(|order| order.forget(id));
-                self.lease.forget(id)?;
+                instance::forget(self.lease, id)?;
             }
             Err(refusal @ (Error::RunningElsewhere(_) | Error::Failed(_))) => {
                 log::error!("{refusal}");
@@ -448,7 +448,7 @@ impl<'s, 'e> Master<'s, 'e> {
             let ended = ended.and_then(|ended| {
                 launch
                     .fire
-                    .map_or(Ok(()), |fire| lease.set_schedule_served(fire))
+                    .map_or(Ok(()), |fire| schedule::set_served(lease, fire))
                     .map(|()| ended)
             });
             let counts = std::mem::take(&mut cycle.counts);
@@ -538,7 +538,7 @@ impl<'s, 'e> Master<'s, 'e> {
 }
 
 fn only_abandons(lease: &Lease) -> Result<bool> {
-    let open = lease.repository().instructions(lease.job())?;
+    let open = audit::open_commands(lease.repository(), lease.job())?;
     Ok(open.iter().all(|open| {
         matches!(
             open.action,

@@ -41,7 +41,8 @@ impl ReplayBacklog {
             job.is_outside_window() && job.window_for.is_some(),
             replay.response.as_deref(),
         );
-        repository.each_result(
+        crate::repository::search::each_result(
+            repository,
             &job.name,
             &ResultFilter {
                 brief: wanted.is_none(),
@@ -116,10 +117,12 @@ impl ReplayBacklog {
                 .min(RESULTS_A_QUERY);
             let ids = self.take_ids(job, wanted);
             // A receipt may have changed a status since the search.
-            for result in lease
-                .repository()
-                .results(lease.job(), &filter(&self.replay), &ids)?
-            {
+            for result in crate::repository::search::by_ids(
+                lease.repository(),
+                lease.job(),
+                &filter(&self.replay),
+                &ids,
+            )? {
                 bytes += result.payload.len();
                 messages.extend(
                     obstacle(&self.replay, &result)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::repository::{Instance, Lease, OpenInstance, Origin};
+use crate::repository::{Instance, Lease, OpenInstance, Origin, instance};
 
 /// How long a daemon rests an instance that keeps failing.
 const REST: Backoff = Backoff {
@@ -49,7 +49,7 @@ impl Restarts {
     }
 
     fn reload(&mut self, lease: &Lease, wanted: impl Fn(i64) -> bool) -> Result<()> {
-        let mut open = lease.repository().open_instances(lease.job())?;
+        let mut open = instance::all_open(lease.repository(), lease.job())?;
         // Taking turns keeps one that can never finish from starving the rest.
         if self.policy != RestartPolicy::All {
             open.sort_by_key(|open| open.due_in_ms);

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::repository::{Lease, Repository};
+use crate::repository::{Lease, Repository, chunk, source_settings};
 
 /// For a job's master, which stores the settings once no row of the earlier ones is queued.
 pub(crate) fn adopt(job: &JobSettings, lease: &Lease) -> Result<()> {
     match check(job, lease.repository())? {
-        Some(new) => lease.store_source_settings(&new),
+        Some(new) => source_settings::store(lease, &new),
         None => Ok(()),
     }
 }
@@ -22,15 +22,14 @@ pub(crate) fn check(job: &JobSettings, repository: &Repository) -> Result<Option
     let Some(settings) = reading_settings(job) else {
         return Ok(None);
     };
-    let Some(stored) = repository.source_settings(&job.name)? else {
+    let Some(stored) = source_settings::load(repository, &job.name)? else {
         return Ok(Some(settings));
     };
     let mut entries = stored.as_object().into_iter().flatten();
     let Some((key, old)) = entries.find(|(key, old)| settings[key.as_str()] != **old) else {
         return Ok(None);
     };
-    let queued: usize = repository
-        .queued(&job.name)?
+    let queued: usize = chunk::all_queued(repository, &job.name)?
         .iter()
         .map(|(.., unsettled)| unsettled)
         .sum();

@@ -11,7 +11,7 @@ use crate::job::fires::Fires;
 use crate::job::launch::Launch;
 use crate::message::{Key, Message};
 use crate::relay::{ReadRequest, Reader, Relay};
-use crate::repository::{Lease, Origin, Parameters};
+use crate::repository::{Lease, Origin, Parameters, instance, schedule};
 
 pub(crate) enum Trigger {
     /// Nothing new is taken on.
@@ -155,12 +155,8 @@ fn cycle(lease: &Lease, origin: Origin, messages: Vec<Message>) -> Result<Found>
 
 fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {
     let parameters = Parameters::new([fires::parameter(fire)?])?;
-    if lease
-        .repository()
-        .find_instance(lease.job(), &parameters)?
-        .is_some()
-    {
-        lease.set_schedule_served(fire)?;
+    if instance::find(lease.repository(), lease.job(), &parameters)?.is_some() {
+        schedule::set_served(lease, fire)?;
         return Ok(Found::Nothing);
     }
     Ok(Found::Work(

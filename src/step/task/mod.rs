@@ -11,7 +11,7 @@ pub(crate) use http::HttpStep;
 pub(crate) use sql::{SqlStep, bound};
 
 use crate::error::{Error, Result};
-use crate::repository::{Context, Counters, Lease, Parameters, StepExecution};
+use crate::repository::{Context, Counters, Lease, Parameters, StepExecution, record};
 use crate::stop::Stop;
 
 /// A step of your own. After a crash or a failure it runs again, with the context that it last saved.
@@ -59,7 +59,7 @@ impl StepRun<'_> {
     /// Commits the context and the counters.
     pub fn checkpoint(&mut self) -> Result<()> {
         self.step.counters.commit += 1;
-        self.lease.record_step(self.execution_id, self.step)
+        record::step(self.lease, self.execution_id, self.step)
     }
 
     /// Fails once the step must end: at its `timeout`, at a stop, or when another node may be running it.
