@@ -42,6 +42,8 @@ mod logs;
 mod repository;
 mod source;
 
+mod queue;
+
 mod config;
 
 mod privacy;

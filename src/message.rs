@@ -8,8 +8,6 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use uuid::Uuid;
 
-// The queue stores these types by position: add fields and variants only with a new queue format.
-
 /// One column of a key, kept in its own type so that it finds exactly its row again.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum KeyPart {
@@ -107,7 +105,7 @@ pub struct Message {
     /// The row that asked for it.
     pub row: Row,
     /// Its own payload, where a join or a recipient made it more than the row.
-    own_payload: Option<Box<str>>,
+    pub(crate) own_payload: Option<Box<str>>,
     /// Such a message has no row in the source.
     pub(crate) replays: Option<Box<Original>>,
 }
@@ -121,11 +119,12 @@ pub(crate) struct Original {
 }
 
 impl Message {
-    pub(crate) fn new(row: Row, own_payload: Option<Box<str>>) -> Self {
+    /// Makes the message for `row`, with a new id. Use it to test a [`Gateway`](crate::Gateway).
+    pub fn new(row: Row) -> Self {
         Self {
             id: Uuid::now_v7(),
             row,
-            own_payload,
+            own_payload: None,
             replays: None,
         }
     }
@@ -207,55 +206,6 @@ impl Status {
     }
 }
 
-/// The requests made for one message so far.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Tries {
-    /// Those that the gateway did not turn away.
-    pub attempts: u32,
-    /// Those that failed while other messages got through.
-    pub blamed: u32,
-    /// Those that may have been accepted, although no reply said so.
-    pub in_doubt: u32,
-    /// When the last of those ended, in microseconds since 1970.
-    pub in_doubt_at: Option<i64>,
-    /// Whether a request that is not counted here may have been accepted: one that was under way at a crash,
-    /// or one for the result that this message replays.
-    pub uncounted_doubt: bool,
-}
-
-impl Tries {
-    /// Whether the gateway may have the message.
-    pub fn may_have_arrived(self) -> bool {
-        self.in_doubt > 0 || self.uncounted_doubt
-    }
-
-    /// How a message with these tries ends, when its last event alone would give it `status`.
-    ///
-    /// Every outcome is made here, so that a message that may have arrived never ends as one that did not.
-    pub fn outcome_at(self, status: Status, response: Box<str>, at: i64) -> Outcome {
-        if self.may_have_arrived() && !matches!(status, Status::Sent | Status::Unknown) {
-            let response = format!("{response}; but an earlier try may have arrived").into();
-            return Outcome {
-                status: Status::Unknown,
-                attempts: self.attempts,
-                response,
-                at,
-            };
-        }
-        Outcome {
-            status,
-            attempts: self.attempts,
-            response,
-            at,
-        }
-    }
-
-    /// As [`Self::outcome_at`], for a message that ends now.
-    pub fn outcome(self, status: Status, response: &str) -> Outcome {
-        self.outcome_at(status, response.into(), Utc::now().timestamp_micros())
-    }
-}
-
 /// The final word on a message.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -277,37 +227,6 @@ impl Outcome {
     pub(crate) fn reason(&self) -> &str {
         self.response.split(':').next().unwrap_or_default()
     }
-}
-
-/// One step in the life of a queued message. Applying an event twice is harmless.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Event {
-    /// A request may start. After a crash, a message with this and no later event may have been sent.
-    Intended,
-    /// `Waiting` as format 1 stored it, where each attempt had left doubt. It is only ever read.
-    WaitingInFormat1 {
-        attempts: u32,
-        blamed: u32,
-        reason: Box<str>,
-    },
-    Ended(Outcome),
-    /// The row that was read is no longer waiting in the source.
-    Removed,
-    /// Its result is written.
-    Recorded,
-    /// It goes through this gateway, whatever the job's settings say from now on.
-    Routed(Box<str>),
-    /// It is still to be sent, and no request for it is under way.
-    Waiting {
-        tries: Tries,
-        reason: Box<str>,
-    },
-    /// The request that was intended did not start.
-    NotStarted,
-    /// It leaves the queue with no result, and its row stays in the source to be read again.
-    Returned,
-    /// This is the job's own gateway from now on. It is about the whole chunk, and not about one message.
-    OwnGateway(Box<str>),
 }
 
 /// A message that has ended, as a source is told of it.

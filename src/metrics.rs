@@ -5,7 +5,7 @@ use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterV
 use crate::message::Status;
 
 /// A counter for each of [`Status::ALL`].
-pub(crate) type Outcomes = [IntCounter; Status::ALL.len()];
+pub(crate) type OutcomeCounters = [IntCounter; Status::ALL.len()];
 
 #[derive(Clone)]
 pub(crate) struct Metrics {
@@ -31,7 +31,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn outcomes(&self, job: &str) -> Outcomes {
+    pub fn outcomes(&self, job: &str) -> OutcomeCounters {
         Status::ALL.map(|status| {
             self.messages
                 .with_label_values(&[job, &status.name().to_lowercase()])

@@ -8,6 +8,7 @@ CREATE TABLE IF NOT EXISTS pitcher_brake (
   last_ms BIGINT NOT NULL,
   last_status VARCHAR(12) NOT NULL,
   last_reason TEXT NOT NULL,
+  last_may_have_arrived BIGINT NOT NULL,
   trial_cursor TEXT,
   PRIMARY KEY (job_name, gateway)
 );

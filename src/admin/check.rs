@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::job::{Finding, flow};
 use crate::message::Message;
 use crate::relay::Waiting;
-use crate::repository::Ticket;
+use crate::repository::TicketKind;
 use crate::source::Table;
 
 /// A message's request, or why it would be rejected.
@@ -64,6 +64,6 @@ impl Admin {
         let broker = self.pitcher.broker(&self.repository()?)?;
         broker
             .iter()
-            .try_for_each(|broker| broker.subscribe(Ticket::KINDS[0]).map(drop))
+            .try_for_each(|broker| broker.subscribe(TicketKind::Step.name()).map(drop))
     }
 }

@@ -47,8 +47,8 @@ impl Admin {
             .id;
         let chunks = chunk::all_queued(&repository, &execution.job)?.into_iter();
         Ok(chunks
-            .filter(|(id, ..)| *id == instance_id)
-            .map(|(.., unsettled)| unsettled)
+            .filter(|chunk| chunk.instance_id == instance_id)
+            .map(|chunk| chunk.unsettled)
             .sum())
     }
 

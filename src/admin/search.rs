@@ -14,7 +14,9 @@ use crate::error::Result;
 use crate::message::{Key, Message, Status, time_of};
 use crate::privacy::mask;
 use crate::relay::{Relay, Waiting};
-use crate::repository::{Overview, Repository, ResultFilter, chunk, overview, pause_among};
+use crate::repository::{
+    Overview, QueuedChunk, Repository, ResultFilter, chunk, overview, pause_among,
+};
 use crate::source::Narrowing;
 
 const WAITING: &str = "WAITING";
@@ -178,7 +180,10 @@ impl Finder<'_> {
             return "the sending window is closed".to_owned();
         }
         match (
-            overview.streaks.iter().find(|streak| streak.holds()),
+            overview
+                .streaks
+                .iter()
+                .find(|streak| streak.engages_brake()),
             &overview.failure,
         ) {
             (Some(streak), _) => streak.to_string(),
@@ -191,11 +196,20 @@ impl Finder<'_> {
     /// Also gathers the keys of the rows that are queued.
     fn in_queue(&self, held: &mut HashSet<Key>) -> Result<Vec<MessageView>> {
         let mut found = Vec::new();
-        for (instance_id, number, _) in chunk::all_queued(self.repository, &self.job.name)? {
+        for QueuedChunk {
+            instance_id,
+            number,
+            ..
+        } in chunk::all_queued(self.repository, &self.job.name)?
+        {
             let Some(chunk) = chunk::load(self.repository, instance_id, number)? else {
                 continue;
             };
-            held.extend(chunk.holders(false).map(|message| message.row.key.clone()));
+            held.extend(
+                chunk
+                    .unsettled_rows()
+                    .map(|message| message.row.key.clone()),
+            );
             let unrecorded = chunk
                 .messages
                 .iter()

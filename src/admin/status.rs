@@ -11,7 +11,8 @@ use crate::daemon::serve;
 use crate::error::Result;
 use crate::gateway::GatewayStatus;
 use crate::repository::{
-    CRASHED, Interrupted, NodeView, Overview, Repository, Streak, overview, pause_among, throughput,
+    CRASHED, Interrupted, NodeView, Overview, Pause, Repository, Streak, overview, pause_among,
+    throughput,
 };
 
 const LONGEST_WAIT_FOR_WORKER: Duration = Duration::from_secs(60);
@@ -127,7 +128,7 @@ impl Admin {
             job: job.to_owned(),
             is_relay: relay.is_some(),
             paused: pause.is_some(),
-            except_urgent: pause == Some(true),
+            except_urgent: pause == Some(Pause::ExceptUrgent),
             has_urgent: relay.is_some_and(JobSettings::polls_for_urgent),
             master: master.map(|node| node.name.clone()),
             last_poll_ms_ago: master
@@ -266,7 +267,8 @@ impl Admin {
 /// A gateway that only rejects works, as far as its sender can tell. This says otherwise.
 fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) {
     let is_trouble = |streak: &&Streak| {
-        streak.holds() || streak.unsent >= Streak::SUSPICIOUS && streak.since.elapsed() >= max_age
+        streak.engages_brake()
+            || streak.unsent >= Streak::SUSPICIOUS && streak.since.elapsed() >= max_age
     };
     for streak in streaks.iter().filter(is_trouble) {
         status

@@ -43,7 +43,7 @@ pub(crate) fn open(settings: &BrokerSettings, repository_id: &str) -> Result<Arc
 
 /// Publishes what it can. The tickets are committed, so a failure only delays them.
 pub(crate) fn offer(broker: &dyn Broker, tickets: impl IntoIterator<Item = Ticket>) {
-    let publish = |ticket: Ticket| broker.publish(ticket.kind(), &ticket.to_string());
+    let publish = |ticket: Ticket| broker.publish(ticket.kind().name(), &ticket.to_string());
     // The first failure is usually a connection that died while idle.
     if let Err(error) = tickets
         .into_iter()

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::{Broker, DEADLINE, Subscription, unavailable};
 use crate::error::Result;
-use crate::repository::Ticket;
+use crate::repository::TicketKind;
 
 pub(super) struct RabbitMq {
     url: String,
@@ -54,7 +54,7 @@ impl RabbitMq {
             "x-queue-type".into(),
             AMQPValue::LongString("quorum".into()),
         );
-        for kind in Ticket::KINDS {
+        for kind in TicketKind::ALL.map(TicketKind::name) {
             let durable = QueueDeclareOptions {
                 durable: true,
                 ..QueueDeclareOptions::default()

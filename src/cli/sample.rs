@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::terminal::BAR;
 use crate::app::Pitcher;
-use crate::config::{Config, Kind};
+use crate::config::{Config, GatewayKind};
 use crate::error::Result;
 use crate::job::Summary;
 use crate::logs::one_line;
@@ -42,7 +42,7 @@ pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> 
 fn acceptance(config: &Config, gateway: &str) -> &'static str {
     match config.gateways.get(gateway) {
         Some(settings) if settings.success.is_some() => ", by its `success` rule",
-        Some(settings) if settings.kind == Kind::Http => {
+        Some(settings) if settings.kind == GatewayKind::Http => {
             ", by its 2xx status alone, as it has no `success` rule"
         }
         _ => ", by the vendor's code",

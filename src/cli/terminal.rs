@@ -15,7 +15,7 @@ use crate::privacy;
 pub(super) static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 #[derive(Clone, Copy, clap::Args)]
-pub(super) struct Output {
+pub(crate) struct Output {
     /// Print JSON
     #[arg(long)]
     pub json: bool,

@@ -18,7 +18,7 @@ use crate::template::{Document, Rule, Template};
 #[serde(deny_unknown_fields)]
 pub(crate) struct GatewaySettings {
     #[serde(default)]
-    pub kind: Kind,
+    pub kind: GatewayKind,
     #[serde(default)]
     pub url: WebUrl,
     #[serde(
@@ -113,7 +113,7 @@ fn default_attempts() -> usize {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Kind {
+pub(crate) enum GatewayKind {
     #[default]
     Http,
     Ums,
@@ -122,7 +122,7 @@ pub(crate) enum Kind {
     Fcm,
 }
 
-impl Kind {
+impl GatewayKind {
     /// The settings that only some kinds take.
     const PARTICULAR: [&str; 12] = [
         "format",
@@ -320,7 +320,7 @@ impl GatewaySettings {
                 "`{missing}` is missing. A gateway of kind `{kind}` needs it"
             )));
         }
-        for key in Kind::PARTICULAR
+        for key in GatewayKind::PARTICULAR
             .iter()
             .filter(|key| !needed.contains(key) && !allowed.contains(key))
         {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
+use chrono::Utc;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
@@ -13,7 +13,7 @@ use super::location::ConfigLocation;
 use super::schedule::{Schedule, Zone};
 use super::source::SourceSettings;
 use super::values;
-use super::window::Window;
+use super::window::{Window, WindowState};
 use crate::error::{Result, suggest};
 use crate::phone::Region;
 use crate::privacy;
@@ -198,7 +198,7 @@ impl JobSettings {
     }
 
     pub fn is_outside_window(&self) -> bool {
-        matches!(self.window_now(), Some(Err(_)))
+        !self.window_now().is_open()
     }
 
     pub fn mentions(&self, gateway: &str) -> bool {
@@ -221,8 +221,10 @@ impl JobSettings {
             .ok()
     }
 
-    /// Whether the sending window is open, and until when. `None` for a job that has none.
-    pub fn window_now(&self) -> Option<Result<DateTime<Utc>, DateTime<Utc>>> {
-        Some(self.window?.at(Utc::now(), self.timezone.get()))
+    pub fn window_now(&self) -> WindowState {
+        match self.window {
+            Some(window) => window.at(Utc::now(), self.timezone.get()),
+            None => WindowState::AlwaysOpen,
+        }
     }
 }

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use flow::Mode;
 pub(crate) use flow::{FlowSettings, Hook, HttpCall, Restart, StepSettings};
-pub(crate) use gateway::{Format, GatewaySettings, Kind, Method, OnUnknown};
+pub(crate) use gateway::{Format, GatewayKind, GatewaySettings, Method, OnUnknown};
 use indexmap::IndexMap;
 pub(crate) use job::{JobSettings, Misfire, Ordered, Queue};
 pub(crate) use overlap::{Neighbour, Relation};
@@ -29,6 +29,7 @@ pub(crate) use source::{SourceSettings, is_word_break, words};
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 pub(crate) use self::location::ConfigLocation;
+pub(crate) use self::window::WindowState;
 use crate::error::{Error, Result, suggest};
 
 /// Everything in `pitcher.toml`, checked.

@@ -30,9 +30,24 @@ impl TryFrom<String> for Window {
     }
 }
 
+/// Whether a job may send at some time, and when that changes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum WindowState {
+    /// The job has no window.
+    AlwaysOpen,
+    OpenUntil(DateTime<Utc>),
+    ClosedUntil(DateTime<Utc>),
+}
+
+impl WindowState {
+    pub fn is_open(self) -> bool {
+        !matches!(self, Self::ClosedUntil(_))
+    }
+}
+
 impl Window {
     /// `Ok` with when it closes if it is open, and `Err` with when it opens if it is not.
-    pub fn at(self, now: DateTime<Utc>, zone: Tz) -> Result<DateTime<Utc>, DateTime<Utc>> {
+    pub fn at(self, now: DateTime<Utc>, zone: Tz) -> WindowState {
         let next = |time| {
             around(now, time, zone)
                 .find(|time| *time > now)
@@ -40,9 +55,9 @@ impl Window {
         };
         let (opens, closes) = (next(self.opens), next(self.closes));
         if closes < opens {
-            Ok(closes)
+            WindowState::OpenUntil(closes)
         } else {
-            Err(opens)
+            WindowState::ClosedUntil(opens)
         }
     }
 
@@ -85,10 +100,22 @@ mod tests {
                 .unwrap()
                 .at(utc(now), chrono_tz::Asia::Seoul)
         };
-        assert_eq!(at("08:00-20:50", "01T08:00"), Ok(utc("01T20:50")));
-        assert_eq!(at("08:00-20:50", "01T20:50"), Err(utc("02T08:00")));
-        assert_eq!(at("22:00 ~ 06:00", "01T23:00"), Ok(utc("02T06:00")));
-        assert_eq!(at("09:00-24:00", "01T08:59"), Err(utc("01T09:00")));
+        assert_eq!(
+            at("08:00-20:50", "01T08:00"),
+            WindowState::OpenUntil(utc("01T20:50"))
+        );
+        assert_eq!(
+            at("08:00-20:50", "01T20:50"),
+            WindowState::ClosedUntil(utc("02T08:00"))
+        );
+        assert_eq!(
+            at("22:00 ~ 06:00", "01T23:00"),
+            WindowState::OpenUntil(utc("02T06:00"))
+        );
+        assert_eq!(
+            at("09:00-24:00", "01T08:59"),
+            WindowState::ClosedUntil(utc("01T09:00"))
+        );
     }
 
     #[test]

@@ -18,7 +18,9 @@ use crate::gateway::Reservation;
 use crate::job::relay::source_change;
 use crate::job::{CYCLE, FlowRun, LONG_STALL_TIMEOUT, MOST_STEPS, execute, lease};
 use crate::relay::{Cycle, Order, Reader, Relay};
-use crate::repository::{Acquire, Lease, Node, Repository, Ticket, instance, preflight, ticket};
+use crate::repository::{
+    Acquire, Lease, Node, Repository, Ticket, TicketKind, instance, preflight, ticket,
+};
 use crate::step::{CycleStep, Dispatch};
 use crate::stop::OutagePolicy;
 
@@ -74,7 +76,7 @@ impl<'a> Worker<'a> {
         }
         errors.iter().for_each(|error| log::error!("{error}"));
         thread::scope(|scope| {
-            for kind in 0..Ticket::KINDS.len() {
+            for kind in 0..TicketKind::ALL.len() {
                 let worker = &worker;
                 // If one of the two panics, the worker ends and does not go on with half its work.
                 scope.spawn(move || {
@@ -105,7 +107,7 @@ impl<'a> Worker<'a> {
     }
 
     fn take<'s>(&'s self, scope: &'s Scope<'s, '_>, kind: usize, failures: &mut u32) -> Result<()> {
-        let (name, stop) = (Ticket::KINDS[kind], &self.outage_policy.stop);
+        let (name, stop) = (TicketKind::ALL[kind].name(), &self.outage_policy.stop);
         let mut subscription = self.broker.subscribe(name)?;
         log::info!(
             "taking {name}s{}",

@@ -63,12 +63,12 @@ impl r2d2::ManageConnection for Seats {
 pub(crate) struct Database {
     shared: Arc<Shared>,
     pool: r2d2::Pool<Seats>,
+    outage_policy: OutagePolicy,
 }
 
 struct Shared {
     url: DatabaseUrl,
     role: Role,
-    outage_policy: OutagePolicy,
     /// Raised when a connection breaks: its idle siblings are probably dead too.
     generation: AtomicU64,
     presence: Mutex<Presence>,
@@ -87,12 +87,12 @@ impl Database {
         let shared = Shared {
             url: url.clone(),
             role,
-            outage_policy: outage_policy.clone(),
             generation: AtomicU64::new(0),
             presence: Mutex::default(),
         };
         Self {
             shared: Arc::new(shared),
+            outage_policy: outage_policy.clone(),
             pool: Seats::pool(),
         }
     }
@@ -100,8 +100,16 @@ impl Database {
     /// The same database through a pool of its own, for work that must never queue.
     pub fn reserved(&self) -> Self {
         Self {
-            shared: self.shared.clone(),
             pool: Seats::pool(),
+            ..self.clone()
+        }
+    }
+
+    /// Returns the same connections for a caller that waits out an outage differently.
+    pub fn with_outage_policy(&self, outage_policy: &OutagePolicy) -> Self {
+        Self {
+            outage_policy: outage_policy.clone(),
+            ..self.clone()
         }
     }
 
@@ -139,7 +147,7 @@ impl Database {
     }
 
     fn worth_waiting(&self, started: Instant) -> bool {
-        let (presence, outage_policy) = (self.shared.presence.lock(), &self.shared.outage_policy);
+        let (presence, outage_policy) = (self.shared.presence.lock(), &self.outage_policy);
         let since = presence
             .away_since
             .map_or(started, |away| away.min(started));

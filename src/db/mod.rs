@@ -17,7 +17,7 @@ mod sql;
 mod sqlite;
 mod sqlite_code;
 mod trial;
-mod url;
+pub(crate) mod url;
 
 pub(crate) use bulk::{Bulk, Values};
 pub(crate) use connection::{Connection, Role};

@@ -11,11 +11,14 @@ use std::sync::Arc;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
+use chrono::Utc;
+
 use super::health::{FirstFailure, Health};
 use super::{Protocol, Verdict};
 use crate::backoff::Backoff;
 use crate::config::{GatewaySettings, OnUnknown};
-use crate::message::{Event, Message, Status, Tries, time_of};
+use crate::message::{Message, Status, time_of};
+use crate::queue::{Event, Tries};
 use crate::stop::{Permit, Stop};
 
 /// How long events gather before they are committed together.
@@ -355,7 +358,7 @@ impl SendQueue {
         parcel.tries.attempts +=
             u32::from(requested && (status.is_some() || leaves_doubt || verdict == Verdict::Retry));
         if let Some(status) = status {
-            let outcome = parcel.tries.outcome_at(status, response, wall_micros);
+            let outcome = parcel.tries.outcome(status, response, wall_micros);
             return self.report((parcel.location, Event::Ended(outcome)), now);
         }
         self.report(parcel.waiting(&response), now);
@@ -552,7 +555,11 @@ impl SendQueue {
                 self.report(
                     (
                         parcel.location,
-                        Event::Ended(parcel.tries.outcome(status, &response)),
+                        Event::Ended(parcel.tries.outcome(
+                            status,
+                            response,
+                            Utc::now().timestamp_micros(),
+                        )),
                     ),
                     now,
                 );

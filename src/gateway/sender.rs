@@ -11,6 +11,7 @@ use super::health::Sample;
 use super::http::Client;
 use super::send_queue::{Answer, PendingMessage};
 use super::{Judgement, Protocol, Unbuilt, Verdict};
+use crate::error::Result;
 use crate::message::Message;
 use crate::secret;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::app::Pitcher;
 use crate::broker::Broker;
-use crate::config::{ConfigLocation, GatewaySettings, JobSettings, Kind, Ordered, Queue};
+use crate::config::{ConfigLocation, GatewayKind, GatewaySettings, JobSettings, Ordered, Queue};
 use crate::error::{Result, suggest};
 use crate::gateway::{Dispatcher, Gateway, Protocol};
 use crate::logs::Traffic;
@@ -108,7 +108,8 @@ impl Pitcher {
             .templates()
             .into_iter()
             .try_for_each(|(location, template)| columns.fill(template, &location))?;
-        let adds_id = settings.kind == Kind::Http && settings.batch > 1 && settings.body.is_none();
+        let adds_id =
+            settings.kind == GatewayKind::Http && settings.batch > 1 && settings.body.is_none();
         if adds_id && columns.names.iter().any(|name| name == "message_id") {
             let cause = "a batch adds `message_id` to each row, which has that column already. Give the gateway a `body`";
             return Err(settings.location.child("batch").error(cause));
@@ -141,6 +142,10 @@ impl Pitcher {
         relay.instructions = Some(audit::watch_open_commands(
             repository,
             &relay.settings.name,
+            {
+                let owner = std::thread::current();
+                move || owner.unpark()
+            },
         )?);
         if relay.settings.queue == Queue::Broker {
             relay.broker = self.broker(repository)?;

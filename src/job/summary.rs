@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::message::Status;
 use crate::relay::CycleCounts;
 use crate::repository::BatchStatus;

@@ -90,7 +90,7 @@ impl Brake {
         self.has_streak()
             && self.streaks.lock()[outlet]
                 .as_ref()
-                .is_some_and(Streak::holds)
+                .is_some_and(Streak::engages_brake)
     }
 
     /// The outlets for which it holds.
@@ -104,7 +104,7 @@ impl Brake {
     pub fn reason(&self) -> Option<String> {
         self.streaks()
             .iter()
-            .find(|streak| streak.holds())
+            .find(|streak| streak.engages_brake())
             .map(Streak::to_string)
     }
 
@@ -112,7 +112,7 @@ impl Brake {
     pub fn is_for_doubt(&self) -> bool {
         self.streaks()
             .iter()
-            .any(|streak| streak.holds() && streak.last_status == Status::Unknown)
+            .any(|streak| streak.engages_brake() && streak.last_status == Status::Unknown)
     }
 
     /// How many messages to try at a time while it holds. In order, a message that fails has to end, or none
@@ -143,7 +143,7 @@ impl Brake {
     pub(crate) fn note_accepted(&self, outlet: usize) {
         if self
             .change(|streaks| streaks[outlet].take())
-            .is_some_and(|streak| streak.holds())
+            .is_some_and(|streak| streak.engages_brake())
         {
             log::info!(
                 "{}: gateway {} accepted a message, so the brake is released",
@@ -163,9 +163,10 @@ impl Brake {
                 last_at: Instant::now(),
                 last_status: outcome.status,
                 last_reason: String::new(),
+                last_may_have_arrived: false,
                 trial_cursor: None,
             });
-            let held = streak.holds();
+            let held = streak.engages_brake();
             streak.unsent += 1;
             streak.unsafe_to_replay +=
                 usize::from(!can_replay || outcome.status == Status::Unknown);
@@ -175,7 +176,7 @@ impl Brake {
                 streak.last_status = outcome.status;
                 outcome.reason().clone_into(&mut streak.last_reason);
             }
-            if streak.holds() && !held {
+            if streak.engages_brake() && !held {
                 log::error!("{}: {streak}", self.job);
             } else if streak.unsent == Streak::SUSPICIOUS {
                 log::warn!("{}: {streak}", self.job);

@@ -9,7 +9,8 @@ use super::reader::Reader;
 use crate::error::Result;
 use crate::gateway::Reservation;
 use crate::message::{Message, Outcome, Status};
-use crate::repository::{Chunk, Counters, Lease, Origin, chunk};
+use crate::queue::Chunk;
+use crate::repository::{Counters, Lease, Origin, chunk};
 use crate::stop::OutagePolicy;
 
 /// A cycle with more chunks than this pages them through memory.
@@ -104,8 +105,8 @@ impl<'a> Cycle<'a> {
         if outcome.status == Status::Sent && brake.has_streak() {
             brake.note_accepted(outlets.entrance(message));
         } else if outcome.status.is_failure() {
-            let can_replay =
-                message.row.defect.is_none() && !settings.redact.applies_to(message.payload());
+            let can_replay = message.row.defect.is_none()
+                && !settings.privacy.redact.applies_to(message.payload());
             brake.note_unsent(outlets.entrance(message), outcome, can_replay);
         }
     }

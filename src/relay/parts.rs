@@ -11,7 +11,7 @@ use crate::config::{JobSettings, OnUnknown};
 use crate::error::Result;
 use crate::logs::Traffic;
 use crate::message::{Ended, Status};
-use crate::metrics::Outcomes;
+use crate::metrics::OutcomeCounters;
 use crate::repository::{Lease, Node, OpenCommand, OperatorCommand, WatchedCommands};
 use crate::source::{Narrowing, Source, Table};
 use crate::stop::OutagePolicy;
@@ -30,7 +30,7 @@ pub(crate) struct Relay {
     /// Is told of each message that has ended.
     pub observer: Option<Observer>,
     pub outage_policy: OutagePolicy,
-    pub outcomes: Outcomes,
+    pub outcomes: OutcomeCounters,
     /// What operators have asked for. A relay that is only looked at follows none.
     pub instructions: Option<WatchedCommands>,
     /// Halts the urgent messages too, while the master cancels among them.
@@ -40,7 +40,7 @@ pub(crate) struct Relay {
 impl Relay {
     /// Whether no further request may start for the urgent messages, or for the others.
     pub fn is_halted(&self, urgent: bool) -> bool {
-        let halts = |instruction: &OpenCommand| match instruction.action {
+        let halts = |instruction: &OpenCommand| match instruction.command {
             OperatorCommand::Pause { except_urgent } => !(urgent && except_urgent),
             OperatorCommand::Cancel { .. } | OperatorCommand::Abandon { .. } => !urgent,
             _ => false,

@@ -15,7 +15,7 @@ use super::scanner::{ReadLimit, ReadRequest, Scanner};
 use crate::error::{Error, Result};
 use crate::message;
 use crate::message::{Key, Message};
-use crate::repository::{Lease, chunk};
+use crate::repository::{Lease, QueuedChunk, chunk};
 
 /// How often a reader in a long backlog looks for rows that committed behind its cursor.
 const LOOK_BEHIND: Duration = Duration::from_secs(2);
@@ -259,22 +259,23 @@ impl Reader {
             return Ok(true);
         }
         let mut chunks = chunk::all_queued(lease.repository(), lease.job())?;
-        chunks.retain(|(instance_id, ..)| Some(*instance_id) != except);
-        if chunks
-            .iter()
-            .map(|(.., unsettled)| unsettled)
-            .sum::<usize>()
-            > relay.settings.max_queue_size
+        chunks.retain(|chunk| Some(chunk.instance_id) != except);
+        if chunks.iter().map(|chunk| chunk.unsettled).sum::<usize>() > relay.settings.max_queue_size
         {
             return Ok(false);
         }
-        for (instance_id, number, _) in chunks {
+        for QueuedChunk {
+            instance_id,
+            number,
+            ..
+        } in chunks
+        {
             let Some(chunk) = chunk::load(lease.repository(), instance_id, number)? else {
                 continue;
             };
             state.held.extend(
                 chunk
-                    .holders(false)
+                    .unsettled_rows()
                     .map(|message| (message.row.key.clone(), message.id)),
             );
         }

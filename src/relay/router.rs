@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::config::JobSettings;
+use crate::error::Result;
 use crate::gateway::{Dispatcher, Protocol};
 use crate::message::Message;
 use crate::template::{Template, Variables};

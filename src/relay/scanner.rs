@@ -209,11 +209,10 @@ fn add_messages(mut row: Row, payloads: Option<Vec<Box<str>>>, messages: &mut Ve
         row.defect = Some(format!("the row is {size} bytes, over the limit of 1 MiB").into());
     }
     match payloads.filter(|_| row.defect.is_none()) {
-        Some(payloads) => messages.extend(
-            payloads
-                .into_iter()
-                .map(|payload| Message::new(row.clone(), Some(payload))),
-        ),
-        None => messages.push(Message::new(row, None)),
+        Some(payloads) => messages.extend(payloads.into_iter().map(|payload| Message {
+            own_payload: Some(payload),
+            ..Message::new(row.clone())
+        })),
+        None => messages.push(Message::new(row)),
     }
 }

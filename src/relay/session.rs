@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::parts::Relay;
 use crate::error::{Error, Result};
 use crate::gateway::{LaneHandle, MessageRef, PendingMessage, Stall};
-use crate::message::Event;
+use crate::queue::Event;
 use crate::stop::Permit;
 
 /// How long a one-shot command tries a gateway that it has never reached.

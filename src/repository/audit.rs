@@ -79,22 +79,32 @@ impl Replay {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct OpenCommand {
     pub id: Uuid,
-    pub action: OperatorCommand,
+    pub command: OperatorCommand,
+}
+
+/// Which messages a pause stops.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pause {
+    All,
+    ExceptUrgent,
 }
 
 impl OpenCommand {
-    /// For a pause: whether urgent rows still go out.
-    pub fn pause(&self) -> Option<bool> {
-        if let OperatorCommand::Pause { except_urgent } = self.action {
-            Some(except_urgent)
-        } else {
-            None
+    pub fn pause(&self) -> Option<Pause> {
+        match self.command {
+            OperatorCommand::Pause {
+                except_urgent: true,
+            } => Some(Pause::ExceptUrgent),
+            OperatorCommand::Pause {
+                except_urgent: false,
+            } => Some(Pause::All),
+            _ => None,
         }
     }
 }
 
-/// Whether urgent rows still go out, if one of `open` is a pause.
-pub(crate) fn pause_among(open: &[OpenCommand]) -> Option<bool> {
+/// Returns the strictest pause among `open`, if there is one.
+pub(crate) fn pause_among(open: &[OpenCommand]) -> Option<Pause> {
     open.iter().filter_map(OpenCommand::pause).min()
 }
 
@@ -120,7 +130,7 @@ pub(super) fn select_open(connection: &mut Connection, job: &str) -> Result<Vec<
     let mut open = connection.all(&sql!(query, job), |row| {
         Ok(OpenCommand {
             id: read_id(row, 0)?,
-            action: parse(row.bytes(1))?,
+            command: parse(row.bytes(1))?,
         })
     })?;
     open.sort_by_key(|instruction| instruction.id);
@@ -185,12 +195,17 @@ pub(crate) fn open_commands(repository: &Repository, job: &str) -> Result<Vec<Op
     repository.db.run(|connection| select_open(connection, job))
 }
 
-pub(crate) fn watch_open_commands(repository: &Repository, job: &str) -> Result<WatchedCommands> {
+pub(crate) fn watch_open_commands(
+    repository: &Repository,
+    job: &str,
+    on_change: impl Fn() + Send + 'static,
+) -> Result<WatchedCommands> {
     let name = job.to_owned();
     Ok(watch::start(
         repository,
         open_commands(repository, job)?,
         move |connection| select_open(connection, &name),
+        on_change,
     ))
 }
 

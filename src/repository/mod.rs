@@ -48,8 +48,10 @@ pub(crate) use schema::{Flavour, ddl, upgrade_ddl};
 pub(crate) use search::{ResultFilter, StoredResult};
 pub(crate) use ticket::{Ticket, TicketState};
 
-pub(crate) use self::chunk::{Chunk, Progress};
+pub(crate) use self::audit::Pause;
+pub(crate) use self::chunk::QueuedChunk;
 pub(crate) use self::streak::Streak;
+pub(crate) use self::ticket::TicketKind;
 use crate::config::RepositorySettings;
 use crate::db::{Database, Role};
 use crate::error::Result;
@@ -75,6 +77,15 @@ impl Repository {
 
     pub(crate) fn lease(&self) -> Duration {
         self.lease
+    }
+
+    /// Returns the same connections for a caller that waits out an outage differently.
+    pub(crate) fn with_outage_policy(&self, outage_policy: &OutagePolicy) -> Self {
+        Self {
+            db: self.db.with_outage_policy(outage_policy),
+            reserved: self.reserved.with_outage_policy(outage_policy),
+            ..self.clone()
+        }
     }
 
     /// Connects, and creates or upgrades the tables.

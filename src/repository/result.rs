@@ -7,13 +7,13 @@ use chrono::{DateTime, Utc};
 use uuid::{Builder, Uuid};
 
 use super::chunk;
-use super::chunk::Chunk;
 use super::lease::Lease;
 use super::lookup::{Entries, Term};
 use crate::config::JobSettings;
 use crate::db::{Connection, Record, Sql, Value, Values};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Message, Outcome, Status};
+use crate::queue::Chunk;
 
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;

@@ -22,6 +22,9 @@ pub(crate) struct Streak {
     pub last_status: Status,
     /// It quotes neither the message nor the reply.
     pub last_reason: String,
+    /// Whether the last of them may have reached its recipient. It ended as `UNKNOWN`, or a rule that
+    /// may be wrong rejected it.
+    pub last_may_have_arrived: bool,
     /// The key behind which the next trial goes on through the source.
     pub trial_cursor: Option<Key>,
 }
@@ -33,7 +36,7 @@ impl Streak {
     const MOST_UNSAFE_TO_REPLAY: usize = 100;
 
     /// Whether it is long enough for the brake to hold.
-    pub fn holds(&self) -> bool {
+    pub fn engages_brake(&self) -> bool {
         self.unsent >= Self::MOST_UNSENT || self.unsafe_to_replay >= Self::MOST_UNSAFE_TO_REPLAY
     }
 
@@ -57,10 +60,10 @@ impl fmt::Display for Streak {
             out,
             "{unsent} messages in a row for gateway {gateway} were not accepted, the last as {status} ({last_reason})"
         )?;
-        if self.holds() {
+        if self.engages_brake() {
             write!(
                 out,
-                ". The brake holds, so rows stay in the table until one is accepted or `pitcher resume` is run"
+                ". The brake holds, so rows stay in the table until one is accepted. Mend the cause, and `replay` what ended"
             )?;
         }
         write!(
@@ -80,7 +83,7 @@ fn millis_ago(millis: i64) -> Instant {
 pub(super) fn select(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
     let query = format!(
         "SELECT gateway, unsent, unsafe_to_replay, {now} - since_ms, last_status, last_reason, trial_cursor, \
-         {now} - last_ms FROM pitcher_brake WHERE job_name = ?",
+         {now} - last_ms, last_may_have_arrived FROM pitcher_brake WHERE job_name = ?",
         now = connection.dialect().now_millis()
     );
     connection.all(&sql!(query, job), |row| {
@@ -96,6 +99,7 @@ pub(super) fn select(connection: &mut Connection, job: &str) -> Result<Vec<Strea
                 .find(|known| known.name() == status)
                 .unwrap_or(Status::Unknown),
             last_reason: row.text(5),
+            last_may_have_arrived: row.int(8)? != 0,
             trial_cursor: serde_json::from_slice(row.bytes(6)).ok(),
         })
     })
@@ -118,8 +122,8 @@ pub(crate) fn store(lease: &Lease, streaks: &[Streak]) -> Result<()> {
             connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", lease.job()))?;
             let insert = format!(
                 "INSERT INTO pitcher_brake \
-                 (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_ms, last_status, last_reason, trial_cursor) \
-                 VALUES (?, ?, ?, ?, {now} - ?, {now} - ?, ?, ?, ?)",
+                 (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_ms, last_status, last_reason, trial_cursor, last_may_have_arrived) \
+                 VALUES (?, ?, ?, ?, {now} - ?, {now} - ?, ?, ?, ?, ?)",
                 now = connection.dialect().now_millis()
             );
             for streak in streaks {
@@ -134,6 +138,7 @@ streak.last_at.elapsed().as_millis() as i64,
                     streak.last_status.name(),
                     &streak.last_reason,
                     streak.cursor_json(),
+i64::from(streak.last_may_have_arrived),
                 ))?;
             }
             Ok(())

@@ -20,11 +20,30 @@ pub(crate) enum Ticket {
     Chunk { instance_id: i64, number: usize },
 }
 
-impl Ticket {
-    pub const KINDS: [&str; 2] = ["step", "chunk"];
+/// The broker has a queue for each kind.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum TicketKind {
+    Step,
+    Chunk,
+}
 
-    pub fn kind(self) -> &'static str {
-        Self::KINDS[usize::from(matches!(self, Self::Chunk { .. }))]
+impl TicketKind {
+    pub const ALL: [Self; 2] = [Self::Step, Self::Chunk];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Step => "step",
+            Self::Chunk => "chunk",
+        }
+    }
+}
+
+impl Ticket {
+    pub fn kind(self) -> TicketKind {
+        match self {
+            Self::Step { .. } => TicketKind::Step,
+            Self::Chunk { .. } => TicketKind::Chunk,
+        }
     }
 
     pub fn parse(name: &str) -> Option<Self> {

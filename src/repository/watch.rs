@@ -34,18 +34,19 @@ impl<T> Watched<T> {
     }
 }
 
-/// Starts from `value`, and looks until it is dropped. A change wakes the calling thread.
+/// Starts from `value`, and looks until it is dropped. It calls `on_change` after each change.
 pub(super) fn start<T: PartialEq + Send + 'static>(
     repository: &Repository,
     value: T,
     query: impl Fn(&mut Connection) -> Result<T> + Send + 'static,
+    on_change: impl Fn() + Send + 'static,
 ) -> Arc<Watched<T>> {
     let watched = Arc::new(Watched {
         value: Mutex::new(value),
         query: Mutex::new(Box::new(query)),
         db: repository.db.clone(),
     });
-    let (weak, owner) = (Arc::downgrade(&watched), thread::current());
+    let weak = Arc::downgrade(&watched);
     thread::spawn(move || {
         loop {
             thread::sleep(LOOK);
@@ -58,7 +59,7 @@ pub(super) fn start<T: PartialEq + Send + 'static>(
                 .filter(|new| *new != *watched.get())
             {
                 *watched.get() = new;
-                owner.unpark();
+                on_change();
             }
         }
     });

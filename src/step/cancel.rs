@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use chrono::Utc;
+
 use super::CycleStep;
 use crate::error::{Error, Result};
-use crate::message::{Event, Status};
+use crate::message::Status;
+use crate::queue::{Chunk, Event};
 use crate::relay::Cycle;
-use crate::repository::{Chunk, StepExecution, Ticket, chunk, ticket};
+use crate::repository::{StepExecution, Ticket, chunk, ticket};
 use crate::source::Source;
 
 pub(crate) struct Cancel<'a> {
@@ -35,11 +38,13 @@ impl CycleStep<Cycle<'_>> for Cancel<'_> {
             execution.counters.read += unwanted.len();
             cycle.counts.unsent += chunk.pending().len() - unwanted.len();
             for index in unwanted {
-                let outcome = chunk.progress[index]
-                    .tries_at_takeover()
-                    .outcome(Status::Cancelled, "an operator cancelled it");
+                let outcome = chunk.progress[index].tries_after_crash().outcome(
+                    Status::Cancelled,
+                    "an operator cancelled it",
+                    Utc::now().timestamp_micros(),
+                );
                 cycle.count(&mut execution.counters, &chunk.messages[index], &outcome);
-                chunk.note(index, Event::Ended(outcome));
+                chunk.record(index, Event::Ended(outcome));
             }
             execution.counters.commit +=
                 usize::from(chunk::write_journal(cycle.lease, [&mut chunk])?);

@@ -2,7 +2,8 @@
 
 use super::CycleStep;
 use crate::error::Result;
-use crate::message::{Event, Status};
+use crate::message::Status;
+use crate::queue::Event;
 use crate::relay::Cycle;
 use crate::repository::{StepExecution, result};
 
@@ -39,10 +40,10 @@ impl CycleStep<Cycle<'_>> for Complete {
             let kept: Vec<usize> = ended.iter().copied().filter(is_kept).collect();
             ended
                 .iter()
-                .for_each(|index| chunk.note(*index, Event::Recorded));
+                .for_each(|index| chunk.record(*index, Event::Recorded));
             result::store(cycle.lease, &mut chunk, settings, &kept)?;
 
-            cycle.reader.free(chunk.holders(true));
+            cycle.reader.free(chunk.settled_rows());
             let endings = || {
                 ended
                     .iter()

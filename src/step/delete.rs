@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::CycleStep;
 use crate::error::{Error, Result};
-use crate::message::Event;
+use crate::queue::{Chunk, Event};
 use crate::relay::Cycle;
-use crate::repository::{Chunk, Counters, StepExecution};
+use crate::repository::{Counters, StepExecution};
 
 /// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
 pub(crate) const MOST_STUCK_ROWS: usize = 1000;
@@ -84,7 +84,7 @@ fn remove(
     };
     match (result, rows) {
         (Ok(()), _) => {
-            indices().for_each(|index| chunk.note(index, Event::Removed));
+            indices().for_each(|index| chunk.record(index, Event::Removed));
             counters.write += rows.len();
             counters.commit += 1;
         }

@@ -9,12 +9,13 @@ use chrono::Utc;
 
 use super::CycleStep;
 use super::deferred::Deferred;
-use crate::config::OnUnknown;
+use crate::config::{OnUnknown, WindowState};
 use crate::error::{Error, Result};
 use crate::gateway::{MessageRef, PendingMessage};
-use crate::message::{Event, Message, Outcome, Status, Tries};
+use crate::message::{Message, Outcome, Status};
+use crate::queue::{Chunk, Event, Progress, Tries};
 use crate::relay::{Cycle, OrderGate, Relay, SendSession};
-use crate::repository::{Chunk, Counters, Origin, Progress, StepExecution, chunk};
+use crate::repository::{Counters, Origin, StepExecution, chunk};
 
 /// A message that has waited this long is checked against the source before it is sent.
 const STALE_AFTER: Duration = Duration::from_secs(3);
@@ -282,7 +283,7 @@ impl Run<'_, '_> {
     fn take_over_intent(&mut self, location: MessageRef) -> ControlFlow<()> {
         const REASON: &str = "its request may have been under way when the process ended";
         let (outlets, progress) = (&self.cycle.relay.outlets, self.at(location).1);
-        let tries = progress.tries_at_takeover();
+        let tries = progress.tries_after_crash();
         // The job may have been given another gateway since, and the message stays with the one that may have it.
         if progress.gateway.is_none()
             && let Some(name) = self.open[&location.0].0.own_gateway.clone()
@@ -301,7 +302,10 @@ impl Run<'_, '_> {
                 attempts: tries.attempts + 1,
                 ..tries
             };
-            self.finish(location, tries.outcome(Status::Unknown, REASON));
+            self.finish(
+                location,
+                tries.outcome(Status::Unknown, REASON, Utc::now().timestamp_micros()),
+            );
             return ControlFlow::Break(());
         }
         self.note(
@@ -415,13 +419,8 @@ impl Run<'_, '_> {
         if expires_at.is_some_and(|expiry| expiry <= Utc::now().timestamp_micros()) {
             return self.end(location, Status::Expired, "it expired before it was sent");
         }
-        let closes_at = match message
-            .row
-            .windowed
-            .then(|| relay.settings.window_now())
-            .flatten()
-        {
-            Some(Err(opens)) => {
+        let closes_at = match message.row.windowed.then(|| relay.settings.window_now()) {
+            Some(WindowState::ClosedUntil(opens)) => {
                 self.put_off = Some(Error::OutsideWindow(
                     (opens - Utc::now()).to_std().unwrap_or_default(),
                 ));
@@ -433,9 +432,8 @@ impl Run<'_, '_> {
                     },
                 );
             }
-            open => open
-                .and_then(Result::ok)
-                .map(|closes| closes.timestamp_micros()),
+            Some(WindowState::OpenUntil(closes)) => Some(closes.timestamp_micros()),
+            _ => None,
         };
         let known = progress
             .gateway
@@ -569,7 +567,13 @@ impl Run<'_, '_> {
     }
 
     fn end(&mut self, location: MessageRef, status: Status, reason: &str) {
-        self.finish(location, self.at(location).1.tries.outcome(status, reason));
+        self.finish(
+            location,
+            self.at(location)
+                .1
+                .tries
+                .outcome(status, reason, Utc::now().timestamp_micros()),
+        );
     }
 
     /// Ends a message. While the brake holds, one that surely was not accepted waits instead, so that its row
@@ -624,7 +628,7 @@ impl Run<'_, '_> {
             }
             _ => {}
         }
-        chunk.note(index, event);
+        chunk.record(index, event);
     }
 
     fn commit(&mut self) -> Result<()> {

@@ -6,8 +6,9 @@ use super::CycleStep;
 use crate::error::{Error, Result};
 use crate::message::Message;
 use crate::privacy::Privacy;
+use crate::queue::Chunk;
 use crate::relay::{Cycle, ReadLimit};
-use crate::repository::{Chunk, StepExecution, Writes, chunk};
+use crate::repository::{StepExecution, Writes, chunk};
 
 const CHUNK: ReadLimit = ReadLimit {
     rows: 5000,

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 use super::CycleStep;
 use super::dispatch::report;
 use crate::broker;
+use crate::config::WindowState;
 use crate::error::{Error, Result};
+use crate::queue::Progress;
 use crate::relay::Cycle;
-use crate::repository::{Counters, Origin, Progress, StepExecution, Ticket, TicketState, ticket};
+use crate::repository::{Counters, Origin, StepExecution, Ticket, TicketState, ticket};
 
 const MOST_OUTSTANDING: usize = 64;
 
@@ -177,7 +179,10 @@ impl Run<'_, '_> {
             return Ok(());
         }
         if !cause.is_empty() {
-            let closed = self.cycle.relay.settings.window_now().and_then(Result::err);
+            let closed = match self.cycle.relay.settings.window_now() {
+                WindowState::ClosedUntil(opens) => Some(opens),
+                _ => None,
+            };
             let closed =
                 closed.filter(|_| cause == Error::OutsideWindow(Duration::ZERO).to_string());
             let put_off = closed.map(|opens| {

@@ -20,7 +20,7 @@ use url::Url;
 pub(crate) use self::client::{Client, Clients};
 pub use self::reply::Reply;
 use super::{BadCall, Gateway};
-use crate::config::{GatewaySettings, Kind};
+use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
 use crate::message::Receipt;
 use crate::template::{Fields, Template, Variables};
@@ -46,11 +46,11 @@ pub(crate) fn build(
 
 fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
     Ok(match settings.kind {
-        Kind::Http => Arc::new(generic::Http::new(settings)?),
-        Kind::Ums => Arc::new(ums::Ums::new(settings)?),
-        Kind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
-        Kind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
-        Kind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
+        GatewayKind::Http => Arc::new(generic::Http::new(settings)?),
+        GatewayKind::Ums => Arc::new(ums::Ums::new(settings)?),
+        GatewayKind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
+        GatewayKind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
+        GatewayKind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
     })
 }
 

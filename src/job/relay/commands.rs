@@ -9,14 +9,16 @@ use super::master::{Master, REPLAY, RunMode};
 use super::replay::ReplayBacklog;
 use super::trigger::Trigger;
 use crate::error::{Error, Result};
-use crate::repository::{OpenCommand, OperatorCommand, Origin, audit, instance, pause_among};
+use crate::repository::{
+    OpenCommand, OperatorCommand, Origin, Pause, audit, instance, pause_among,
+};
 
 /// The instructions that take a while and are under way, and what kind of master has them.
 #[derive(Default)]
 pub(crate) struct Duties<'e> {
     cancellation: Option<(Uuid, Cancellation<'e>)>,
     replay: Option<Uuid>,
-    pause: Option<bool>,
+    pause: Option<Pause>,
     is_daemon: bool,
     pub has_own_work: bool,
     pub is_for_one_instance: bool,
@@ -57,11 +59,15 @@ impl<'e> Master<'_, 'e> {
         // What sends comes after what could keep it from sending.
         open.sort_by_key(|open| {
             matches!(
-                open.action,
+                open.command,
                 OperatorCommand::Replay(_) | OperatorCommand::Restart
             )
         });
-        for OpenCommand { id, action } in &open {
+        for OpenCommand {
+            id,
+            command: action,
+        } in &open
+        {
             match action {
                 OperatorCommand::Cancel { condition } => {
                     return self
@@ -94,7 +100,7 @@ impl<'e> Master<'_, 'e> {
         self.conclude_replay(false)
     }
 
-    fn note_pause(&mut self, pause: Option<bool>) {
+    fn note_pause(&mut self, pause: Option<Pause>) {
         if std::mem::replace(&mut self.duties.pause, pause) != pause && self.duties.has_own_work {
             match (self.lease.job(), pause) {
                 (job, Some(_)) => log::warn!("{job}: paused until `pitcher resume {job}`"),
@@ -201,7 +207,7 @@ impl<'e> Master<'_, 'e> {
         let job = self.lease.job();
         let replays: Vec<_> = open
             .iter()
-            .filter(|open| matches!(open.action, OperatorCommand::Replay(_)))
+            .filter(|open| matches!(open.command, OperatorCommand::Replay(_)))
             .collect();
         let mut cycles = instance::all_open(self.lease.repository(), job)?;
         cycles.retain(|open| open.instance.origin == Origin::Replay);

@@ -541,7 +541,7 @@ fn only_abandons(lease: &Lease) -> Result<bool> {
     let open = audit::open_commands(lease.repository(), lease.job())?;
     Ok(open.iter().all(|open| {
         matches!(
-            open.action,
+            open.command,
             OperatorCommand::Abandon { .. } | OperatorCommand::Pause { .. }
         )
     }))

@@ -177,14 +177,11 @@ fn message(replay: &Replay, result: StoredResult) -> Message {
         [KeyPart::Text(result.key.into())].into_iter().collect(),
         result.payload,
     );
-    let mut message = Message::new(
-        Row {
-            expires_at,
-            windowed,
-            ..row
-        },
-        None,
-    );
+    let mut message = Message::new(Row {
+        expires_at,
+        windowed,
+        ..row
+    });
     message.replays = Some(
         Original {
             id: result.id,

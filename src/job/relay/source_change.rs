@@ -31,7 +31,7 @@ pub(crate) fn check(job: &JobSettings, repository: &Repository) -> Result<Option
     };
     let queued: usize = chunk::all_queued(repository, &job.name)?
         .iter()
-        .map(|(.., unsettled)| unsettled)
+        .map(|chunk| chunk.unsettled)
         .sum();
     if queued == 0 {
         return Ok(Some(settings));

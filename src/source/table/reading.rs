@@ -92,7 +92,7 @@ impl Table {
                 .to_std()
                 .unwrap_or_default();
             within_window = within_window
-                .filter(|_| window.at(now, zone).is_ok())
+                .filter(|_| window.at(now, zone).is_open())
                 .map(|wait| wait.min(open_for));
         }
         Ok(at_any_hour.max(within_window))

@@ -33,7 +33,7 @@ impl HttpStep {
 
 impl Step for HttpStep {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
-        let mut message = Message::new(Row::new([].into_iter().collect(), run.payload()), None);
+        let mut message = Message::new(Row::new([].into_iter().collect(), run.payload()));
         // Every try at this step of this instance carries the same Idempotency-Key.
         let identity = format!(
             "{} {} {}",
