@@ -38,6 +38,7 @@ mod outages;
 mod preflight;
 mod privacy;
 mod receipts;
+mod recipe;
 mod replies;
 mod repository;
 mod serve;
