@@ -1,8 +1,7 @@
-//! Many rows in few statements.
+//! Builds statements that each handle many rows.
 
-use super::connection::Connection;
-use super::sql::{Sql, Value};
-use super::url::Dialect;
+use super::sql::Sql;
+use super::value::Value;
 use crate::error::Result;
 
 /// The values of one column of a bulk insert.
@@ -16,7 +15,7 @@ impl<'a> Values<'a> {
         Self::Same(value.into())
     }
 
-    /// For a column that usually has one value.
+    /// Returns `Same` if all of `values` are equal, which binds less, and `Each` otherwise.
     pub fn alike<T: Into<Value<'a>> + PartialEq>(values: impl Iterator<Item = T> + Clone) -> Self {
         match values.clone().next() {
             Some(first) if values.clone().all(|value| value == first) => Self::same(first),
@@ -33,10 +32,11 @@ impl<'a> Values<'a> {
 pub(crate) struct Bulk;
 
 impl Bulk {
-    /// Keeps a statement far below the limits on bound values and on packet size.
+    /// This keeps a statement far below the limits on bound values and on packet size.
     const MOST_ITEMS: usize = 256;
 
-    /// Pieces whose lengths are powers of two, so that few distinct statements are ever prepared.
+    /// Returns pieces whose lengths are powers of two, so that few distinct statements are ever
+    /// prepared.
     pub fn pieces<T>(mut items: &[T]) -> impl Iterator<Item = &[T]> {
         std::iter::from_fn(move || {
             let length = 1 << items.len().min(Self::MOST_ITEMS).checked_ilog2()?;
@@ -45,46 +45,39 @@ impl Bulk {
     }
 }
 
-impl<'a> Sql<'a> {
-    /// An INSERT of one row.
-    pub fn insert<'n>(table: &str, row: impl IntoIterator<Item = (&'n str, Value<'a>)>) -> Self {
-        let (names, values): (Vec<_>, Vec<_>) = row.into_iter().unzip();
-        let mut insert = Sql::raw(format!(
-            "INSERT INTO {table} ({}) VALUES ",
-            names.join(", ")
-        ));
-        insert.list(values);
-        insert
-    }
-
-    /// `head IN (…)`, as often as it takes to cover `ids`.
-    pub fn for_ids<T: Into<Value<'a>> + Copy>(head: &str, ids: &[T]) -> impl Iterator<Item = Self> {
-        Bulk::pieces(ids).map(move |piece| {
-            let mut statement = Sql::raw(head);
-            statement.push(" IN ").list(piece.iter().copied());
-            statement.replanned()
-        })
-    }
+/// Returns `head IN (…)` as often as it takes to cover `ids`.
+pub(crate) fn for_ids<'a, T: Into<Value<'a>> + Copy>(
+    head: &str,
+    ids: &[T],
+) -> impl Iterator<Item = Sql<'a>> {
+    Bulk::pieces(ids).map(move |piece| {
+        let mut statement = Sql::raw(head);
+        statement.push(" IN ").list(piece.iter().copied());
+        statement.replanned()
+    })
 }
 
-impl Connection {
-    /// Inserts a row for each value of the [`Values::Each`] columns, which are equally long.
-    pub fn insert_all(&mut self, table: &str, columns: Vec<(&str, Values<'_>)>) -> Result<()> {
-        let (names, columns): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
-        let head = format!("INSERT INTO {table} ({}) ", names.join(", "));
-        let count = columns.iter().find_map(|column| match column {
-            Values::Same(_) => None,
-            Values::Each(values) => Some(values.len()),
-        });
-        let rows: Vec<usize> = (0..count.unwrap_or(1)).collect();
-        if self.dialect() == Dialect::Postgres && rows.len() > 1 {
-            return self.execute(&from_arrays(head, columns)).map(drop);
-        }
-        for piece in Bulk::pieces(&rows) {
-            self.execute(&from_rows(&head, &columns, piece))?;
-        }
-        Ok(())
+/// Passes `execute` the statements that insert `columns` into `table`.
+pub(super) fn insert(
+    table: &str,
+    columns: Vec<(&str, Values<'_>)>,
+    binds_arrays: bool,
+    mut execute: impl FnMut(&Sql<'_>) -> Result<()>,
+) -> Result<()> {
+    let (names, columns): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+    let head = format!("INSERT INTO {table} ({}) ", names.join(", "));
+    let count = columns.iter().find_map(|column| match column {
+        Values::Same(_) => None,
+        Values::Each(values) => Some(values.len()),
+    });
+    let rows: Vec<usize> = (0..count.unwrap_or(1)).collect();
+    if binds_arrays && rows.len() > 1 {
+        return execute(&from_arrays(head, columns));
     }
+    for piece in Bulk::pieces(&rows) {
+        execute(&from_rows(&head, &columns, piece))?;
+    }
+    Ok(())
 }
 
 fn from_arrays<'a>(head: String, columns: Vec<Values<'a>>) -> Sql<'a> {

@@ -1,7 +1,8 @@
-//! Taking the values of a row out of a database's error message.
+//! Takes the values of a row out of a database's error message.
 //!
-//! Whatever is quoted counts as a value, unless an English word such as `column` marks it as a name. So a
-//! message in an unknown language loses too much rather than too little. MySQL is asked for English.
+//! Whatever is quoted counts as a value, unless an English word such as `column` marks it as a
+//! name. So a message in an unknown language loses too much rather than too little. MySQL is asked
+//! for English.
 
 const HIDDEN: &str = "…";
 
@@ -21,10 +22,11 @@ const NAME_WORDS: [&str; 12] = [
     "view",
 ];
 
-/// How a message goes on to say where the value belongs.
+/// With these words, a message goes on to say where the value belongs.
 const AFTER_VALUE: [&str; 3] = [" for key ", " for column ", " for function "];
 
-/// `message` without what it quotes, the statement's `bound` values, long numbers and mail addresses.
+/// Returns `message` without what it quotes, the statement's `bound` values, long numbers and mail
+/// addresses.
 pub(super) fn without_values(message: &str, bound: &[String]) -> String {
     let (mut kept, mut rest) = (String::new(), message);
     while let Some((start, quote)) = opening_quote(rest) {
@@ -48,7 +50,8 @@ fn is_quote(character: char) -> bool {
     "'\"«»„“”‘’「」".contains(character)
 }
 
-/// The apostrophe in a word such as "doesn't" opens nothing.
+/// Returns the first quotation mark and its offset. The apostrophe in a word such as "doesn't" is
+/// not one.
 fn opening_quote(text: &str) -> Option<(usize, char)> {
     text.char_indices().find(|(at, character)| {
         let is_apostrophe = "'’".contains(*character)
@@ -57,7 +60,8 @@ fn opening_quote(text: &str) -> Option<(usize, char)> {
     })
 }
 
-/// A trigger's own message may put a value after one of the words too.
+/// Returns whether `quoted` is a name. The word before it is not proof enough, because a trigger's
+/// own message may put a value there.
 fn is_name(before: &str, quoted: &str, bound: &[String]) -> bool {
     let word = before.split_whitespace().next_back().unwrap_or_default();
     NAME_WORDS
@@ -67,7 +71,8 @@ fn is_name(before: &str, quoted: &str, bound: &[String]) -> bool {
         && !bound.iter().any(|value| value == quoted)
 }
 
-/// What follows a value that starts `text`. The value may hold quotes, so its end is sought from the right.
+/// Returns what follows the value that starts `text`. The value may contain quotes, so its end is
+/// sought from the right.
 fn after_value(text: &str) -> &str {
     let follows_quote = |at: &usize| text[..*at].ends_with(is_quote);
     match AFTER_VALUE

@@ -1,6 +1,7 @@
 //! What the drivers' errors mean for the caller.
 //!
-//! Only codes and error types decide. A message may be in any language, and may quote any name or value.
+//! Only codes and error types decide. A message may be in any language, and may quote any name or
+//! value.
 
 use diesel::result::{DatabaseErrorInformation, DatabaseErrorKind, Error as DieselError};
 
@@ -16,22 +17,25 @@ pub(crate) const BAD_VALUE: &str = "bad value";
 pub(super) enum Cause {
     /// The server is away, busy or no longer the primary, so the statement may work later.
     Outage,
-    /// The statement is wrong or not allowed, whatever the rows hold. The message quotes only names.
+    /// The statement is wrong or not allowed, whatever the rows hold. The message quotes only
+    /// names.
     Statement,
     Duplicate,
     /// A value could not be converted, parsed or computed with.
     BadValue,
-    /// A constraint, a trigger's own error, or anything else.
+    /// The statement broke a constraint, a trigger raised an error, or the cause is not known.
     Other,
 }
 
 impl Cause {
-    /// The meaning of a SQLSTATE that PostgreSQL and MySQL agree on.
+    /// Returns the meaning of a SQLSTATE that PostgreSQL and MySQL agree on.
     pub fn of_sqlstate(state: &str) -> Self {
         match state.split_at_checked(2).unwrap_or_default() {
-            // These are lost connections, deadlocks, exhausted resources, shutdowns, I/O errors and killed queries.
+            // These are lost connections, deadlocks, exhausted resources, shutdowns, I/O errors and
+            // killed queries.
             ("08" | "40" | "53" | "57" | "58" | "70", _) => Self::Outage,
-            // These are a demoted primary, an idle transaction that the server ended, and a lock time-out.
+            // These are a demoted primary, an idle transaction that the server ended, and a lock
+            // time-out.
             ("25", "006" | "P03") | ("55", "P03") => Self::Outage,
             ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55", _) => Self::Statement,
             ("22", _) => Self::BadValue,
@@ -40,7 +44,7 @@ impl Cause {
     }
 }
 
-/// The SQLSTATE of an error that a server sent.
+/// Returns the SQLSTATE of an error that a server sent.
 pub(super) fn sqlstate(error: &DieselError) -> Option<String> {
     match error {
         DieselError::DatabaseError(_, details) => details.sqlstate().map(|state| state.to_string()),
@@ -48,12 +52,13 @@ pub(super) fn sqlstate(error: &DieselError) -> Option<String> {
     }
 }
 
-/// Whether this SQLSTATE, at login, means a wrong user, password or database.
+/// Returns whether this SQLSTATE, at login, means a wrong user, password or database.
 pub(super) fn refused_login(state: &str) -> bool {
     state.starts_with("28") || matches!(state, "3D000" | "42000" | "42501")
 }
 
-/// Turns a driver's error about `statements` into pitcher's. `find_cause` is the driver's own reading of it.
+/// Turns a driver's error about `statements` into pitcher's. `find_cause` is the driver's own
+/// reading of it.
 pub(super) fn classify(
     error: &DieselError,
     statements: &[Sql<'_>],
@@ -69,7 +74,8 @@ pub(super) fn classify(
         }
         _ => find_cause(&**details),
     };
-    // PostgreSQL puts the values that broke a constraint in the error's detail, which is never shown.
+    // PostgreSQL puts the values that broke a constraint in the error's detail, which is never
+    // shown.
     let is_postgres_constraint = details.table_name().is_some()
         && sqlstate(error).is_some_and(|state| state.starts_with("23"));
     let text = if matches!(cause, Cause::Outage | Cause::Statement) || is_postgres_constraint {
@@ -86,7 +92,7 @@ pub(super) fn classify(
     }
 }
 
-/// As [`classify`], for a server's error outside any statement of the caller's.
+/// Works like [`classify`], for a server's error that belongs to none of the caller's statements.
 pub(super) fn classify_by_sqlstate(error: DieselError) -> Error {
     classify(&error, &[], |_| {
         sqlstate(&error).map_or(Cause::Outage, |state| Cause::of_sqlstate(&state))

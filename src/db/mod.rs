@@ -1,30 +1,45 @@
-//! Connections and dialects: one blocking interface to SQLite, PostgreSQL and MySQL.
+//! One blocking interface to SQLite, PostgreSQL and MySQL.
 //!
-//! diesel runs every statement and r2d2 keeps the connections. The server drivers are pure Rust
-//! and asynchronous inside, which is what gives each statement a deadline.
+//! A [`Database`] is a pool of [`Connection`]s that waits out an outage. A connection runs [`Sql`]
+//! statements through diesel, and hands back each row as a [`Record`]. The drivers for the two
+//! servers are asynchronous inside, which is what gives each statement a deadline.
+//!
+//! What differs between databases is behind the two traits in `driver`. Each database implements
+//! them in the `driver.rs` of its own folder, and [`Dialect`] chooses among them.
 
 mod bulk;
 mod connection;
 mod database;
+mod dialect;
+mod driver;
 mod error_text;
 mod errors;
+mod from_row;
 mod mysql;
-mod mysql_errors;
-mod named;
+mod objection;
+mod pool;
 mod postgres;
-mod row;
+mod reactor;
+mod record;
 mod sql;
 mod sqlite;
-mod sqlite_code;
 mod trial;
 pub(crate) mod url;
+mod url_parameter;
+mod user_sql;
+mod value;
 
-pub(crate) use bulk::{Bulk, Values};
-pub(crate) use connection::{Connection, Role};
+pub(crate) use bulk::{Bulk, Values, for_ids};
+pub(crate) use connection::Connection;
 pub(crate) use database::Database;
+pub(crate) use dialect::Dialect;
+pub(crate) use driver::{Role, TextType};
 pub(crate) use errors::BAD_VALUE;
-pub(crate) use named::split_named;
-pub(crate) use row::{Cell, Record};
-pub(crate) use sql::{Sql, Value, sql};
-pub(crate) use trial::{Objection, ObjectionKind, Trial, is_about_rows, words};
-pub(crate) use url::{DatabaseUrl, Dialect};
+pub(crate) use from_row::{FromCell, FromRow, row_struct, select_item};
+pub(crate) use objection::{Objection, ObjectionKind};
+pub(crate) use record::{Cell, Record};
+pub(crate) use sql::{Sql, sql};
+pub(crate) use trial::Trial;
+pub(crate) use url::DatabaseUrl;
+pub(crate) use user_sql::{is_about_rows, split_named, words};
+pub(crate) use value::Value;

@@ -1,4 +1,4 @@
-//! Where a database is, and which SQL it speaks.
+//! A database's URL, whose scheme decides the dialect and the driver.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,42 +6,14 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use url::Url;
 
+use super::dialect::Dialect;
+use super::driver::{Driver, Role};
+use super::mysql::MysqlDriver;
+use super::postgres::PostgresDriver;
+use super::sqlite::SqliteDriver;
+use super::url_parameter::take_parameter;
+use crate::error::Result;
 use crate::secret;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Dialect {
-    Sqlite,
-    Postgres,
-    /// MySQL and MariaDB.
-    Mysql,
-}
-
-impl Dialect {
-    pub fn quote(self, identifier: &str) -> String {
-        match self {
-            // SQLite would read an unknown name in double quotes as a string.
-            Self::Mysql | Self::Sqlite => format!("`{}`", identifier.replace('`', "``")),
-            Self::Postgres => format!("\"{}\"", identifier.replace('"', "\"\"")),
-        }
-    }
-
-    /// `column` as text, whatever its type.
-    pub fn as_text(self, column: &str) -> String {
-        format!(
-            "CAST({column} AS {})",
-            if self == Self::Mysql { "CHAR" } else { "TEXT" }
-        )
-    }
-
-    /// The database's clock, in milliseconds since 1970.
-    pub fn now_millis(self) -> &'static str {
-        match self {
-            Self::Sqlite => "CAST(unixepoch('subsec') * 1000 AS INTEGER)",
-            Self::Postgres => "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
-            Self::Mysql => "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
-        }
-    }
-}
 
 /// A database's address. It prints without its password.
 #[derive(Clone, PartialEq, Deserialize)]
@@ -64,6 +36,22 @@ impl DatabaseUrl {
         }
     }
 
+    pub(super) fn connect(&self, role: Role) -> Result<Box<dyn Driver>> {
+        Ok(match self {
+            Self::Sqlite(path) => Box::new(SqliteDriver::connect(path, role)?),
+            Self::Postgres(url) => Box::new(PostgresDriver::connect(url)?),
+            Self::Mysql(url) => Box::new(MysqlDriver::connect(url, role)?),
+        })
+    }
+
+    /// Returns whether the database is a file on this machine, which a program could create.
+    pub fn is_file(&self) -> bool {
+        match self {
+            Self::Sqlite(_) => true,
+            Self::Postgres(_) | Self::Mysql(_) => false,
+        }
+    }
+
     /// Makes relative paths start at `folder`.
     pub fn anchor(&mut self, folder: &Path) {
         match self {
@@ -79,22 +67,6 @@ impl DatabaseUrl {
             }
         }
     }
-}
-
-/// Removes a parameter from `url` and returns its value. The others stay spelled as they were.
-pub(super) fn take_parameter(url: &mut Url, name: &str) -> Option<String> {
-    let value = url
-        .query_pairs()
-        .find(|(key, _)| key == name)?
-        .1
-        .into_owned();
-    let others = url
-        .query()?
-        .split('&')
-        .filter(|pair| pair.split('=').next() != Some(name));
-    let query = others.collect::<Vec<_>>().join("&");
-    url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
-    Some(value)
 }
 
 impl TryFrom<String> for DatabaseUrl {

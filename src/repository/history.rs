@@ -7,7 +7,7 @@ use chrono::{DateTime, Local, NaiveDateTime};
 use super::execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 use super::parameters::{Parameter, Parameters};
 use super::{Repository, context};
-use crate::db::{Cell, Connection, Dialect, Record, Sql, sql};
+use crate::db::{Cell, Connection, Dialect, Record, Sql, for_ids, sql};
 use crate::error::Result;
 
 /// Which executions to list.
@@ -205,7 +205,7 @@ fn by_execution<T>(
     convert: impl Fn(&Record) -> Result<(i64, T)>,
 ) -> Result<HashMap<i64, Vec<T>>> {
     let mut groups: HashMap<i64, Vec<T>> = HashMap::new();
-    for query in Sql::for_ids(&format!("{query} WHERE e.JOB_EXECUTION_ID"), ids) {
+    for query in for_ids(&format!("{query} WHERE e.JOB_EXECUTION_ID"), ids) {
         for (id, item) in connection.all(&query, &convert)? {
             groups.entry(id).or_default().push(item);
         }

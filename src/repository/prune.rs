@@ -8,7 +8,7 @@ use super::instance::Origin;
 use super::result::first_id_at;
 use super::{Repository, lookup, throughput};
 use crate::config::Retention;
-use crate::db::{Connection, Dialect, Sql, Value, sql};
+use crate::db::{Connection, Dialect, Sql, Value, for_ids, sql};
 use crate::error::Result;
 
 const INSTANCES_A_BATCH: usize = 200;
@@ -162,7 +162,7 @@ fn delete_instances(connection: &mut Connection, instances: &[i64]) -> Result<()
         ("BATCH_JOB_INSTANCE WHERE JOB_INSTANCE_ID", instances),
         ("pitcher_instance WHERE job_instance_id", instances),
     ] {
-        for delete in Sql::for_ids(&format!("DELETE FROM {rows}"), ids) {
+        for delete in for_ids(&format!("DELETE FROM {rows}"), ids) {
             connection.execute(&delete)?;
         }
     }
@@ -171,7 +171,7 @@ fn delete_instances(connection: &mut Connection, instances: &[i64]) -> Result<()
 
 fn children(connection: &mut Connection, selection: &str, parents: &[i64]) -> Result<Vec<i64>> {
     let mut ids = Vec::new();
-    for query in Sql::for_ids(&format!("SELECT {selection}"), parents) {
+    for query in for_ids(&format!("SELECT {selection}"), parents) {
         ids.extend(connection.all(&query, |row| row.int(0))?);
     }
     Ok(ids)

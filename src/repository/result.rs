@@ -10,7 +10,7 @@ use super::chunk;
 use super::lease::Lease;
 use super::lookup::{Entries, Term};
 use crate::config::JobSettings;
-use crate::db::{Connection, Record, Sql, Value, Values};
+use crate::db::{Connection, Record, Sql, Value, Values, for_ids};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Message, Outcome, Status};
 use crate::queue::Chunk;
@@ -145,7 +145,7 @@ pub(super) fn mark_replayed(messages: &[Message]) -> Vec<Sql<'static>> {
         .iter()
         .filter_map(|message| message.replay_of())
         .collect();
-    Sql::for_ids(
+    for_ids(
         "UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id",
         &ids,
     )
@@ -170,7 +170,7 @@ fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<
         "SELECT {}, status FROM pitcher_result WHERE message_id",
         connection.dialect().as_text("message_id")
     );
-    for query in Sql::for_ids(&select, &ids) {
+    for query in for_ids(&select, &ids) {
         old.extend(connection.all(&query, |row| Ok((read_id(row, 0)?, row.text(1))))?);
     }
     let says_less = |one: &mut Ended<'_>| match old.get(&one.message.id).map(String::as_str) {
@@ -192,7 +192,7 @@ fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<
         .collect();
     let reopen =
         "UPDATE pitcher_result SET no_replay = NULL, replay_of = message_id WHERE message_id";
-    let changes = Sql::for_ids(reopen, &kept).chain(Sql::for_ids(
+    let changes = for_ids(reopen, &kept).chain(for_ids(
         "DELETE FROM pitcher_result WHERE message_id",
         &replaced,
     ));

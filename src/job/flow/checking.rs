@@ -12,7 +12,7 @@ use crate::app::Pitcher;
 use crate::config::{
     Config, ConfigLocation, FlowSettings, GatewaySettings, Hook, Mode, StepSettings,
 };
-use crate::db::{Connection, DatabaseUrl, Dialect, Objection, ObjectionKind, Role, Trial};
+use crate::db::{Connection, DatabaseUrl, Objection, ObjectionKind, Role, Trial};
 use crate::error::{Error, Result};
 use crate::repository::Parameters;
 use crate::step::task;
@@ -309,9 +309,7 @@ impl StepCheck<'_> {
 
     fn unreachable_database(&self, error: Error) -> Finding {
         let url = self.database_of(self.step);
-        let excuse = self
-            .excuse_for_a_file()
-            .filter(|_| url.dialect() == Dialect::Sqlite);
+        let excuse = self.excuse_for_a_file().filter(|_| url.is_file());
         Finding::new(error.about(&format!("{}: {url}", self.location)), excuse)
     }
 
@@ -340,7 +338,7 @@ impl StepCheck<'_> {
             return None;
         }
         let text = &self.step.sql[position];
-        let prepares = |earlier: &String| may_prepare(earlier, text, objection);
+        let prepares = |earlier: &String| may_prepare(earlier, objection);
         if self.step.sql[..position].iter().any(prepares) {
             return Some("an earlier statement creates what it needs".to_owned());
         }
@@ -352,7 +350,10 @@ impl StepCheck<'_> {
             return Some(format!("step `{}` creates what it needs", step.name));
         }
         // PostgreSQL picks functions and operators by the types of the values, which only a launch gives.
-        let lacks_types = self.database_of(self.step).dialect() == Dialect::Postgres
+        let lacks_types = self
+            .database_of(self.step)
+            .dialect()
+            .picks_functions_by_type()
             && objection.kind == ObjectionKind::Other
             && db::split_named(text)
                 .0
@@ -363,16 +364,14 @@ impl StepCheck<'_> {
     }
 }
 
-/// Whether running `earlier` may remove the database's `objection` to `statement`.
-fn may_prepare(earlier: &str, statement: &str, objection: &Objection) -> bool {
+/// Whether running `earlier` may remove the database's `objection`.
+fn may_prepare(earlier: &str, objection: &Objection) -> bool {
     let words = db::words(earlier);
     let defines_it = || {
-        // In any language, the message names the missing table as the statement does.
-        let (message, statement) = (db::words(&objection.message), db::words(statement));
         objection.kind != ObjectionKind::MissingTable
             || words
                 .iter()
-                .any(|word| message.contains(word) && statement.contains(word))
+                .any(|word| objection.table_words.contains(word))
     };
     match words.first().map_or("", String::as_str) {
         "create" | "alter" | "rename" | "drop" => defines_it(),

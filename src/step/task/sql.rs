@@ -1,7 +1,7 @@
-//! The `sql` step: statements in one transaction, with job parameters bound.
+//! The `sql` step, which runs statements in one transaction with the job's parameters bound.
 
 use super::{Step, StepRun};
-use crate::db::{Connection, DatabaseUrl, Dialect, Role, Sql, Value, split_named};
+use crate::db::{Connection, DatabaseUrl, Dialect, Role, Sql, TextType, Value, split_named};
 use crate::error::{Error, Result};
 use crate::repository::Parameter;
 
@@ -12,12 +12,12 @@ pub(crate) struct SqlStep {
 
 impl Step for SqlStep {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
-        let mut names = self
-            .statements
-            .iter()
-            .flat_map(|statement| split_named(statement).0);
-        if let Some((_, name)) = names.find(|(_, name)| run.parameter(name).is_none()) {
-            return Err(Error::Failed(format!("there is no parameter `{name}`")));
+        for statement in &self.statements {
+            for (_, name) in split_named(statement).0 {
+                if run.parameter(name).is_none() {
+                    return Err(Error::Failed(format!("there is no parameter `{name}`")));
+                }
+            }
         }
         let name = self.url.to_string();
         let mut connection =
@@ -35,7 +35,8 @@ impl Step for SqlStep {
             }
             run.check().map(|()| rows)
         });
-        // An interrupted statement reports that as a failure of its own.
+        // A statement that a stop cancelled fails with the database's own error, so the stop is
+        // reported in its place.
         run.counters().write =
             rows.map_err(|error| run.check().err().unwrap_or(error.about(&name)))?;
         run.counters().commit += 1;
@@ -43,32 +44,31 @@ impl Step for SqlStep {
     }
 }
 
-/// Binds each `:name` with its parameter's type. One that has no parameter is NULL.
+/// Returns `statement` with each `:name` bound to its parameter, or to NULL if there is none.
 pub(crate) fn bound<'a>(dialect: Dialect, statement: &str, parameters: &'a [Parameter]) -> Sql<'a> {
-    let ((pieces, tail), mut sql) = (split_named(statement), Sql::default());
+    let (pieces, tail) = split_named(statement);
+    let mut sql = Sql::default();
     for (text, name) in pieces {
-        let Some(Parameter { value, class, .. }) =
-            parameters.iter().find(|parameter| parameter.name == name)
-        else {
-            sql.push(text).bind(Value::Null);
-            continue;
-        };
-        let kind = class.rsplit('.').next().unwrap_or_default();
-        sql.push(text).bind(match kind {
-            "Long" | "Integer" => value.parse().map_or(Value::Null, Value::Int),
-            "Double" => value.parse().map_or(Value::Null, Value::Real),
-            "Boolean" if dialect != Dialect::Postgres => Value::Int((value == "true").into()),
-            _ => value.into(),
-        });
-        // PostgreSQL does not convert bound text by itself.
-        sql.push(match (dialect, kind) {
-            (Dialect::Postgres, "Boolean") => "::boolean",
-            (Dialect::Postgres, "LocalDate") => "::date",
-            (Dialect::Postgres, "LocalTime") => "::time",
-            (Dialect::Postgres, "LocalDateTime") => "::timestamp",
-            _ => "",
-        });
+        sql.push(text);
+        match parameters.iter().find(|parameter| parameter.name == name) {
+            Some(parameter) => bind_parameter(dialect, &mut sql, parameter),
+            None => _ = sql.bind(Value::Null),
+        }
     }
     sql.push(tail);
     sql
+}
+
+/// Binds `parameter` with the SQL type that matches its Java class.
+fn bind_parameter<'a>(dialect: Dialect, sql: &mut Sql<'a>, parameter: &'a Parameter) {
+    let value = parameter.value.as_str();
+    match parameter.class.rsplit('.').next().unwrap_or_default() {
+        "Long" | "Integer" => _ = sql.bind(value.parse().map_or(Value::Null, Value::Int)),
+        "Double" => _ = sql.bind(value.parse().map_or(Value::Null, Value::Real)),
+        "Boolean" => dialect.bind_as(sql, value, TextType::Boolean),
+        "LocalDate" => dialect.bind_as(sql, value, TextType::Date),
+        "LocalTime" => dialect.bind_as(sql, value, TextType::Time),
+        "LocalDateTime" => dialect.bind_as(sql, value, TextType::DateTime),
+        _ => _ = sql.bind(value),
+    }
 }

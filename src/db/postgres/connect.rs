@@ -1,37 +1,32 @@
-//! PostgreSQL, through diesel-async.
+//! Opens a connection to PostgreSQL, and finds out whether a pooler or a standby answered.
 
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::{DateTime, NaiveDateTime};
 use diesel::connection::CacheSize;
-use diesel::pg::{Pg, PgValue};
-use diesel::result::DatabaseErrorInformation;
-use diesel::row::{Field, Row};
 use diesel_async::{AsyncConnection, AsyncPgConnection, SimpleAsyncConnection};
 use rustls::{ClientConfig, RootCertStore};
 use tokio_postgres::config::{Host, SslMode};
-use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config, SimpleQueryMessage, SimpleQueryRow};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use url::Url;
 
-use super::errors::{Cause, classify_by_sqlstate, refused_login};
-use super::row::{Cell, Record};
-use super::sql::POSTGRES_EPOCH_MICROS;
-use super::url::take_parameter;
+use crate::db::errors::{classify_by_sqlstate, refused_login};
+use crate::db::url_parameter::take_parameter;
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 
-/// Pgpool sends a statement that starts with this to the primary, unless `allow_sql_comments` is on.
+/// Pgpool sends a statement that starts with this to the primary, unless `allow_sql_comments` is
+/// on.
 pub(super) const TO_PRIMARY: &str = "/*NO LOAD BALANCE*/ ";
 
-/// Opens a transaction that the server ends after `idle_limit` of silence, or never if that is zero.
+/// Returns the script that opens a transaction. The server ends it after `idle_limit` of silence,
+/// or never if that is zero.
 ///
-/// Pgpool judges several statements by the first. It takes SET for a write, and keeps the rest of the
-/// transaction on the primary, unless `disable_load_balance_on_write` is off.
+/// Pgpool judges several statements by the first. It takes SET for a write, and keeps the rest of
+/// the transaction on the primary, unless `disable_load_balance_on_write` is off.
 pub(super) fn begin(idle_limit: Duration) -> String {
     let limit = idle_limit.as_millis();
     format!(
@@ -39,31 +34,26 @@ pub(super) fn begin(idle_limit: Duration) -> String {
     )
 }
 
-/// Fails on a standby, with the SQLSTATE that a write would get there.
-pub(super) const REQUIRE_PRIMARY: &str = "DO $$ BEGIN IF pg_is_in_recovery() THEN \
-    RAISE read_only_sql_transaction USING MESSAGE = 'the pooler led to a standby'; END IF; END $$";
-
 /// What answered at the address in the URL.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Peer {
     /// Whether it may be a pooler, which can hand each transaction to another server session.
     pub is_pooled: bool,
-    pub reads_from: Server,
+    pub reads_from: ReadTarget,
 }
 
 /// Which server answers a SELECT.
-#[derive(Clone, Copy, Default)]
-pub(super) enum Server {
-    #[default]
+#[derive(Clone, Copy)]
+pub(super) enum ReadTarget {
     Primary,
     Standby,
     /// A pooler sends writes to the primary, and ignores both requests to send reads there too.
     BalancedStandby,
 }
 
-pub(super) async fn connect(url: &Url) -> Result<(AsyncPgConnection, Peer)> {
+pub(super) async fn open(url: &Url) -> Result<(AsyncPgConnection, Peer)> {
     let (config, tls) = configure(url.clone())?;
-    let (client, mut driver) = config.connect(tls).await.map_err(failure)?;
+    let (client, mut driver) = config.connect(tls).await.map_err(connection_failure)?;
     let peer = tokio::select! {
         peer = identify(&client, &config) => peer?,
         _ = &mut driver => return Err(Error::Unavailable("the server closed the connection".into())),
@@ -82,7 +72,8 @@ pub(super) async fn connect(url: &Url) -> Result<(AsyncPgConnection, Peer)> {
     Ok((connection, peer))
 }
 
-/// Opens a transaction, which keeps diesel's set-up on one server connection behind a pooler.
+/// Finds out what answered. It leaves a transaction open, which keeps diesel's set-up on one server
+/// connection behind a pooler.
 async fn identify(client: &Client, config: &Config) -> Result<Peer> {
     const IS_READ_ONLY: &str = "current_setting('transaction_read_only')::boolean";
     let columns = format!(
@@ -105,11 +96,12 @@ async fn identify(client: &Client, config: &Config) -> Result<Peer> {
         _ => false,
     };
     let mut reads_from = if row.get(2) == Some("t") {
-        Server::Standby
+        ReadTarget::Standby
     } else {
-        Server::Primary
+        ReadTarget::Primary
     };
-    // Several statements in one message always reach the primary, so a lone SELECT shows where reads go.
+    // Several statements in one message always reach the primary, so a lone SELECT shows where
+    // reads go.
     if !is_direct
         && row.get(3) == Some("f")
         && first_row(client, &format!("SELECT {IS_READ_ONLY}"))
@@ -117,7 +109,7 @@ async fn identify(client: &Client, config: &Config) -> Result<Peer> {
             .get(0)
             == Some("t")
     {
-        reads_from = Server::BalancedStandby;
+        reads_from = ReadTarget::BalancedStandby;
     }
     Ok(Peer {
         is_pooled: !is_direct,
@@ -129,7 +121,7 @@ async fn first_row(client: &Client, query: &str) -> Result<SimpleQueryRow> {
     let replies = client
         .simple_query(&format!("{TO_PRIMARY}{query}"))
         .await
-        .map_err(failure)?;
+        .map_err(connection_failure)?;
     let row = replies.into_iter().find_map(|reply| match reply {
         SimpleQueryMessage::Row(row) => Some(row),
         _ => None,
@@ -137,8 +129,8 @@ async fn first_row(client: &Client, query: &str) -> Result<SimpleQueryRow> {
     row.ok_or_else(|| Error::Unavailable("the server answered a SELECT with no row".to_owned()))
 }
 
-/// Sorts a failure to connect or log in.
-fn failure(error: tokio_postgres::Error) -> Error {
+/// Returns a refused login as a failure, and anything that may pass as an outage.
+fn connection_failure(error: tokio_postgres::Error) -> Error {
     let is_refusal = match (error.code(), std::error::Error::source(&error)) {
         (Some(state), _) => refused_login(state.code()),
         (None, Some(cause)) if cause.is::<std::io::Error>() => tls::is_refusal(cause),
@@ -151,17 +143,6 @@ fn failure(error: tokio_postgres::Error) -> Error {
         Error::Failed(text)
     } else {
         Error::Unavailable(text)
-    }
-}
-
-/// Why a statement failed. `is_reused` says that the connection may hold statements from earlier work.
-pub(super) fn cause(details: &dyn DatabaseErrorInformation, is_reused: bool) -> Cause {
-    match details.sqlstate().map(|state| state.to_string()).as_deref() {
-        // A statement that was prepared before an ALTER TABLE shares this code with features that are not
-        // supported. A try on a new connection tells the two apart.
-        Some("0A000") if is_reused => Cause::Outage,
-        Some(state) => Cause::of_sqlstate(state),
-        None => Cause::Other,
     }
 }
 
@@ -208,63 +189,8 @@ fn configure(mut url: Url) -> Result<(Config, MakeRustlsConnect)> {
     ))
 }
 
-/// Enough for a request to cancel, which carries no data.
+/// Returns TLS settings that check no certificate. That is enough for a request to cancel, which
+/// carries no data.
 pub(super) fn unverified_tls() -> Result<MakeRustlsConnect> {
     Ok(configure(Url::parse("postgres://localhost").expect("a valid URL"))?.1)
-}
-
-pub(super) fn decode<'a>(row: &impl Row<'a, Pg>, record: &mut Record) {
-    for field in (0..row.field_count()).filter_map(|column| row.get(column)) {
-        record.note_name(field.field_name());
-        match field.value() {
-            Some(value) => decode_value(&value, record),
-            None => record.push(Cell::Null),
-        }
-    }
-}
-
-/// Values arrive in binary. Queries cast every type that is not named here to text.
-fn decode_value(value: &PgValue<'_>, record: &mut Record) {
-    const MICROS_A_DAY: i64 = 86_400_000_000;
-    let bytes = value.as_bytes();
-    let integer = || {
-        let sign = i64::from(bytes[0] as i8);
-        bytes[1..]
-            .iter()
-            .fold(sign, |high, byte| high << 8 | i64::from(*byte))
-    };
-    let time = |micros: i64| -> Option<NaiveDateTime> {
-        Some(
-            DateTime::from_timestamp_micros(micros.checked_add(POSTGRES_EPOCH_MICROS)?)?
-                .naive_utc(),
-        )
-    };
-    let infinity = || {
-        Cell::Text(if integer() < 0 {
-            b"-infinity"
-        } else {
-            b"infinity"
-        })
-    };
-    match Type::from_oid(value.get_oid().get()).unwrap_or(Type::TEXT) {
-        Type::BOOL => record.push(Cell::Bool(integer() != 0)),
-        Type::INT2 | Type::INT4 | Type::INT8 => record.push(Cell::Int(integer())),
-        Type::OID | Type::XID => record.push(Cell::Int((integer() as u32).into())),
-        Type::FLOAT4 => record.push_single(f32::from_bits(integer() as u32)),
-        Type::FLOAT8 => record.push(Cell::Real(f64::from_bits(integer() as u64))),
-        Type::BYTEA => record.push(Cell::Blob(bytes)),
-        Type::TIMESTAMP => match time(integer()) {
-            Some(time) => record.push_text(format_args!("{time:?}")),
-            None => record.push(infinity()),
-        },
-        Type::TIMESTAMPTZ => match time(integer()) {
-            Some(time) => record.push_text(format_args!("{time:?}Z")),
-            None => record.push(infinity()),
-        },
-        Type::DATE => match time(integer().saturating_mul(MICROS_A_DAY)) {
-            Some(time) => record.push_text(format_args!("{}", time.date())),
-            None => record.push(infinity()),
-        },
-        _ => record.push(Cell::Text(bytes)),
-    }
 }

@@ -1,33 +1,24 @@
-//! MySQL and MariaDB, through diesel-async.
+//! Opens a connection to MySQL or MariaDB, with TLS if the server offers it.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use diesel::data_types::MysqlTime;
-use diesel::deserialize::FromSql;
-use diesel::mysql::{Mysql, MysqlType, MysqlValue};
-use diesel::row::{Field, Row};
-use diesel::sql_types::Datetime;
 use diesel_async::{AsyncMysqlConnection, SimpleAsyncConnection};
 use mysql_async::{Conn, DriverError, Opts, OptsBuilder, SslOpts};
 use parking_lot::Mutex;
 use url::Url;
 
-use super::connection::Role;
-use super::errors::classify_by_sqlstate;
-use super::mysql_errors::{connection_failure, is_tls_refusal};
-use super::row::{Cell, Record};
-use super::url::take_parameter;
+use super::errors::{connection_failure, is_tls_refusal};
+use crate::db::driver::Role;
+use crate::db::errors::classify_by_sqlstate;
+use crate::db::url_parameter::take_parameter;
 use crate::error::{Error, Result, with_causes};
 use crate::tls;
 
-/// True on a replica or a demoted primary. Newer MariaDB has words where the others have 0 and 1.
-pub(super) const IS_READ_ONLY: &str = "(CONCAT(@@global.read_only) NOT IN ('0', 'OFF') OR CONCAT(@@global.innodb_read_only) NOT IN ('0', 'OFF'))";
-
-pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnection> {
+pub(super) async fn open(url: &Url, role: Role) -> Result<AsyncMysqlConnection> {
     let connection = match configure(url.clone())? {
-        Transport::AsGiven(options) => Conn::new(options).await,
-        Transport::PreferTls(plain) => connect_preferring_tls(plain).await,
+        TlsChoice::AsGiven(options) => Conn::new(options).await,
+        TlsChoice::PreferTls(plain) => connect_preferring_tls(plain).await,
     };
     let mut connection =
         AsyncMysqlConnection::try_from(connection.map_err(|error| connection_failure(&error))?)
@@ -50,13 +41,14 @@ pub(super) async fn connect(url: &Url, role: Role) -> Result<AsyncMysqlConnectio
     Ok(connection)
 }
 
-enum Transport {
+enum TlsChoice {
     AsGiven(Opts),
     /// The options are those without TLS.
     PreferTls(Opts),
 }
 
-/// The driver cannot go on without TLS once it has asked for it, so that takes a second connection.
+/// Connects with TLS, or else without. The driver cannot go on without TLS once it has asked for
+/// it, so that takes a second connection.
 async fn connect_preferring_tls(plain: Opts) -> mysql_async::Result<Conn> {
     /// A server logs each connection that is given up, so it is asked for TLS only once.
     static WITHOUT_TLS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -85,8 +77,9 @@ fn unverified() -> SslOpts {
     SslOpts::default().with_danger_accept_invalid_certs(true)
 }
 
-/// Reads `ssl-mode` and `ssl-ca` as the `mysql` client does, except that a CA always checks the name too.
-fn configure(mut url: Url) -> Result<Transport> {
+/// Reads `ssl-mode` and `ssl-ca` as the `mysql` client does, except that a CA always checks the
+/// name too.
+fn configure(mut url: Url) -> Result<TlsChoice> {
     let ca = take_parameter(&mut url, "ssl-ca").map(PathBuf::from);
     let mode = take_parameter(&mut url, "ssl-mode").map(|mode| mode.to_ascii_lowercase());
     let verified = || -> Result<SslOpts> {
@@ -128,86 +121,8 @@ fn configure(mut url: Url) -> Result<Transport> {
         .client_found_rows(true)
         .into();
     Ok(if prefers_tls {
-        Transport::PreferTls(options)
+        TlsChoice::PreferTls(options)
     } else {
-        Transport::AsGiven(options)
+        TlsChoice::AsGiven(options)
     })
-}
-
-pub(super) fn decode<'a>(row: &impl Row<'a, Mysql>, record: &mut Record) {
-    for field in (0..row.field_count()).filter_map(|column| row.get(column)) {
-        record.note_name(field.field_name());
-        match field.value() {
-            Some(value) => decode_value(value, record),
-            None => record.push(Cell::Null),
-        }
-    }
-}
-
-/// Queries cast exotic types to text, since the driver panics on some of them.
-fn decode_value(value: MysqlValue<'_>, record: &mut Record) {
-    use MysqlType as T;
-    let bytes = value.as_bytes();
-    // The driver widens every integer to eight bytes.
-    let bits = bytes.try_into().map(u64::from_le_bytes);
-    match (value.value_type(), bits) {
-        (T::Tiny | T::Short | T::Long | T::LongLong, Ok(bits)) => {
-            record.push(Cell::Int(bits as i64))
-        }
-        (T::UnsignedTiny | T::UnsignedShort | T::UnsignedLong | T::UnsignedLongLong, Ok(bits)) => {
-            match i64::try_from(bits) {
-                Ok(number) => record.push(Cell::Int(number)),
-                Err(_) => record.push_text(format_args!("{bits}")),
-            }
-        }
-        (T::Double, Ok(bits)) => record.push(Cell::Real(f64::from_bits(bits))),
-        (T::Float, _) => record.push_single(bytes.try_into().map_or(f32::NAN, f32::from_le_bytes)),
-        (kind @ (T::Date | T::DateTime | T::Timestamp), _) => {
-            match FromSql::<Datetime, Mysql>::from_sql(value) {
-                Ok(time) => decode_time(&time, kind == T::Date, record),
-                Err(_) => record.push(Cell::Null),
-            }
-        }
-        (T::Time, _) => match FromSql::<Datetime, Mysql>::from_sql(value) {
-            Ok(MysqlTime {
-                neg,
-                day,
-                hour,
-                minute,
-                second,
-                ..
-            }) => {
-                let (sign, hours) = (if neg { "-" } else { "" }, day * 24 + hour);
-                record.push_text(format_args!("{sign}{hours:02}:{minute:02}:{second:02}"));
-            }
-            Err(_) => record.push(Cell::Null),
-        },
-        (T::Blob | T::Bit, _) => record.push(Cell::Blob(bytes)),
-        _ => record.push(Cell::Text(bytes)),
-    }
-}
-
-/// Written by hand, because a date such as 2024-00-00 is legal here and in no calendar library.
-fn decode_time(time: &MysqlTime, date_only: bool, record: &mut Record) {
-    let MysqlTime {
-        year,
-        month,
-        day,
-        hour,
-        minute,
-        second,
-        second_part,
-        ..
-    } = *time;
-    let date = format_args!("{year:04}-{month:02}-{day:02}");
-    let clock = format_args!("{hour:02}:{minute:02}:{second:02}");
-    match second_part {
-        _ if (year, month, day) == (0, 0, 0) => record.push(Cell::Null),
-        _ if date_only => record.push_text(date),
-        0 => record.push_text(format_args!("{date}T{clock}")),
-        _ if second_part % 1000 == 0 => {
-            record.push_text(format_args!("{date}T{clock}.{:03}", second_part / 1000));
-        }
-        _ => record.push_text(format_args!("{date}T{clock}.{second_part:06}")),
-    }
 }

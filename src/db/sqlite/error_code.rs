@@ -7,6 +7,9 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
 use diesel::connection::{Connection as _, InstrumentationEvent};
 use diesel::sqlite::SqliteConnection;
+use libsqlite3_sys as ffi;
+
+use crate::db::errors::Cause;
 
 pub(super) struct LastErrorCode(Arc<AtomicI32>);
 
@@ -19,19 +22,28 @@ impl LastErrorCode {
         let handle = AtomicPtr::new(unsafe { connection.with_raw_connection(|handle| handle) });
         connection.set_instrumentation(move |event: InstrumentationEvent<'_>| {
             if let InstrumentationEvent::FinishQuery { error: Some(_), .. } = event {
-                // SAFETY: The connection owns this closure, and calls it only from a statement of its own.
-                // So the handle is open, and no other thread is using it.
-                let code = unsafe {
-                    libsqlite3_sys::sqlite3_extended_errcode(handle.load(Ordering::Relaxed))
-                };
+                // SAFETY: The connection owns this closure, and calls it only from a statement of
+                // its own. So the handle is open, and no other thread is using it.
+                let code = unsafe { ffi::sqlite3_extended_errcode(handle.load(Ordering::Relaxed)) };
                 last.store(code, Ordering::Relaxed);
             }
         });
         Self(code)
     }
 
-    /// The extended code, whose low byte is the primary one.
-    pub fn get(&self) -> i32 {
-        self.0.load(Ordering::Relaxed)
+    /// Returns why the last statement failed.
+    pub fn cause(&self) -> Cause {
+        let extended = self.0.load(Ordering::Relaxed);
+        // The low byte of an extended code is the primary code.
+        match extended & 0xff {
+            ffi::SQLITE_BUSY | ffi::SQLITE_LOCKED | ffi::SQLITE_PROTOCOL | ffi::SQLITE_SCHEMA => {
+                Cause::Outage
+            }
+            ffi::SQLITE_FULL | ffi::SQLITE_IOERR | ffi::SQLITE_NOMEM => Cause::Outage,
+            ffi::SQLITE_MISMATCH | ffi::SQLITE_TOOBIG => Cause::BadValue,
+            ffi::SQLITE_ERROR => Cause::Statement,
+            _ if extended == ffi::SQLITE_CONSTRAINT_DATATYPE => Cause::BadValue,
+            _ => Cause::Other,
+        }
     }
 }

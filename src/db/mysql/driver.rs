@@ -1,0 +1,161 @@
+//! How MySQL and MariaDB spell SQL and run statements.
+
+use std::time::Duration;
+
+use chrono::Utc;
+use chrono_tz::Tz;
+use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, SimpleAsyncConnection};
+use url::Url;
+
+use super::errors::{self, IS_READ_ONLY};
+use super::{connect, values};
+use crate::db::driver::{
+    Driver, DriverResult, FailedStatement, Role, STATEMENT_DEADLINE, SqlSyntax, TextType,
+    TransactionScripts,
+};
+use crate::db::errors::Cause;
+use crate::db::objection::{Objection, ObjectionKind, TrialSession, objection_in};
+use crate::db::reactor::{Reactor, visit_rows};
+use crate::db::record::Record;
+use crate::db::sql::{Sql, sql};
+use crate::db::user_sql::with_placeholders;
+use crate::error::Result;
+use crate::stop::Stop;
+
+pub(in crate::db) struct MysqlSyntax;
+
+impl SqlSyntax for MysqlSyntax {
+    fn quote(&self, identifier: &str) -> String {
+        format!("`{}`", identifier.replace('`', "``"))
+    }
+
+    fn as_text(&self, column: &str) -> String {
+        format!("CAST({column} AS CHAR)")
+    }
+
+    fn now_millis(&self) -> &'static str {
+        "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)"
+    }
+
+    fn set_zone(&self, zone: Tz) -> Option<String> {
+        // Most MySQL servers lack the tables of named zones, so the present offset stands in.
+        let offset = Utc::now().with_timezone(&zone).format("%:z");
+        Some(format!(
+            "SET time_zone = IF(CONVERT_TZ(NOW(), '+00:00', '{zone}') IS NULL, '{offset}', '{zone}')"
+        ))
+    }
+
+    fn bind_as<'a>(&self, sql: &mut Sql<'a>, text: &'a str, text_type: TextType) {
+        match text_type {
+            TextType::Boolean => sql.bind(i64::from(text == "true")),
+            TextType::Date | TextType::Time | TextType::DateTime => sql.bind(text),
+        };
+    }
+
+    fn binds_arrays(&self) -> bool {
+        false
+    }
+
+    fn picks_functions_by_type(&self) -> bool {
+        false
+    }
+
+    fn objection(
+        &self,
+        session: &mut dyn TrialSession,
+        text: &str,
+        _: &Sql<'_>,
+    ) -> Result<Option<Objection>> {
+        const PARSE_ERROR: i64 = 1064;
+        const NO_SUCH_TABLE: i64 = 1146;
+        session.execute(&sql!(
+            "SET @pitcher_trial = ?",
+            with_placeholders(text, "?")
+        ))?;
+        let answer = session.script("PREPARE pitcher_trial FROM @pitcher_trial");
+        objection_in(answer, |_| {
+            // A syntax error shares its SQLSTATE with a missing grant or function.
+            session.script("GET DIAGNOSTICS CONDITION 1 @pitcher_error = MYSQL_ERRNO")?;
+            Ok(
+                match session.number(&sql!("SELECT CAST(@pitcher_error AS SIGNED)"))? {
+                    PARSE_ERROR => ObjectionKind::Syntax,
+                    NO_SUCH_TABLE => ObjectionKind::MissingTable,
+                    _ => ObjectionKind::Other,
+                },
+            )
+        })
+    }
+}
+
+pub(in crate::db) struct MysqlDriver {
+    connection: AsyncMysqlConnection,
+    reactor: Reactor,
+}
+
+impl MysqlDriver {
+    pub fn connect(url: &Url, role: Role) -> Result<Self> {
+        let reactor = Reactor::new()?;
+        let connection = reactor.connect(connect::open(url, role))?;
+        Ok(Self {
+            connection,
+            reactor,
+        })
+    }
+}
+
+impl Driver for MysqlDriver {
+    fn script(&mut self, text: &str, deadline: Duration) -> DriverResult<()> {
+        self.reactor
+            .run(deadline, self.connection.batch_execute(text))
+    }
+
+    fn execute(&mut self, statement: &Sql<'_>, deadline: Duration) -> DriverResult<usize> {
+        self.reactor
+            .run(deadline, self.connection.execute_returning_count(statement))
+    }
+
+    fn load(
+        &mut self,
+        query: &Sql<'_>,
+        deadline: Duration,
+        record: &mut Record,
+        visit: &mut dyn FnMut(&Record),
+    ) -> DriverResult<()> {
+        let rows = self.connection.load(query);
+        self.reactor
+            .run(deadline, visit_rows(rows, values::decode, record, visit))
+    }
+
+    fn transaction_scripts(&self, idle_limit: Duration) -> TransactionScripts {
+        let seconds = idle_limit.as_secs().max(1);
+        TransactionScripts {
+            begin: format!("SET wait_timeout = {seconds}; START TRANSACTION"),
+            commit: "COMMIT; SET wait_timeout = DEFAULT",
+            rollback: "ROLLBACK; SET wait_timeout = DEFAULT",
+        }
+    }
+
+    fn cause(&mut self, failed: &FailedStatement<'_>) -> Cause {
+        let deadline = failed.deadline.min(STATEMENT_DEADLINE);
+        let cause = errors::cause(&mut self.connection, failed.details);
+        self.reactor.wait(deadline, cause).unwrap_or(Cause::Outage)
+    }
+
+    fn cancel_on(&mut self, stop: Stop) -> Result<()> {
+        let token = self.connection.cancel_token();
+        self.reactor
+            .on_stop(stop, async move { _ = token.cancel_query().await });
+        Ok(())
+    }
+
+    fn require_primary(&mut self, deadline: Duration) -> DriverResult<Option<&'static str>> {
+        const PROBLEM: &str =
+            "the server is read-only, as a replica is. The URL must lead to the primary";
+        let query = Sql::raw(format!("SELECT {IS_READ_ONLY}"));
+        let mut is_read_only = false;
+        self.load(&query, deadline, &mut Record::default(), &mut |row| {
+            is_read_only = matches!(row.int(0), Ok(1))
+        })?;
+        Ok(is_read_only.then_some(PROBLEM))
+    }
+}

@@ -1,0 +1,8 @@
+//! MySQL and MariaDB, through diesel-async.
+
+mod connect;
+mod driver;
+mod errors;
+mod values;
+
+pub(super) use driver::{MysqlDriver, MysqlSyntax};

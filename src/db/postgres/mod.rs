@@ -1,0 +1,7 @@
+//! PostgreSQL, through diesel-async.
+
+mod connect;
+mod driver;
+mod values;
+
+pub(super) use driver::{PostgresDriver, PostgresSyntax};
