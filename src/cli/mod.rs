@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod choices;
 mod demo;
 mod dry_run;
 mod history;

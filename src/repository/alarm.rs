@@ -1,17 +1,17 @@
-//! Which relays are known to be stuck, so that all nodes together raise one alarm.
+//! `pitcher_alarm` lists the relays that are known to be stuck, so that all nodes together raise
+//! one alarm.
 
 use super::Repository;
 use crate::db::sql;
 use crate::error::{Error, Result};
 
-/// False if the alarm was up already.
+/// Raises the alarm for `job`. Returns false if it was raised already.
 pub(crate) fn raise(repository: &Repository, job: &str) -> Result<bool> {
-    match repository
-        .db
-        .once(|connection| connection.execute(&sql!("INSERT INTO pitcher_alarm VALUES (?)", job)))
-    {
+    let insert = sql!("INSERT INTO pitcher_alarm (job_name) VALUES (?)", job);
+    match repository.db.once(|connection| connection.execute(&insert)) {
+        Ok(_) => Ok(true),
         Err(Error::Duplicate(_)) => Ok(false),
-        inserted => inserted.map(|_| true),
+        Err(error) => Err(error),
     }
 }
 

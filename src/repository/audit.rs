@@ -1,4 +1,5 @@
-//! `pitcher_audit`: what operators have asked for, which is also how they reach a relay's master.
+//! `pitcher_audit` records the commands of operators. It is also how a command reaches a relay's
+//! master.
 //!
 //! A row is open until it is carried out, so a crash cannot leave a `cancel` half done, and a pause
 //! outlives every process.
@@ -6,107 +7,15 @@
 use std::sync::Arc;
 
 use chrono::{DateTime, Local, Utc};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use uuid::Uuid;
 
-use super::result::read_id;
+use super::command::{OpenCommand, OperatorCommand};
 use super::watch::Watched;
 use super::{Repository, watch};
-use crate::db::{Connection, Value, sql};
+use crate::db::{Connection, FromRow, Sql, Value, row_struct, sql};
 use crate::error::{Error, Result};
 use crate::message::time_of;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "action", rename_all = "lowercase")]
-pub(crate) enum OperatorCommand {
-    Pause {
-        except_urgent: bool,
-    },
-    Resume,
-    Cancel {
-        #[serde(rename = "where")]
-        condition: String,
-    },
-    Replay(Replay),
-    Abandon {
-        execution: i64,
-    },
-    Restart,
-    Stop,
-    Prune,
-}
-
-/// Which results to send again.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Replay {
-    pub status: String,
-    pub id: Option<Uuid>,
-    pub since: Option<DateTime<Utc>>,
-    /// What ends later was not among those that the operator was shown.
-    pub ended_by: DateTime<Utc>,
-    /// Whether the results of an earlier replay count.
-    pub again: bool,
-    /// Text that a result's response must contain.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub response: Option<String>,
-}
-
-impl Replay {
-    /// `SENT` is for messages that a gateway only seemed to accept. A `DELIVERED` one would surely be doubled.
-    pub const STATUSES: [&str; 7] = [
-        "SENT",
-        "REJECTED",
-        "FAILED",
-        "EXPIRED",
-        "CANCELLED",
-        "UNKNOWN",
-        "UNDELIVERED",
-    ];
-
-    /// Whether the gateway gave its final word on them. Any other keeps its id, so that the gateway can
-    /// drop a repeat; these get a new one, so that it does not.
-    pub fn was_turned_down(&self) -> bool {
-        ["REJECTED", "UNDELIVERED"].contains(&self.status.as_str())
-    }
-
-    /// Whether its messages may have arrived after all.
-    pub fn is_in_doubt(&self) -> bool {
-        ["SENT", "UNKNOWN", "FAILED"].contains(&self.status.as_str())
-    }
-}
-
-/// An action that is still open.
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) struct OpenCommand {
-    pub id: Uuid,
-    pub command: OperatorCommand,
-}
-
-/// Which messages a pause stops.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Pause {
-    All,
-    ExceptUrgent,
-}
-
-impl OpenCommand {
-    pub fn pause(&self) -> Option<Pause> {
-        match self.command {
-            OperatorCommand::Pause {
-                except_urgent: true,
-            } => Some(Pause::ExceptUrgent),
-            OperatorCommand::Pause {
-                except_urgent: false,
-            } => Some(Pause::All),
-            _ => None,
-        }
-    }
-}
-
-/// Returns the strictest pause among `open`, if there is one.
-pub(crate) fn pause_among(open: &[OpenCommand]) -> Option<Pause> {
-    open.iter().filter_map(OpenCommand::pause).min()
-}
 
 pub(crate) type WatchedCommands = Arc<Watched<Vec<OpenCommand>>>;
 
@@ -117,23 +26,41 @@ pub(crate) struct AuditEntry {
     pub action: OperatorCommand,
     pub operator: String,
     pub asked_at: Option<DateTime<Local>>,
-    /// How many messages, executions or results it concerned. `None` while it is open.
+    /// How many messages, executions or results the command concerned. It is `None` while the row
+    /// is open.
     pub affected: Option<i64>,
     pub error: Option<String>,
 }
 
-/// The oldest first.
+row_struct! {
+    struct AuditRow {
+        id: Uuid = "audit_id",
+        job_name: String,
+        detail: Vec<u8>,
+        operator: String,
+        affected: Option<i64>,
+        error: Option<String>,
+    }
+}
+
+fn select(connection: &mut Connection, clause: &Sql<'_>) -> Result<Vec<AuditRow>> {
+    let columns = AuditRow::columns(connection.dialect());
+    connection.rows(Sql::raw(format!("SELECT {columns} FROM pitcher_audit ")).append(clause))
+}
+
+/// Returns the open commands of `job`, the oldest first.
 pub(super) fn select_open(connection: &mut Connection, job: &str) -> Result<Vec<OpenCommand>> {
-    let id = connection.dialect().as_text("audit_id");
-    let query =
-        format!("SELECT {id}, detail FROM pitcher_audit WHERE job_name = ? AND done_at IS NULL");
-    let mut open = connection.all(&sql!(query, job), |row| {
-        Ok(OpenCommand {
-            id: read_id(row, 0)?,
-            command: parse(row.bytes(1))?,
-        })
-    })?;
-    open.sort_by_key(|instruction| instruction.id);
+    let mut open = Vec::new();
+    for row in select(
+        connection,
+        &sql!("WHERE job_name = ? AND done_at IS NULL", job),
+    )? {
+        open.push(OpenCommand {
+            id: row.id,
+            command: parse(&row.detail)?,
+        });
+    }
+    open.sort_by_key(|command| command.id);
     Ok(open)
 }
 
@@ -146,19 +73,18 @@ fn now() -> Value<'static> {
     Value::Instant(Utc::now().timestamp_micros())
 }
 
-/// Opens a row.
+/// Records `command` in an open row, and returns the row's id.
 pub(crate) fn open(
     repository: &Repository,
     job: &str,
-    action: &OperatorCommand,
+    command: &OperatorCommand,
     operator: &str,
 ) -> Result<Uuid> {
-    let (id, detail) = (
-        Uuid::now_v7(),
-        serde_json::to_value(action).expect("plain data"),
-    );
+    let id = Uuid::now_v7();
+    let detail = serde_json::to_value(command).expect("plain data");
     let insert = sql!(
-        "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) VALUES (?, ?, ?, ?, ?, ?)",
+        "INSERT INTO pitcher_audit (audit_id, job_name, action, detail, operator, asked_at) \
+         VALUES (?, ?, ?, ?, ?, ?)",
         id,
         job,
         detail["action"].as_str(),
@@ -209,29 +135,25 @@ pub(crate) fn watch_open_commands(
     ))
 }
 
-/// The row `id`, or else the latest few.
+/// Returns the entry `id`, or the latest ten entries if no id is given.
 pub(crate) fn entries(repository: &Repository, id: Option<Uuid>) -> Result<Vec<AuditEntry>> {
-    let columns = repository.db.dialect().as_text("audit_id")
-        + " AS id, job_name, detail, operator, affected, error";
-    let query = match id {
-        Some(id) => sql!(
-            format!("SELECT {columns} FROM pitcher_audit WHERE audit_id = ?"),
-            id
-        ),
-        None => sql!(format!(
-            "SELECT {columns} FROM pitcher_audit ORDER BY audit_id DESC LIMIT 10"
-        )),
+    let clause = match id {
+        Some(id) => sql!("WHERE audit_id = ?", id),
+        None => sql!("ORDER BY audit_id DESC LIMIT 10"),
     };
-    repository.db.run(|connection| {
-        connection.all(&query, |row| {
-            Ok(AuditEntry {
-                asked_at: time_of(read_id(row, 0)?).map(Into::into),
-                job: row.text(1),
-                action: parse(row.bytes(2))?,
-                operator: row.text(3),
-                affected: row.optional_int(4)?,
-                error: Some(row.text(5)).filter(|error| !error.is_empty()),
-            })
-        })
-    })
+    let mut entries = Vec::new();
+    for row in repository
+        .db
+        .run(|connection| select(connection, &clause))?
+    {
+        entries.push(AuditEntry {
+            asked_at: time_of(row.id).map(Into::into),
+            job: row.job_name,
+            action: parse(&row.detail)?,
+            operator: row.operator,
+            affected: row.affected,
+            error: row.error.filter(|error| !error.is_empty()),
+        });
+    }
+    Ok(entries)
 }

@@ -4,72 +4,97 @@
 //! than sending it.
 
 use super::lease::Lease;
-use super::record::Writes;
-use super::{Repository, result};
-use crate::db::{Connection, Value, Values, sql};
+use super::writes::Writes;
+use super::{Repository, replay};
+use crate::db::{Connection, FromRow, Value, Values, row_struct, sql};
 use crate::error::Result;
 use crate::queue::{Chunk, JournalEntry, Progress};
 
 const OF_CHUNK: &str = "job_instance_id = ? AND chunk_no = ?";
 
-/// A chunk that has unsettled messages.
-pub(crate) struct QueuedChunk {
-    pub instance_id: i64,
-    pub number: usize,
-    pub unsettled: usize,
+row_struct! {
+    /// A chunk that has unsettled messages.
+    pub(crate) struct QueuedChunk {
+        pub instance_id: i64 = "job_instance_id",
+        pub number: usize = "chunk_no",
+        pub unsettled: usize,
+    }
 }
 
-/// The chunks that hold unsettled messages of `job`, by instance and number, with how many.
+row_struct! {
+    struct ChunkRow {
+        read_ms: i64,
+        messages: Vec<u8>,
+    }
+}
+
+row_struct! {
+    struct JournalRow {
+        entry_no: usize,
+        events: Vec<u8>,
+    }
+}
+
+/// Returns the chunks of `job` that have unsettled messages.
 pub(crate) fn all_queued(repository: &Repository, job: &str) -> Result<Vec<QueuedChunk>> {
-    let query = "SELECT job_instance_id, chunk_no, unsettled FROM pitcher_chunk WHERE job_name = ?";
-    repository.db.run(|connection| {
-        connection.all(&sql!(query, job), |row| {
-            Ok(QueuedChunk {
-                instance_id: row.int(0)?,
-                number: row.int(1)? as usize,
-                unsettled: row.int(2)? as usize,
-            })
-        })
-    })
+    let columns = QueuedChunk::columns(repository.db.dialect());
+    let query = sql!(
+        format!("SELECT {columns} FROM pitcher_chunk WHERE job_name = ?"),
+        job
+    );
+    repository.db.run(|connection| connection.rows(&query))
 }
 
+/// Returns the numbers of an instance's queued chunks, in order.
 pub(crate) fn numbers(repository: &Repository, instance_id: i64) -> Result<Vec<usize>> {
     let query = "SELECT chunk_no FROM pitcher_chunk WHERE job_instance_id = ? ORDER BY chunk_no";
     repository
         .db
-        .run(|connection| connection.all(&sql!(query, instance_id), |row| Ok(row.int(0)? as usize)))
+        .run(|connection| connection.values(&sql!(query, instance_id)))
 }
 
-/// `None` once all its messages are settled.
+/// Returns a chunk with its journal applied, or `None` once all its messages are settled.
 pub(crate) fn load(
     repository: &Repository,
     instance_id: i64,
     number: usize,
 ) -> Result<Option<Chunk>> {
     repository.db.run(|connection| {
-        // The journal first: the two are deleted together, and a chunk must not outlive it here.
-        let journal = format!(
-            "SELECT entry_no, events FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no"
-        );
-        let journal = connection.all(&sql!(journal, instance_id, number), |row| {
-            Ok(JournalEntry {
-                number: row.int(0)? as usize,
-                events: row.bytes(1).to_vec(),
-            })
-        })?;
-        let query = format!("SELECT read_ms, messages FROM pitcher_chunk WHERE {OF_CHUNK}");
-        connection.first(&sql!(query, instance_id, number), |row| {
-            Chunk::restore(instance_id, number, row.int(0)?, row.bytes(1), &journal)
-        })
+        // The two are deleted together. If the chunk were read first, it could be found without its
+        // journal, and its messages would look unsent.
+        let journal = select_journal(connection, instance_id, number)?;
+        let columns = ChunkRow::columns(connection.dialect());
+        let query = format!("SELECT {columns} FROM pitcher_chunk WHERE {OF_CHUNK}");
+        let Some(row) = connection.row::<ChunkRow>(&sql!(query, instance_id, number))? else {
+            return Ok(None);
+        };
+        Chunk::restore(instance_id, number, row.read_ms, &row.messages, &journal).map(Some)
     })
 }
 
-/// The statements that put `chunks` in the queue.
+fn select_journal(
+    connection: &mut Connection,
+    instance_id: i64,
+    number: usize,
+) -> Result<Vec<JournalEntry>> {
+    let columns = JournalRow::columns(connection.dialect());
+    let query = format!("SELECT {columns} FROM pitcher_journal WHERE {OF_CHUNK} ORDER BY entry_no");
+    let rows = connection.rows(&sql!(query, instance_id, number))?;
+    let entry = |row: JournalRow| JournalEntry {
+        number: row.entry_no,
+        events: row.events,
+    };
+    Ok(rows.into_iter().map(entry).collect())
+}
+
+/// Returns the statements that put `chunks` in the queue.
 pub(crate) fn insert(lease: &Lease, chunks: &[Chunk]) -> Writes {
     let insert = |chunk: &Chunk| {
         let messages = chunk.packed_messages();
         sql!(
-            "INSERT INTO pitcher_chunk VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO pitcher_chunk \
+             (job_instance_id, chunk_no, job_name, read_ms, unsettled, messages) \
+             VALUES (?, ?, ?, ?, ?, ?)",
             chunk.instance_id,
             chunk.number,
             lease.job().to_owned(),
@@ -80,11 +105,11 @@ pub(crate) fn insert(lease: &Lease, chunks: &[Chunk]) -> Writes {
     };
     let marks = chunks
         .iter()
-        .flat_map(|chunk| result::mark_replayed(&chunk.messages));
+        .flat_map(|chunk| replay::mark_replayed(&chunk.messages));
     Writes(chunks.iter().map(insert).chain(marks).collect())
 }
 
-/// Commits the events that `chunks` have noted. Says whether there were any.
+/// Commits the events that `chunks` have noted, and returns whether there were any.
 pub(crate) fn write_journal<'a>(
     lease: &Lease,
     chunks: impl IntoIterator<Item = &'a mut Chunk>,
@@ -97,23 +122,29 @@ pub(crate) fn write_journal<'a>(
         return Ok(false);
     }
     let changed: Vec<&Chunk> = chunks.iter().map(|chunk| &**chunk).collect();
-    lease.write(|connection| append(connection, &changed))?;
-    chunks.iter_mut().for_each(|chunk| chunk.mark_written());
+    lease.write(|connection| append_to_journal(connection, &changed))?;
+    for chunk in &mut chunks {
+        chunk.mark_written();
+    }
     Ok(true)
 }
 
-/// Commits `results` together with the chunk's events, or with its removal if it is settled.
+/// Commits what `results` writes together with the chunk's events. If all its messages are settled,
+/// the chunk and its journal are deleted instead.
 pub(super) fn settle(
     lease: &Lease,
     chunk: &mut Chunk,
     results: impl Fn(&mut Connection, &Chunk) -> Result<()>,
 ) -> Result<()> {
-    // Messages that went back to the source are in the journal already, but not yet in the chunk's count.
+    // Messages that went back to the source are in the journal already, but not yet in the chunk's
+    // count.
     let has_changed = chunk.has_unwritten() || chunk.progress.iter().any(Progress::is_returned);
     if !has_changed && chunk.count_unsettled() > 0 {
         return Ok(());
     }
-    let (id, number, unsettled) = (chunk.instance_id, chunk.number, chunk.count_unsettled());
+    let id = chunk.instance_id;
+    let number = chunk.number;
+    let unsettled = chunk.count_unsettled();
     lease.write(|connection| {
         results(connection, chunk)?;
         if unsettled == 0 {
@@ -131,13 +162,13 @@ pub(super) fn settle(
         }
         let update = format!("UPDATE pitcher_chunk SET unsettled = ? WHERE {OF_CHUNK}");
         connection.execute(&sql!(update, unsettled, id, number))?;
-        append(connection, &[chunk])
+        append_to_journal(connection, &[chunk])
     })?;
     chunk.mark_written();
     Ok(())
 }
 
-fn append(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {
+fn append_to_journal(connection: &mut Connection, chunks: &[&Chunk]) -> Result<()> {
     let entries: Vec<_> = chunks.iter().map(|chunk| chunk.next_entry()).collect();
     for (chunk, entry) in chunks.iter().zip(&entries) {
         if entry.replaces_earlier() {

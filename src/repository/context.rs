@@ -1,11 +1,12 @@
-//! Contexts in the JSON of Spring Batch, which names the Java class of whatever is not a string, an int,
-//! a double or a boolean.
+//! Contexts in the JSON of Spring Batch, which names the Java class of whatever is not a string, an
+//! int, a double or a boolean.
 
 use serde_json::{Value, json};
 
 use super::execution::{Context, SHORT_TEXT, cut};
 
-/// The values with their classes, and without. Spring Batch's default format is serialised Java, and reads as empty.
+/// Returns a stored context twice: with its Java classes, and without them. Spring Batch's default
+/// format is serialised Java, which reads as empty.
 pub(super) fn read(stored: &[u8]) -> (Context, Context) {
     let as_stored: Context = serde_json::from_slice(stored).unwrap_or_default();
     let plain = as_stored
@@ -15,7 +16,8 @@ pub(super) fn read(stored: &[u8]) -> (Context, Context) {
     (as_stored, plain)
 }
 
-/// The short column and the long one. A value that has not changed keeps the class that it was read with.
+/// Returns `SHORT_CONTEXT`, and `SERIALIZED_CONTEXT` if the first is too short for it. A value that
+/// has not changed keeps the class that it was read with.
 pub(super) fn columns(context: &Context, as_read: &Context) -> (String, Option<String>) {
     let with_class = |(name, value): (&String, &Value)| {
         let unchanged = as_read.get(name).filter(|read| untyped(read) == *value);
@@ -25,9 +27,10 @@ pub(super) fn columns(context: &Context, as_read: &Context) -> (String, Option<S
         )
     };
     let json = Value::from_iter(context.iter().map(with_class)).to_string();
-    match cut(&json, SHORT_TEXT).len() == json.len() {
-        true => (json, None),
-        false => (format!("{} ...", cut(&json, SHORT_TEXT - 8)), Some(json)),
+    if cut(&json, SHORT_TEXT).len() == json.len() {
+        (json, None)
+    } else {
+        (format!("{} ...", cut(&json, SHORT_TEXT - 8)), Some(json))
     }
 }
 

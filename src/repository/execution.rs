@@ -8,9 +8,22 @@ use crate::privacy;
 
 /// Spring Batch's statuses, from the mildest to the most severe.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::EnumMessage,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE", ascii_case_insensitive)]
 pub enum BatchStatus {
     /// It ran to its end.
     Completed,
@@ -31,18 +44,9 @@ pub enum BatchStatus {
 }
 
 impl BatchStatus {
-    /// The name in the tables.
+    /// Returns the status as the tables spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Completed => "COMPLETED",
-            Self::Starting => "STARTING",
-            Self::Started => "STARTED",
-            Self::Stopping => "STOPPING",
-            Self::Stopped => "STOPPED",
-            Self::Failed => "FAILED",
-            Self::Abandoned => "ABANDONED",
-            Self::Unknown => "UNKNOWN",
-        }
+        self.into()
     }
 
     pub(crate) fn is_running(self) -> bool {
@@ -50,7 +54,7 @@ impl BatchStatus {
     }
 
     pub(super) fn parse(name: &str) -> Self {
-        clap::ValueEnum::from_str(name, true).unwrap_or(Self::Unknown)
+        name.parse().unwrap_or(Self::Unknown)
     }
 }
 
@@ -60,22 +64,22 @@ pub type Context = serde_json::Map<String, serde_json::Value>;
 /// What a step did, in Spring Batch's terms.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Counters {
-    /// Items taken on.
+    /// How many items the step took on.
     pub read: usize,
-    /// Items done.
+    /// How many items it completed.
     pub write: usize,
-    /// Items that needed nothing.
+    /// How many items needed nothing done.
     pub filter: usize,
-    /// Items given up as wrong.
+    /// How many items it gave up as wrong.
     pub skip: usize,
-    /// Transactions committed.
+    /// How many transactions it committed.
     pub commit: usize,
 }
 
 /// How far an execution has come.
 #[derive(Debug, Clone, Serialize)]
 pub struct Run {
-    /// Its status.
+    /// The execution's status.
     pub status: BatchStatus,
     /// When it started, in local time.
     pub start_time: Option<NaiveDateTime>,
@@ -88,6 +92,7 @@ pub struct Run {
     /// The status in the tables, if it has a row yet.
     #[serde(skip)]
     pub(super) stored: Option<BatchStatus>,
+    /// The context that this process last wrote.
     #[serde(skip)]
     pub(super) stored_context: Context,
     /// The context as it was in the tables, with its Java classes.
@@ -96,7 +101,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// It remembers what `earlier` did.
+    /// Returns a run that starts at this moment, with the context that `earlier` left.
     pub(crate) fn start(earlier: Option<&Self>) -> Self {
         let (context, as_read) = earlier
             .map(|run| (run.context.clone(), run.as_read.clone()))
@@ -115,9 +120,11 @@ impl Run {
 
     pub(crate) fn end(&mut self, status: BatchStatus, message: &str) {
         self.exit_message = cut(&privacy::clean(message).replace('\0', ""), SHORT_TEXT).to_owned();
-        (self.status, self.end_time) = (status, Some(now()));
+        self.status = status;
+        self.end_time = Some(now());
     }
 
+    /// Returns whether the tables have the present status.
     pub(super) fn is_stored(&self) -> bool {
         self.stored == Some(self.status)
     }
@@ -158,17 +165,19 @@ pub struct JobExecution {
 /// The length of Spring Batch's short text columns, in UTF-16 units.
 pub(super) const SHORT_TEXT: usize = 2500;
 
-pub(super) fn cut(text: &str, mut units: usize) -> &str {
-    let end = text.char_indices().find(|(_, character)| {
-        units
-            .checked_sub(character.len_utf16())
-            .map(|left| units = left)
-            .is_none()
-    });
-    &text[..end.map_or(text.len(), |(offset, _)| offset)]
+/// Returns the longest start of `text` that has at most `most_units` UTF-16 units.
+pub(super) fn cut(text: &str, most_units: usize) -> &str {
+    let mut units = 0;
+    for (offset, character) in text.char_indices() {
+        units += character.len_utf16();
+        if units > most_units {
+            return &text[..offset];
+        }
+    }
+    text
 }
 
-/// Spring Batch writes the local wall clock.
+/// Returns the local wall-clock time, which is what Spring Batch writes.
 pub(super) fn now() -> NaiveDateTime {
     Local::now().naive_local().trunc_subsecs(6)
 }

@@ -1,20 +1,24 @@
-//! Job instances, and which of them are pitcher's and still open.
+//! Job instances. `pitcher_instance` says which of them pitcher launched, and which of those are
+//! still open.
 
 use std::time::Duration;
 
-use super::Repository;
 use super::execution::{BatchStatus, JobExecution, now};
 use super::lease::Lease;
 use super::parameters::Parameters;
-use super::record::{Writes, time_value};
-use crate::db::{Connection, Dialect, Record, Sql, sql};
+use super::writes::Writes;
+use super::{Repository, dialect};
+use crate::db::{Connection, Dialect, FromRow, Sql, row_struct, sql};
 use crate::error::{Error, Result};
 
 /// Why an instance exists.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, strum::EnumString, strum::IntoStaticStr, strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Origin {
     Poll,
-    /// A poll for the urgent rows.
+    /// A poll for the urgent rows started it.
     Urgent,
     Replay,
     Schedule,
@@ -23,29 +27,14 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
-    pub(super) const ALL: [Self; 5] = [
-        Self::Poll,
-        Self::Urgent,
-        Self::Replay,
-        Self::Schedule,
-        Self::User,
-    ];
-
     pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::Poll => "poll",
-            Self::Urgent => "urgent",
-            Self::Replay => "replay",
-            Self::Schedule => "schedule",
-            Self::User => "user",
-        }
+        self.into()
     }
 
+    /// Returns the origin called `name`. An instance that another program made has none, and counts as
+    /// a user's.
     fn parse(name: &str) -> Self {
-        Self::ALL
-            .into_iter()
-            .find(|origin| origin.name() == name)
-            .unwrap_or(Self::User)
+        name.parse().unwrap_or(Self::User)
     }
 }
 
@@ -53,7 +42,7 @@ impl Origin {
 pub(crate) struct Instance {
     pub id: i64,
     pub origin: Origin,
-    /// Whether it still lacks its row.
+    /// Whether its row has yet to be written.
     pub is_new: bool,
     /// How often it has failed for a reason other than an outage.
     pub failures: u32,
@@ -72,27 +61,60 @@ pub(crate) struct Retry {
 #[derive(Debug, Clone)]
 pub(crate) struct OpenInstance {
     pub instance: Instance,
-    /// By the database's clock. It is negative once due.
+    /// How long until its next try, by the database's clock. It is negative once the try is due.
     pub due_in_ms: i64,
     /// Whether its `read` step has completed.
     pub has_read: bool,
-    /// Whether its `dispatch` step has.
+    /// Whether its `dispatch` step has completed.
     pub has_dispatched: bool,
 }
 
-/// The instance of `parameters`, or else one whose parameters differ only in their types.
+row_struct! {
+    struct InstanceRow {
+        id: i64 = "i.job_instance_id",
+        origin: String,
+        failures: i64,
+    }
+}
+
+impl From<InstanceRow> for Instance {
+    fn from(row: InstanceRow) -> Self {
+        Self {
+            id: row.id,
+            origin: Origin::parse(&row.origin),
+            is_new: false,
+            failures: row.failures as u32,
+            handed_over: false,
+        }
+    }
+}
+
+row_struct! {
+    /// What is read besides an [`InstanceRow`] if the instance is open.
+    struct OpenInstanceRow {
+        due_in_ms: i64 = "retry_ms - {now}",
+        /// How many of its `read` and `dispatch` steps have completed. They run in that order.
+        completed_steps: i64 = "(SELECT COUNT(*) FROM BATCH_JOB_EXECUTION e \
+            JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
+            WHERE e.JOB_INSTANCE_ID = i.job_instance_id AND s.STEP_NAME IN ('read', 'dispatch') \
+            AND s.STATUS = 'COMPLETED')",
+    }
+}
+
+/// Returns the instance of `parameters`, or else one whose parameters differ only in their types.
 pub(crate) fn find(
     repository: &Repository,
     job: &str,
     parameters: &Parameters,
 ) -> Result<Option<Instance>> {
     let spring = repository.schema.spring;
-    let mut query = sql!(
-        "SELECT i.JOB_INSTANCE_ID, p.origin, p.failures FROM BATCH_JOB_INSTANCE i \
-             LEFT JOIN pitcher_instance p ON p.job_instance_id = i.JOB_INSTANCE_ID \
-             WHERE i.JOB_NAME = ? AND i.JOB_KEY IN ",
-        job,
+    let columns = InstanceRow::columns(repository.db.dialect());
+    let select = format!(
+        "SELECT {columns} FROM BATCH_JOB_INSTANCE i \
+         LEFT JOIN pitcher_instance p ON p.job_instance_id = i.JOB_INSTANCE_ID \
+         WHERE i.JOB_NAME = ? AND i.JOB_KEY IN "
     );
+    let mut query = sql!(select, job);
     query.list(
         parameters
             .in_every_type()
@@ -103,12 +125,11 @@ pub(crate) fn find(
         " ORDER BY i.JOB_KEY = ? DESC, i.JOB_INSTANCE_ID",
         [parameters.job_key(spring).into()],
     );
-    repository
-        .db
-        .run(|connection| connection.first(&query, read_instance))
+    let row: Option<InstanceRow> = repository.db.run(|connection| connection.row(&query))?;
+    Ok(row.map(Instance::from))
 }
 
-/// The `run.id` that `job` was last launched with, or zero.
+/// Returns the `run.id` that `job` was last launched with, or zero.
 pub(crate) fn last_run_id(repository: &Repository, job: &str) -> Result<i64> {
     let query = sql!(
         "SELECT v.PARAMETER_VALUE FROM pitcher_instance p \
@@ -116,13 +137,11 @@ pub(crate) fn last_run_id(repository: &Repository, job: &str) -> Result<i64> {
              WHERE p.job_name = ? AND v.PARAMETER_NAME = 'run.id' ORDER BY p.job_instance_id DESC LIMIT 1",
         job
     );
-    Ok(repository
-        .db
-        .run(|connection| connection.first(&query, |row| Ok(row.text(0).parse().unwrap_or(0))))?
-        .unwrap_or(0))
+    let text: Option<String> = repository.db.run(|connection| connection.value(&query))?;
+    Ok(text.unwrap_or_default().parse().unwrap_or(0))
 }
 
-/// The instance of an execution, which must not have finished.
+/// Returns the instance of an execution. Fails if that instance has finished.
 pub(crate) fn open_of_execution(
     repository: &Repository,
     job: &str,
@@ -154,49 +173,30 @@ pub(crate) fn origin(repository: &Repository, instance_id: i64) -> Result<Origin
     );
     let name = repository
         .db
-        .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?;
+        .run(|connection| connection.value::<String>(&query))?;
     Ok(Origin::parse(&name.unwrap_or_default()))
 }
 
-/// The oldest first.
+/// Returns the open instances of `job`, the oldest first.
 pub(crate) fn all_open(repository: &Repository, job: &str) -> Result<Vec<OpenInstance>> {
-    let query = sql!(
-        format!(
-            "SELECT job_instance_id, origin, failures, retry_ms - {}, \
-                 (SELECT COUNT(*) FROM BATCH_JOB_EXECUTION e \
-                  JOIN BATCH_STEP_EXECUTION s ON s.JOB_EXECUTION_ID = e.JOB_EXECUTION_ID \
-                  WHERE e.JOB_INSTANCE_ID = p.job_instance_id AND s.STEP_NAME IN ('read', 'dispatch') \
-                  AND s.STATUS = 'COMPLETED') FROM pitcher_instance p \
-                 WHERE {OPEN} ORDER BY job_instance_id",
-            repository.db.dialect().now_millis()
-        ),
-        job
-    );
-    repository.db.run(|connection| {
-        connection.all(&query, |row| {
-            Ok(OpenInstance {
-                instance: read_instance(row)?,
-                due_in_ms: row.int(3)?,
-                has_read: row.int(4)? > 0,
-                has_dispatched: row.int(4)? > 1,
-            })
-        })
-    })
+    let columns = <(InstanceRow, OpenInstanceRow)>::columns(repository.db.dialect());
+    let query =
+        format!("SELECT {columns} FROM pitcher_instance i WHERE {OPEN} ORDER BY job_instance_id");
+    let rows = repository
+        .db
+        .run(|connection| connection.rows(&sql!(query, job)))?;
+    let open_instance = |(instance, open): (InstanceRow, OpenInstanceRow)| OpenInstance {
+        instance: instance.into(),
+        due_in_ms: open.due_in_ms,
+        has_read: open.completed_steps > 0,
+        has_dispatched: open.completed_steps > 1,
+    };
+    Ok(rows.into_iter().map(open_instance).collect())
 }
 
-/// Names every origin, so that the index on these three columns is used.
+/// The condition for a job's open instances. It names every origin, so that the index on these
+/// three columns is used.
 pub(super) const OPEN: &str = "job_name = ? AND origin IN ('poll', 'urgent', 'replay', 'schedule', 'user') AND finished_ms IS NULL";
-
-fn read_instance(row: &Record) -> Result<Instance> {
-    let (id, origin, failures) = (row.int(0)?, Origin::parse(&row.text(1)), row.int(2)? as u32);
-    Ok(Instance {
-        id,
-        origin,
-        is_new: false,
-        failures,
-        handed_over: false,
-    })
-}
 
 /// Makes `execution` the one that pitcher runs for `instance`.
 pub(super) fn attach_execution(
@@ -205,32 +205,31 @@ pub(super) fn attach_execution(
     execution: &JobExecution,
     writes: &mut Writes,
 ) {
-    let (id, job) = (instance.id, lease.job());
-    writes.push(match instance.is_new {
-        true => {
-            let key = execution
-                .parameters
-                .job_key(lease.repository().schema.spring);
-            sql!(
-                "INSERT INTO BATCH_JOB_INSTANCE VALUES (?, 0, ?, ?)",
-                id,
-                job,
-                key
-            )
-        }
-        false => sql!("DELETE FROM pitcher_instance WHERE job_instance_id = ?", id),
-    });
-    writes.push(sql!(
-            "INSERT INTO pitcher_instance \
-             (job_instance_id, job_name, origin, job_execution_id, handed_over, failures, retry_ms) \
-             VALUES (?, ?, ?, ?, ?, ?, 0)",
-            id,
-            job,
-            instance.origin.name(),
-            execution.id,
-            u32::from(instance.handed_over),
-            instance.failures,
+    let id = instance.id;
+    let job = lease.job();
+    if instance.is_new {
+        let key = execution
+            .parameters
+            .job_key(lease.repository().schema.spring);
+        let insert = "INSERT INTO BATCH_JOB_INSTANCE (JOB_INSTANCE_ID, VERSION, JOB_NAME, JOB_KEY) \
+                      VALUES (?, 0, ?, ?)";
+        writes.push(sql!(insert, id, job, key));
+    } else {
+        writes.push(sql!(
+            "DELETE FROM pitcher_instance WHERE job_instance_id = ?",
+            id
         ));
+    }
+    let row = [
+        ("job_instance_id", id.into()),
+        ("job_name", job.into()),
+        ("origin", instance.origin.name().into()),
+        ("job_execution_id", execution.id.into()),
+        ("handed_over", u32::from(instance.handed_over).into()),
+        ("failures", instance.failures.into()),
+        ("retry_ms", 0_i64.into()),
+    ];
+    writes.push(Sql::insert("pitcher_instance", row));
 }
 
 /// Takes an instance that another program finished or abandoned off the open list.
@@ -244,6 +243,7 @@ pub(crate) fn forget(lease: &Lease, instance_id: i64) -> Result<()> {
     )]))
 }
 
+/// Returns the statement that finishes an instance or sets its next try, as `status` requires.
 pub(super) fn close(dialect: Dialect, id: i64, status: BatchStatus, retry: Retry) -> Sql<'static> {
     let now = dialect.now_millis();
     let update = match status {
@@ -268,9 +268,9 @@ pub(super) fn fail_abandoned_runs(connection: &mut Connection, job: &str) -> Res
         format!("SELECT job_execution_id FROM pitcher_instance WHERE {OPEN} AND handed_over = 0"),
         job
     );
-    let time = time_value(connection.dialect(), Some(now()));
+    let time = dialect::of(connection.dialect()).time_value(now());
     let mut failed = 0;
-    for id in connection.all(&query, |row| row.int(0))? {
+    for id in connection.values::<i64>(&query)? {
         let mut fail = |table: &str| {
             let update = format!(
                 "UPDATE {table} SET STATUS = 'FAILED', EXIT_CODE = 'FAILED', EXIT_MESSAGE = ?, \

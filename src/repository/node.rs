@@ -1,4 +1,4 @@
-//! The processes that serve a repository, and their heartbeats.
+//! `pitcher_node` lists the processes that serve a repository, with their heartbeats.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,13 +11,14 @@ use crate::db::{Connection, sql};
 use crate::error::Result;
 use crate::message::Status;
 
-/// This process, as one bidder for a lease. Each has a new id; the host name is only a label.
+/// This process, as one competitor for a lease. Each `Node` has a new id, and the host name is only
+/// a label.
 #[derive(Clone)]
 pub(crate) struct Node {
     pub id: String,
     host: String,
     pid: u32,
-    news: Arc<Mutex<Heartbeat>>,
+    heartbeat: Arc<Mutex<Heartbeat>>,
 }
 
 /// What the next heartbeat tells the repository.
@@ -29,7 +30,7 @@ struct Heartbeat {
     gateways: Option<Box<dyn Fn() -> String + Send>>,
 }
 
-/// How a node is named to people.
+/// Returns the name by which people see a node.
 pub(super) fn label(host: &str, pid: i64) -> String {
     format!("{host} (pid {pid})")
 }
@@ -41,7 +42,7 @@ impl Node {
             id: Uuid::new_v4().to_string(),
             host,
             pid: std::process::id(),
-            news: Arc::default(),
+            heartbeat: Arc::default(),
         }
     }
 
@@ -50,27 +51,27 @@ impl Node {
     }
 
     pub fn note_poll(&self) {
-        self.news.lock().polled = Some(Instant::now());
+        self.heartbeat.lock().polled = Some(Instant::now());
     }
 
-    /// Says why some waiting rows cannot be queued, or that all can.
+    /// Notes why some waiting rows cannot be queued. `None` means that all of them can.
     pub fn note_stranded(&self, reason: Option<&str>) {
-        self.news.lock().stranded = reason.map(crate::privacy::clean);
+        self.heartbeat.lock().stranded = reason.map(crate::privacy::clean);
     }
 
     pub fn note_end(&self, status: Status) {
-        let ended = &mut self.news.lock().ended;
+        let ended = &mut self.heartbeat.lock().ended;
         ended.sent += i64::from(status == Status::Sent);
         ended.failed += i64::from(status.is_failure());
     }
 
     pub(super) fn take_ended(&self) -> Throughput {
-        std::mem::take(&mut self.news.lock().ended)
+        std::mem::take(&mut self.heartbeat.lock().ended)
     }
 
     /// Has each heartbeat carry what `describe` says of the gateways.
     pub fn report_gateways(&self, describe: impl Fn() -> String + Send + 'static) {
-        self.news.lock().gateways = Some(Box::new(describe));
+        self.heartbeat.lock().gateways = Some(Box::new(describe));
     }
 
     /// Says that this node is alive in `role`, and will say so again within `valid_for`.
@@ -81,30 +82,26 @@ impl Node {
         role: &str,
         valid_for: Duration,
     ) -> Result<()> {
-        let (now, millis) = (
-            connection.dialect().now_millis(),
-            valid_for.as_millis() as i64,
-        );
-        let (polled, gateways, stranded) = {
-            let news = self.news.lock();
-            let polled = news.polled.map_or(0, |at| at.elapsed().as_millis() as i64);
-            (
-                polled,
-                news.gateways
-                    .as_ref()
-                    .map(|describe| describe())
-                    .unwrap_or_default(),
-                news.stranded.clone().unwrap_or_default(),
-            )
+        let now = connection.dialect().now_millis();
+        let millis = valid_for.as_millis() as i64;
+        let heartbeat = self.heartbeat.lock();
+        let polled = heartbeat
+            .polled
+            .map_or(0, |at| at.elapsed().as_millis() as i64);
+        let gateways = match &heartbeat.gateways {
+            Some(describe) => describe(),
+            None => String::new(),
         };
+        let stranded = heartbeat.stranded.clone().unwrap_or_default();
+        drop(heartbeat);
         let update = format!(
             "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ?, \
              gateways = ?, stranded = ? WHERE job_name = ? AND node_id = ?"
         );
-        if connection.execute(&sql!(
+        let update = sql!(
             update, role, millis, polled, gateways, stranded, job, &self.id
-        ))? == 0
-        {
+        );
+        if connection.execute(&update)? == 0 {
             let insert = format!(
                 "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
                  VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"

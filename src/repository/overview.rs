@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::audit::OpenCommand;
+use super::command::OpenCommand;
 use super::execution::BatchStatus;
 use super::instance::OPEN;
 use super::streak::Streak;
 use super::{Repository, audit, node, streak, ticket};
-use crate::db::{Record, sql};
+use crate::db::{Connection, FromRow, row_struct, sql};
 use crate::error::Result;
 
 #[derive(Debug, Default)]
 pub(crate) struct Overview {
     pub instructions: Vec<OpenCommand>,
     pub nodes: Vec<NodeView>,
-    /// Messages that are read and not yet settled.
+    /// How many messages are read and not yet settled.
     pub queued: i64,
-    /// Not counting those that wait for the sending window.
+    /// The age of the oldest queued message, leaving out those that wait for the sending window.
     pub oldest_queued_ms: Option<i64>,
     /// The last failed execution of an instance that is still open, and why it failed.
     pub failure: Option<(i64, String)>,
@@ -32,7 +32,7 @@ pub(crate) struct NodeView {
     pub role: String,
     #[serde(skip)]
     pub polled_ms_ago: i64,
-    /// As it was given to [`super::Node::report_gateways`].
+    /// What the node last reported through [`super::Node::report_gateways`].
     #[serde(skip)]
     pub gateways: String,
     /// Why it cannot queue some waiting rows.
@@ -40,80 +40,125 @@ pub(crate) struct NodeView {
     pub stranded: Option<String>,
 }
 
-/// `lease` names what the job's daemon holds.
+row_struct! {
+    struct NodeRow {
+        role: String,
+        host: String,
+        pid: i64,
+        polled_ms_ago: i64 = "{now} - polled_ms",
+        gateways: String,
+        stranded: Option<String>,
+    }
+}
+
+row_struct! {
+    struct ChunkAgeRow {
+        unsettled: i64,
+        age_ms: i64 = "{now} - read_ms",
+        /// Only the sending window puts off an instance that has not failed.
+        waits_for_window: bool = "(SELECT COUNT(*) FROM pitcher_instance p \
+            WHERE p.job_instance_id = c.job_instance_id AND p.failures = 0 AND p.retry_ms > {now})",
+    }
+}
+
+row_struct! {
+    struct FailureRow {
+        id: i64 = "e.JOB_EXECUTION_ID",
+        exit_message: String,
+    }
+}
+
+/// Returns how `job` is doing. `lease` is the name of the lease that the job's daemon holds.
 pub(crate) fn load(repository: &Repository, job: &str, lease: &str) -> Result<Overview> {
-    let now = repository.db.dialect().now_millis();
-    let nodes = format!(
-        "SELECT role, host, pid, {now} - polled_ms, gateways, stranded FROM pitcher_node WHERE expires_ms > {now} \
-             AND (job_name IN (?, ?) OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
-             ORDER BY role, host, pid"
-    );
-    // Only the sending window puts off an instance that has not failed.
-    let chunks = format!(
-        "SELECT unsettled, {now} - read_ms, (SELECT COUNT(*) FROM pitcher_instance p \
-             WHERE p.job_instance_id = c.job_instance_id AND p.failures = 0 AND p.retry_ms > {now}) \
-             FROM pitcher_chunk c WHERE job_name = ?"
-    );
-    // LOWER and the sum keep the planner on the few open instances, and off all executions.
-    let failure = format!(
-        "SELECT e.JOB_EXECUTION_ID, e.EXIT_MESSAGE FROM pitcher_instance p \
-             JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id \
-             WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
-    );
+    let columns = ChunkAgeRow::columns(repository.db.dialect());
+    let query = format!("SELECT {columns} FROM pitcher_chunk c WHERE job_name = ?");
     repository.db.run(|connection| {
-        let chunks = connection.all(&sql!(chunks, job), |row| {
-            Ok((
-                row.int(0)?,
-                (row.int(2)? == 0).then_some(row.int(1)?.max(0)),
-            ))
-        })?;
+        let chunks: Vec<ChunkAgeRow> = connection.rows(&sql!(query, job))?;
+        let due = chunks.iter().filter(|chunk| !chunk.waits_for_window);
         Ok(Overview {
             instructions: audit::select_open(connection, job)?,
-            nodes: connection.all(&sql!(nodes, job, lease, job), read_node)?,
-            queued: chunks.iter().map(|(unsettled, _)| unsettled).sum(),
-            oldest_queued_ms: chunks.iter().filter_map(|(_, age)| *age).max(),
+            nodes: live_nodes(connection, job, lease)?,
+            queued: chunks.iter().map(|chunk| chunk.unsettled).sum(),
+            oldest_queued_ms: due.map(|chunk| chunk.age_ms.max(0)).max(),
             streaks: streak::select(connection, job)?,
-            failure: connection.first(&sql!(failure, job).replanned(), |row| {
-                Ok((row.int(0)?, row.text(1)))
-            })?,
+            failure: last_failure(connection, job)?.map(|row| (row.id, row.exit_message)),
         })
     })
 }
 
-/// An execution of an open instance that is not getting on, although it has not failed.
+/// Returns the live nodes of `job`, including the workers that have claimed its tickets.
+fn live_nodes(connection: &mut Connection, job: &str, lease: &str) -> Result<Vec<NodeView>> {
+    let columns = NodeRow::columns(connection.dialect());
+    let now = connection.dialect().now_millis();
+    let query = format!(
+        "SELECT {columns} FROM pitcher_node WHERE expires_ms > {now} AND (job_name IN (?, ?) \
+         OR job_name IN (SELECT name FROM pitcher_ticket t WHERE t.job_name = ?)) \
+         ORDER BY role, host, pid"
+    );
+    let view = |row: NodeRow| NodeView {
+        name: node::label(&row.host, row.pid),
+        role: row.role,
+        polled_ms_ago: row.polled_ms_ago,
+        gateways: row.gateways,
+        stranded: row.stranded.filter(|reason| !reason.is_empty()),
+    };
+    let rows = connection.rows(&sql!(query, job, lease, job))?;
+    Ok(rows.into_iter().map(view).collect())
+}
+
+fn last_failure(connection: &mut Connection, job: &str) -> Result<Option<FailureRow>> {
+    let columns = FailureRow::columns(connection.dialect());
+    // LOWER and `+ 0` make the planner start from the few open instances, not from all executions.
+    let query = format!(
+        "SELECT {columns} FROM pitcher_instance p \
+         JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id \
+         WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
+    );
+    connection.row(&sql!(query, job).replanned())
+}
+
+/// An execution of an open instance that makes no progress, although it has not failed.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Interrupted {
-    /// It counts as running, but no live process holds its job.
+    /// It counts as running, but no live process holds its job's lease.
     Crashed(i64),
     Stopped(i64),
 }
 
-pub(crate) fn interrupted(repository: &Repository, job: &str) -> Result<Vec<Interrupted>> {
-    let query = format!(
-        "SELECT e.JOB_EXECUTION_ID, e.STATUS, p.handed_over + (SELECT COUNT(*) FROM pitcher_lease l \
-             JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
-             WHERE l.job_name = p.job_name AND n.expires_ms > {}) \
-             FROM pitcher_instance p JOIN BATCH_JOB_EXECUTION e ON e.JOB_EXECUTION_ID = p.job_execution_id WHERE {OPEN}",
-        repository.db.dialect().now_millis()
-    );
-    let read = |row: &Record| {
-        Ok(match BatchStatus::parse(&row.text(1)) {
-            BatchStatus::Stopped => Some(Interrupted::Stopped(row.int(0)?)),
-            status if status.is_running() && row.int(2)? == 0 => {
-                Some(Interrupted::Crashed(row.int(0)?))
-            }
-            _ => None,
-        })
-    };
-    Ok(repository
-        .db
-        .run(|connection| connection.all(&sql!(query, job), read))?
-        .into_iter()
-        .flatten()
-        .collect())
+row_struct! {
+    struct OpenExecutionRow {
+        id: i64 = "e.JOB_EXECUTION_ID",
+        status: String,
+        /// Whether workers run it, or a live node holds its job's lease.
+        is_attended: bool = "p.handed_over + (SELECT COUNT(*) FROM pitcher_lease l \
+            JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
+            WHERE l.job_name = p.job_name AND n.expires_ms > {now})",
+    }
 }
 
-/// Whether a ticket of `job` has waited for `age`, and no worker has published it again or claimed it.
+pub(crate) fn interrupted(repository: &Repository, job: &str) -> Result<Vec<Interrupted>> {
+    let columns = OpenExecutionRow::columns(repository.db.dialect());
+    let query = format!(
+        "SELECT {columns} FROM pitcher_instance p \
+         JOIN BATCH_JOB_EXECUTION e ON e.JOB_EXECUTION_ID = p.job_execution_id WHERE {OPEN}"
+    );
+    let rows: Vec<OpenExecutionRow> = repository
+        .db
+        .run(|connection| connection.rows(&sql!(query, job)))?;
+    let mut interrupted = Vec::new();
+    for row in rows {
+        let status = BatchStatus::parse(&row.status);
+        if status == BatchStatus::Stopped {
+            interrupted.push(Interrupted::Stopped(row.id));
+        } else if status.is_running() && !row.is_attended {
+            interrupted.push(Interrupted::Crashed(row.id));
+        }
+    }
+    Ok(interrupted)
+}
+
+/// Returns whether a ticket of `job` has waited for `age`, and no worker has published it again or
+/// claimed it.
 pub(crate) fn lacks_worker(repository: &Repository, job: &str, age: Duration) -> Result<bool> {
     let dialect = repository.db.dialect();
     let query = format!(
@@ -125,15 +170,4 @@ pub(crate) fn lacks_worker(repository: &Repository, job: &str, age: Duration) ->
         .db
         .run(|connection| connection.number(&sql!(query, job, age.as_millis() as i64)))?
         > 0)
-}
-
-fn read_node(row: &Record) -> Result<NodeView> {
-    let name = node::label(&row.text(1), row.int(2)?);
-    Ok(NodeView {
-        name,
-        role: row.text(0),
-        polled_ms_ago: row.int(3)?,
-        gateways: row.text(4),
-        stranded: Some(row.text(5)).filter(|reason| !reason.is_empty()),
-    })
 }

@@ -7,7 +7,7 @@ use chrono::{NaiveDate, NaiveDateTime, NaiveTime, Timelike};
 use md5::{Digest, Md5};
 use serde::Serialize;
 
-use super::schema::Spring;
+use super::schema::SpringVersion;
 use crate::error::{Error, Result, suggest};
 
 /// The short name and the Java class of each type.
@@ -25,19 +25,19 @@ const TYPES: [(&str, &str); 8] = [
 /// A job parameter. It parses from `name=value[,type[,identifying]]`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Parameter {
-    /// Its name.
+    /// The parameter's name.
     pub name: String,
-    /// Its value, as the repository stores it.
+    /// The value, as the repository stores it.
     pub value: String,
-    /// Its Java class.
+    /// The name of the value's Java class.
     #[serde(rename = "type")]
     pub class: String,
-    /// Whether it is part of what makes the instance.
+    /// Whether the parameter is one of those that tell one job instance from another.
     pub identifying: bool,
 }
 
 impl Parameter {
-    /// An identifying parameter. `kind` is a Java class, or a short name such as `long`.
+    /// Returns an identifying parameter. `kind` is a Java class, or a short name such as `long`.
     pub fn new(name: &str, value: &str, kind: &str) -> Result<Self> {
         let wrong = |cause: String| Error::Usage(format!("parameter `{name}`: {cause}"));
         let is_kind =
@@ -65,7 +65,7 @@ impl Parameter {
         })
     }
 
-    /// The ways in which a command line may have spelled its value.
+    /// Returns the ways in which a command line may have spelled the value.
     fn spellings(&self) -> Vec<String> {
         let whole = self
             .value
@@ -77,7 +77,8 @@ impl Parameter {
             .collect()
     }
 
-    /// Itself, and then the same value in each other type that can hold it. The text `007` is not the number 7.
+    /// Returns this parameter, and then the same value in each other type that can hold it. The
+    /// text `007` is not the number 7.
     fn in_every_type(&self) -> Vec<Self> {
         let mut all = vec![self.clone()];
         for spelling in self.spellings() {
@@ -93,7 +94,8 @@ impl Parameter {
         all
     }
 
-    /// Java's `toString()`, which drops zero seconds and writes a fraction in threes.
+    /// Returns the value as Java's `toString()` does, which drops zero seconds and writes a
+    /// fraction in groups of three digits.
     fn key_form(&self) -> String {
         let time = |time: NaiveTime| match (time.second(), time.nanosecond()) {
             (0, 0) => time.format("%H:%M").to_string(),
@@ -111,6 +113,7 @@ impl Parameter {
     }
 }
 
+/// Returns `value` as Spring Batch stores it, or `None` if it is not of type `kind`.
 fn stored_form(kind: &str, value: &str) -> Option<String> {
     let time = |text: &str| {
         let time = NaiveTime::from_str(text).ok()?.to_string();
@@ -177,7 +180,7 @@ impl FromStr for Parameter {
 pub struct Parameters(pub(super) Vec<Parameter>);
 
 impl Parameters {
-    /// Fails if a name comes twice.
+    /// Sorts `parameters` by name, as Java does. Fails if a name comes twice.
     pub fn new(parameters: impl IntoIterator<Item = Parameter>) -> Result<Self> {
         let mut sorted: Vec<_> = parameters.into_iter().collect();
         sorted.sort_by(|a, b| a.name.encode_utf16().cmp(b.name.encode_utf16()));
@@ -190,14 +193,15 @@ impl Parameters {
         }
     }
 
-    /// The parameters, sorted by name.
+    /// Returns the parameters, sorted by name.
     pub fn as_slice(&self) -> &[Parameter] {
         &self.0
     }
 
-    /// The identifying parameters in each combination of types, starting with their own.
+    /// Returns the identifying parameters in each combination of types, starting with their own.
     pub(super) fn in_every_type(&self) -> Vec<Self> {
-        // A number has four types, so this covers six of them, and still fits into one statement.
+        // A number fits four types, so this covers six numbers, and their keys still fit into one
+        // statement.
         const MOST: usize = 4096;
         let mut all = vec![Vec::new()];
         for parameter in self.0.iter().filter(|parameter| parameter.identifying) {
@@ -215,14 +219,15 @@ impl Parameters {
         all.into_iter().map(Self).collect()
     }
 
-    pub(super) fn job_key(&self, spring: Spring) -> String {
+    /// Returns the `JOB_KEY` that Spring Batch would give an instance with these parameters.
+    pub(super) fn job_key(&self, spring: SpringVersion) -> String {
         let mut digest = Md5::new();
         for parameter in self.0.iter().filter(|parameter| parameter.identifying) {
             let (name, value, class) = (&parameter.name, parameter.key_form(), &parameter.class);
             let body = format!("value={value}, type=class {class}, identifying=true");
             digest.update(match spring {
-                Spring::Five => format!("{name}={{{body}}};"),
-                Spring::Six => format!("JobParameter{{name='{name}', {body}}}"),
+                SpringVersion::Five => format!("{name}={{{body}}};"),
+                SpringVersion::Six => format!("JobParameter{{name='{name}', {body}}}"),
             });
         }
         hex::encode(digest.finalize())
@@ -263,11 +268,15 @@ mod tests {
         for vector in vectors.lines() {
             let fields: Vec<&str> = vector.trim().splitn(3, ' ').collect();
             assert_eq!(
-                parse(fields[2]).job_key(Spring::Five),
+                parse(fields[2]).job_key(SpringVersion::Five),
                 fields[0],
                 "{vector}"
             );
-            assert_eq!(parse(fields[2]).job_key(Spring::Six), fields[1], "{vector}");
+            assert_eq!(
+                parse(fields[2]).job_key(SpringVersion::Six),
+                fields[1],
+                "{vector}"
+            );
         }
     }
 

@@ -1,20 +1,21 @@
-//! Removing old history, a small batch at a time.
+//! Removes old history, a small batch at a time.
 
 use std::time::Duration;
 
 use chrono::Utc;
+use strum::VariantArray;
 
 use super::instance::Origin;
-use super::result::first_id_at;
+use super::lookup::first_id_at;
 use super::{Repository, lookup, throughput};
 use crate::config::Retention;
-use crate::db::{Connection, Dialect, Sql, Value, for_ids, sql};
+use crate::db::{Connection, Sql, Value, for_ids, sql};
 use crate::error::Result;
 
 const INSTANCES_A_BATCH: usize = 200;
 const RESULTS_A_BATCH: usize = 2000;
 
-/// How many of `job`'s instances, and how many of its results, have expired.
+/// Returns how many of `job`'s instances, and how many of its results, have expired.
 pub(crate) fn expired(
     repository: &Repository,
     job: &str,
@@ -28,21 +29,20 @@ pub(crate) fn expired(
     let instances = old_instances(repository, job, retention)
         .map(count)
         .sum::<Result<_>>()?;
-    Ok((
-        instances,
-        retention
-            .results
-            .map_or(Ok(0), |age| count(old_results(job, age)))?,
-    ))
+    let results = match retention.results {
+        Some(age) => count(old_results(job, age))?,
+        None => 0,
+    };
+    Ok((instances, results))
 }
 
-/// Removes the expired history of `job` for as long as `go_on` says, and counts it. Only what has
-/// finished is touched, so this needs no lease.
+/// Removes the expired history of `job` for as long as `should_continue` says, and counts it. Only
+/// what has finished is touched, so this needs no lease.
 pub(crate) fn old_history(
     repository: &Repository,
     job: &str,
     retention: &Retention,
-    go_on: impl Fn() -> bool,
+    should_continue: impl Fn() -> bool,
 ) -> Result<usize> {
     throughput::prune(repository, job)?;
     let mut total = 0;
@@ -55,7 +55,7 @@ pub(crate) fn old_history(
             let results = prune_results(repository, &old_results(job, age))?;
             if results == 0 {
                 let delete = lookup::prune(
-                    repository.db.dialect(),
+                    repository,
                     job,
                     first_id_at(Utc::now() - age),
                     RESULTS_A_BATCH,
@@ -67,12 +67,14 @@ pub(crate) fn old_history(
             removed += results;
         }
         total += removed;
-        if removed + entries == 0 || !go_on() {
+        if removed + entries == 0 || !should_continue() {
             return Ok(total);
         }
     }
 }
 
+/// Returns the table and the WHERE clause of the expired instances, once for each origin that
+/// expires.
 fn old_instances<'a>(
     repository: &Repository,
     job: &'a str,
@@ -82,7 +84,7 @@ fn old_instances<'a>(
     let rows = format!(
         "pitcher_instance WHERE job_name = ? AND origin = ? AND finished_ms < (SELECT {now}) - ?"
     );
-    Origin::ALL.into_iter().filter_map(move |origin| {
+    Origin::VARIANTS.iter().copied().filter_map(move |origin| {
         let age = if origin == Origin::User {
             retention.instances
         } else {
@@ -98,7 +100,7 @@ fn prune_instances(repository: &Repository, old: &Sql<'_>) -> Result<usize> {
         .append(old)
         .push(&format!(" ORDER BY finished_ms LIMIT {INSTANCES_A_BATCH}"));
     repository.db.run(|connection| {
-        let instances = connection.all(&query, |row| row.int(0))?;
+        let instances = connection.values::<i64>(&query)?;
         if !instances.is_empty() {
             connection.transaction(repository.lease, |connection| {
                 delete_instances(connection, &instances)
@@ -109,20 +111,16 @@ fn prune_instances(repository: &Repository, old: &Sql<'_>) -> Result<usize> {
 }
 
 fn prune_results(repository: &Repository, old: &Sql<'_>) -> Result<usize> {
-    let (head, tail) = match repository.db.dialect() {
-        Dialect::Mysql => ("DELETE FROM ", ""),
-        _ => (
-            "DELETE FROM pitcher_result WHERE message_id IN (SELECT message_id FROM ",
-            ")",
-        ),
-    };
-    let mut delete = Sql::raw(head).replanned();
-    delete.append(old).push(&format!(
-        " ORDER BY message_id LIMIT {RESULTS_A_BATCH}{tail}"
-    ));
+    let mut batch = old.clone();
+    batch.push(&format!(" ORDER BY message_id LIMIT {RESULTS_A_BATCH}"));
+    let delete = repository
+        .dialect()
+        .delete_limited("pitcher_result", "message_id", &batch)
+        .replanned();
     repository.db.run(|connection| connection.execute(&delete))
 }
 
+/// Returns the table and the WHERE clause of the expired results.
 fn old_results(job: &str, age: Duration) -> Sql<'_> {
     let cutoff = Utc::now() - age;
     sql!(
@@ -134,12 +132,12 @@ fn old_results(job: &str, age: Duration) -> Sql<'_> {
 }
 
 fn delete_instances(connection: &mut Connection, instances: &[i64]) -> Result<()> {
-    let executions = children(
+    let executions = child_ids(
         connection,
         "JOB_EXECUTION_ID FROM BATCH_JOB_EXECUTION WHERE JOB_INSTANCE_ID",
         instances,
     )?;
-    let steps = children(
+    let steps = child_ids(
         connection,
         "STEP_EXECUTION_ID FROM BATCH_STEP_EXECUTION WHERE JOB_EXECUTION_ID",
         &executions,
@@ -169,10 +167,10 @@ fn delete_instances(connection: &mut Connection, instances: &[i64]) -> Result<()
     Ok(())
 }
 
-fn children(connection: &mut Connection, selection: &str, parents: &[i64]) -> Result<Vec<i64>> {
+fn child_ids(connection: &mut Connection, selection: &str, parents: &[i64]) -> Result<Vec<i64>> {
     let mut ids = Vec::new();
     for query in for_ids(&format!("SELECT {selection}"), parents) {
-        ids.extend(connection.all(&query, |row| row.int(0))?);
+        ids.extend(connection.values::<i64>(&query)?);
     }
     Ok(ids)
 }

@@ -1,22 +1,34 @@
 //! Delivery receipts. Whatever their order or number, `DELIVERED` wins over `UNDELIVERED`.
 
-use super::result::read_id;
+use uuid::Uuid;
+
 use super::{Repository, lookup};
-use crate::db::{Connection, sql};
+use crate::db::{Connection, FromRow, row_struct, sql};
 use crate::error::{Error, Result};
 use crate::message::Receipt;
 
 /// How long a receipt waits for its result, which `save_results = false` may never write.
 const WAIT_MILLIS: i64 = 3 * 86_400_000;
 
-/// Once this returns, the receipt is in its result or waits for it.
+row_struct! {
+    struct ReceiptRow {
+        message_id: Uuid,
+        gateway: String,
+        status: String,
+        detail: String,
+    }
+}
+
+/// Applies `receipt` to its result. If the result is not written yet, the receipt waits in
+/// `pitcher_receipt`.
 pub(crate) fn store(repository: &Repository, gateway: &str, receipt: &Receipt) -> Result<()> {
     let stored = repository.db.run(|connection| {
         if apply(connection, gateway, receipt)? > 0 {
             return Ok(());
         }
         let insert = format!(
-            "INSERT INTO pitcher_receipt VALUES (?, ?, ?, ?, {})",
+            "INSERT INTO pitcher_receipt (message_id, gateway, status, detail, received_ms) \
+             VALUES (?, ?, ?, ?, {})",
             connection.dialect().now_millis()
         );
         connection
@@ -37,28 +49,34 @@ pub(crate) fn store(repository: &Repository, gateway: &str, receipt: &Receipt) -
 
 /// Applies the receipts whose results have been written since, and counts them.
 pub(crate) fn apply_early(repository: &Repository) -> Result<usize> {
+    let columns = ReceiptRow::columns(repository.db.dialect());
+    let query = sql!(format!(
+        "SELECT {columns} FROM pitcher_receipt w \
+         WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
+    ));
+    let delete = "DELETE FROM pitcher_receipt WHERE message_id = ? AND gateway = ? AND status = ?";
     repository.db.once(|connection| {
-            let query = sql!(
-                "SELECT CAST(w.message_id AS CHAR(36)), w.gateway, w.status, w.detail FROM pitcher_receipt w \
-                 WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
-            );
-            let ready = connection.all(&query, |row| {
-                let message_id = read_id(row, 0)?;
-                Ok((
-                    row.text(1),
-                    Receipt { message_id, delivered: row.text(2) == "DELIVERED", detail: row.text(3) },
-                ))
-            })?;
-            for (gateway, receipt) in &ready {
-                apply(connection, gateway, receipt)?;
-                let delete =
-                    "DELETE FROM pitcher_receipt WHERE message_id = ? AND gateway = ? AND status = ?";
-                connection.execute(&sql!(delete, receipt.message_id, gateway, receipt.status()))?;
-            }
-            Ok(ready.len())
-        })
+        let ready: Vec<ReceiptRow> = connection.rows(&query)?;
+        let count = ready.len();
+        for row in ready {
+            let receipt = Receipt {
+                message_id: row.message_id,
+                delivered: row.status == "DELIVERED",
+                detail: row.detail,
+            };
+            apply(connection, &row.gateway, &receipt)?;
+            connection.execute(&sql!(
+                delete,
+                row.message_id,
+                &row.gateway,
+                receipt.status()
+            ))?;
+        }
+        Ok(count)
+    })
 }
 
+/// Deletes the receipts that have waited too long for their results, and counts them.
 pub(crate) fn prune(repository: &Repository) -> Result<usize> {
     let delete = format!(
         "DELETE FROM pitcher_receipt WHERE received_ms < (SELECT {}) - ?",
@@ -69,13 +87,14 @@ pub(crate) fn prune(repository: &Repository) -> Result<usize> {
         .once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
 }
 
-/// A receipt also settles a message that ended in doubt.
+/// Gives the receipt's status to its result, even to one that ended in doubt. Returns how many
+/// results it changed.
 fn apply(connection: &mut Connection, gateway: &str, receipt: &Receipt) -> Result<usize> {
-    match lookup::add_status(receipt.message_id, receipt.status())
-        .map(|insert| connection.execute(&insert))
-    {
-        None | Some(Ok(_) | Err(Error::Duplicate(_))) => {}
-        Some(Err(error)) => return Err(error),
+    if let Some(insert) = lookup::add_status(receipt.message_id, receipt.status()) {
+        match connection.execute(&insert) {
+            Ok(_) | Err(Error::Duplicate(_)) => {}
+            Err(error) => return Err(error),
+        }
     }
     let overrides = if receipt.delivered {
         ", 'UNDELIVERED'"

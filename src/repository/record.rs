@@ -1,27 +1,18 @@
-//! Writing executions to Spring Batch's tables.
+//! Writes executions to Spring Batch's tables.
 
 use std::sync::Arc;
 
-use chrono::{Local, NaiveDateTime};
+use chrono::NaiveDateTime;
 
 use super::execution::{BatchStatus, JobExecution, Run, StepExecution, now};
 use super::instance::{Instance, Retry};
 use super::lease::Lease;
 use super::ticket::Ticket;
 use super::watch::Watched;
-use super::{Repository, context, instance, watch};
+use super::writes::Writes;
+use super::{Repository, context, dialect, instance, watch};
 use crate::db::{Dialect, Sql, Value, sql};
 use crate::error::Result;
-
-/// Statements that are ready to be committed together.
-#[derive(Default)]
-pub(crate) struct Writes(pub(super) Vec<Sql<'static>>);
-
-impl Writes {
-    pub(super) fn push(&mut self, statement: Sql<'_>) {
-        self.0.push(statement.into_owned());
-    }
-}
 
 /// Commits `writes` with whatever has changed in `execution` and its steps.
 pub(crate) fn execution(
@@ -40,7 +31,7 @@ pub(crate) fn execution(
     }
     recorder.changes(execution, retry);
     lease.commit(&recorder.writes)?;
-    stored(
+    mark_stored(
         execution
             .steps
             .iter_mut()
@@ -50,7 +41,7 @@ pub(crate) fn execution(
     Ok(())
 }
 
-/// Writes one step as it is now.
+/// Commits the present state of one step.
 pub(crate) fn step(lease: &Lease, execution_id: i64, step: &mut StepExecution) -> Result<()> {
     let mut recorder = Recorder {
         dialect: lease.repository().db.dialect(),
@@ -58,7 +49,7 @@ pub(crate) fn step(lease: &Lease, execution_id: i64, step: &mut StepExecution) -
     };
     recorder.step(execution_id, step);
     lease.commit(&recorder.writes)?;
-    stored([&mut step.run]);
+    mark_stored([&mut step.run]);
     Ok(())
 }
 
@@ -75,7 +66,7 @@ pub(crate) fn ticket_inserts(
     )
 }
 
-/// Asks a running execution to stop, as Spring Batch does. False if it is not running.
+/// Asks a running execution to stop, as Spring Batch does. Returns false if it is not running.
 pub(crate) fn request_stop(repository: &Repository, execution_id: i64) -> Result<bool> {
     let update = sql!(
         "UPDATE BATCH_JOB_EXECUTION SET STATUS = 'STOPPING', VERSION = VERSION + 1 \
@@ -88,7 +79,8 @@ pub(crate) fn request_stop(repository: &Repository, execution_id: i64) -> Result
         > 0)
 }
 
-/// Whether a stop of `execution` was asked for. Spring Batch 6 asks by writing `STOPPED` at once.
+/// Returns a value that turns true when a stop of `execution` is asked for. Spring Batch 6 asks by
+/// writing `STOPPED` at once.
 pub(crate) fn watch_stop(repository: &Repository, execution: &JobExecution) -> Arc<Watched<bool>> {
     let query = sql!(
         "SELECT COUNT(*) FROM BATCH_JOB_EXECUTION WHERE JOB_EXECUTION_ID = ? AND STATUS IN ('STOPPING', 'STOPPED')",
@@ -110,8 +102,8 @@ pub(crate) fn version_of(repository: &Repository, execution_id: i64) -> Result<i
     repository.db.run(|connection| connection.number(&query))
 }
 
-/// As [`Lease::record`], for an execution that no single process holds. Of all who read it at
-/// `version`, only the first succeeds.
+/// Works like [`execution`], for an execution that no lease guards. Of all processes that read it
+/// at `version`, only the first to write succeeds, and the others get false.
 pub(crate) fn execution_if_version(
     repository: &Repository,
     version: i64,
@@ -139,18 +131,25 @@ pub(crate) fn execution_if_version(
     })
 }
 
-fn stored<'a>(runs: impl IntoIterator<Item = &'a mut Run>) {
+fn mark_stored<'a>(runs: impl IntoIterator<Item = &'a mut Run>) {
     for run in runs {
-        (run.stored, run.stored_context) = (Some(run.status), run.context.clone());
+        run.stored = Some(run.status);
+        run.stored_context = run.context.clone();
     }
 }
 
+/// Collects the statements that bring the tables up to date with an execution.
 struct Recorder {
     dialect: Dialect,
     writes: Writes,
 }
 
-type Columns<'a> = Vec<(&'static str, Value<'a>)>;
+enum ExecutionKind {
+    Job,
+    Step,
+}
+
+type ColumnValues<'a> = Vec<(&'static str, Value<'a>)>;
 
 impl Recorder {
     fn changes(&mut self, execution: &JobExecution, retry: Retry) {
@@ -172,26 +171,26 @@ impl Recorder {
 
     fn job(&mut self, job: &JobExecution) {
         self.run(
-            "JOB",
+            ExecutionKind::Job,
             job.id,
             &job.run,
             vec![("JOB_INSTANCE_ID", job.instance_id.into())],
             Vec::new(),
         );
-        for parameter in job
-            .parameters
-            .as_slice()
-            .iter()
-            .filter(|_| job.run.stored.is_none())
-        {
-            self.writes.push(sql!(
-                "INSERT INTO BATCH_JOB_EXECUTION_PARAMS VALUES (?, ?, ?, ?, ?)",
-                job.id,
-                &parameter.name,
-                &parameter.class,
-                &parameter.value,
-                if parameter.identifying { "Y" } else { "N" },
-            ));
+        if job.run.stored.is_some() {
+            return;
+        }
+        for parameter in job.parameters.as_slice() {
+            let identifying = if parameter.identifying { "Y" } else { "N" };
+            let row = [
+                ("JOB_EXECUTION_ID", job.id.into()),
+                ("PARAMETER_NAME", (&parameter.name).into()),
+                ("PARAMETER_TYPE", (&parameter.class).into()),
+                ("PARAMETER_VALUE", (&parameter.value).into()),
+                ("IDENTIFYING", identifying.into()),
+            ];
+            self.writes
+                .push(Sql::insert("BATCH_JOB_EXECUTION_PARAMS", row));
         }
     }
 
@@ -211,7 +210,7 @@ impl Recorder {
             ("ROLLBACK_COUNT", 0),
         ];
         self.run(
-            "STEP",
+            ExecutionKind::Step,
             step.id,
             &step.run,
             identity,
@@ -219,24 +218,29 @@ impl Recorder {
         );
     }
 
-    /// Inserts or updates a row of `BATCH_<kind>_EXECUTION`. `identity` never changes, `state` does.
+    /// Inserts or updates the row of a job's or a step's execution. The `identity` columns are
+    /// written once, and the `state` columns each time.
     fn run<'a>(
         &mut self,
-        kind: &str,
+        kind: ExecutionKind,
         id: i64,
         run: &'a Run,
-        identity: Columns<'a>,
-        mut state: Columns<'a>,
+        identity: ColumnValues<'a>,
+        mut state: ColumnValues<'a>,
     ) {
-        let (table, key) = (
-            format!("BATCH_{kind}_EXECUTION"),
-            format!("{kind}_EXECUTION_ID"),
-        );
-        let time = |time| time_value(self.dialect, time);
-        let exit_code = match (run.status.is_running(), kind) {
-            (true, "STEP") => "EXECUTING",
-            (true, _) => "UNKNOWN",
-            (false, _) => run.status.name(),
+        let (prefix, running_exit_code) = match kind {
+            ExecutionKind::Job => ("JOB", "UNKNOWN"),
+            ExecutionKind::Step => ("STEP", "EXECUTING"),
+        };
+        let table = format!("BATCH_{prefix}_EXECUTION");
+        let key = format!("{prefix}_EXECUTION_ID");
+        let dialect = dialect::of(self.dialect);
+        let time =
+            |time: Option<NaiveDateTime>| time.map_or(Value::Null, |time| dialect.time_value(time));
+        let exit_code = if run.status.is_running() {
+            running_exit_code
+        } else {
+            run.status.name()
         };
         state.extend([
             ("STATUS", run.status.name().into()),
@@ -273,25 +277,13 @@ impl Recorder {
                 ));
             }
             let (short, long) = context::columns(&run.context, &run.as_read);
-            self.writes.push(sql!(
-                format!("INSERT INTO {table}_CONTEXT VALUES (?, ?, ?)"),
-                id,
-                short,
-                long
-            ));
+            let row = [
+                (key.as_str(), id.into()),
+                ("SHORT_CONTEXT", short.into()),
+                ("SERIALIZED_CONTEXT", long.into()),
+            ];
+            self.writes
+                .push(Sql::insert(&format!("{table}_CONTEXT"), row));
         }
-    }
-}
-
-/// On SQLite, Spring Batch's driver keeps times as milliseconds since 1970.
-pub(super) fn time_value(dialect: Dialect, time: Option<NaiveDateTime>) -> Value<'static> {
-    match (dialect, time) {
-        (_, None) => Value::Null,
-        (Dialect::Sqlite, Some(time)) => time
-            .and_local_timezone(Local)
-            .earliest()
-            .map(|time| time.timestamp_millis())
-            .into(),
-        (_, Some(time)) => Value::WallClock(time.and_utc().timestamp_micros()),
     }
 }

@@ -1,24 +1,22 @@
-//! `pitcher_result`: a row for each message that has ended.
+//! `pitcher_result` has a row for each message that has ended. This file writes it, and `search`
+//! reads it.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 
-use chrono::{DateTime, Utc};
-use uuid::{Builder, Uuid};
-
-use super::chunk;
 use super::lease::Lease;
-use super::lookup::{Entries, Term};
+use super::lookup::{LookupEntries, Term};
+use super::{chunk, replay};
 use crate::config::JobSettings;
-use crate::db::{Connection, Record, Sql, Value, Values, for_ids};
-use crate::error::{Error, Result};
-use crate::message::{Ended, Key, Message, Outcome, Status};
+use crate::db::{Connection, Value, Values};
+use crate::error::Result;
+use crate::message::{Ended, Key, Outcome};
 use crate::queue::Chunk;
 
 /// Larger statements fall out of the processor's caches, here and in the server.
 const ROWS_A_STATEMENT: usize = 512;
 
-/// Writes the results of the messages at `indices`, and frees what is settled.
+/// Writes the results of the messages at `indices`, and deletes the chunk once all its messages are
+/// settled.
 pub(crate) fn store(
     lease: &Lease,
     chunk: &mut Chunk,
@@ -26,13 +24,13 @@ pub(crate) fn store(
     indices: &[usize],
 ) -> Result<()> {
     chunk::settle(lease, chunk, |connection, chunk| {
-        let mut entries = Entries::default();
+        let mut entries = LookupEntries::default();
         for indices in indices.chunks(ROWS_A_STATEMENT) {
             let mut ended: Vec<_> = indices
                 .iter()
                 .filter_map(|index| chunk.ended(*index, &job.gateway))
                 .collect();
-            supersede(connection, &mut ended)?;
+            replay::supersede(connection, &mut ended)?;
             if ended.is_empty() {
                 continue;
             }
@@ -54,10 +52,8 @@ fn insert(
     ended: &[Ended<'_>],
     keys: &[String],
 ) -> Result<()> {
-    let (messages, outcomes) = (
-        ended.iter().map(|one| one.message),
-        ended.iter().map(|one| one.outcome),
-    );
+    let messages = ended.iter().map(|one| one.message);
+    let outcomes = ended.iter().map(|one| one.outcome);
     let payloads: Vec<_> = messages
         .clone()
         .map(|message| job.privacy.redacted(message.payload()))
@@ -126,80 +122,21 @@ fn insert(
     )
 }
 
-/// Why sending the stored payload would be wrong.
+/// Returns why it would be wrong to send the stored payload again, if it would be.
 fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
-    match ended.message.row.defect {
-        _ if is_redacted => Some("redacted"),
-        Some(_) => Some("unsendable"),
-        None => ended
-            .outcome
-            .response
-            .starts_with(Outcome::WITHDRAWN)
-            .then_some("withdrawn"),
+    if is_redacted {
+        Some("redacted")
+    } else if ended.message.row.defect.is_some() {
+        Some("unsendable")
+    } else if ended.outcome.response.starts_with(Outcome::WITHDRAWN) {
+        Some("withdrawn")
+    } else {
+        None
     }
 }
 
-/// Marks the results that `messages` send again.
-pub(super) fn mark_replayed(messages: &[Message]) -> Vec<Sql<'static>> {
-    let ids: Vec<_> = messages
-        .iter()
-        .filter_map(|message| message.replay_of())
-        .collect();
-    for_ids(
-        "UPDATE pitcher_result SET no_replay = 'replayed' WHERE message_id",
-        &ids,
-    )
-    .collect()
-}
-
-/// A replay that keeps its id takes the place of its old result, unless that says more: that the message
-/// arrived, or that it may have. It then leaves `ended`.
-fn supersede(connection: &mut Connection, ended: &mut Vec<Ended<'_>>) -> Result<()> {
-    let ids = ended
-        .iter()
-        .map(|one| one.message)
-        .filter(|message| message.replay_of() == Some(message.id));
-    let (ids, mut old) = (
-        Vec::from_iter(ids.map(|message| message.id)),
-        HashMap::new(),
-    );
-    if ids.is_empty() {
-        return Ok(());
-    }
-    let select = format!(
-        "SELECT {}, status FROM pitcher_result WHERE message_id",
-        connection.dialect().as_text("message_id")
-    );
-    for query in for_ids(&select, &ids) {
-        old.extend(connection.all(&query, |row| Ok((read_id(row, 0)?, row.text(1))))?);
-    }
-    let says_less = |one: &mut Ended<'_>| match old.get(&one.message.id).map(String::as_str) {
-        Some("DELIVERED") => true,
-        Some("UNKNOWN" | "FAILED") => !matches!(
-            one.outcome.status,
-            Status::Sent | Status::Unknown | Status::Failed
-        ),
-        _ => false,
-    };
-    let kept: Vec<_> = ended
-        .extract_if(.., says_less)
-        .map(|one| one.message.id)
-        .collect();
-    let replaced: Vec<_> = ended
-        .iter()
-        .map(|one| one.message.id)
-        .filter(|id| old.contains_key(id))
-        .collect();
-    let reopen =
-        "UPDATE pitcher_result SET no_replay = NULL, replay_of = message_id WHERE message_id";
-    let changes = for_ids(reopen, &kept).chain(for_ids(
-        "DELETE FROM pitcher_result WHERE message_id",
-        &replaced,
-    ));
-    connection.execute_all(&Vec::from_iter(changes))
-}
-
-fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys: &[String]) {
+/// Adds `ended` to the lookup table's entries, under each term that a search can ask for.
+fn index(entries: &mut LookupEntries, job: &JobSettings, ended: &[Ended<'_>], mut keys: &[String]) {
     // The ids of a replay may lie far apart, with any number of other results between them.
     let about_a_second = |one: &Ended<'_>| one.message.id.as_u128() >> 90;
     for ended in ended.chunk_by(|a, b| about_a_second(a) == about_a_second(b)) {
@@ -228,17 +165,8 @@ fn index(entries: &mut Entries, job: &JobSettings, ended: &[Ended<'_>], mut keys
     }
 }
 
-/// An id starts with the time its row was read, so the primary key finds results by time.
-pub(super) fn first_id_at(time: DateTime<Utc>) -> Uuid {
-    Builder::from_unix_timestamp_millis(time.timestamp_millis().max(0) as u64, &[0; 10]).into_uuid()
-}
-
-pub(super) fn read_id(row: &Record, column: usize) -> Result<Uuid> {
-    Uuid::try_parse_ascii(row.bytes(column))
-        .map_err(|_| Error::Failed("not a message id".to_owned()))
-}
-
-/// PostgreSQL stores no NUL in text. The payload has the key as it was.
+/// Returns the key as text, with NUL escaped because PostgreSQL cannot store it. The payload has
+/// the key as it was.
 fn key_text(key: &Key) -> String {
     let text = key.to_string();
     if text.contains('\0') {

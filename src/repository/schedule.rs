@@ -1,4 +1,5 @@
-//! How far each schedule has been served, so that a missed fire is noticed after a restart.
+//! `pitcher_schedule` has the time up to which each schedule has been served, so that a missed fire
+//! is noticed after a restart.
 
 use chrono::{DateTime, Utc};
 
@@ -14,7 +15,7 @@ pub(crate) fn served(lease: &Lease) -> Result<Option<DateTime<Utc>>> {
     let millis = lease
         .repository()
         .db
-        .run(|connection| connection.first(&query, |row| row.int(0)))?;
+        .run(|connection| connection.value(&query))?;
     Ok(millis.and_then(DateTime::from_timestamp_millis))
 }
 
@@ -24,7 +25,7 @@ pub(crate) fn set_served(lease: &Lease, time: DateTime<Utc>) -> Result<()> {
             "DELETE FROM pitcher_schedule WHERE job_name = ?",
             lease.job()
         ))?;
-        let insert = "INSERT INTO pitcher_schedule VALUES (?, ?)";
+        let insert = "INSERT INTO pitcher_schedule (job_name, served_ms) VALUES (?, ?)";
         connection
             .execute(&sql!(insert, lease.job(), time.timestamp_millis()))
             .map(drop)

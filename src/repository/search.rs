@@ -1,4 +1,4 @@
-//! Finding results.
+//! Finds stored results, with the help of the lookup table.
 
 use std::ops::ControlFlow;
 use std::time::Instant;
@@ -8,11 +8,10 @@ use uuid::Uuid;
 
 use super::Repository;
 use super::lookup::{Stretch, Stretches, Term, lowest_id_since};
-use super::result::read_id;
-use crate::db::{Sql, Value};
+use crate::db::{FromRow, Sql, Value, row_struct};
 use crate::error::Result;
 
-/// How much one query covers.
+/// One query covers at most this many stretches, and about this many results.
 const MOST_STRETCHES: usize = 200;
 const MOST_RESULTS: usize = 500;
 
@@ -21,13 +20,14 @@ pub(crate) struct ResultFilter<'a> {
     pub id: Option<Uuid>,
     pub key: Option<&'a str>,
     pub status: Option<&'a str>,
-    /// In its canonical spelling. It only narrows the search: the caller checks each payload.
+    /// The recipient in its canonical spelling. It only narrows the search, so the caller must
+    /// check each payload.
     pub recipient: Option<&'a str>,
     pub since: Option<DateTime<Utc>>,
     pub ended_by: Option<DateTime<Utc>>,
-    /// When to give up.
+    /// The search ends at this time, with what it has found so far.
     pub deadline: Option<Instant>,
-    /// Leaves `response`, `receipt` and `payload` empty.
+    /// Whether to leave `response`, `receipt` and `payload` empty, which is quicker.
     pub brief: bool,
 }
 
@@ -59,6 +59,48 @@ pub(crate) struct StoredResult {
     pub payload: String,
 }
 
+row_struct! {
+    /// The short columns of a result.
+    struct ResultRow {
+        message_id: Uuid,
+        source_key: String,
+        status: String,
+        is_replay: bool = "replay_of IS NOT NULL",
+        no_replay: Option<String>,
+        gateway: String,
+        expires_ms: Option<i64>,
+        any_hour: bool,
+    }
+}
+
+row_struct! {
+    /// The long columns of a result, which a brief search does not read.
+    #[derive(Default)]
+    struct ResultTexts {
+        response: String,
+        receipt: String,
+        payload: String,
+    }
+}
+
+impl StoredResult {
+    fn new(row: ResultRow, texts: ResultTexts) -> Self {
+        Self {
+            id: row.message_id,
+            key: row.source_key,
+            status: row.status,
+            is_replay: row.is_replay,
+            no_replay: row.no_replay.filter(|reason| !reason.is_empty()),
+            expires_ms: row.expires_ms,
+            any_hour: row.any_hour,
+            gateway: row.gateway,
+            response: texts.response,
+            receipt: texts.receipt,
+            payload: texts.payload,
+        }
+    }
+}
+
 /// Visits the results that `filter` lets through, the newest first.
 pub(crate) fn each_result(
     repository: &Repository,
@@ -67,19 +109,20 @@ pub(crate) fn each_result(
     mut visit: impl FnMut(StoredResult) -> ControlFlow<()>,
 ) -> Result<()> {
     if let Some(id) = filter.id {
-        by_ids(repository, job, filter, &[id])?
-            .into_iter()
-            .for_each(|result| _ = visit(result));
+        for result in by_ids(repository, job, filter, &[id])? {
+            let _ = visit(result);
+        }
         return Ok(());
     }
     let since = filter.since.map_or(Ok(Uuid::nil()), |time| {
         lowest_id_since(repository, job, time)
     })?;
     let mut stretches = Stretches::new(repository, job, &filter.terms(), since)?;
-    // Stretches may overlap. What lies from this id up has been visited.
+    // Stretches may overlap, so results from this id upwards, which have been visited, are skipped.
     let mut covered = Uuid::max();
     loop {
-        let (mut batch, mut size) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut size = 0;
         while batch.len() < MOST_STRETCHES
             && size < MOST_RESULTS
             && let Some(stretch) = stretches.next()?
@@ -90,15 +133,13 @@ pub(crate) fn each_result(
         let Some(lowest) = batch.iter().map(|stretch| stretch.first).min() else {
             return Ok(());
         };
-        let found = results_in(repository, job, filter, &batch)?
+        for result in results_in(repository, job, filter, &batch)?
             .into_iter()
-            .rev();
-        if found
-            .filter(|result| (since..covered).contains(&result.id))
-            .try_for_each(&mut visit)
-            .is_break()
+            .rev()
         {
-            return Ok(());
+            if (since..covered).contains(&result.id) && visit(result).is_break() {
+                return Ok(());
+            }
         }
         covered = covered.min(lowest);
         if filter
@@ -110,7 +151,7 @@ pub(crate) fn each_result(
     }
 }
 
-/// Those of a few `ids` that `filter` lets through, the oldest first.
+/// Returns the results of a few `ids` that `filter` lets through, the oldest first.
 pub(crate) fn by_ids(
     repository: &Repository,
     job: &str,
@@ -131,18 +172,35 @@ fn results_in(
     filter: &ResultFilter<'_>,
     stretches: &[Stretch],
 ) -> Result<Vec<StoredResult>> {
-    let mut query = Sql::raw(format!(
-        "SELECT {}, source_key, status, replay_of IS NOT NULL, no_replay, gateway, {}, expires_ms, any_hour FROM pitcher_result WHERE (",
-        repository.db.dialect().as_text("message_id"),
-        if filter.brief {
-            "NULL, NULL, NULL"
-        } else {
-            "response, receipt, payload"
-        },
-    ));
+    let condition = condition(job, filter, stretches);
+    let mut found = Vec::new();
+    if filter.brief {
+        for row in select(repository, &condition)? {
+            found.push(StoredResult::new(row, ResultTexts::default()));
+        }
+    } else {
+        for (row, texts) in select(repository, &condition)? {
+            found.push(StoredResult::new(row, texts));
+        }
+    }
+    found.sort_unstable_by_key(|result| result.id);
+    Ok(found)
+}
+
+fn select<T: FromRow>(repository: &Repository, condition: &Sql<'_>) -> Result<Vec<T>> {
+    let columns = T::columns(repository.db.dialect());
+    let mut query = Sql::raw(format!("SELECT {columns} FROM pitcher_result WHERE ")).replanned();
+    query.append(condition);
+    repository.db.run(|connection| connection.rows(&query))
+}
+
+/// Returns the condition for the results of `job` that lie in `stretches` and match `filter`.
+fn condition<'a>(job: &'a str, filter: &ResultFilter<'a>, stretches: &[Stretch]) -> Sql<'a> {
+    let mut query = Sql::raw("(");
     let (single, wide): (Vec<&Stretch>, _) = stretches
         .iter()
         .partition(|stretch| stretch.first == stretch.last);
+    // The nil id matches nothing, and keeps the list from being empty.
     query.push("message_id IN ").list(
         single
             .iter()
@@ -157,48 +215,18 @@ fn results_in(
             .bind(stretch.last);
     }
     query.push(") AND job_name = ").bind(job);
-    for (test, value) in [
-        ("source_key = ", filter.key.map(Value::from)),
-        ("status = ", filter.status.map(Value::from)),
-        (
-            "completed_at >= ",
-            filter
-                .since
-                .map(|time| Value::Instant(time.timestamp_micros())),
-        ),
-        (
-            "completed_at <= ",
-            filter
-                .ended_by
-                .map(|time| Value::Instant(time.timestamp_micros())),
-        ),
-    ] {
-        value.map(|value| query.push(" AND ").push(test).bind(value));
+    if let Some(key) = filter.key {
+        query.push(" AND source_key = ").bind(key);
     }
-    let query = query.replanned();
-    let mut found = repository.db.run(|connection| {
-        connection.all(&query, |row| {
-            let [key, status, no_replay, gateway, response, receipt, payload] =
-                [1, 2, 4, 5, 6, 7, 8].map(|column| row.text(column));
-            let (is_replay, no_replay) = (
-                row.int(3)? == 1,
-                Some(no_replay).filter(|reason| !reason.is_empty()),
-            );
-            Ok(StoredResult {
-                id: read_id(row, 0)?,
-                key,
-                status,
-                is_replay,
-                no_replay,
-                expires_ms: row.optional_int(9)?,
-                any_hour: row.int(10)? == 1,
-                gateway,
-                response,
-                receipt,
-                payload,
-            })
-        })
-    })?;
-    found.sort_unstable_by_key(|result| result.id);
-    Ok(found)
+    if let Some(status) = filter.status {
+        query.push(" AND status = ").bind(status);
+    }
+    let instant = |time: DateTime<Utc>| Value::Instant(time.timestamp_micros());
+    if let Some(time) = filter.since {
+        query.push(" AND completed_at >= ").bind(instant(time));
+    }
+    if let Some(time) = filter.ended_by {
+        query.push(" AND completed_at <= ").bind(instant(time));
+    }
+    query
 }

@@ -10,10 +10,8 @@ pub(crate) fn load(repository: &Repository, job: &str) -> Result<Option<serde_js
         "SELECT settings FROM pitcher_source WHERE job_name = ?",
         job
     );
-    let stored = repository.db.run(|connection| {
-        connection.first(&query, |row| Ok(serde_json::from_slice(row.bytes(0)).ok()))
-    })?;
-    Ok(stored.flatten())
+    let stored: Option<Vec<u8>> = repository.db.run(|connection| connection.value(&query))?;
+    Ok(stored.and_then(|json| serde_json::from_slice(&json).ok()))
 }
 
 pub(crate) fn store(lease: &Lease, settings: &serde_json::Value) -> Result<()> {

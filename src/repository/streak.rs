@@ -1,11 +1,11 @@
-//! `pitcher_brake`: the messages in a row that ended unsent, for each job and gateway.
+//! `pitcher_brake` has the streak of messages that ended unsent, for each job and gateway.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
 use super::Repository;
 use super::lease::Lease;
-use crate::db::{Connection, sql};
+use crate::db::{Connection, FromRow, row_struct, sql};
 use crate::error::Result;
 use crate::message::{Key, Status};
 
@@ -14,28 +14,28 @@ use crate::message::{Key, Status};
 pub(crate) struct Streak {
     pub gateway: String,
     pub unsent: usize,
-    /// Those of them that `replay` cannot send again, or that may have arrived.
+    /// How many of them `replay` cannot send again, or may have arrived.
     pub unsafe_to_replay: usize,
     /// When the first of them ended, and when the last did.
     pub since: Instant,
     pub last_at: Instant,
     pub last_status: Status,
-    /// It quotes neither the message nor the reply.
+    /// Why the last of them was not sent. It quotes neither the message nor the reply.
     pub last_reason: String,
-    /// Whether the last of them may have reached its recipient. It ended as `UNKNOWN`, or a rule that
-    /// may be wrong rejected it.
+    /// Whether the last of them may have reached its recipient. It ended as `UNKNOWN`, or a rule
+    /// that may be wrong rejected it.
     pub last_may_have_arrived: bool,
-    /// The key behind which the next trial goes on through the source.
+    /// The next trial reads the source from after this key.
     pub trial_cursor: Option<Key>,
 }
 
 impl Streak {
-    /// From this length on, it is unlikely to be chance.
+    /// A streak of this length or more is unlikely to be chance.
     pub const SUSPICIOUS: usize = 20;
     const MOST_UNSENT: usize = 1000;
     const MOST_UNSAFE_TO_REPLAY: usize = 100;
 
-    /// Whether it is long enough for the brake to hold.
+    /// Returns whether the streak is long enough to engage the brake.
     pub fn engages_brake(&self) -> bool {
         self.unsent >= Self::MOST_UNSENT || self.unsafe_to_replay >= Self::MOST_UNSAFE_TO_REPLAY
     }
@@ -80,29 +80,44 @@ fn millis_ago(millis: i64) -> Instant {
         .unwrap_or_else(Instant::now)
 }
 
+row_struct! {
+    struct BrakeRow {
+        gateway: String,
+        unsent: usize,
+        unsafe_to_replay: usize,
+        since_ms_ago: i64 = "{now} - since_ms",
+        last_ms_ago: i64 = "{now} - last_ms",
+        last_status: String,
+        last_reason: String,
+        last_may_have_arrived: bool,
+        trial_cursor: Vec<u8>,
+    }
+}
+
+impl From<BrakeRow> for Streak {
+    fn from(row: BrakeRow) -> Self {
+        let last_status = Status::ALL
+            .into_iter()
+            .find(|known| known.name() == row.last_status);
+        Self {
+            gateway: row.gateway,
+            unsent: row.unsent,
+            unsafe_to_replay: row.unsafe_to_replay,
+            since: millis_ago(row.since_ms_ago),
+            last_at: millis_ago(row.last_ms_ago),
+            last_status: last_status.unwrap_or(Status::Unknown),
+            last_reason: row.last_reason,
+            last_may_have_arrived: row.last_may_have_arrived,
+            trial_cursor: serde_json::from_slice(&row.trial_cursor).ok(),
+        }
+    }
+}
+
 pub(super) fn select(connection: &mut Connection, job: &str) -> Result<Vec<Streak>> {
-    let query = format!(
-        "SELECT gateway, unsent, unsafe_to_replay, {now} - since_ms, last_status, last_reason, trial_cursor, \
-         {now} - last_ms, last_may_have_arrived FROM pitcher_brake WHERE job_name = ?",
-        now = connection.dialect().now_millis()
-    );
-    connection.all(&sql!(query, job), |row| {
-        let status = row.text(4);
-        Ok(Streak {
-            gateway: row.text(0),
-            unsent: row.int(1)? as usize,
-            unsafe_to_replay: row.int(2)? as usize,
-            since: millis_ago(row.int(3)?),
-            last_at: millis_ago(row.int(7)?),
-            last_status: Status::ALL
-                .into_iter()
-                .find(|known| known.name() == status)
-                .unwrap_or(Status::Unknown),
-            last_reason: row.text(5),
-            last_may_have_arrived: row.int(8)? != 0,
-            trial_cursor: serde_json::from_slice(row.bytes(6)).ok(),
-        })
-    })
+    let columns = BrakeRow::columns(connection.dialect());
+    let query = format!("SELECT {columns} FROM pitcher_brake WHERE job_name = ?");
+    let rows: Vec<BrakeRow> = connection.rows(&sql!(query, job))?;
+    Ok(rows.into_iter().map(Streak::from).collect())
 }
 
 pub(crate) fn load(repository: &Repository, job: &str) -> Result<Vec<Streak>> {
@@ -116,31 +131,32 @@ pub(crate) fn delete_all(repository: &Repository, job: &str) -> Result<usize> {
     })
 }
 
-/// Makes `streaks` all that is stored for the job.
+/// Replaces the job's stored streaks with `streaks`.
 pub(crate) fn store(lease: &Lease, streaks: &[Streak]) -> Result<()> {
+    let now = lease.repository().db.dialect().now_millis();
+    let delete = "DELETE FROM pitcher_brake WHERE job_name = ?";
+    let insert = format!(
+        "INSERT INTO pitcher_brake (job_name, gateway, unsent, unsafe_to_replay, since_ms, \
+         last_ms, last_status, last_reason, trial_cursor, last_may_have_arrived) \
+         VALUES (?, ?, ?, ?, {now} - ?, {now} - ?, ?, ?, ?, ?)"
+    );
     lease.write(|connection| {
-            connection.execute(&sql!("DELETE FROM pitcher_brake WHERE job_name = ?", lease.job()))?;
-            let insert = format!(
-                "INSERT INTO pitcher_brake \
-                 (job_name, gateway, unsent, unsafe_to_replay, since_ms, last_ms, last_status, last_reason, trial_cursor, last_may_have_arrived) \
-                 VALUES (?, ?, ?, ?, {now} - ?, {now} - ?, ?, ?, ?, ?)",
-                now = connection.dialect().now_millis()
-            );
-            for streak in streaks {
-                connection.execute(&sql!(
-                    insert,
-                    lease.job(),
-                    &streak.gateway,
-                    streak.unsent,
-                    streak.unsafe_to_replay,
-                    streak.since.elapsed().as_millis() as i64,
-streak.last_at.elapsed().as_millis() as i64,
-                    streak.last_status.name(),
-                    &streak.last_reason,
-                    streak.cursor_json(),
-i64::from(streak.last_may_have_arrived),
-                ))?;
-            }
-            Ok(())
-        })
+        connection.execute(&sql!(delete, lease.job()))?;
+        for streak in streaks {
+            connection.execute(&sql!(
+                insert,
+                lease.job(),
+                &streak.gateway,
+                streak.unsent,
+                streak.unsafe_to_replay,
+                streak.since.elapsed().as_millis() as i64,
+                streak.last_at.elapsed().as_millis() as i64,
+                streak.last_status.name(),
+                &streak.last_reason,
+                streak.cursor_json(),
+                i64::from(streak.last_may_have_arrived),
+            ))?;
+        }
+        Ok(())
+    })
 }

@@ -1,9 +1,10 @@
-//! How many messages ended when. A master adds a row at each heartbeat, if any did.
+//! `pitcher_throughput` counts the messages that ended between two heartbeats of a master. There is
+//! no row if none did.
 
 use serde::Serialize;
 
 use super::Repository;
-use crate::db::{Dialect, sql};
+use crate::db::{row_struct, sql};
 use crate::error::Result;
 
 const KEPT_MILLIS: i64 = 86_400_000;
@@ -16,7 +17,7 @@ pub(crate) struct Throughput {
 
 pub(super) fn add(repository: &Repository, job: &str, ended: Throughput) -> Result<()> {
     let insert = format!(
-        "INSERT INTO pitcher_throughput VALUES (?, {}, ?, ?)",
+        "INSERT INTO pitcher_throughput (job_name, at_ms, sent, failed) VALUES (?, {}, ?, ?)",
         repository.db.dialect().now_millis()
     );
     repository.reserved.once(|connection| {
@@ -27,21 +28,26 @@ pub(super) fn add(repository: &Repository, job: &str, ended: Throughput) -> Resu
     })
 }
 
-/// What ended in each of the last `count` spans of time, the oldest first.
+row_struct! {
+    /// The sums for one span of time.
+    struct SpanRow {
+        spans_ago: usize,
+        sent: i64,
+        failed: i64,
+    }
+}
+
+/// Returns what ended in each of the last `count` spans of time, the oldest first.
 pub(crate) fn load(
     repository: &Repository,
     job: &str,
     span_ms: i64,
     count: usize,
 ) -> Result<Vec<Throughput>> {
-    let divided_by = if repository.db.dialect() == Dialect::Mysql {
-        "DIV"
-    } else {
-        "/"
-    };
+    let divided_by = repository.dialect().integer_division();
     let query = format!(
-        "SELECT (? - at_ms) {divided_by} ?, {sent}, {failed} FROM pitcher_throughput \
-             WHERE job_name = ? AND at_ms > ? AND at_ms <= ? GROUP BY 1",
+        "SELECT (? - at_ms) {divided_by} ? AS spans_ago, {sent} AS sent, {failed} AS failed \
+         FROM pitcher_throughput WHERE job_name = ? AND at_ms > ? AND at_ms <= ? GROUP BY 1",
         sent = repository.db.dialect().as_text("SUM(sent)"),
         failed = repository.db.dialect().as_text("SUM(failed)"),
     );
@@ -52,16 +58,11 @@ pub(crate) fn load(
         )))?;
         let query = sql!(query, now, span_ms, job, now - span_ms * count as i64, now).replanned();
         let mut spans = vec![Throughput::default(); count];
-        for (ago, ended) in connection.all(&query, |row| {
-            Ok((
-                row.int(0)?,
-                Throughput {
-                    sent: row.int(1)?,
-                    failed: row.int(2)?,
-                },
-            ))
-        })? {
-            spans[count - 1 - ago as usize] = ended;
+        for row in connection.rows::<SpanRow>(&query)? {
+            spans[count - 1 - row.spans_ago] = Throughput {
+                sent: row.sent,
+                failed: row.failed,
+            };
         }
         Ok(spans)
     })

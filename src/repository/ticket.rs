@@ -1,4 +1,5 @@
-//! Tickets: the truth about work that is handed to workers.
+//! `pitcher_ticket` records the work that is handed to workers. The broker only carries the
+//! tickets' names.
 //!
 //! A worker claims a ticket by taking the lease of the same name, and then checking that the ticket
 //! is still open. So a ticket that the broker loses or repeats is harmless.
@@ -8,10 +9,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Repository;
-use super::lease::{Acquire, Lease};
+use super::lease::{Acquire, Lease, acquire};
 use super::node::Node;
-use super::record::Writes;
-use crate::db::{Dialect, Sql, sql};
+use super::writes::Writes;
+use crate::db::{Dialect, FromRow, Sql, row_struct, sql};
 use crate::error::Result;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -62,7 +63,7 @@ impl Ticket {
 
     pub(super) fn insert(self, dialect: Dialect, job: &str) -> Sql<'static> {
         let insert = format!(
-            "INSERT INTO pitcher_ticket VALUES (?, ?, {}, NULL)",
+            "INSERT INTO pitcher_ticket (name, job_name, published_ms) VALUES (?, ?, {})",
             dialect.now_millis()
         );
         sql!(insert, self.to_string(), job.to_owned())
@@ -95,11 +96,12 @@ impl fmt::Display for Ticket {
 pub(crate) enum TicketState {
     Waiting,
     Claimed,
-    /// With why some of its work is left, if any is.
+    /// The worker has done what it could. The text says why some work is left, and is empty if none
+    /// is.
     Ended(String),
 }
 
-/// Tickets `t`, with their lease `l` and its live holder `n`.
+/// Returns a join of the tickets `t` with their lease `l` and its live holder `n`.
 pub(super) fn with_holders(dialect: Dialect) -> String {
     format!(
         "pitcher_ticket t LEFT JOIN pitcher_lease l ON l.job_name = t.name \
@@ -108,25 +110,19 @@ pub(super) fn with_holders(dialect: Dialect) -> String {
     )
 }
 
-/// The job of `ticket`, if it is open.
+/// Returns the job of `ticket`, if the ticket is open.
 pub(crate) fn job_of(repository: &Repository, ticket: Ticket) -> Result<Option<String>> {
     let query = sql!(
         "SELECT job_name FROM pitcher_ticket WHERE name = ? AND ending IS NULL",
         ticket.to_string()
     );
-    repository
-        .db
-        .run(|connection| connection.first(&query, |row| Ok(row.text(0))))
+    repository.db.run(|connection| connection.value(&query))
 }
 
-/// `None` if another worker has it, or it is no longer open.
+/// Claims `ticket` and returns its lease. Returns `None` if another worker has claimed it, or it is
+/// no longer open.
 pub(crate) fn claim(repository: &Repository, ticket: Ticket, job: &str) -> Result<Option<Lease>> {
-    let Acquire::Won(lease) = crate::repository::lease::acquire(
-        repository,
-        &ticket.to_string(),
-        job,
-        &Node::this_process(),
-    )?
+    let Acquire::Won(lease) = acquire(repository, &ticket.to_string(), job, &Node::this_process())?
     else {
         return Ok(None);
     };
@@ -136,43 +132,50 @@ pub(crate) fn claim(repository: &Repository, ticket: Ticket, job: &str) -> Resul
     }
 }
 
-/// Removes `ticket`, unless a worker has it.
+/// Removes `ticket` unless a worker has claimed it, and returns whether it did.
 pub(crate) fn withdraw(repository: &Repository, ticket: Ticket, job: &str) -> Result<bool> {
-    match crate::repository::lease::acquire(
-        repository,
-        &ticket.to_string(),
-        job,
-        &Node::this_process(),
-    )? {
+    match acquire(repository, &ticket.to_string(), job, &Node::this_process())? {
         Acquire::Won(lease) => finish(&lease, ticket).map(|()| true),
         Acquire::Held(_) => Ok(false),
     }
 }
 
+row_struct! {
+    struct TicketRow {
+        name: String,
+        ending: Option<String>,
+        is_claimed: bool = "n.node_id IS NOT NULL",
+    }
+}
+
+/// Returns the state of each chunk ticket of an instance.
 pub(crate) fn states(
     repository: &Repository,
     instance_id: i64,
 ) -> Result<HashMap<Ticket, TicketState>> {
-    let query = format!(
-        "SELECT t.name, t.ending, t.ending IS NOT NULL, n.node_id IS NOT NULL FROM {} WHERE t.name LIKE ?",
-        with_holders(repository.db.dialect())
+    let columns = TicketRow::columns(repository.db.dialect());
+    let tickets = with_holders(repository.db.dialect());
+    let query = sql!(
+        format!("SELECT {columns} FROM {tickets} WHERE t.name LIKE ?"),
+        format!("@chunk-{instance_id}-%")
     );
-    let query = sql!(query, format!("@chunk-{instance_id}-%"));
-    let states = repository.db.run(|connection| {
-        connection.all(&query, |row| {
-            let state = match (row.int(2)?, row.int(3)?) {
-                (1, _) => TicketState::Ended(row.text(1)),
-                (_, 1) => TicketState::Claimed,
-                _ => TicketState::Waiting,
-            };
-            Ok(Ticket::parse(&row.text(0)).map(|ticket| (ticket, state)))
-        })
-    })?;
-    Ok(states.into_iter().flatten().collect())
+    let rows: Vec<TicketRow> = repository.db.run(|connection| connection.rows(&query))?;
+    let mut states = HashMap::new();
+    for row in rows {
+        let state = match row.ending {
+            Some(cause) => TicketState::Ended(cause),
+            None if row.is_claimed => TicketState::Claimed,
+            None => TicketState::Waiting,
+        };
+        if let Some(ticket) = Ticket::parse(&row.name) {
+            states.insert(ticket, state);
+        }
+    }
+    Ok(states)
 }
 
-/// The open tickets that nobody holds and that should be published again: those whose worker
-/// is gone, and those last published more than `age` ago.
+/// Returns the open, unclaimed tickets that the caller should publish again, and marks them as
+/// published. They are those whose worker is gone, and those last published more than `age` ago.
 pub(crate) fn unclaimed(repository: &Repository, kind: &str, age: Duration) -> Result<Vec<Ticket>> {
     let dialect = repository.db.dialect();
     let now = dialect.now_millis();
@@ -183,10 +186,8 @@ pub(crate) fn unclaimed(repository: &Repository, kind: &str, age: Duration) -> R
         with_holders(dialect)
     );
     repository.db.once(|connection| {
-        let names = connection.all(
-            &sql!(query, format!("@{kind}-%"), age.as_millis() as i64),
-            |row| Ok(row.text(0)),
-        )?;
+        let query = sql!(query, format!("@{kind}-%"), age.as_millis() as i64);
+        let names: Vec<String> = connection.values(&query)?;
         for name in &names {
             connection.execute(&sql!(
                 format!("UPDATE pitcher_ticket SET published_ms = {now} WHERE name = ?"),
@@ -200,7 +201,7 @@ pub(crate) fn unclaimed(repository: &Repository, kind: &str, age: Duration) -> R
     })
 }
 
-/// Opens `ticket` anew. A worker that holds it from an earlier master simply goes on.
+/// Opens `ticket` anew. A worker that claimed it under an earlier master simply goes on.
 pub(crate) fn issue(lease: &Lease, ticket: Ticket) -> Result<()> {
     lease.commit(&Writes(vec![
         ticket.delete(),

@@ -10,14 +10,15 @@ use super::Repository;
 use crate::db::{Connection, Database};
 use crate::error::Result;
 
-const LOOK: Duration = Duration::from_millis(500);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 
-type Query<T> = Box<dyn Fn(&mut Connection) -> Result<T> + Send>;
+type WatchQuery<T> = Box<dyn Fn(&mut Connection) -> Result<T> + Send>;
 
 pub(crate) struct Watched<T> {
     value: Mutex<T>,
-    /// Locked until its answer is stored, so that an older answer never replaces a newer.
-    query: Mutex<Query<T>>,
+    /// This stays locked until the query's answer is stored, so that an older answer never replaces
+    /// a newer one.
+    query: Mutex<WatchQuery<T>>,
     db: Database,
 }
 
@@ -26,7 +27,7 @@ impl<T> Watched<T> {
         self.value.lock()
     }
 
-    /// Looks now, and waits out an outage.
+    /// Runs the query at once, and waits out an outage.
     pub fn refresh(&self) -> Result<()> {
         let query = self.query.lock();
         *self.get() = self.db.run(&*query)?;
@@ -34,7 +35,8 @@ impl<T> Watched<T> {
     }
 }
 
-/// Starts from `value`, and looks until it is dropped. It calls `on_change` after each change.
+/// Returns `value`, which a thread refreshes from `query` until it is dropped. The thread calls
+/// `on_change` after each change.
 pub(super) fn start<T: PartialEq + Send + 'static>(
     repository: &Repository,
     value: T,
@@ -49,14 +51,11 @@ pub(super) fn start<T: PartialEq + Send + 'static>(
     let weak = Arc::downgrade(&watched);
     thread::spawn(move || {
         loop {
-            thread::sleep(LOOK);
+            thread::sleep(REFRESH_INTERVAL);
             let Some(watched) = weak.upgrade() else { break };
             let query = watched.query.lock();
-            if let Some(new) = watched
-                .db
-                .once(&*query)
-                .ok()
-                .filter(|new| *new != *watched.get())
+            if let Ok(new) = watched.db.once(&*query)
+                && new != *watched.get()
             {
                 *watched.get() = new;
                 on_change();

@@ -22,7 +22,7 @@ use crate::db::user_sql::with_placeholders;
 use crate::error::Result;
 use crate::stop::Stop;
 
-pub(in crate::db) struct MysqlSyntax;
+pub(crate) struct MysqlSyntax;
 
 impl SqlSyntax for MysqlSyntax {
     fn quote(&self, identifier: &str) -> String {
@@ -87,7 +87,7 @@ impl SqlSyntax for MysqlSyntax {
     }
 }
 
-pub(in crate::db) struct MysqlDriver {
+pub(crate) struct MysqlDriver {
     connection: AsyncMysqlConnection,
     reactor: Reactor,
 }

@@ -28,7 +28,7 @@ use crate::stop::Stop;
 const REQUIRE_PRIMARY: &str = "DO $$ BEGIN IF pg_is_in_recovery() THEN \
     RAISE read_only_sql_transaction USING MESSAGE = 'the pooler led to a standby'; END IF; END $$";
 
-pub(in crate::db) struct PostgresSyntax;
+pub(crate) struct PostgresSyntax;
 
 impl SqlSyntax for PostgresSyntax {
     fn quote(&self, identifier: &str) -> String {
@@ -98,7 +98,7 @@ impl SqlSyntax for PostgresSyntax {
     }
 }
 
-pub(in crate::db) struct PostgresDriver {
+pub(crate) struct PostgresDriver {
     connection: AsyncPgConnection,
     reactor: Reactor,
     peer: Peer,

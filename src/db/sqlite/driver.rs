@@ -22,7 +22,7 @@ use crate::db::user_sql::first_word;
 use crate::error::Result;
 use crate::stop::Stop;
 
-pub(in crate::db) struct SqliteSyntax;
+pub(crate) struct SqliteSyntax;
 
 impl SqlSyntax for SqliteSyntax {
     fn quote(&self, identifier: &str) -> String {
@@ -85,7 +85,7 @@ fn objection_kind(message: &str) -> ObjectionKind {
     }
 }
 
-pub(in crate::db) struct SqliteDriver {
+pub(crate) struct SqliteDriver {
     connection: SqliteConnection,
     last_error: LastErrorCode,
 }
