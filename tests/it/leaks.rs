@@ -183,3 +183,21 @@ fn a_token_in_a_urls_path_is_a_secret() {
         assert_lacks(&seen, &[token]);
     }
 }
+
+#[test]
+fn a_redacted_value_does_not_stay_in_the_freed_pages_of_a_sqlite_repository() {
+    let world = World::new(Kind::Sqlite);
+    // The queue compresses its rows. Random padding makes this one fill pages of its own.
+    let padding = || String::from_iter(std::iter::repeat_with(fastrand::alphabetic).take(20_000));
+    world.source.run(&format!(
+        "INSERT INTO send_request VALUES (1, '01000000001', '{} #7%2#4%9 {}')",
+        padding(),
+        padding()
+    ));
+    world.job_is("redact = 'msg'");
+    world.run("run-job pitch", 0);
+    assert_has(&world.gateway.requests()[0].body, &["#7%2#4%9"]);
+    world.repository.rows("PRAGMA wal_checkpoint(TRUNCATE)");
+    let file = fs::read(world.repository.url.trim_start_matches("sqlite:")).unwrap();
+    assert!(!String::from_utf8_lossy(&file).contains("#7%2#4%9"));
+}

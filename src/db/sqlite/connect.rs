@@ -51,7 +51,9 @@ pub(super) fn open(path: &Path, role: Role) -> Result<(SqliteConnection, LastErr
     if role == Role::Repository {
         // Each commit is synced in full, because a row is deleted from the source once its commit
         // here has returned.
-        let setup = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
+        // Deleted rows are overwritten, because the queue has the values that results redact.
+        let setup =
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON";
         connection
             .batch_execute(setup)
             .map_err(|error| classify(&error, &[], |_| code.cause()))?;
