@@ -16,6 +16,7 @@ use super::{Repository, watch};
 use crate::db::{Connection, FromRow, Sql, Value, row_struct, sql};
 use crate::error::{Error, Result};
 use crate::message::time_of;
+use crate::privacy;
 
 pub(crate) type WatchedCommands = Arc<Watched<Vec<OpenCommand>>>;
 
@@ -103,18 +104,28 @@ pub(crate) fn close(repository: &Repository, id: Uuid, outcome: &Result<usize>) 
     let error = outcome
         .as_ref()
         .err()
-        .map(|error| crate::privacy::clean(&error.to_string()).replace('\0', ""));
-    let update = sql!(
-        "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ? WHERE audit_id = ? AND done_at IS NULL",
-        now(),
-        *outcome.as_ref().unwrap_or(&0),
-        error,
-        id,
-    );
-    repository
-        .db
-        .run(|connection| connection.execute(&update))
-        .map(drop)
+        .map(|error| privacy::clean(&error.to_string()).replace('\0', ""));
+    let affected = *outcome.as_ref().unwrap_or(&0);
+    let update = "UPDATE pitcher_audit SET done_at = ?, affected = ?, error = ?, detail = ? \
+                  WHERE audit_id = ? AND done_at IS NULL";
+    repository.db.run(|connection| {
+        let query = sql!("SELECT detail FROM pitcher_audit WHERE audit_id = ?", id);
+        if let Some(detail) = connection.value::<String>(&query)? {
+            let detail = masked(detail)?;
+            connection.execute(&sql!(update, now(), affected, error.as_ref(), detail, id))?;
+        }
+        Ok(())
+    })
+}
+
+/// Returns `detail` as a closed row keeps it. A cancel's condition may name a recipient, which the
+/// master needs only while the row is open.
+fn masked(detail: String) -> Result<String> {
+    let OperatorCommand::Cancel { condition } = parse(detail.as_bytes())? else {
+        return Ok(detail);
+    };
+    let condition = privacy::clean(&condition);
+    Ok(serde_json::to_string(&OperatorCommand::Cancel { condition }).expect("plain data"))
 }
 
 pub(crate) fn open_commands(repository: &Repository, job: &str) -> Result<Vec<OpenCommand>> {

@@ -201,3 +201,16 @@ fn a_redacted_value_does_not_stay_in_the_freed_pages_of_a_sqlite_repository() {
     let file = fs::read(world.repository.url.trim_start_matches("sqlite:")).unwrap();
     assert!(!String::from_utf8_lossy(&file).contains("#7%2#4%9"));
 }
+
+#[test]
+fn a_cancel_that_is_done_keeps_no_phone_number_in_the_audit() {
+    let world = World::new(Kind::Sqlite);
+    world.source.run(
+        "INSERT INTO send_request VALUES (1, '010-2345-0001', 'a'), (2, '010-2345-0002', 'b')",
+    );
+    world.cancel("phone='010-2345-0002'", 0);
+    assert_eq!(world.source.rows("SELECT id FROM send_request"), ["1"]);
+    let audit = world.repository.rows("SELECT detail FROM pitcher_audit");
+    assert_has(&audit[0], &["cancel", "phone=", "****"]);
+    assert_lacks(&audit[0], &["010-2345-0002"]);
+}
