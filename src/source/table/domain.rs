@@ -1,94 +1,177 @@
-//! The values that a column can hold, and what rendered text means as one of them.
+//! The values that a column can store, and what rendered text means as one of them.
 
 use std::ops::RangeInclusive;
-
-use super::codec::Kind;
-use super::schema::Column;
-use crate::db::{Dialect, Sql, Value};
 
 const WORDS_FOR_TRUE: [&str; 6] = ["true", "1", "y", "yes", "t", "on"];
 const WORDS_FOR_FALSE: [&str; 6] = ["false", "0", "n", "no", "f", "off"];
 
+/// The values that a column can store.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Domain {
+pub(crate) enum Domain {
     Text {
         most_characters: Option<usize>,
     },
     Boolean,
-    /// It includes MySQL's BIT and TINYINT(1).
+    /// Whole numbers. This includes MySQL's BIT and TINYINT(1).
     Integer(RangeInclusive<i128>),
-    /// A decimal or a float, with the most digits that it has before the point.
+    /// Decimals or floats.
     Number {
+        /// How many digits may come before the point.
         most_digits: Option<usize>,
     },
-    Time,
+    Time {
+        /// Whether the database also takes words, such as PostgreSQL's `infinity`.
+        takes_words: bool,
+    },
+    /// One of these labels.
     Enum(Vec<String>),
-    /// PostgreSQL's `bit(1)`.
-    PostgresBit,
+    /// A bit that is read as the text `0` or `1`, as PostgreSQL's `bit(1)` is.
+    SingleBit,
     /// Other bits, bytes, or a SQLite column with no known type. These take `true` as 1.
     Raw,
     /// A type whose values only the server can judge.
     Other,
 }
 
+/// A column's type, as a catalogue spells it.
+#[derive(Clone, Copy)]
+pub(crate) struct DeclaredType<'a> {
+    /// The type's name in lower case, such as `decimal`.
+    pub name: &'a str,
+    /// The type with its arguments, such as `decimal(5,2)` or `enum('Y','N')`. It is empty where
+    /// the database does not tell.
+    pub full: &'a str,
+}
+
+impl DeclaredType<'_> {
+    /// Returns whether the name contains any of `parts`.
+    pub fn name_contains(&self, parts: &[&str]) -> bool {
+        parts.iter().any(|part| self.name.contains(part))
+    }
+
+    /// Returns the numeric argument at `position`, such as the length of a `varchar`.
+    pub fn argument(&self, position: usize) -> Option<usize> {
+        let argument = self.arguments().split(',').nth(position)?;
+        argument.trim().parse().ok()
+    }
+
+    /// Returns the text between the brackets.
+    fn arguments(&self) -> &str {
+        let after_bracket = self.full.split_once('(').map_or("", |(_, rest)| rest);
+        after_bracket
+            .rsplit_once(')')
+            .map_or("", |(inside, _)| inside)
+    }
+}
+
 impl Domain {
-    /// `kind` is the kind of type, and `declared` the type in full, as in `enum('Y','N')` or `decimal(5,2)`.
-    pub fn of(dialect: Dialect, kind: &str, declared: &str) -> Self {
-        let arguments = declared
-            .split_once('(')
-            .and_then(|(_, rest)| rest.rsplit_once(')'));
-        let arguments = arguments.map_or("", |(inside, _)| inside);
-        let argument = |place: usize| {
-            arguments
-                .split(',')
-                .nth(place)?
-                .trim()
-                .parse::<usize>()
-                .ok()
+    /// Returns the domain of a type that is spelt alike in every database: text, a boolean or an
+    /// enum. Each dialect knows the other types.
+    pub fn of_common_type(declared: DeclaredType<'_>) -> Option<Self> {
+        if declared.name_contains(&["char", "text", "clob"]) {
+            return Some(Self::Text {
+                most_characters: declared.argument(0),
+            });
+        }
+        if declared.name_contains(&["bool"]) {
+            return Some(Self::Boolean);
+        }
+        // MySQL's catalogue escapes some characters of a label, and shows `?` for others, so such
+        // labels cannot be trusted.
+        if declared.full.starts_with("enum(") && !declared.full.contains(['\\', '?']) {
+            return Some(Self::Enum(parse_labels(declared.arguments())));
+        }
+        None
+    }
+
+    pub fn signed(bits: usize) -> Self {
+        Self::Integer(-(1 << (bits - 1))..=(1 << (bits - 1)) - 1)
+    }
+
+    pub fn unsigned(bits: usize) -> Self {
+        Self::Integer(0..=(1 << bits) - 1)
+    }
+
+    /// Returns the domain of a type such as `decimal(5,2)`.
+    pub fn decimal(declared: DeclaredType<'_>) -> Self {
+        let most_digits = match (declared.argument(0), declared.argument(1)) {
+            (Some(precision), Some(scale)) => Some(precision.saturating_sub(scale)),
+            _ => None,
         };
-        let integer = |bits: usize| match declared.contains("unsigned") || kind == "bit" {
-            true => Self::Integer(0..=(1 << bits) - 1),
-            false => Self::Integer(-(1 << (bits - 1))..=(1 << (bits - 1)) - 1),
-        };
-        let has = |words: &[&str]| words.iter().any(|word| kind.contains(word));
-        match (dialect, kind) {
-            _ if has(&["char", "text", "clob"]) => Self::Text {
-                most_characters: argument(0),
-            },
-            _ if has(&["bool"]) => Self::Boolean,
-            (Dialect::Sqlite, _) if has(&["int"]) => integer(64),
-            (Dialect::Sqlite, _) if has(&["real", "floa", "doub", "dec", "num"]) => {
-                Self::Number { most_digits: None }
+        Self::Number { most_digits }
+    }
+
+    /// Returns what rendered `text` means in this domain, in the spelling that the database takes.
+    /// `None` stands for NULL.
+    pub fn value_of(&self, text: &str, nullable: bool) -> Option<String> {
+        Some(match (self, parse_boolean(text)) {
+            (Self::Text { .. }, _) => text.to_owned(),
+            (Self::Enum(labels), _) if !text.is_empty() || !nullable => {
+                label_for(text, labels).unwrap_or(text).to_owned()
             }
-            (Dialect::Sqlite, _) if has(&["date", "time"]) => Self::Time,
-            (Dialect::Sqlite, _) => Self::Raw,
-            // MySQL's catalogue escapes some characters of a label, and shows `?` for others.
-            _ if declared.starts_with("enum(") && !declared.contains(['\\', '?']) => {
-                Self::Enum(labels(arguments))
-            }
-            (Dialect::Postgres, "bit") if argument(0) == Some(1) => Self::PostgresBit,
-            (_, "tinyint") => integer(8),
-            (_, "smallint" | "int2") => integer(16),
-            (_, "mediumint") => integer(24),
-            (_, "int" | "int4") => integer(32),
-            (_, "bigint" | "int8") => integer(64),
-            (Dialect::Mysql, "bit") => integer(argument(0).unwrap_or(64)),
-            (_, "decimal" | "numeric") => Self::Number {
-                most_digits: argument(0)
-                    .zip(argument(1))
-                    .map(|(all, scale)| all.saturating_sub(scale)),
+            _ if text.is_empty() => return None,
+            (Self::Time { .. } | Self::Other, _) => text.to_owned(),
+            (_, Some(flag)) => u8::from(flag).to_string(),
+            (Self::Integer(_), _) => match parse_whole_number(text) {
+                Some(number) => number.to_string(),
+                None => text.to_owned(),
             },
-            (_, "float" | "double" | "float4" | "float8") => Self::Number { most_digits: None },
-            (_, "date" | "datetime" | "timestamp" | "timestamptz") => Self::Time,
-            _ if has(&["bit", "binary", "blob"]) => Self::Raw,
-            _ => Self::Other,
+            _ => text.to_owned(),
+        })
+    }
+
+    /// Returns a description of the values that it takes, if `value` is not one of them.
+    pub fn expected_instead_of(&self, value: &str) -> Option<String> {
+        match self {
+            Self::Text {
+                most_characters: Some(most),
+            } if value.trim_end_matches(' ').chars().count() > *most => {
+                Some(format!("at most {most} character(s)"))
+            }
+            Self::Integer(range)
+                if !parse_whole_number(value).is_some_and(|number| range.contains(&number)) =>
+            {
+                Some(format!(
+                    "whole numbers from {} to {}",
+                    range.start(),
+                    range.end()
+                ))
+            }
+            Self::Number { most_digits } => match (value.trim().parse::<f64>(), most_digits) {
+                (Err(_), _) => Some("numbers".to_owned()),
+                (Ok(number), Some(most)) if number.abs() >= 10_f64.powi(*most as i32) => Some(
+                    format!("numbers with at most {most} digit(s) before the point"),
+                ),
+                _ => None,
+            },
+            Self::SingleBit if value != "0" && value != "1" => Some("true or false".to_owned()),
+            Self::Enum(labels) if !labels.iter().any(|label| label == value) => {
+                Some(format!("one of '{}'", labels.join("', '")))
+            }
+            Self::Time { takes_words: false } if !looks_like_date(value) => {
+                Some("times, such as {{ now }}".to_owned())
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns the text in a payload that means false, if these are booleans that are read as text.
+    pub fn false_as_text(&self) -> Option<&str> {
+        match self {
+            Self::Enum(labels) if labels.len() == 2 && label_for("true", labels).is_some() => {
+                label_for("false", labels)
+            }
+            Self::SingleBit => Some("0"),
+            _ => None,
         }
     }
 }
 
-/// The labels in `'a','it''s'`.
-fn labels(list: &str) -> Vec<String> {
-    let (mut labels, mut label, mut is_inside) = (Vec::new(), String::new(), false);
+/// Returns the labels in a list such as `'a','it''s'`.
+fn parse_labels(list: &str) -> Vec<String> {
+    let mut labels = Vec::new();
+    let mut label = String::new();
+    let mut is_inside = false;
     let mut characters = list.chars().peekable();
     while let Some(character) = characters.next() {
         match (character, is_inside) {
@@ -105,14 +188,19 @@ fn labels(list: &str) -> Vec<String> {
     labels
 }
 
-/// `true` or `false`, in any case.
-fn boolean(text: &str) -> Option<bool> {
-    [true, false]
-        .into_iter()
-        .find(|flag| text.eq_ignore_ascii_case(&flag.to_string()))
+/// Reads `true` or `false`, in upper or lower case.
+pub(crate) fn parse_boolean(text: &str) -> Option<bool> {
+    if text.eq_ignore_ascii_case("true") {
+        Some(true)
+    } else if text.eq_ignore_ascii_case("false") {
+        Some(false)
+    } else {
+        None
+    }
 }
 
-pub(super) fn words_for(flag: bool) -> [&'static str; 6] {
+/// Returns the ways in which applications spell `flag`, in lower case.
+pub(crate) fn words_for(flag: bool) -> [&'static str; 6] {
     if flag {
         WORDS_FOR_TRUE
     } else {
@@ -120,142 +208,39 @@ pub(super) fn words_for(flag: bool) -> [&'static str; 6] {
     }
 }
 
-/// The label that `text` names. A number never means a label's position, as it would to MySQL.
-fn label_for<'a>(text: &str, labels: &'a [String]) -> Option<&'a String> {
-    let named = |word: &str| {
+/// Returns the label that `text` names. A number never means a label's position, as it would to
+/// MySQL.
+fn label_for<'a>(text: &str, labels: &'a [String]) -> Option<&'a str> {
+    let in_any_case = |word: &str| {
         labels
             .iter()
             .find(|label| label.to_lowercase() == word.to_lowercase())
+            .map(String::as_str)
     };
+    if let Some(label) = labels.iter().find(|label| *label == text) {
+        return Some(label);
+    }
+    if let Some(label) = in_any_case(text) {
+        return Some(label);
+    }
     let flag = match text {
-        "1" | "0" => Some(text == "1"),
-        _ => boolean(text),
+        "1" => true,
+        "0" => false,
+        _ => parse_boolean(text)?,
     };
-    let exact = labels.iter().find(|label| *label == text);
-    exact
-        .or_else(|| named(text))
-        .or_else(|| words_for(flag?).into_iter().find_map(named))
+    words_for(flag).into_iter().find_map(in_any_case)
 }
 
-/// An integer, which may be written as `2.0`.
-fn whole_number(text: &str) -> Option<i128> {
-    let (whole, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
-    whole
-        .parse()
-        .ok()
-        .filter(|_| fraction.bytes().all(|digit| digit == b'0'))
+/// Reads an integer, which may be written as `2.0`.
+fn parse_whole_number(text: &str) -> Option<i128> {
+    let text = text.trim();
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    if fraction.bytes().any(|digit| digit != b'0') {
+        return None;
+    }
+    whole.parse().ok()
 }
 
-impl Column {
-    /// What rendered text means in this column, in the spelling that its database takes. `None` is NULL.
-    fn meaning(&self, text: &str) -> Option<String> {
-        Some(match (&self.domain, boolean(text)) {
-            (Domain::Text { .. }, _) => text.to_owned(),
-            (Domain::Enum(labels), _) if !text.is_empty() || !self.nullable => {
-                label_for(text, labels)
-                    .map_or(text, String::as_str)
-                    .to_owned()
-            }
-            _ if text.is_empty() => return None,
-            (Domain::Time | Domain::Other, _) => text.to_owned(),
-            (_, Some(flag)) => u8::from(flag).to_string(),
-            (Domain::Integer(_), _) => {
-                whole_number(text).map_or(text.to_owned(), |number| number.to_string())
-            }
-            _ => text.to_owned(),
-        })
-    }
-
-    pub fn takes_as_null(&self, text: &str) -> bool {
-        self.meaning(text).is_none()
-    }
-
-    /// Binds rendered text as a value of this column.
-    pub fn bind_text(&self, sql: &mut Sql<'_>, text: &str) {
-        let Some(value) = self.meaning(text) else {
-            sql.bind(Value::Null);
-            return;
-        };
-        // A SQLite column with no type would keep the text "1", which is not equal to true.
-        let is_number =
-            self.kind == Kind::Integer || boolean(text).is_some() && self.cast.1.is_empty();
-        match value.parse::<i64>() {
-            Ok(number) if is_number => sql.bind(number),
-            _ => sql.push(&self.cast.0).bind(value).push(&self.cast.1),
-        };
-    }
-
-    /// Appends the condition that this column holds what `text` means.
-    pub fn push_holds(&self, sql: &mut Sql<'_>, dialect: Dialect, text: &str) {
-        self.bind_text(sql.push("(").push(&self.quoted).push(" = "), text);
-        // Programs spell a boolean in their own ways where the column lets them.
-        let spellings = match boolean(text) {
-            Some(flag) if dialect == Dialect::Sqlite && self.domain == Domain::Boolean => {
-                words_for(flag).join("', '")
-            }
-            Some(flag) if dialect == Dialect::Sqlite || self.is_text => flag.to_string(),
-            _ => String::new(),
-        };
-        if !spellings.is_empty() {
-            sql.push(&format!(" OR lower({}) IN ('{spellings}')", self.quoted));
-        }
-        sql.push(")");
-    }
-
-    /// What this column takes, if it cannot hold `text`. The answer never quotes `text`.
-    pub fn misfit(&self, dialect: Dialect, text: &str) -> Option<String> {
-        let Some(value) = self.meaning(text) else {
-            return (!self.nullable)
-                .then(|| "no NULL, which is what empty text means for it".to_owned());
-        };
-        match &self.domain {
-            // SQLite stores any value in any column.
-            _ if dialect == Dialect::Sqlite => None,
-            Domain::Text {
-                most_characters: Some(most),
-            } if value.trim_end_matches(' ').chars().count() > *most => {
-                Some(format!("at most {most} character(s)"))
-            }
-            Domain::Integer(range)
-                if !whole_number(&value).is_some_and(|number| range.contains(&number)) =>
-            {
-                Some(format!(
-                    "whole numbers from {} to {}",
-                    range.start(),
-                    range.end()
-                ))
-            }
-            Domain::Number { most_digits } => match (value.trim().parse::<f64>(), most_digits) {
-                (Err(_), _) => Some("numbers".to_owned()),
-                (Ok(number), Some(most)) if number.abs() >= 10_f64.powi(*most as i32) => Some(
-                    format!("numbers with at most {most} digit(s) before the point"),
-                ),
-                _ => None,
-            },
-            Domain::PostgresBit if value != "0" && value != "1" => Some("true or false".to_owned()),
-            Domain::Enum(labels) if !labels.contains(&value) => {
-                Some(format!("one of '{}'", labels.join("', '")))
-            }
-            // PostgreSQL has words such as `infinity`, and is asked itself.
-            Domain::Time if dialect == Dialect::Mysql && !is_like_date(&value) => {
-                Some("times, such as {{ now }}".to_owned())
-            }
-            _ => None,
-        }
-    }
-
-    /// The text in its payload that means false, if it is a boolean that is read as text.
-    pub fn false_as_text(&self) -> Option<&str> {
-        match &self.domain {
-            Domain::Enum(labels) if labels.len() == 2 && label_for("true", labels).is_some() => {
-                label_for("false", labels).map(String::as_str)
-            }
-            Domain::PostgresBit => Some("0"),
-            _ => None,
-        }
-    }
-}
-
-fn is_like_date(text: &str) -> bool {
+fn looks_like_date(text: &str) -> bool {
     text == "0" || text.chars().filter(char::is_ascii_digit).count() >= 6
 }

@@ -1,349 +1,344 @@
-//! The columns and the key of a table or a query.
+//! The columns and the key of a table or a query, and the SELECTs that read its rows.
 
-use super::catalogue::{Index, POSTGRES_KIND, columns, indexes, tables};
-use super::children::{TABLE_COLUMN, table_column};
-use super::codec::Kind;
-use super::domain::Domain;
-use super::keys;
+use std::sync::Arc;
+
+use super::column::Column;
+use super::dialect::{
+    self, KeyStatement, RowLimit, RowVersions, TableDialect, TableName, UniqueIndex,
+};
+use super::key::TableKey;
+use super::payload::write_payload;
 use crate::config::{ConfigLocation, SourceSettings};
-use crate::db::{Connection, Database, Dialect, Sql, sql};
+use crate::db::{Connection, Database, Record, Sql};
 use crate::error::{Error, Result, suggest};
+use crate::message::{Key, Row};
 
-#[derive(Debug, Clone)]
-pub(super) struct Column {
-    pub name: String,
+pub(crate) struct TableSchema {
+    pub dialect: Arc<dyn TableDialect>,
+    pub table: TableName,
+    /// What follows FROM: the table's quoted name with its schema, or a query with an alias.
     pub quoted: String,
-    /// `"name":`
-    pub json_name: String,
-    pub kind: Kind,
-    pub domain: Domain,
-    /// The expression that reads it in a type which the driver decodes.
-    pub reader: String,
-    /// The expression that sorts it as it compares with a bound value.
-    pub sorter: String,
-    /// What goes before and after a bound value to give it this column's type.
-    pub cast: (String, String),
-    pub nullable: bool,
-    /// Whether empty text is a value for it.
-    pub is_text: bool,
-    /// Whether each value that is read from it surely finds its row again.
-    pub is_exact: bool,
-    /// Left out of the payload by `columns`.
-    pub hidden: bool,
-    /// What its bytes are, where the database has that wrong.
-    pub encoding: Option<&'static encoding_rs::Encoding>,
-}
-
-impl Column {
-    /// `kind` is the kind of type, and `detail` the full type or, on MySQL, the collation.
-    pub fn new(dialect: Dialect, name: String, kind: &str, detail: &str, nullable: bool) -> Self {
-        let quoted = dialect.quote(&name);
-        let cast = keys::cast(dialect, kind, detail);
-        // MySQL sorts these by their number, and compares them as text.
-        let sorter = if matches!(kind, "enum" | "set") {
-            format!("CONCAT({quoted})")
-        } else {
-            quoted.clone()
-        };
-        let is_text = ["char", "text", "clob"]
-            .iter()
-            .any(|word| kind.contains(word));
-        // MySQL gives a TIMESTAMP with no offset, and `?` for what a legacy charset cannot convert.
-        let is_exact = dialect != Dialect::Mysql
-            || kind.ends_with("int")
-            || kind.ends_with("binary")
-            || is_text && detail.starts_with("utf8");
-        let domain = Domain::of(dialect, kind, "");
-        let (kind, reader) = Kind::of(dialect, &quoted, kind);
-        let json_name = format!("{}:", serde_json::Value::from(name.as_str()));
-        Self {
-            name,
-            quoted,
-            json_name,
-            kind,
-            domain,
-            reader,
-            sorter,
-            cast,
-            nullable,
-            is_text,
-            is_exact,
-            hidden: false,
-            encoding: None,
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct TableSchema {
-    pub dialect: Dialect,
-    pub name: String,
-    /// With its schema.
-    pub quoted: String,
-    pub schema: String,
     pub columns: Vec<Column>,
-    /// Places in `columns`.
-    pub key: Vec<usize>,
-    /// `None` for a query, which has neither an index nor row versions.
-    pub key_index: Option<String>,
+    pub key: TableKey,
 }
 
 impl TableSchema {
+    /// Reads the schema of the table that `settings` name, and applies `key`, `columns` and
+    /// `encoding` to it.
     pub fn read(
         db: &Database,
         settings: &SourceSettings,
         location: &ConfigLocation,
     ) -> Result<Self> {
-        let dialect = db.dialect();
-        let located = db
-            .run(|connection| locate(connection, &settings.table))
-            .map_err(|error| match error {
-                Error::Usage(cause) => location.child("url").error(cause),
-                other => other,
-            })?;
-        let (schema, name) = &located.map_err(|known| {
-            location.child("table").error(format!(
-                "{} has no table `{}`. {known}",
-                settings.url, settings.table
-            ))
-        })?;
-
-        let (columns, indexes) = db.run(|connection| {
-            Ok((
-                columns(connection, schema, name)?,
-                indexes(connection, schema, name)?,
-            ))
-        })?;
-        let quoted = format!("{}.{}", dialect.quote(schema), dialect.quote(name));
-        let mut shape = Self {
+        let dialect = dialect::for_url(&settings.url);
+        let table = require_table(db, &*dialect, settings, location)?;
+        let columns = db.run(|connection| dialect.columns(connection, &table))?;
+        let indexes = db.run(|connection| dialect.unique_indexes(connection, &table))?;
+        let mut schema = Self {
+            quoted: dialect.quote_table(&table),
             dialect,
-            name: name.clone(),
-            schema: schema.clone(),
-            quoted,
+            table,
             columns,
-            key: Vec::new(),
-            key_index: None,
+            key: TableKey::default(),
         };
-        if dialect == Dialect::Postgres && settings.key.iter().any(|name| name == TABLE_COLUMN) {
-            shape.columns.push(table_column());
-        }
-        shape.choose_key(&settings.key, indexes, &location.child("key"))?;
-        if let Some(cause) = db.run(|connection| shape.key_is_shared(connection))? {
+        schema
+            .columns
+            .extend(schema.dialect.system_columns(&settings.key));
+        schema.key = schema.choose_key(&settings.key, indexes, &location.child("key"))?;
+        let shared = db.run(|connection| {
+            schema
+                .dialect
+                .why_key_is_shared(connection, &schema.table, &schema.key)
+        })?;
+        if let Some(cause) = shared {
             return Err(location.child("table").error(cause));
         }
-        shape.choose_columns(&settings.columns, &location.child("columns"))?;
+        schema.hide_other_columns(&settings.columns, &location.child("columns"))?;
         if let Some(encoding) = settings.encoding {
-            shape.reinterpret(db, encoding.0, &location.child("encoding"))?;
+            schema.read_text_as(db, encoding.0, &location.child("encoding"))?;
         }
-        Ok(shape)
+        Ok(schema)
     }
 
-    /// The shape of a query's result. `query` is in brackets.
+    /// Returns the schema of the result of `query`, which is in brackets. It has no key yet.
     pub fn of_query(&self, connection: &mut Connection, query: &Sql<'_>) -> Result<Self> {
-        let dialect = self.dialect;
-        // One row of NULLs, since drivers tell names and types only along with a row.
-        let one_row = |list: &str| {
-            let mut sql = Sql::raw(format!(
-                "SELECT {list} FROM (SELECT 1) pitcher_one LEFT JOIN (SELECT * FROM "
-            ));
-            sql.append(query).push(" pitcher_query LIMIT 0) q ON 1 = 0");
-            sql
-        };
-        let mut columns = Vec::new();
-        for name in connection.column_names(&one_row("q.*"))? {
-            let quoted = format!("q.{}", dialect.quote(&name));
-            let list = match dialect {
-                Dialect::Sqlite => "'', ''".to_owned(),
-                Dialect::Postgres => format!(
-                    "(SELECT {POSTGRES_KIND} FROM pg_type b WHERE b.oid = pg_typeof({quoted})), format_type(pg_typeof({quoted}), -1)"
-                ),
-                Dialect::Mysql => {
-                    format!(
-                        "IF(CHARSET({quoted}) = 'binary', 'value', 'varchar'), COLLATION({quoted})"
-                    )
-                }
-            };
-            let (kind, detail) = connection
-                .first(&one_row(&list), |row| Ok((row.text(0), row.text(1))))?
-                .unwrap_or_default();
-            // These two tell little of a result's types, so the table's column of that name stands in.
-            let namesake = self
-                .columns
-                .iter()
-                .find(|column| column.name == name && !column.hidden);
-            let namesake = namesake.filter(|column| {
-                dialect == Dialect::Sqlite
-                    || dialect == Dialect::Mysql
-                        && (column.kind == Kind::Json || column.is_text == (kind == "varchar"))
-            });
-            columns.push(
-                namesake
-                    .cloned()
-                    .unwrap_or_else(|| Column::new(dialect, name, &kind, &detail, true)),
-            );
-        }
-        let (name, quoted, schema) = ("the query".to_owned(), String::new(), String::new());
         Ok(Self {
-            dialect,
-            name,
-            quoted,
-            schema,
-            columns,
-            key: Vec::new(),
-            key_index: None,
+            dialect: Arc::clone(&self.dialect),
+            table: TableName {
+                schema: String::new(),
+                name: "the query".to_owned(),
+            },
+            quoted: String::new(),
+            columns: self
+                .dialect
+                .query_columns(connection, query, &self.columns)?,
+            key: TableKey::default(),
         })
     }
 
-    fn choose_columns(&mut self, wanted: &[String], location: &ConfigLocation) -> Result<()> {
-        let wanted = wanted
-            .iter()
-            .map(|name| self.position(name, location))
-            .collect::<Result<Vec<_>>>()?;
+    /// Returns the key that is made of the `wanted` columns, or the best unique index if none are
+    /// named. Only an index can promise that a key names one row, so that no other row is deleted.
+    fn choose_key(
+        &self,
+        wanted: &[String],
+        mut indexes: Vec<UniqueIndex>,
+        location: &ConfigLocation,
+    ) -> Result<TableKey> {
+        let wanted = self.positions(wanted, location)?;
+        // An index on an expression names no column.
+        indexes.retain(|index| self.positions(&index.columns, location).is_ok());
+        let mut candidates = Vec::new();
+        for index in &indexes {
+            let positions = self.positions(&index.columns, location)?;
+            if wanted.is_empty() || positions.iter().all(|position| wanted.contains(position)) {
+                candidates.push(TableKey::new(
+                    &self.columns,
+                    positions,
+                    Some(index.name.clone()),
+                ));
+            }
+        }
+        // This is the first index with no nullable column, or else the first of all.
+        match candidates.into_iter().min_by_key(TableKey::is_nullable) {
+            Some(best) if wanted.is_empty() => Ok(best),
+            Some(best) => Ok(TableKey::new(&self.columns, wanted, best.index)),
+            None => {
+                let name = &self.table.name;
+                let such = if wanted.is_empty() {
+                    ""
+                } else {
+                    " on these columns"
+                };
+                let fix = hint_at_keys(&indexes);
+                Err(location.error(format!("`{name}` has no unique key{such}. {fix}")))
+            }
+        }
+    }
+
+    /// Leaves all but the `wanted` columns out of the payload, unless none are named.
+    fn hide_other_columns(&mut self, wanted: &[String], location: &ConfigLocation) -> Result<()> {
+        let wanted = self.positions(wanted, location)?;
         for (position, column) in self.columns.iter_mut().enumerate() {
-            column.hidden |= !wanted.is_empty() && !wanted.contains(&position);
-            if column.hidden && !self.key.contains(&position) {
-                column.reader = "NULL".to_owned();
+            if !wanted.is_empty() && !wanted.contains(&position) {
+                column.hidden = true;
+            }
+            if column.hidden && !self.key.positions.contains(&position) {
+                column.read_expression = "NULL".to_owned();
             }
         }
         Ok(())
     }
 
-    /// Reads the bytes of the text that the database would convert wrongly.
-    fn reinterpret(
+    /// Has the text that the database would convert wrongly read as bytes in `encoding`.
+    fn read_text_as(
         &mut self,
         db: &Database,
         encoding: &'static encoding_rs::Encoding,
         location: &ConfigLocation,
     ) -> Result<()> {
-        let mut stored = String::new();
-        if self.dialect == Dialect::Postgres {
-            let query = sql!("SELECT current_setting('server_encoding')");
-            stored = db
-                .run(|connection| connection.first(&query, |row| Ok(row.text(0))))?
-                .unwrap_or_default();
+        for (position, column) in self.columns.iter_mut().enumerate() {
+            if !column.is_text() || column.hidden || self.key.positions.contains(&position) {
+                continue;
+            }
+            let stored_bytes =
+                db.run(|connection| self.dialect.stored_bytes(connection, column))?;
+            if let Some(expression) = stored_bytes {
+                column.read_expression = expression;
+                column.encoding = Some(encoding);
+            }
         }
-        let texts = self.columns.iter_mut().enumerate();
-        for (_, column) in texts.filter(|(position, column)| {
-            column.is_text && !column.hidden && !self.key.contains(position)
-        }) {
-            column.reader = match self.dialect {
-                Dialect::Sqlite => column.quoted.clone(),
-                Dialect::Mysql if column.cast.1.contains("latin1") => {
-                    format!("CAST({} AS BINARY)", column.quoted)
-                }
-                Dialect::Postgres if ["LATIN1", "SQL_ASCII"].contains(&stored.as_str()) => {
-                    format!("convert_to({}, '{stored}')", column.quoted)
-                }
-                _ => continue,
-            };
-            column.encoding = Some(encoding);
-        }
-        match self.columns.iter().any(|column| column.encoding.is_some()) {
-            true => Ok(()),
-            false => Err(location.error(
+        if self.columns.iter().all(|column| column.encoding.is_none()) {
+            return Err(location.error(
                 "no text column is latin1 or SQL_ASCII, so the server converts them all. Remove it",
-            )),
+            ));
         }
+        Ok(())
     }
 
-    pub fn find(&self, name: &str) -> Option<&Column> {
-        Some(&self.columns[find(name.trim(), self.names())?])
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
+    pub fn column_names(&self) -> impl Iterator<Item = &str> + Clone {
         self.columns.iter().map(|column| column.name.as_str())
     }
 
-    /// The hint for SQL that the server refused.
-    pub fn list_of_columns(&self) -> String {
-        format!(
-            "The columns are {}",
-            self.names().collect::<Vec<_>>().join(", ")
-        )
+    /// Returns the column that has this name, in any case.
+    pub fn find(&self, name: &str) -> Option<&Column> {
+        let position = find_name(name.trim(), self.column_names())?;
+        Some(&self.columns[position])
     }
 
-    pub fn key_columns(&self) -> impl Iterator<Item = &Column> + Clone {
-        self.key.iter().map(|location| &self.columns[*location])
-    }
-
-    pub fn has_exact_key(&self) -> bool {
-        self.key_columns().all(|column| column.is_exact)
-    }
-
+    /// Returns the position of the column `name`, or blames the setting at `location`.
     pub fn position(&self, name: &str, location: &ConfigLocation) -> Result<usize> {
-        find(name, self.names()).ok_or_else(|| {
+        find_name(name, self.column_names()).ok_or_else(|| {
+            let hint = suggest(name, self.column_names());
             location.error(format!(
-                "`{}` has no column `{name}`. {}",
-                self.name,
-                suggest(name, self.names())
+                "`{}` has no column `{name}`. {hint}",
+                self.table.name
             ))
         })
     }
 
-    /// Only an index can promise that a key names one row, and so that no other row is deleted.
-    fn choose_key(
-        &mut self,
-        wanted: &[String],
-        mut indexes: Vec<Index>,
+    fn positions(&self, names: &[String], location: &ConfigLocation) -> Result<Vec<usize>> {
+        names
+            .iter()
+            .map(|name| self.position(name, location))
+            .collect()
+    }
+
+    /// Returns the hint that goes with an error about the user's SQL.
+    pub fn hint_at_columns(&self) -> String {
+        let names: Vec<&str> = self.column_names().collect();
+        format!("The columns are {}", names.join(", "))
+    }
+
+    /// Returns the database's row versions, if it has them and this is a table and not a query.
+    pub fn row_versions(&self) -> Option<&dyn RowVersions> {
+        match self.key.index {
+            Some(_) => self.dialect.row_versions(),
+            None => None,
+        }
+    }
+
+    /// Returns how many cells come before the `extras` of a select.
+    pub fn width(&self) -> usize {
+        self.columns.len() + usize::from(self.row_versions().is_some())
+    }
+
+    /// Returns a SELECT up to its FROM. It has every column, then the row's version if there is
+    /// one, and then `extras`, which has a comma before each expression.
+    pub fn select_list(&self, extras: &str) -> String {
+        let mut items = Vec::new();
+        for (position, column) in self.columns.iter().enumerate() {
+            // Without the alias, ORDER BY could mean the column's cast and not the column.
+            items.push(format!("{} AS pitcher_{position}", column.read_expression));
+        }
+        if let Some(versions) = self.row_versions() {
+            items.push(versions.version_column().to_owned());
+        }
+        format!("SELECT {}{extras}", items.join(", "))
+    }
+
+    /// Returns a SELECT of all rows, for the caller to add a WHERE to.
+    pub fn select<'a>(&self, extras: &str) -> Sql<'a> {
+        Sql::raw(format!("{} FROM {}", self.select_list(extras), self.quoted))
+    }
+
+    /// Returns the queries for the rows that have one of `keys` and meet `condition`.
+    pub fn select_by_keys<'a>(&self, keys: &[&'a Key], condition: &Sql<'a>) -> Vec<Sql<'a>> {
+        let mut queries = self.by_keys(&KeyStatement::Select(self.select_list("")), keys);
+        for query in &mut queries {
+            query.push(" AND ").append(condition);
+        }
+        queries
+    }
+
+    /// Returns `statement` for the rows that have `keys`, as often as it takes to cover them all.
+    pub fn by_keys<'a>(&self, statement: &KeyStatement<'a>, keys: &[&'a Key]) -> Vec<Sql<'a>> {
+        self.dialect
+            .by_keys(statement, &self.quoted, &self.key, keys)
+    }
+
+    /// Returns the row in a `record` of [`Self::select`]. `buffer` is scratch space that the caller
+    /// reuses between rows.
+    pub fn read_row(&self, record: &Record, buffer: &mut Vec<u8>) -> Row {
+        self.read_row_with_key(self.key.read(record), record, buffer)
+    }
+
+    /// Does what [`Self::read_row`] does, for a caller that has read the key already.
+    pub fn read_row_with_key(&self, key: Key, record: &Record, buffer: &mut Vec<u8>) -> Row {
+        let defect = write_payload(&self.columns, record, buffer);
+        let version = match self.row_versions() {
+            Some(_) => record.int(self.columns.len()).unwrap_or_default() as u32,
+            None => 0,
+        };
+        Row {
+            version,
+            defect,
+            ..Row::new(key, str::from_utf8(buffer).expect("JSON is UTF-8"))
+        }
+    }
+
+    /// Returns whether any row meets `condition`.
+    pub fn any_row(&self, connection: &mut Connection, condition: &Sql<'_>) -> Result<bool> {
+        let mut query = Sql::raw(format!("SELECT 1 FROM {} WHERE ", self.quoted));
+        query.append(condition);
+        Ok(connection.number(&self.dialect.limit(query, RowLimit::Fixed(1)))? == 1)
+    }
+
+    /// Has the database check `condition`, and blames the setting at `location` if it is wrong.
+    pub fn check_condition(
+        &self,
+        db: &Database,
+        condition: &Sql<'_>,
         location: &ConfigLocation,
     ) -> Result<()> {
-        let places = |names: &[String]| -> Result<Vec<usize>> {
-            names
-                .iter()
-                .map(|name| self.position(name, location))
-                .collect()
-        };
-        let wanted = places(wanted)?;
-        // An index on an expression names no column.
-        indexes.retain(|(_, columns)| places(columns).is_ok());
-        let mut candidates = Vec::new();
-        for (name, columns) in &indexes {
-            let key = places(columns)?;
-            if wanted.is_empty() || key.iter().all(|column| wanted.contains(column)) {
-                candidates.push((name.clone(), key));
-            }
-        }
-        let nullable = |key: &[usize]| key.iter().any(|column| self.columns[*column].nullable);
-        let Some((index, key)) = candidates.into_iter().min_by_key(|(_, key)| nullable(key)) else {
-            let known: Vec<_> = indexes
-                .iter()
-                .map(|(_, columns)| format!("({})", columns.join(", ")))
-                .collect();
-            let fix = match known.is_empty() {
-                true => "Add a primary key or a unique index".to_owned(),
-                false => format!("Its unique keys are {}", known.join(", ")),
-            };
-            let such = if wanted.is_empty() {
-                ""
-            } else {
-                " on these columns"
-            };
-            return Err(location.error(format!("`{}` has no unique key{such}. {fix}", self.name)));
-        };
-        (self.key_index, self.key) = (Some(index), if wanted.is_empty() { key } else { wanted });
-        Ok(())
+        let mut query = self.select("");
+        query.push(" WHERE 1 = 0 AND ").append(condition);
+        db.run(|connection| connection.each(&query, |_| ()))
+            .map_err(|error| error.caused_by_setting(location, &self.hint_at_columns()))
     }
 }
 
-/// The schema and the name of the table that a setting names, or else a hint at the tables that exist.
-pub(super) fn locate(
-    connection: &mut Connection,
-    setting: &str,
-) -> Result<Result<(String, String), String>> {
-    let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
-    let (schema, table) = match setting.split_once('.') {
-        Some((schema, table)) => (Some(unquote(schema)), unquote(table)),
-        None => (None, unquote(setting)),
-    };
-    let tables = tables(connection, schema.as_deref())?;
-    let names = || tables.iter().map(|(_, name)| name.as_str());
-    Ok(find(&table, names())
-        .map(|found| tables[found].clone())
-        .ok_or_else(|| suggest(&table, names())))
+fn hint_at_keys(indexes: &[UniqueIndex]) -> String {
+    if indexes.is_empty() {
+        return "Add a primary key or a unique index".to_owned();
+    }
+    let keys: Vec<String> = indexes
+        .iter()
+        .map(|index| format!("({})", index.columns.join(", ")))
+        .collect();
+    format!("Its unique keys are {}", keys.join(", "))
 }
 
-/// The name itself, or else the name in another case.
-fn find<'a>(wanted: &str, mut names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
+/// The result of looking for the table that a setting names.
+pub(crate) enum TableLookup {
+    Found(TableName),
+    /// There is no such table. The hint lists those that exist.
+    Missing {
+        hint: String,
+    },
+}
+
+/// Looks for the table that `setting` names, as `table` or `schema.table`.
+pub(crate) fn find_table(
+    connection: &mut Connection,
+    dialect: &dyn TableDialect,
+    setting: &str,
+) -> Result<TableLookup> {
+    let unquote = |name: &str| name.trim().trim_matches(['"', '`']).to_owned();
+    let (schema, name) = match setting.split_once('.') {
+        Some((schema, name)) => (Some(unquote(schema)), unquote(name)),
+        None => (None, unquote(setting)),
+    };
+    let mut tables = dialect.tables(connection, schema.as_deref())?;
+    tables.sort();
+    let names = tables.iter().map(|table| table.name.as_str());
+    Ok(match find_name(&name, names.clone()) {
+        Some(position) => TableLookup::Found(tables[position].clone()),
+        None => TableLookup::Missing {
+            hint: suggest(&name, names),
+        },
+    })
+}
+
+fn require_table(
+    db: &Database,
+    dialect: &dyn TableDialect,
+    settings: &SourceSettings,
+    location: &ConfigLocation,
+) -> Result<TableName> {
+    match db.run(|connection| find_table(connection, dialect, &settings.table)) {
+        Ok(TableLookup::Found(table)) => Ok(table),
+        Ok(TableLookup::Missing { hint }) => Err(location.child("table").error(format!(
+            "{} has no table `{}`. {hint}",
+            settings.url, settings.table
+        ))),
+        // This is the first use of the connection, so a refused login shows here.
+        Err(Error::Usage(cause)) => Err(location.child("url").error(cause)),
+        Err(other) => Err(other),
+    }
+}
+
+/// Returns the position of `wanted` among `names`, or else of the same name in another case.
+fn find_name<'a>(wanted: &str, mut names: impl Iterator<Item = &'a str> + Clone) -> Option<usize> {
     let exact = names.clone().position(|name| name == wanted);
     exact.or_else(|| names.position(|name| name.eq_ignore_ascii_case(wanted)))
 }

@@ -1,0 +1,118 @@
+//! Where PostgreSQL's statements differ from the usual ones. It takes any number of keys as arrays.
+
+use super::PostgresDialect;
+use crate::db::{Connection, Dialect, Sql, Value};
+use crate::error::Result;
+use crate::message::Key;
+use crate::source::table::column::{Column, key_part_value};
+use crate::source::table::dialect::statements::{
+    KeyOrder, KeyStatement, RowVersions, Statements, up_to_keys,
+};
+use crate::source::table::key::TableKey;
+
+impl Statements for PostgresDialect {
+    fn db_dialect(&self) -> Dialect {
+        Dialect::Postgres
+    }
+
+    /// Row security applies the policies for UPDATE to a query that locks.
+    fn locking_can_hide_rows(&self) -> bool {
+        true
+    }
+
+    fn by_keys<'a>(
+        &self,
+        statement: &KeyStatement<'a>,
+        table: &str,
+        key: &TableKey,
+        keys: &[&'a Key],
+    ) -> Vec<Sql<'a>> {
+        let mut sql = up_to_keys(statement, table, key);
+        if key.columns.len() == 1 {
+            push_key_arrays(sql.push("= ANY("), key, keys);
+            sql.push(")");
+        } else {
+            push_key_arrays(sql.push("IN (SELECT * FROM unnest("), key, keys);
+            sql.push("))");
+        }
+        vec![sql.replanned()]
+    }
+
+    /// PostgreSQL does not convert bound text by itself.
+    fn bind_as_column<'a>(&self, sql: &mut Sql<'a>, column: &Column, value: Value<'a>) {
+        sql.bind(value).push(&column.cast.after);
+    }
+
+    fn bind_as_timestamp<'a>(&self, sql: &mut Sql<'a>, value: Value<'a>) {
+        sql.bind(value).push("::timestamp");
+    }
+
+    fn check_value(&self, connection: &mut Connection, column: &Column, text: &str) -> Result<()> {
+        let mut query = Sql::raw("SELECT (");
+        column.bind_text(&mut query, text);
+        connection.each(query.push(")::text"), |_| ())
+    }
+
+    fn row_versions(&self) -> Option<&dyn RowVersions> {
+        Some(self)
+    }
+}
+
+impl RowVersions for PostgresDialect {
+    /// `xmin` is the id of the transaction that last wrote the row.
+    fn version_column(&self) -> &'static str {
+        "xmin"
+    }
+
+    fn delete_versions<'a>(
+        &self,
+        table: &str,
+        key: &TableKey,
+        keys: &[&'a Key],
+        versions: &[u32],
+        order: KeyOrder,
+    ) -> Sql<'a> {
+        let aliases: Vec<String> = (0..key.columns.len())
+            .map(|position| format!("pitcher_{position}"))
+            .collect();
+        let aliases = aliases.join(", ");
+        let columns = key.column_list();
+        // `xmin` compares only with an int4, so the upper half of its range wraps around.
+        let versions = versions
+            .iter()
+            .map(|version| Value::Int((*version as i32).into()))
+            .collect();
+
+        let mut delete = Sql::raw(format!("DELETE FROM {table} USING unnest("));
+        push_key_arrays(&mut delete, key, keys);
+        delete
+            .push(", ")
+            .bind(Value::Array(versions))
+            .push(&format!(
+                ") AS pitcher_read ({aliases}, pitcher_xmin) \
+             WHERE ({columns}) = ({aliases}) AND xmin = pitcher_xmin::int4"
+            ));
+        // With a range, the planner walks one part of the index and not the whole table.
+        if order == KeyOrder::Ascending {
+            self.compare_key(delete.push(" AND "), key, ">=", keys[0]);
+            self.compare_key(delete.push(" AND "), key, "<=", keys[keys.len() - 1]);
+        }
+        delete.replanned()
+    }
+}
+
+/// Appends an array for each column of the key, with commas between.
+fn push_key_arrays<'a>(sql: &mut Sql<'a>, key: &TableKey, keys: &[&'a Key]) {
+    for (position, column) in key.columns.iter().enumerate() {
+        if position > 0 {
+            sql.push(", ");
+        }
+        let parts = keys
+            .iter()
+            .map(|key| key_part_value(&key.parts()[position]));
+        sql.bind(Value::Array(parts.collect()));
+        if !column.cast.after.is_empty() {
+            sql.push(&column.cast.after).push("[]");
+        }
+    }
+}

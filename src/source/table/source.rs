@@ -1,0 +1,325 @@
+//! [`Table`], which builds the parts of a table source and passes each call to one of them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::checks::{indexes, startup, warnings};
+use super::claim::Claim;
+use super::fan_out::FanOut;
+use super::neighbours::Neighbours;
+use super::read::{self, EditRules, Narrowing, PageReader, RowComparer, RowLocking, WaitingRows};
+use super::remove::{Mark, OnResult, Remover, RollbackSupport};
+use super::schema::TableSchema;
+use super::times::{RowTimes, SourceClock};
+use super::user_sql::enclosed;
+use crate::config::{ConfigLocation, JobSettings, SourceSettings};
+use crate::db::{Database, Role, Sql};
+use crate::error::Result;
+use crate::message::{Ended, Key, Message, Row};
+use crate::source::{Page, Scan, Source};
+use crate::stop::{OutagePolicy, Permit, Stop};
+
+pub(crate) struct Table {
+    db: Database,
+    job: JobSettings,
+    settings: SourceSettings,
+    schema: Arc<TableSchema>,
+    neighbours: Arc<Neighbours>,
+    waiting: WaitingRows,
+    comparer: RowComparer,
+    fan_out: FanOut,
+    remover: Remover,
+    claim: Claim,
+    /// How long a server keeps the locks of a transaction whose process is frozen.
+    idle_limit: Duration,
+}
+
+impl Table {
+    /// Reads the table's schema, and has the database check each statement, so that a wrong setting
+    /// is refused before it touches a row.
+    pub fn open(
+        job: &JobSettings,
+        outage_policy: &OutagePolicy,
+        idle_limit: Duration,
+    ) -> Result<Self> {
+        let Some(settings) = job.source.clone() else {
+            return Err(job.location.error(format!(
+                "[jobs.{}.source] is missing. Add it, with `url` and `table`",
+                job.name
+            )));
+        };
+        let location = job.location.child("source");
+        let zone = settings.timezone.map(|zone| zone.get());
+        let db = Database::new(&settings.url, Role::Source(zone), outage_policy);
+        let schema = Arc::new(TableSchema::read(&db, &settings, &location)?);
+        startup::require_unredacted_key(job, &schema)?;
+        startup::require_key_in_time_order(job, &settings, &schema)?;
+
+        let fan_out = FanOut::open(&db, &schema, &settings, &location)?;
+        let times = RowTimes::read(&db, &schema, zone, &settings, &location)?;
+        let edit_rules = EditRules::read(&db, &schema)?;
+        let columns = fan_out.message_columns(&schema);
+        let remover = Remover {
+            schema: Arc::clone(&schema),
+            clock: SourceClock {
+                dialect: Arc::clone(&schema.dialect),
+                zone,
+            },
+            rollback: RollbackSupport::read(&db, &schema)?,
+            mark: Mark::new(
+                &settings,
+                job.region,
+                &schema,
+                &columns,
+                &location.child("mark"),
+            )?,
+            on_result: OnResult::parse_all(
+                &settings.on_result,
+                &columns,
+                &location.child("on_result"),
+            )?,
+            privacy: job.privacy.clone(),
+        };
+
+        startup::check_conditions(&db, &schema, job, &settings, &times)?;
+        startup::require_writable(&db, &schema, &settings, &location)?;
+        startup::check_removal(&db, &remover, &location)?;
+        let removable = startup::check_row_security(&db, &schema, remover.kind(), &location)?;
+
+        let neighbours = Arc::new(Neighbours::new(&db, &schema, job, &settings));
+        neighbours.discover()?;
+        let waiting = WaitingRows {
+            filter: settings.filter.clone(),
+            times,
+            is_selected: fan_out.is_selected(&schema),
+            unmarked: remover.unmarked(),
+            narrowed_to: None,
+            removable,
+            neighbours: Arc::clone(&neighbours),
+        };
+        let comparer = RowComparer {
+            schema: Arc::clone(&schema),
+            edit_rules,
+            neighbours: Arc::clone(&neighbours),
+        };
+        Ok(Self {
+            claim: Claim::new(&*schema.dialect),
+            db,
+            job: job.clone(),
+            settings,
+            schema,
+            neighbours,
+            waiting,
+            comparer,
+            fan_out,
+            remover,
+            idle_limit,
+        })
+    }
+
+    /// Returns this table as an operator searches it: with only some of its rows, but also with
+    /// those that are not due yet.
+    pub fn narrowed(mut self, narrowing: &Narrowing<'_>) -> Result<Self> {
+        let mut condition;
+        match *narrowing {
+            Narrowing::Where(text) => {
+                condition = Sql::raw(enclosed(text));
+                let location = ConfigLocation::default().child("--where");
+                self.schema
+                    .check_condition(&self.db, &condition, &location)?;
+            }
+            Narrowing::Search { key, recipient } => {
+                // With `mark`, only `where` keeps a search from reading every row that was sent.
+                if self.remover.mark.is_none() && (key.is_some() || recipient.is_some()) {
+                    self.waiting.filter = None;
+                }
+                condition = Sql::raw("1 = 1");
+                if let Some(key) = key {
+                    read::narrow_to_key(&mut condition, &self.schema, key);
+                }
+                // With fan-out, the recipient need not be in the table's own row.
+                if let Some((column, recipient)) = recipient
+                    && !self.fan_out.is_used()
+                {
+                    read::narrow_to_recipient(&mut condition, &self.schema, column, recipient);
+                }
+            }
+        }
+        self.waiting.times.send_at = None;
+        self.waiting.narrowed_to = Some(condition);
+        Ok(self)
+    }
+
+    pub fn key_names(&self) -> Vec<String> {
+        self.schema
+            .key
+            .names()
+            .into_iter()
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Returns each setting whose condition a poll can only test row by row, with the statement
+    /// that creates an index for it.
+    pub fn missing_indexes(&self) -> Result<Vec<(&'static str, String)>> {
+        let missing =
+            indexes::find_missing(&self.db, &self.schema, &self.settings, &self.waiting.times)?;
+        Ok(missing
+            .into_iter()
+            .map(|index| (index.setting, index.statement))
+            .collect())
+    }
+
+    /// Returns the statements that make the database wake this table's reader, if it can.
+    pub fn notify_trigger(&self) -> Option<String> {
+        self.schema.dialect.notify_trigger(&self.schema.table)
+    }
+
+    fn page_reader(&self) -> PageReader<'_> {
+        PageReader {
+            schema: &self.schema,
+            waiting: &self.waiting,
+            comparer: &self.comparer,
+            urgent: self.settings.urgent.as_deref(),
+            window_for: self.job.window_for.as_deref(),
+            privacy: &self.job.privacy,
+        }
+    }
+}
+
+impl Source for Table {
+    fn columns(&self) -> Vec<String> {
+        let columns = self.fan_out.message_columns(&self.schema);
+        columns.iter().map(|column| column.name.clone()).collect()
+    }
+
+    fn false_as_text(&self, name: &str) -> Result<Option<String>> {
+        let columns = self.fan_out.message_columns(&self.schema);
+        match columns.iter().rfind(|column| column.name == name) {
+            Some(column) => {
+                self.schema
+                    .dialect
+                    .false_as_text(&self.db, &self.schema.quoted, column)
+            }
+            None => Ok(None),
+        }
+    }
+
+    fn read(&self, scan: &Scan<'_>) -> Result<Page> {
+        self.db
+            .run(|connection| self.page_reader().read(connection, scan))
+    }
+
+    fn expand(&self, rows: &mut [Row], bytes: usize) -> Result<Option<Vec<Vec<Box<str>>>>> {
+        if !self.fan_out.is_used() {
+            return Ok(None);
+        }
+        self.db
+            .run(|connection| self.fan_out.expand(connection, rows, bytes))
+            .map(Some)
+    }
+
+    fn has_urgent(&self) -> bool {
+        self.settings.urgent.is_some()
+    }
+
+    fn last_key(&self) -> Result<Option<Key>> {
+        self.db
+            .run(|connection| self.page_reader().last_key(connection))
+    }
+
+    fn count(&self) -> Result<u64> {
+        let mut query = Sql::raw(format!(
+            "SELECT COUNT(*) FROM {} WHERE ",
+            self.schema.quoted
+        ));
+        query.append(&self.waiting.condition());
+        Ok(self.db.run(|connection| connection.number(&query))? as u64)
+    }
+
+    fn oldest_wait(&self) -> Result<Option<Duration>> {
+        read::oldest_wait(&self.db, &self.schema, &self.waiting, &self.job)
+    }
+
+    fn warnings(&self) -> Result<Vec<String>> {
+        // Each check asks the database only if the job has the setting that it is about.
+        self.db.run(|connection| {
+            let mut found = self
+                .neighbours
+                .overlap_warnings(connection, &self.waiting.asked_for())?;
+            found.extend(
+                self.waiting
+                    .hidden_by_row_security(connection, &self.schema)?,
+            );
+            found.extend(warnings::missing_months(
+                connection,
+                &self.remover.clock,
+                &self.remover.on_result,
+            )?);
+            found.extend(warnings::unreadable_created_at(
+                connection,
+                &self.schema,
+                &self.waiting,
+            )?);
+            Ok(found)
+        })
+    }
+
+    fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
+        let rows: Vec<&Row> = messages.iter().map(|message| &message.row).collect();
+        // The caller has outcomes to commit, so this must not wait out an outage. It asks a second
+        // time only in case the first connection was dead.
+        let ask = || {
+            self.db.once(|connection| {
+                let is_waiting = self.waiting.condition();
+                self.comparer
+                    .versions_if_unchanged(connection, &rows, &is_waiting, RowLocking::Off)
+            })
+        };
+        let versions = ask().or_else(|_| ask())?;
+        Ok(versions.iter().map(Option::is_some).collect())
+    }
+
+    fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()> {
+        let can_roll_back = self.remover.rollback.is_complete();
+        self.db.run(|connection| {
+            connection.transaction(self.idle_limit, |connection| {
+                if can_roll_back {
+                    self.remover
+                        .remove(connection, ended, &self.waiting, &self.comparer)?;
+                    permit.require()
+                } else {
+                    // Once a write that cannot be rolled back is made, giving up would only have it
+                    // made again. So the permit is checked first.
+                    permit.require()?;
+                    self.remover
+                        .remove(connection, ended, &self.waiting, &self.comparer)
+                }
+            })
+        })
+    }
+
+    fn removes_singly(&self) -> Result<bool> {
+        self.remover.must_remove_singly(&self.db)
+    }
+
+    fn claim(&self, owner: &str) -> Result<()> {
+        self.neighbours.retry_undecided()?;
+        let table = &self.schema.table;
+        let mut rows = format!(
+            "{}.{} {:?} {:?}",
+            table.schema, table.name, self.waiting.filter, self.settings.select
+        );
+        // The earlier job has the claim on these rows, so this one claims its own columns of them.
+        if self.neighbours.has_earlier_with_same_rows() {
+            rows.extend(self.settings.marked_columns());
+        }
+        self.claim.renew(&self.db, &table.name, &rows, owner)
+    }
+
+    fn watch(&self, arrived: &dyn Fn(), stop: &Stop) {
+        self.schema
+            .dialect
+            .listen(&self.db, &self.schema.table, arrived, stop);
+    }
+}

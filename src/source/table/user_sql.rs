@@ -1,0 +1,183 @@
+//! The user's own SQL. Each `:name` in it is bound as a value, and is never pasted in.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::column::{CellFormat, Column};
+use super::dialect::TableDialect;
+use crate::db::{Sql, Value, split_named};
+use crate::error::suggest;
+use crate::template::{Fields, Variables};
+
+/// Returns the user's SQL in brackets, as one term. The line break ends a trailing comment, which
+/// would otherwise hide the bracket.
+pub(crate) fn enclosed(sql: &str) -> String {
+    format!("({}\n)", sql.trim_end().trim_end_matches(';'))
+}
+
+/// A value that pitcher itself provides to a statement.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum BuiltIn {
+    ResultStatus,
+    ResultResponse,
+    ResultAttempts,
+    ResultGateway,
+    MessageId,
+    Now,
+}
+
+impl BuiltIn {
+    pub const ALL: [Self; 6] = [
+        Self::ResultStatus,
+        Self::ResultResponse,
+        Self::ResultAttempts,
+        Self::ResultGateway,
+        Self::MessageId,
+        Self::Now,
+    ];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::ResultStatus => "result_status",
+            Self::ResultResponse => "result_response",
+            Self::ResultAttempts => "result_attempts",
+            Self::ResultGateway => "result_gateway",
+            Self::MessageId => "message_id",
+            Self::Now => "now",
+        }
+    }
+}
+
+/// What a `:name` stands for.
+enum Binding {
+    Column(Box<Column>),
+    BuiltIn(BuiltIn),
+}
+
+impl Binding {
+    fn find(name: &str, columns: &[&Column], built_ins: &[BuiltIn]) -> Result<Self, String> {
+        let find_column = |name: &str| {
+            // A recipient's column comes after the row's column of the same name, and wins.
+            let column = columns.iter().rfind(|column| column.name == name)?;
+            Some(Self::Column(Box::new((*column).clone())))
+        };
+        let find_built_in = |name: &str| {
+            let built_in = built_ins.iter().find(|built_in| built_in.name() == name)?;
+            Some(Self::BuiltIn(*built_in))
+        };
+        let found = match (find_column(name), find_built_in(name)) {
+            (Some(_), Some(_)) => {
+                return Err(format!(
+                    "`:{name}` is both a column and one of pitcher's own names. \
+                     Write `:row_{name}` for the column, or `:pitcher_{name}` for pitcher's value"
+                ));
+            }
+            (Some(binding), None) | (None, Some(binding)) => Some(binding),
+            (None, None) => match name.strip_prefix("row_") {
+                Some(name) => find_column(name),
+                None => name.strip_prefix("pitcher_").and_then(find_built_in),
+            },
+        };
+        found.ok_or_else(|| {
+            let column_names = columns.iter().map(|column| column.name.as_str());
+            let known = column_names.chain(built_ins.iter().map(|built_in| built_in.name()));
+            format!(
+                "there is nothing to bind to `:{name}`. {}",
+                suggest(name, known)
+            )
+        })
+    }
+}
+
+/// A `:name`, with the SQL that leads up to it.
+struct Placeholder {
+    text_before: String,
+    binding: Binding,
+}
+
+pub(crate) struct UserStatement {
+    placeholders: Vec<Placeholder>,
+    /// The SQL after the last placeholder.
+    tail: String,
+    /// The columns that the statement binds.
+    pub variables: Variables,
+}
+
+impl UserStatement {
+    /// Parses a statement that may bind `columns` and `built_ins`.
+    pub fn parse(text: &str, columns: &[&Column], built_ins: &[BuiltIn]) -> Result<Self, String> {
+        let (pieces, tail) = split_named(text);
+        let mut placeholders = Vec::new();
+        let mut column_names = Vec::new();
+        for (text_before, name) in pieces {
+            let binding = Binding::find(name, columns, built_ins)?;
+            if let Binding::Column(column) = &binding {
+                column_names.push(column.name.clone());
+            }
+            placeholders.push(Placeholder {
+                text_before: text_before.to_owned(),
+                binding,
+            });
+        }
+        Ok(Self {
+            placeholders,
+            tail: tail.to_owned(),
+            variables: Variables::from_iter(&column_names),
+        })
+    }
+
+    /// Returns the statement for a row. A column that `fields` lacks is NULL.
+    pub fn bind(&self, dialect: &dyn TableDialect, fields: &Fields<'_>) -> Sql<'static> {
+        self.bind_with(dialect, fields, |_| Value::Null, str::to_owned)
+    }
+
+    /// Does what [`Self::bind`] does, with `built_in_value` giving pitcher's own values. `edit` may
+    /// change the SQL's text, but it sees no value.
+    pub fn bind_with(
+        &self,
+        dialect: &dyn TableDialect,
+        fields: &Fields<'_>,
+        built_in_value: impl Fn(BuiltIn) -> Value<'static>,
+        edit: impl Fn(&str) -> String,
+    ) -> Sql<'static> {
+        let mut sql = Sql::default();
+        for placeholder in &self.placeholders {
+            sql.push(&edit(&placeholder.text_before));
+            match &placeholder.binding {
+                Binding::Column(column) => {
+                    dialect.bind_as_column(&mut sql, column, stored_value(column, fields));
+                }
+                Binding::BuiltIn(BuiltIn::Now) => {
+                    dialect.bind_as_timestamp(&mut sql, built_in_value(BuiltIn::Now));
+                }
+                Binding::BuiltIn(other) => {
+                    sql.bind(built_in_value(*other));
+                }
+            }
+        }
+        sql.push(&edit(&self.tail)).push("\n");
+        sql
+    }
+}
+
+/// Returns a column's value in a payload, in the type that its database had it in.
+fn stored_value(column: &Column, fields: &Fields<'_>) -> Value<'static> {
+    let Some(json) = fields.json(&column.name).filter(|json| json != "null") else {
+        return Value::Null;
+    };
+    let text = fields.text(&column.name).unwrap_or_default();
+    let is_number = match column.format {
+        CellFormat::Json => return json.into_owned().into(),
+        CellFormat::Binary => {
+            return Value::Bytes(BASE64_STANDARD.decode(text).unwrap_or_default().into());
+        }
+        // The payload has SQLite's decimal as a string, and SQLite ranks any text above any number.
+        CellFormat::Decimal => true,
+        _ => !json.starts_with('"'),
+    };
+    match (text.parse::<i64>(), text.parse::<f64>()) {
+        (Ok(number), _) if is_number => Value::Int(number),
+        // A column with a fixed type converts the digits itself, without a float's rounding.
+        (_, Ok(number)) if is_number && column.takes_any_type => Value::Real(number),
+        _ => text.into(),
+    }
+}
