@@ -18,7 +18,8 @@ on_every_database!(
 );
 on_servers!(
     a_mark_that_its_column_cannot_hold_is_refused,
-    a_real_time_column_keeps_its_index
+    a_real_time_column_keeps_its_index,
+    a_time_of_day_with_no_date_is_refused,
 );
 
 /// The zone that these tests give their sources. It is neither UTC nor the servers' own.
@@ -556,6 +557,31 @@ fn a_real_time_column_keeps_its_index(kind: Kind) {
     let fails = "(SELECT 1 UNION SELECT 1 + id - 7) = 1";
     world.source_is(&format!("send_at = 'due'\nwhere = '{fails}'"));
     assert_eq!(world.json("status")[0]["backlog"], 1);
+}
+
+fn a_time_of_day_with_no_date_is_refused(kind: Kind) {
+    let world = World::new(kind);
+    world.source.run(
+        "CREATE TABLE t (id INT PRIMARY KEY, on_day DATE, at_time TIME, at_micros TIME(6)); \
+         INSERT INTO t VALUES (1, '2020-01-15', '00:00:00', '00:00:00')",
+    );
+    world.source_is("table = 't'");
+    for setting in ["send_at", "expires_at", "created_at"] {
+        for value in ["at_time", "at_micros", "COALESCE(at_time, at_micros)"] {
+            world.source_is(&format!("{setting} = '{value}'"));
+            assert_has(
+                &world.run("run-job pitch", 2),
+                &[setting, "its type holds no date"],
+            );
+        }
+        world.unset("jobs.pitch.source", setting);
+    }
+    assert_eq!(world.source.count("t"), 1);
+
+    let with_date = kind.pick("", "on_day + at_time", "TIMESTAMP(on_day, at_time)");
+    world.source_is(&format!("send_at = '{with_date}'\ncreated_at = 'on_day'"));
+    world.run("run-job pitch", 0);
+    world.gateway.assert_once([1]);
 }
 
 fn a_column_named_like_one_of_pitchers_names_must_be_told_apart(kind: Kind) {

@@ -18,10 +18,13 @@ impl Timekeeping for MysqlDialect {
     ) -> Result<Option<Box<dyn RowTime>>> {
         let null = null_of_same_type(table, value);
         // MySQL cannot name an expression's type. Numbers and times have coercibility 5, and only a
-        // time changes its character set when it is mixed with a number.
+        // time changes its character set when it is mixed with a number. Mixed with a time of day,
+        // a type that has a date gives at least the 19 characters of a DATETIME, and a TIME gives
+        // fewer.
         let query = Sql::raw(format!(
             "SELECT CASE WHEN COERCIBILITY({null}) <> 5 THEN 'text' \
-             WHEN CHARSET(COALESCE({null}, 0)) <> CHARSET({null}) THEN 'native' \
+             WHEN CHARSET(COALESCE({null}, 0)) <> CHARSET({null}) THEN \
+             CASE WHEN CHAR_LENGTH(COALESCE({null}, TIME '00:00:00')) >= 19 THEN 'native' END \
              WHEN CHARSET({null}) = 'binary' THEN 'number' ELSE 'text' END"
         ));
         let storage = connection.first(&query, |record| Ok(record.text(0)))?;
