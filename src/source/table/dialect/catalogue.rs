@@ -38,7 +38,7 @@ pub(crate) trait Catalogue {
     }
 
     /// Lists the columns of the result of `query`, which is in brackets. A database that tells
-    /// little about a result may take a type from the one of `table_columns` that has the same name.
+    /// little about a result may take a type from the column of that name in `table_columns`.
     fn query_columns(
         &self,
         connection: &mut Connection,

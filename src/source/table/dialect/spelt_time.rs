@@ -44,7 +44,7 @@ const TIME_SCALES: [TimeScale; 4] = [
 /// would be in the year 2501.
 pub(super) const CENTURIES: [&str; 5] = ["19", "20", "21", "29", "99"];
 
-/// Returns an expression for `value` as trimmed text in upper case, with a space for ISO 8601's `T`.
+/// Returns `value` as trimmed text in upper case, with a space for ISO 8601's `T`.
 pub(super) fn normalised_text(dialect: &dyn Statements, value: &str) -> String {
     format!("REPLACE(UPPER(TRIM({})), 'T', ' ')", dialect.as_text(value))
 }

@@ -77,7 +77,7 @@ impl Statements for MysqlDialect {
     }
 }
 
-/// Returns `statement` as a join of `keys` to the table, which can only look each key up in `index`.
+/// Returns `statement` as a join to `keys`, which can only look each key up in `index`.
 ///
 /// For `IN (…)` MySQL may scan a small table. It would then lock all of it, and wait for rows that
 /// are not committed yet.

@@ -38,7 +38,7 @@ struct PostgresTimestamp(String);
 
 impl RowTime for PostgresTimestamp {
     fn millis_until(&self) -> String {
-        // The limits turn `infinity` into a number. They also do that to NULL, which the CASE undoes.
+        // The limits turn `infinity` into a number. The CASE keeps them from doing that to NULL.
         format!(
             "CAST(greatest(least(extract(epoch FROM {0}::timestamptz) - extract(epoch FROM now()), 1e10), -1e10) \
              * CASE WHEN {0} IS NOT NULL THEN 1000 END AS BIGINT)",
