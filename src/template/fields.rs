@@ -145,7 +145,7 @@ impl<'a> Fields<'a> {
                 let json = self.json(name)?;
                 let value: Value = serde_json::from_str(&json).ok()?;
                 let value = if json.contains("null") {
-                    values::with_nulls_as(&value, &values::null())
+                    values::with_empty_nulls(&value)
                 } else {
                     value
                 };

@@ -1,48 +1,26 @@
 //! Templates and rules, in minijinja. Row text is only ever a value in them, never their source.
 
+mod comparison;
 mod conditions;
+mod decimal;
 mod document;
+mod engine;
 mod fields;
 mod filters;
 mod rule;
 mod values;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 pub(crate) use document::Document;
 pub(crate) use fields::{Field, Fields, Variables};
-use minijinja::machinery::{CompiledTemplate, Instruction, TemplateConfig, get_compiled_template};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, machinery};
-use parking_lot::Mutex;
+use minijinja::machinery::{CompiledTemplate, Instruction, get_compiled_template};
+use minijinja::{AutoEscape, ErrorKind, machinery};
 pub(crate) use rule::{Missing, Rule};
 use serde::Deserialize;
 
-static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut environment = Environment::new();
-    environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    // Debug errors would quote the row.
-    environment.set_debug(false);
-    environment.set_syntax(syntax());
-    filters::add_to(&mut environment);
-    values::add_to(&mut environment);
-    environment
-});
-
-fn syntax() -> SyntaxConfig {
-    SyntaxConfig::builder()
-        .keep_trailing_newline(true)
-        .build()
-        .expect("the default delimiters")
-}
-
-fn describe(error: &minijinja::Error) -> String {
-    match error.detail() {
-        Some(detail) => format!("{}: {detail}", error.kind()),
-        None => error.kind().to_string(),
-    }
-}
+use self::engine::{ENVIRONMENT, compile_template, describe};
 
 fn instructions<'a>(
     template: &'a minijinja::Template<'a, 'a>,
@@ -137,7 +115,7 @@ impl TryFrom<String> for Template {
             .filter(|name| variables.contains(*name))
         {
             Some(name) => Form::Variable(name.to_owned()),
-            None => Form::General(Arc::new(compile(&source).map_err(invalid)?)),
+            None => Form::General(Arc::new(compile_template(&source).map_err(invalid)?)),
         };
         drop(compiled);
         Ok(Self {
@@ -202,30 +180,6 @@ impl Template {
     }
 }
 
-/// Compiles `source` with the meaning of values that [`values`] describes.
-fn compile(source: &str) -> Result<CompiledTemplate<'static>, minijinja::Error> {
-    // The instructions borrow their source. Each different text is kept once, for the life of the process.
-    static SOURCES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut sources = SOURCES.lock();
-    let source = sources
-        .get(source)
-        .copied()
-        .unwrap_or_else(|| source.to_owned().leak());
-    sources.insert(source);
-    let config = TemplateConfig {
-        syntax_config: syntax(),
-        default_auto_escape: Arc::new(|_| AutoEscape::None),
-    };
-    let mut compiled = CompiledTemplate::new("", source, &config)?;
-    for place in 0.. {
-        let Some(instruction) = compiled.instructions.get_mut(place) else {
-            break;
-        };
-        values::adapt(instruction);
-    }
-    Ok(compiled)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -276,6 +230,42 @@ mod tests {
                 Ok(expected)
             );
         }
+    }
+
+    #[test]
+    fn every_operator_reads_text_as_a_number_alone_and_in_a_chain() {
+        let render = |expression: String| {
+            let template = Template::try_from(format!("{{{{ {expression} }}}}!")).unwrap();
+            let variables: Variables = template.variables().iter().collect();
+            let fields = variables.over(r#"{"n":"5.0"}"#, uuid::Uuid::nil());
+            template.render(&fields).unwrap()
+        };
+        for (operator, answers) in [
+            ("==", [false, true, false]),
+            ("!=", [true, false, true]),
+            ("<", [false, false, true]),
+            ("<=", [false, true, true]),
+            (">", [true, false, false]),
+            (">=", [true, true, false]),
+            ("in", [false, true, false]),
+            ("not in", [true, false, true]),
+        ] {
+            for (number, answer) in [4, 5, 10].into_iter().zip(answers) {
+                let right = if operator.ends_with("in") {
+                    format!("[{number}]")
+                } else {
+                    number.to_string()
+                };
+                for expression in [
+                    format!("n {operator} {right}"),
+                    format!("n {operator} {right} == {right}"),
+                    format!("5 == n {operator} {right} == {right}"),
+                ] {
+                    assert_eq!(render(expression), format!("{answer}!"), "{operator}");
+                }
+            }
+        }
+        assert_eq!(render("[n] | select('lt', 10) | join".to_owned()), "5.0!");
     }
 
     #[test]

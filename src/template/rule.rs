@@ -1,65 +1,78 @@
 //! Yes-or-no expressions about a gateway's reply.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
-use minijinja::{Environment, Expression, UndefinedBehavior, Value};
+use minijinja::machinery::{self, Instructions};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use serde::Deserialize;
 
-use super::{ENVIRONMENT, describe, refuse_unknown_calls, variables_of};
+use super::engine::{ENVIRONMENT, compile_expression, describe, new_environment};
+use super::{refuse_unknown_calls, variables_of};
 
-/// What a rule makes of a field that the reply lacks.
+/// How a rule treats a field that the reply lacks.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Missing {
     /// The rule has no answer.
     Unreadable,
-    /// The field is false. A rule that compares it, or looks inside it, has no answer.
+    /// The field is false and `is none`. A rule that compares it or looks inside it has no answer.
     False,
-    /// The field is false, is equal to nothing, and has no fields of its own.
+    /// The field is false and `is none`, is equal to nothing, and has no fields of its own.
     Empty,
 }
 
-/// In the order of [`Missing`].
+/// There is one environment for each kind of [`Missing`], in the same order.
 static ENVIRONMENTS: LazyLock<[Environment<'static>; 3]> = LazyLock::new(|| {
     [
         UndefinedBehavior::Strict,
         UndefinedBehavior::SemiStrict,
         UndefinedBehavior::Chainable,
     ]
-    .map(|behavior| {
-        let mut environment = Environment::new();
-        environment.set_undefined_behavior(behavior);
-        super::filters::add_to(&mut environment);
+    .map(|undefined| {
+        let mut environment = new_environment(undefined);
+        environment.add_test("none", is_none);
         environment
     })
 });
 
-#[derive(Debug, Clone, Deserialize)]
+/// Takes a missing field as none, since gateways leave out a field as often as they send `null`.
+/// Under [`Missing::Unreadable`] it fails instead, so that a caller can tell when an answer rests
+/// on a field whose name may be misspelt.
+fn is_none(state: &State, value: &Value) -> Result<bool, Error> {
+    if value.is_undefined() && state.undefined_behavior() == UndefinedBehavior::Strict {
+        return Err(ErrorKind::UndefinedError.into());
+    }
+    Ok(value.is_none() || value.is_undefined())
+}
+
+/// An expression such as `body.code == '0000'`.
+#[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Rule {
-    /// One for each of [`ENVIRONMENTS`].
-    expressions: Arc<[Expression<'static, 'static>]>,
+    instructions: Arc<Instructions<'static>>,
     variables: BTreeSet<String>,
     reads_json: bool,
+}
+
+impl std::fmt::Debug for Rule {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Rule")
+            .field("variables", &self.variables)
+            .finish_non_exhaustive()
+    }
 }
 
 impl TryFrom<String> for Rule {
     type Error = String;
 
     fn try_from(source: String) -> Result<Self, String> {
+        // minijinja can list the names in a template, but not those in a bare expression.
+        let as_template = format!("{{{{ {source} }}}}");
         let invalid = |error| {
             let example = "A rule looks like \"body.code == '0000'\", with no braces";
             format!("not a valid rule: {}. {example}", describe(&error))
         };
-        let compile = |environment: &'static Environment<'static>| {
-            environment.compile_expression_owned(source.clone())
-        };
-        let expressions = ENVIRONMENTS
-            .iter()
-            .map(compile)
-            .collect::<Result<_, _>>()
-            .map_err(invalid)?;
-        let as_template = format!("{{{{ {source} }}}}");
+        let instructions = compile_expression(&source).map_err(invalid)?;
         let template = ENVIRONMENT
             .template_from_str(&as_template)
             .map_err(invalid)?;
@@ -69,7 +82,7 @@ impl TryFrom<String> for Rule {
             .iter()
             .any(|path| path.starts_with("body."));
         Ok(Self {
-            expressions,
+            instructions: Arc::new(instructions),
             variables: variables_of(&template),
             reads_json,
         })
@@ -81,14 +94,24 @@ impl Rule {
         &self.variables
     }
 
-    /// Whether it names a field of the body, as `body.code` does.
+    /// Returns whether the rule names a field of the body, as `body.code` does.
     pub fn reads_json(&self) -> bool {
         self.reads_json
     }
 
-    /// `None` if the rule cannot read `context`.
+    /// Returns the rule's answer, or `None` if it cannot read `context`.
     pub fn holds(&self, context: &Value, missing: Missing) -> Option<bool> {
-        let value = self.expressions[missing as usize].eval(context).ok()?;
+        let no_blocks = BTreeMap::new();
+        let (value, _state) = machinery::eval(
+            &ENVIRONMENTS[missing as usize],
+            &self.instructions,
+            context.clone(),
+            &no_blocks,
+            &mut machinery::make_string_output(&mut String::new()),
+            AutoEscape::None,
+        )
+        .ok()?;
+        let value = value?;
         match missing {
             Missing::Unreadable if value.is_undefined() => None,
             _ => Some(value.is_true()),

@@ -1,25 +1,30 @@
-//! What a row's values mean in a template.
+//! How a template shows a row's NULLs and booleans.
 //!
-//! minijinja writes NULL as `None` and a boolean as `True`, in `~` and in every filter that takes text. So a
-//! template sees NULL as empty text instead. That text carries the "safe" flag, which has no other use
-//! where nothing is escaped, so that `default`, `tojson`, `is none` and comparisons still know it.
+//! minijinja writes NULL as `None` and a boolean as `True`, in `~` and in every filter that takes
+//! text. So a template sees NULL as empty text instead. That text carries minijinja's "safe" flag,
+//! which has no other use where nothing is escaped. By that flag `default`, `tojson`, `is none` and
+//! comparisons can still tell NULL from empty text.
 
-use std::cmp::Ordering;
-
-use minijinja::machinery::Instruction;
+use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, Error, State, Value, filters};
 
-pub(super) fn null() -> Value {
-    Value::from_safe_string(String::new())
-}
-
-fn is_null(value: &Value) -> bool {
+pub(super) fn is_null(value: &Value) -> bool {
     value.is_none() || value.is_safe() && value.as_str() == Some("")
 }
 
+/// Returns `value` with each NULL as the flagged empty text that a template sees.
+pub(super) fn with_empty_nulls(value: &Value) -> Value {
+    with_nulls_as(value, &Value::from_safe_string(String::new()))
+}
+
+/// Returns `value` with each NULL as `none`, which minijinja's own filters expect.
+pub(super) fn with_plain_nulls(value: &Value) -> Value {
+    with_nulls_as(value, &Value::from(()))
+}
+
 /// Replaces each NULL in `value`, at any depth, with `null`.
-pub(super) fn with_nulls_as(value: &Value, null: &Value) -> Value {
+fn with_nulls_as(value: &Value, null: &Value) -> Value {
     let items = || value.try_iter().into_iter().flatten();
     match value.kind() {
         _ if is_null(value) => null.clone(),
@@ -34,122 +39,105 @@ pub(super) fn with_nulls_as(value: &Value, null: &Value) -> Value {
     }
 }
 
-/// `value` as minijinja's own filters expect it.
-fn plain(value: &Value) -> Value {
-    with_nulls_as(value, &Value::from(()))
-}
-
-/// The text of a value, which is the same as that of a column by itself.
+/// Returns the text of a value, which is what `{{ column }}` gives for a column with that value.
 pub(super) fn text_of(value: &Value) -> String {
     match value.kind() {
         ValueKind::None => String::new(),
         ValueKind::Bool | ValueKind::Seq | ValueKind::Map => {
-            serde_json::to_string(&plain(value)).unwrap_or_default()
+            serde_json::to_string(&with_plain_nulls(value)).unwrap_or_default()
         }
         _ => value.to_string(),
     }
 }
 
-/// Fails for a name that does not exist, which minijinja leaves each filter to check.
-fn defined(value: &Value) -> Result<&Value, Error> {
-    // An `if` with no `else` gives an undefined value too, and only minijinja's own filters can tell it apart.
+/// Fails for a name that does not exist, unless the environment allows such names. minijinja
+/// leaves this check to each filter.
+pub(super) fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
+    // An `if` with no `else` gives an undefined value too, which is allowed. Only minijinja's own
+    // filters can tell the two apart, so one of them is asked.
     if value.is_undefined() {
-        super::ENVIRONMENT
-            .empty_state()
-            .apply_filter("trim", std::slice::from_ref(value))?;
+        let mut state = state.env().empty_state();
+        state.apply_filter("trim", std::slice::from_ref(value))?;
     }
-    Ok(value)
+    Ok(())
 }
 
+/// Replaces the parts of minijinja that would show NULL or a boolean in its own way.
 pub(super) fn add_to(environment: &mut Environment<'static>) {
     environment.set_formatter(|out, _, value| match value.as_str() {
         Some(text) => Ok(out.write_str(text)?),
         None => Ok(out.write_str(&text_of(value))?),
     });
-    environment.add_test("none", |value: &Value| is_null(value));
-    for name in ["default", "d"] {
-        environment.add_filter(
-            name,
-            |state: &State, value: &Value, arguments: Rest<Value>| {
-                filters::default(
-                    state,
-                    if is_null(value) {
-                        &Value::UNDEFINED
-                    } else {
-                        value
-                    },
-                    arguments,
-                )
-            },
-        );
-    }
-    environment.add_filter(
-        "tojson",
-        |value: &Value, indent: Option<Value>, options: Kwargs| {
-            filters::tojson(&plain(defined(value)?), indent, options)
-        },
-    );
-    environment.add_filter(
-        "int",
-        |state: &State,
-         value: &Value,
-         default: Option<Value>,
-         base: Option<u32>,
-         options: Kwargs| { filters::int(state, &plain(value), default, base, options) },
-    );
-    environment.add_filter(
-        "float",
-        |state: &State, value: &Value, default: Option<Value>, options: Kwargs| {
-            filters::float(state, &plain(value), default, options)
-        },
-    );
-    environment.add_filter("string", |value: &Value| defined(value).map(text_of));
+    environment.add_test("none", is_null);
+    environment.add_filter("default", default);
+    environment.add_filter("d", default);
+    environment.add_filter("tojson", tojson);
+    environment.add_filter("int", int);
+    environment.add_filter("float", float);
+    environment.add_filter("string", string);
+    environment.add_filter("~", concatenate);
+}
 
-    environment.add_filter(
-        "~",
-        |left: &Value, right: &Value| -> Result<String, Error> {
-            Ok(text_of(defined(left)?) + &text_of(defined(right)?))
-        },
-    );
-    type OrderTest = fn(Ordering) -> bool;
-    let comparisons: [(&str, OrderTest); 4] = [
-        ("<", Ordering::is_lt),
-        ("<=", Ordering::is_le),
-        (">", Ordering::is_gt),
-        (">=", Ordering::is_ge),
-    ];
-    for (name, holds) in comparisons {
-        environment.add_filter(
-            name,
-            move |left: &Value, right: &Value| -> Result<bool, Error> {
-                Ok(holds(plain(defined(left)?).cmp(&plain(defined(right)?))))
-            },
-        );
-    }
-    for (name, wanted) in [("==", true), ("!=", false)] {
-        environment.add_filter(
-            name,
-            move |left: &Value, right: &Value| -> Result<bool, Error> {
-                let (left, right) = (defined(left)?, defined(right)?);
-                Ok((left == right || is_null(left) && is_null(right)) == wanted)
-            },
-        );
+fn default(state: &State, value: &Value, arguments: Rest<Value>) -> Result<Value, Error> {
+    if is_null(value) {
+        filters::default(state, &Value::UNDEFINED, arguments)
+    } else {
+        filters::default(state, value, arguments)
     }
 }
 
-/// Has an operator call the filter of the same name, which [`add_to`] defines.
-pub(super) fn adapt(instruction: &mut Instruction<'static>) {
-    /// Tells minijinja to look the filter up by its name each time.
+fn tojson(
+    state: &State,
+    value: &Value,
+    indent: Option<Value>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    require_defined(state, value)?;
+    filters::tojson(&with_plain_nulls(value), indent, options)
+}
+
+fn int(
+    state: &State,
+    value: &Value,
+    default: Option<Value>,
+    base: Option<u32>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    filters::int(state, &with_plain_nulls(value), default, base, options)
+}
+
+fn float(
+    state: &State,
+    value: &Value,
+    default: Option<Value>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    filters::float(state, &with_plain_nulls(value), default, options)
+}
+
+fn string(state: &State, value: &Value) -> Result<String, Error> {
+    require_defined(state, value)?;
+    Ok(text_of(value))
+}
+
+fn concatenate(state: &State, left: &Value, right: &Value) -> Result<String, Error> {
+    Ok(string(state, left)? + &string(state, right)?)
+}
+
+/// Makes each `~` in `instructions` call the filter of that name, which [`add_to`] defines.
+pub(super) fn replace_concatenation(instructions: &mut Instructions<'static>) {
+    let mut position = 0;
+    while let Some(instruction) = instructions.get_mut(position) {
+        if matches!(instruction, Instruction::StringConcat) {
+            *instruction = call_operator("~", 2);
+        }
+        position += 1;
+    }
+}
+
+/// Returns an instruction that calls the filter `name` in place of one of minijinja's operators.
+pub(super) fn call_operator(name: &'static str, operands: u16) -> Instruction<'static> {
+    /// This slot tells minijinja to look the filter up by its name each time.
     const NOT_CACHED: u8 = u8::MAX;
-    let filter = |name| Instruction::ApplyFilter(name, Some(2), NOT_CACHED);
-    *instruction = match instruction {
-        Instruction::StringConcat => filter("~"),
-        Instruction::Lt => filter("<"),
-        Instruction::Lte => filter("<="),
-        Instruction::Gt => filter(">"),
-        Instruction::Gte => filter(">="),
-        Instruction::Eq => filter("=="),
-        Instruction::Ne => filter("!="),
-        _ => return,
-    };
+    Instruction::ApplyFilter(name, Some(operands), NOT_CACHED)
 }

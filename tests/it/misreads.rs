@@ -7,7 +7,8 @@ use crate::support::*;
 
 on_every_database!(
     null_is_empty_through_every_filter_and_operator,
-    a_replay_leaves_out_what_has_expired
+    a_replay_leaves_out_what_has_expired,
+    a_decimal_is_compared_as_a_number
 );
 
 fn null_is_empty_through_every_filter_and_operator(kind: Kind) {
@@ -199,5 +200,47 @@ fn a_closed_window_touches_only_its_own_rows() {
     assert_eq!(
         [&waiting[0]["detail"], &waiting[1]["detail"]],
         ["the sending window is closed", "no node is running the job"]
+    );
+}
+
+fn a_decimal_is_compared_as_a_number(kind: Kind) {
+    let world = World::new(kind);
+    // SQLite would store a DECIMAL as a float, so an application keeps exact amounts as text.
+    let decimal = kind.pick("TEXT", "DECIMAL(30, 2)", "DECIMAL(30, 2)");
+    world
+        .source
+        .run(&format!("ALTER TABLE send_request ADD amt {decimal}"));
+    world.source.run(
+        "INSERT INTO send_request (id, amt) VALUES (1, '10.00'), (2, '0.00'), (3, '-0.10'), \
+         (4, '9007199254740992.01')",
+    );
+    world.gateway_is(
+        "concurrency = 1\nbody = { is = \"{{ 'big' if amt > 5000 else 'small' }}\
+         {{ ' zero' if amt == 0 }}{{ ' listed' if amt in [10, -0.1] }}\
+         {{ ' between' if -1 < amt < 1 }}{{ ' beyond' if amt > 9007199254740992 }}\" }",
+    );
+    world.run("run-job pitch", 0);
+    let requests = world.gateway.requests();
+    assert_eq!(
+        Vec::from_iter(requests.iter().map(|request| request.json()["is"].clone())),
+        [
+            "small listed",
+            "small zero between",
+            "small listed between",
+            "big beyond"
+        ]
+    );
+}
+
+#[test]
+fn ordering_a_number_against_other_text_rejects_the_row() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("body = { big = '{{ msg > 5000 }}' }");
+    world.insert([1]);
+    world.run("run-job pitch", 0);
+    assert_eq!(world.gateway.count(), 0);
+    assert_has(
+        &world.stored("status, response")[0],
+        &["REJECTED", "text that is not a number"],
     );
 }

@@ -215,3 +215,58 @@ fn a_request_that_cannot_be_built_is_rejected_and_not_in_doubt() {
         &["REJECTED", "customFields is not an object"],
     );
 }
+
+#[test]
+fn a_rule_compares_text_with_the_number_or_boolean_that_it_spells() {
+    let mut wrong = Vec::new();
+    for (rule, body, status) in [
+        ("body.code == 0", r#"{"code":"0000"}"#, "SENT"),
+        ("body.code == 0000", r#"{"code":"0000"}"#, "SENT"),
+        ("body.code != 0", r#"{"code":"0000"}"#, "REJECTED"),
+        ("body.n == '0'", r#"{"n":0}"#, "SENT"),
+        ("body.ok == 'true'", r#"{"ok":true}"#, "SENT"),
+        ("status == '200'", "{}", "SENT"),
+        ("status in ['200']", "{}", "SENT"),
+        ("status not in ['200']", "{}", "REJECTED"),
+        ("body.n < '1'", r#"{"n":5}"#, "REJECTED"),
+        ("1000 <= body.code < 2000", r#"{"code":"1500"}"#, "SENT"),
+        ("1000 <= body.code < 2000", r#"{"code":"0500"}"#, "REJECTED"),
+        ("body.code < 1", r#"{"code":"E1"}"#, "UNKNOWN"),
+        // Text is compared with text as it is written, and a code is not read as an exponent.
+        ("body.code == '0'", r#"{"code":"0000"}"#, "REJECTED"),
+        ("body.code == 0", r#"{"code":"0E01"}"#, "REJECTED"),
+        // The name may be misspelt, and the message accepted.
+        ("body.cdoe == 0", r#"{"code":"0000"}"#, "UNKNOWN"),
+        ("body.cdoe in [0]", r#"{"code":"0000"}"#, "UNKNOWN"),
+    ] {
+        let result = result_of(&format!("success = \"{rule}\""), Answer::ok().body(body));
+        if !result.starts_with(status) {
+            wrong.push(format!("{rule} on {body}: {result}"));
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn a_missing_field_is_none() {
+    for (rule, body, status) in [
+        ("success = 'body.error is none'", r#"{"id":1}"#, "SENT"),
+        (
+            "success = 'body.error is none'",
+            r#"{"error":null}"#,
+            "SENT",
+        ),
+        (
+            "success = 'body.error is none'",
+            r#"{"error":7}"#,
+            "REJECTED",
+        ),
+        ("success = 'body.error is none'", "<html>", "UNKNOWN"),
+        ("reject = 'body.error is not none'", r#"{"id":1}"#, "SENT"),
+        // The name may be misspelt, and the message accepted.
+        ("retry = 'body.di is none'", r#"{"id":1}"#, "UNKNOWN"),
+    ] {
+        let result = result_of(rule, Answer::ok().body(body));
+        assert!(result.starts_with(status), "{rule} on {body}: {result}");
+    }
+}
