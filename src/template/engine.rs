@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
-use minijinja::machinery::{self, CodeGenerator, CompiledTemplate, Instructions, TemplateConfig};
+use minijinja::machinery::{
+    self, CodeGenerator, CompiledTemplate, Instructions, TemplateConfig, Token,
+};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, UndefinedBehavior};
 use parking_lot::Mutex;
@@ -75,4 +77,38 @@ pub(super) fn describe(error: &Error) -> String {
         Some(detail) => format!("{}: {detail}", error.kind()),
         None => error.kind().to_string(),
     }
+}
+
+/// Returns the text of an error from compiling the template `source`. If the template has `&&`,
+/// `||` or `!`, the text also says what to write instead.
+pub(super) fn describe_with_advice(error: &Error, source: &str) -> String {
+    match advice_on_operators(source) {
+        Some(advice) => format!("{}. {advice}", describe(error)),
+        None => describe(error),
+    }
+}
+
+/// Looks at what follows each token of an expression, so that plain text and quoted strings are
+/// passed over.
+fn advice_on_operators(source: &str) -> Option<&'static str> {
+    let tokens = machinery::tokenize(source, false, syntax()).map_while(Result::ok);
+    for (token, span) in tokens {
+        if matches!(
+            token,
+            Token::TemplateData(_) | Token::VariableEnd | Token::BlockEnd
+        ) {
+            continue;
+        }
+        let rest = source.get(span.end_offset as usize..)?.trim_start();
+        if rest.starts_with("&&") {
+            return Some("Write `and` in place of `&&`");
+        }
+        if rest.starts_with("||") {
+            return Some("Write `or` in place of `||`, or `~` to join text");
+        }
+        if rest.starts_with('!') && !rest.starts_with("!=") {
+            return Some("Write `not` in place of `!`");
+        }
+    }
+    None
 }

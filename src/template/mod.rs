@@ -20,7 +20,7 @@ use minijinja::{AutoEscape, ErrorKind, machinery};
 pub(crate) use rule::{Missing, Rule};
 use serde::Deserialize;
 
-use self::engine::{ENVIRONMENT, compile_template, describe};
+use self::engine::{ENVIRONMENT, compile_template, describe, describe_with_advice};
 
 fn instructions<'a>(
     template: &'a minijinja::Template<'a, 'a>,
@@ -103,7 +103,12 @@ impl TryFrom<String> for Template {
                 variables: BTreeSet::new(),
             });
         }
-        let invalid = |error| format!("not a valid template: {}", describe(&error));
+        let invalid = |error| {
+            format!(
+                "not a valid template: {}",
+                describe_with_advice(&error, &source)
+            )
+        };
         let compiled = ENVIRONMENT.template_from_str(&source).map_err(invalid)?;
         refuse_unknown_calls(&compiled)?;
         let variables = variables_of(&compiled);

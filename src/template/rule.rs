@@ -7,7 +7,7 @@ use minijinja::machinery::{self, Instructions};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use serde::Deserialize;
 
-use super::engine::{ENVIRONMENT, compile_expression, describe, new_environment};
+use super::engine::{ENVIRONMENT, compile_expression, describe_with_advice, new_environment};
 use super::{refuse_unknown_calls, variables_of};
 
 /// How a rule treats a field that the reply lacks.
@@ -70,7 +70,8 @@ impl TryFrom<String> for Rule {
         let as_template = format!("{{{{ {source} }}}}");
         let invalid = |error| {
             let example = "A rule looks like \"body.code == '0000'\", with no braces";
-            format!("not a valid rule: {}. {example}", describe(&error))
+            let cause = describe_with_advice(&error, &as_template);
+            format!("not a valid rule: {cause}. {example}")
         };
         let instructions = compile_expression(&source).map_err(invalid)?;
         let template = ENVIRONMENT

@@ -244,3 +244,24 @@ fn ordering_a_number_against_other_text_rejects_the_row() {
         &["REJECTED", "text that is not a number"],
     );
 }
+
+#[test]
+fn an_operator_of_another_language_is_answered_with_the_word_to_write() {
+    for (expression, advice) in [
+        ("status == 200 && body.ok", "Write `and` in place of `&&`"),
+        ("status == 200 || body.ok", "Write `or` in place of `||`"),
+        ("!body.error", "Write `not` in place of `!`"),
+    ] {
+        for setting in [
+            format!("success = '{expression}'"),
+            format!("body = {{ text = 'Hi! {{{{ {expression} }}}}' }}"),
+        ] {
+            let world = World::new(Kind::Sqlite);
+            world.gateway_is(&setting);
+            assert_has(&world.run("run-job pitch", 2), &[advice]);
+        }
+    }
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is(r#"body = { text = "Hi! && {{ msg != '||' + }}" }"#);
+    assert!(!world.run("run-job pitch", 2).contains("in place of"));
+}
