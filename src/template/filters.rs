@@ -40,7 +40,11 @@ fn phone(state: &State, value: &Value) -> Result<(Phone, Region), Error> {
         .lookup(REGION)
         .and_then(|code| Region::try_from(code.to_string()).ok())
         .unwrap_or_default();
-    match Phone::parse(&text_of(value), region) {
+    let text = text_of(value);
+    if text.trim().is_empty() {
+        return Err(wrong("the phone number is empty".to_owned()));
+    }
+    match Phone::parse(&text, region) {
         Some(phone) => Ok((phone, region)),
         None => Err(wrong(format!(
             "not a phone number of the region {}, nor one with + and its country",

@@ -265,3 +265,19 @@ fn an_operator_of_another_language_is_answered_with_the_word_to_write() {
     world.gateway_is(r#"body = { text = "Hi! && {{ msg != '||' + }}" }"#);
     assert!(!world.run("run-job pitch", 2).contains("in place of"));
 }
+
+#[test]
+fn an_empty_phone_number_is_rejected_as_empty() {
+    for filter in ["national", "e164"] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!("body = {{ to = '{{{{ phone | {filter} }}}}' }}"));
+        world
+            .source
+            .run("INSERT INTO send_request VALUES (1, NULL, ''), (2, '', ''), (3, '  ', '')");
+        world.run("run-job pitch", 0);
+        assert_eq!(world.results(), ["REJECTED|3"]);
+        for response in world.stored("response") {
+            assert_has(&response, &["the phone number is empty"]);
+        }
+    }
+}
