@@ -1,34 +1,97 @@
-//! Which names a template takes as true or false by themselves, as in `{% if flag %}`.
+//! Reads a template's instructions without running them, so that a mistake is found at start-up.
 
-use minijinja::machinery::Instruction;
+use std::collections::BTreeSet;
 
-use super::{ENVIRONMENT, Template, instructions};
+use minijinja::machinery::{Instruction, get_compiled_template};
+use minijinja::{ErrorKind, Template};
 
-impl Template {
-    pub fn names_tested_for_truth(&self) -> Vec<String> {
-        let Ok(template) = ENVIRONMENT.template_from_str(self.source()) else {
-            return Vec::new();
-        };
-        let all: Vec<_> = instructions(&template).collect();
-        let tested = |place: usize| match all[place..] {
-            [Instruction::Lookup("row"), Instruction::GetAttr(name), ..]
-                if tests_truth(&all, place + 2) =>
-            {
-                Some(name)
-            }
-            [Instruction::Lookup(name), ..] if tests_truth(&all, place + 1) => Some(name),
-            _ => None,
-        };
-        (0..all.len())
-            .filter_map(tested)
-            .map(|name| (*name).to_owned())
-            .collect()
-    }
+use super::engine::ENVIRONMENT;
+
+fn instructions<'a>(template: &'a Template<'a, 'a>) -> impl Iterator<Item = &'a Instruction<'a>> {
+    let instructions = &get_compiled_template(template).instructions;
+    (0..).map_while(|position| instructions.get(position))
 }
 
-/// Whether the instruction at `place` asks only whether the value before it is true.
-fn tests_truth(all: &[&Instruction<'_>], place: usize) -> bool {
-    match all.get(place) {
+/// Returns the names that `template` reads from outside. minijinja's own list misses a name that is
+/// sliced, as in `msg[:80]`, so the instructions are searched as well.
+pub(super) fn variables_of(template: &Template<'_, '_>) -> BTreeSet<String> {
+    let mut names = BTreeSet::from_iter(template.undeclared_variables(false));
+    let mut locals = vec!["loop"];
+    for instruction in instructions(template) {
+        match instruction {
+            Instruction::StoreLocal(name) => locals.push(name),
+            Instruction::Lookup(name) if !locals.contains(name) => {
+                names.insert((*name).to_owned());
+            }
+            _ => {}
+        }
+    }
+    names.retain(|name| ENVIRONMENT.globals().all(|(global, _)| global != name));
+    names
+}
+
+/// Returns whether `template` reads nothing but `paths`. With a slice in it the answer is no,
+/// because minijinja does not list what is sliced.
+pub(super) fn uses_only(template: &Template<'_, '_>, paths: &[&str]) -> bool {
+    let has_slice = instructions(template).any(|step| matches!(step, Instruction::Slice));
+    let used = template.undeclared_variables(true);
+    !has_slice && used.iter().all(|path| paths.contains(&path.as_str()))
+}
+
+/// Fails if `template` calls a filter, test or method that does not exist. minijinja looks one up
+/// only when it runs it, so a misspelt name would reject every row.
+pub(super) fn refuse_unknown_calls(template: &Template<'_, '_>) -> Result<(), String> {
+    let mut state = ENVIRONMENT.empty_state();
+    for instruction in instructions(template) {
+        let (name, failure) = match instruction {
+            Instruction::ApplyFilter(name, ..) => (name, state.apply_filter(name, &[]).err()),
+            Instruction::PerformTest(name, ..) => (name, state.perform_test(name, &[]).err()),
+            // A `for` loop has these two methods, and nothing else has any.
+            Instruction::CallMethod(name, _) if !["cycle", "changed"].contains(name) => {
+                return Err(format!(
+                    "not valid: there are no methods such as `.{name}()`. Use a filter"
+                ));
+            }
+            _ => continue,
+        };
+        if let Some(error) = failure
+            && matches!(
+                error.kind(),
+                ErrorKind::UnknownFilter | ErrorKind::UnknownTest
+            )
+        {
+            return Err(format!(
+                "not valid: minijinja has no filter or test `{name}`. Check its spelling"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Returns the columns that `template` takes as true or false by themselves, as `{% if flag %}` and
+/// `{% if row.flag %}` do.
+pub(super) fn names_tested_for_truth(template: &Template<'_, '_>) -> Vec<String> {
+    let all: Vec<_> = instructions(template).collect();
+    let mut names = Vec::new();
+    for position in 0..all.len() {
+        match all[position..] {
+            [Instruction::Lookup("row"), Instruction::GetAttr(name), ..]
+                if tests_truth(&all, position + 2) =>
+            {
+                names.push((*name).to_owned());
+            }
+            [Instruction::Lookup(name), ..] if tests_truth(&all, position + 1) => {
+                names.push((*name).to_owned());
+            }
+            _ => {}
+        }
+    }
+    names
+}
+
+/// Returns whether the instruction at `position` asks only whether the value before it is true.
+fn tests_truth(all: &[&Instruction<'_>], position: usize) -> bool {
+    match all.get(position) {
         Some(Instruction::JumpIfFalse(_) | Instruction::JumpIfFalseOrPop(_) | Instruction::Not) => {
             true
         }

@@ -4,15 +4,15 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::fields::Fields;
-use super::{Form, Template};
+use super::text::Template;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub(crate) enum Document {
-    /// A number or a boolean, as JSON.
+    /// This holds the JSON of a number or a boolean.
     Literal(String),
     Text(Template),
-    /// `{{ … | tojson }}`, which stands for the value itself and not for a string.
+    /// This is `{{ … | tojson }}`, which stands for the value itself and not for a string.
     Json(Template),
     List(Vec<Document>),
     Table(Vec<(String, Document)>),
@@ -25,14 +25,11 @@ impl TryFrom<toml::Value> for Document {
         use toml::Value as Toml;
         Ok(match value {
             Toml::String(text) => match expression_before_tojson(&text) {
-                Some(expression) => {
-                    let plain = Template::try_from(format!("{expression}}}}}"));
-                    // A column is JSON already, digit for digit.
-                    let column = plain
-                        .ok()
-                        .filter(|plain| matches!(plain.form, Form::Variable(_)));
-                    Self::Json(column.map_or_else(|| text.try_into(), Ok)?)
-                }
+                // A column is JSON already. Copying it keeps every digit of a long number.
+                Some(expression) => match Template::try_from(format!("{expression}}}}}")) {
+                    Ok(column) if column.sole_variable().is_some() => Self::Json(column),
+                    _ => Self::Json(text.try_into()?),
+                },
                 None => Self::Text(text.try_into()?),
             },
             Toml::Integer(number) => Self::Literal(number.to_string()),
@@ -56,6 +53,7 @@ impl TryFrom<toml::Value> for Document {
     }
 }
 
+/// Returns `{{ expression` if the whole of `text` is `{{ expression | tojson }}`.
 fn expression_before_tojson(text: &str) -> Option<&str> {
     let head = text.strip_suffix("}}")?.trim_end().strip_suffix("tojson")?;
     let head = head.trim_end().strip_suffix('|')?;
@@ -75,7 +73,7 @@ impl Document {
         }
     }
 
-    /// The entries of a table. Anything else has none.
+    /// Returns the entries of a table, or none for any other document.
     pub fn entries(&self) -> &[(String, Self)] {
         match self {
             Self::Table(entries) => entries,
@@ -83,7 +81,7 @@ impl Document {
         }
     }
 
-    /// A template as its text, and anything else as its JSON.
+    /// Renders a template as its text, and any other document as its JSON.
     pub fn text(&self, fields: &Fields<'_>) -> Result<String, String> {
         if let Self::Text(template) = self {
             return template.render(fields);
@@ -93,18 +91,16 @@ impl Document {
         String::from_utf8(json).map_err(|error| error.to_string())
     }
 
-    /// The entries of a table, for a form.
+    /// Renders the entries of a table as the names and values of a form.
     pub fn pairs(&self, fields: &Fields<'_>) -> Result<Vec<(&str, String)>, String> {
-        let entries = self.entries().iter();
-        entries
-            .map(|(name, item)| {
-                Ok((
-                    name.as_str(),
-                    item.text(fields)
-                        .map_err(|cause| format!("{name}: {cause}"))?,
-                ))
-            })
-            .collect()
+        let mut pairs = Vec::with_capacity(self.entries().len());
+        for (name, item) in self.entries() {
+            let text = item
+                .text(fields)
+                .map_err(|cause| format!("{name}: {cause}"))?;
+            pairs.push((name.as_str(), text));
+        }
+        Ok(pairs)
     }
 
     pub fn json(&self, fields: &Fields<'_>) -> Result<serde_json::Value, String> {
@@ -118,15 +114,13 @@ impl Document {
         let quote = |text: &str, out: &mut Vec<u8>| {
             serde_json::to_writer(out, text).map_err(|error| error.to_string())
         };
-        let column = |template: &Template| match &template.form {
-            Form::Variable(name) => fields.json(name),
-            _ => None,
-        };
+        let column = |template: &Template| fields.json(template.sole_variable()?);
         match self {
             Self::Literal(json) => out.extend_from_slice(json.as_bytes()),
-            Self::Text(template) => match column(template).filter(|json| json.starts_with('"')) {
-                Some(json) => out.extend_from_slice(json.as_bytes()),
-                None => quote(&template.render(fields)?, out)?,
+            Self::Text(template) => match column(template) {
+                // A text column is quoted already, so it need not be decoded and quoted again.
+                Some(json) if json.starts_with('"') => out.extend_from_slice(json.as_bytes()),
+                _ => quote(&template.render(fields)?, out)?,
             },
             Self::Json(template) => match column(template) {
                 Some(json) => out.extend_from_slice(json.as_bytes()),
@@ -140,7 +134,9 @@ impl Document {
             Self::List(items) => {
                 out.push(b'[');
                 for (position, item) in items.iter().enumerate() {
-                    out.extend((position > 0).then_some(b','));
+                    if position > 0 {
+                        out.push(b',');
+                    }
                     item.write_json(fields, out)?;
                 }
                 out.push(b']');
@@ -148,7 +144,9 @@ impl Document {
             Self::Table(entries) => {
                 out.push(b'{');
                 for (position, (name, item)) in entries.iter().enumerate() {
-                    out.extend((position > 0).then_some(b','));
+                    if position > 0 {
+                        out.push(b',');
+                    }
                     quote(name, out)?;
                     out.push(b':');
                     item.write_json(fields, out)

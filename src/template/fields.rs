@@ -13,7 +13,7 @@ use super::{filters, values};
 use crate::message::Message;
 use crate::phone::Region;
 
-/// The names that some templates use. Only those columns are ever decoded.
+/// The names that a set of templates uses. Only the columns of those names are ever decoded.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Variables {
     names: Vec<String>,
@@ -33,10 +33,11 @@ impl<'a> FromIterator<&'a String> for Variables {
 }
 
 impl Variables {
-    /// Names that every message has. `pitcher` holds the other two, for a table with columns of those names.
+    /// Every message has these names. `pitcher` is an object that holds the other two, for a table
+    /// whose own columns have those names.
     pub const BUILT_IN: [&str; 3] = ["message_id", "row", "pitcher"];
 
-    /// Has the phone filters read numbers as `region` does.
+    /// Makes the phone filters read a number without `+` as one of `region`.
     pub fn in_region(self, region: Region) -> Self {
         Self { region, ..self }
     }
@@ -45,14 +46,15 @@ impl Variables {
         self.names.is_empty()
     }
 
+    /// Returns the values that these variables have in `message`.
     pub fn of<'a>(&'a self, message: &'a Message) -> Fields<'a> {
         self.over(message.payload(), message.id)
     }
 
-    /// `payload` is a JSON object.
+    /// Returns the values that these variables have in `payload`, which is a JSON object.
     pub fn over<'a>(&'a self, payload: &'a str, id: Uuid) -> Fields<'a> {
         let mut columns = vec![None; self.names.len()];
-        pick(payload, &self.names, &mut columns);
+        pick_columns(payload, &self.names, &mut columns);
         Fields {
             names: &self.names,
             region: self.region,
@@ -80,36 +82,41 @@ impl Field {
         &self.0.names[0]
     }
 
+    /// Returns the column's text, or `None` if `payload` has no such column.
     pub fn text(&self, payload: &str) -> Option<String> {
         self.0.over(payload, Uuid::nil()).text(self.name()).ok()
     }
 }
 
+/// The values of some [`Variables`] in one row.
 pub(crate) struct Fields<'a> {
     names: &'a [String],
     region: Region,
+    /// This has the JSON for each of `names`, in the same order.
     columns: Vec<Option<&'a RawValue>>,
     payload: &'a str,
     id: Uuid,
+    /// Only a template that needs the interpreter has the values decoded into this.
     context: OnceCell<Value>,
 }
 
 impl<'a> Fields<'a> {
     /// Adds the fields of the JSON object `more`. They win over columns of the same name.
     pub fn with(mut self, more: &'a str) -> Self {
-        pick(more, self.names, &mut self.columns);
+        pick_columns(more, self.names, &mut self.columns);
         self
     }
 
-    /// The variable as JSON.
+    /// Returns the value of a variable as JSON.
     pub fn json(&self, name: &str) -> Option<Cow<'_, str>> {
         let position = self.names.iter().position(|known| known == name)?;
         match (self.columns[position], name) {
-            (None, "pitcher") => Some(self.own_names("}").into()),
+            (None, "pitcher") => Some(self.pitcher_object("}").into()),
             // A `mark` adds names of its own to this object.
-            (Some(more), "pitcher") if more.get().starts_with("{\"") => {
-                Some(self.own_names(&format!(",{}", &more.get()[1..])).into())
-            }
+            (Some(more), "pitcher") if more.get().starts_with("{\"") => Some(
+                self.pitcher_object(&format!(",{}", &more.get()[1..]))
+                    .into(),
+            ),
             (Some(column), _) => Some(column.get().into()),
             (None, "row") => Some(Cow::Borrowed(self.payload)),
             (None, "message_id") => Some(format!("\"{}\"", self.id).into()),
@@ -117,15 +124,16 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// The object `pitcher`. `end` closes it.
-    fn own_names(&self, end: &str) -> String {
+    /// Returns the JSON of the variable `pitcher`. `end` has any further fields and the closing
+    /// brace.
+    fn pitcher_object(&self, end: &str) -> String {
         format!(
             r#"{{"message_id":"{}","row":{}{end}"#,
             self.id, self.payload
         )
     }
 
-    /// The variable as text. NULL is empty, and a JSON column is its JSON.
+    /// Returns the value of a variable as text. NULL is empty, and a JSON column is its JSON.
     pub fn text(&self, name: &str) -> Result<String, String> {
         let json = self
             .json(name)
@@ -156,23 +164,25 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn pick<'a>(json: &'a str, names: &[String], columns: &mut [Option<&'a RawValue>]) {
+/// Finds the JSON of each of `names` in the object `json`, without decoding any value.
+fn pick_columns<'a>(json: &'a str, names: &[String], columns: &mut [Option<&'a RawValue>]) {
     if !names.is_empty() {
         // A payload that is no object has no columns, which each template then reports.
-        let _ = serde_json::Deserializer::from_str(json).deserialize_map(Pick { names, columns });
+        let _ = serde_json::Deserializer::from_str(json)
+            .deserialize_map(ColumnPicker { names, columns });
     }
 }
 
-struct Pick<'a, 'de> {
+struct ColumnPicker<'a, 'de> {
     names: &'a [String],
     columns: &'a mut [Option<&'de RawValue>],
 }
 
-/// Borrows the name unless it has escapes.
+/// A column's name, which is borrowed from the payload unless it has escapes.
 #[derive(serde::Deserialize)]
-struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+struct ColumnName<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'de> Visitor<'de> for Pick<'_, 'de> {
+impl<'de> Visitor<'de> for ColumnPicker<'_, 'de> {
     type Value = ();
 
     fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -180,7 +190,7 @@ impl<'de> Visitor<'de> for Pick<'_, 'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some((Name(name), value)) = map.next_entry()? {
+        while let Some((ColumnName(name), value)) = map.next_entry()? {
             if let Some(position) = self.names.iter().position(|wanted| *wanted == name) {
                 self.columns[position] = Some(value);
             }

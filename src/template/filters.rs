@@ -1,4 +1,4 @@
-//! Filters for what every Korean sender writes.
+//! pitcher's own filters, for phone numbers, the length of an SMS and Kakao's variables.
 
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use unicode_normalization::UnicodeNormalization;
@@ -6,17 +6,17 @@ use unicode_normalization::UnicodeNormalization;
 use super::values::text_of;
 use crate::phone::{Phone, Region};
 
-/// The longest SMS, in EUC-KR bytes.
+/// An SMS holds this many bytes of EUC-KR. A longer text is an LMS.
 const SMS_BYTES: usize = 90;
-/// The variable that tells the phone filters the job's region. No template can spell it.
+/// This variable tells the phone filters the job's region. No template can spell its name.
 pub(super) const REGION: &str = "phone region";
 
 pub(super) fn add_to(environment: &mut Environment<'static>) {
     environment.add_filter("national", |state: &State, number: Value| {
-        phone(state, &number).map(|(phone, region)| phone.national(region))
+        parse_phone(state, &number).map(|(phone, region)| phone.national(region))
     });
     environment.add_filter("e164", |state: &State, number: Value| {
-        phone(state, &number).map(|(phone, _)| phone.e164())
+        parse_phone(state, &number).map(|(phone, _)| phone.e164())
     });
     environment.add_filter("nfc", |text: Value| composed(&text));
     environment.add_filter("euckr_bytes", |text: Value| euckr_bytes(&text));
@@ -31,29 +31,30 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
     environment.add_filter("kakao_variables", kakao_variables);
 }
 
-fn wrong(cause: String) -> Error {
+fn invalid(cause: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause)
 }
 
-fn phone(state: &State, value: &Value) -> Result<(Phone, Region), Error> {
+fn parse_phone(state: &State, value: &Value) -> Result<(Phone, Region), Error> {
     let region = state
         .lookup(REGION)
         .and_then(|code| Region::try_from(code.to_string()).ok())
         .unwrap_or_default();
     let text = text_of(value);
     if text.trim().is_empty() {
-        return Err(wrong("the phone number is empty".to_owned()));
+        return Err(invalid("the phone number is empty".to_owned()));
     }
     match Phone::parse(&text, region) {
         Some(phone) => Ok((phone, region)),
-        None => Err(wrong(format!(
+        None => Err(invalid(format!(
             "not a phone number of the region {}, nor one with + and its country",
             region.code()
         ))),
     }
 }
 
-/// macOS writes Hangul decomposed, which EUC-KR cannot encode.
+/// Returns the text with its Hangul composed. macOS writes it decomposed, which EUC-KR cannot
+/// encode.
 fn composed(text: &Value) -> String {
     text_of(text).nfc().collect()
 }
@@ -65,13 +66,13 @@ fn euckr_bytes(text: &Value) -> usize {
         .sum()
 }
 
-/// The names and values in a JSON column, or in a text column that holds JSON.
+/// Returns the names and values in a JSON column, or in a text column that holds JSON.
 fn variables(source: &Value) -> Result<Vec<(String, String)>, Error> {
     let source = match source.as_str().map(str::trim) {
         _ if source.is_none() => return Ok(Vec::new()),
         Some("") => return Ok(Vec::new()),
         Some(json) => serde_json::from_str(json)
-            .map_err(|_| wrong("the variables are not JSON".to_owned()))?,
+            .map_err(|_| invalid("the variables are not JSON".to_owned()))?,
         None => source.clone(),
     };
     let pair = |key: Value| {
@@ -87,23 +88,24 @@ fn variables(source: &Value) -> Result<Vec<(String, String)>, Error> {
 
 /// Replaces each `#{name}` once, so that a value which looks like a variable stays as it is.
 fn fill(text: Value, values: Value) -> Result<String, Error> {
-    let (text, values) = (text_of(&text), variables(&values)?);
-    let (mut out, mut rest) = (String::new(), text.as_str());
+    let text = text_of(&text);
+    let values = variables(&values)?;
+    let mut out = String::new();
+    let mut rest = text.as_str();
     while let Some((before, after)) = rest.split_once("#{")
         && let Some((name, after)) = after.split_once('}')
     {
-        let value = values.iter().find(|(known, _)| known == name);
-        out.extend([
-            before,
-            &value
-                .ok_or_else(|| wrong(format!("#{{{name}}} has no value")))?
-                .1,
-        ]);
+        let Some((_, value)) = values.iter().find(|(known, _)| known == name) else {
+            return Err(invalid(format!("#{{{name}}} has no value")));
+        };
+        out += before;
+        out += value;
         rest = after;
     }
     Ok(out + rest)
 }
 
+/// Returns the variables with each name written as `#{name}`, which Kakao's vendors expect.
 fn kakao_variables(values: Value) -> Result<Value, Error> {
     Ok(Value::from_pairs(
         variables(&values)?
@@ -114,7 +116,7 @@ fn kakao_variables(values: Value) -> Result<Value, Error> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ENVIRONMENT;
+    use crate::template::engine::ENVIRONMENT;
 
     fn eval(expression: &str) -> Option<String> {
         ENVIRONMENT

@@ -7,8 +7,8 @@ use minijinja::machinery::{self, Instructions};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use serde::Deserialize;
 
+use super::analysis::{refuse_unknown_calls, variables_of};
 use super::engine::{ENVIRONMENT, compile_expression, describe_with_advice, new_environment};
-use super::{refuse_unknown_calls, variables_of};
 
 /// How a rule treats a field that the reply lacks.
 #[derive(Debug, Clone, Copy)]
