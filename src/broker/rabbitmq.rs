@@ -13,20 +13,26 @@ use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 
-use super::{Broker, DEADLINE, Subscription, unavailable};
+use super::interface::{Broker, Subscription, TIMEOUT, unavailable};
 use crate::error::Result;
 use crate::repository::TicketKind;
 
 pub(super) struct RabbitMq {
     url: String,
     prefix: String,
-    publisher: Mutex<Option<(Connection, Channel)>>,
+    publisher: Mutex<Option<OpenChannel>>,
     runtime: Arc<Runtime>,
 }
 
+struct OpenChannel {
+    connection: Connection,
+    channel: Channel,
+}
+
+/// Runs `work` to its end, or fails after [`TIMEOUT`].
 fn wait<T>(runtime: &Runtime, work: impl Future<Output = lapin::Result<T>>) -> Result<T> {
     runtime
-        .block_on(async { timeout(DEADLINE, work).await })
+        .block_on(async { timeout(TIMEOUT, work).await })
         .map_err(|_| unavailable("no answer"))?
         .map_err(unavailable)
 }
@@ -45,10 +51,12 @@ impl RabbitMq {
         })
     }
 
-    async fn connect(&self) -> lapin::Result<(Connection, Channel)> {
+    /// Opens a channel, and declares the queue for each kind of ticket.
+    async fn connect(&self) -> lapin::Result<OpenChannel> {
         let connection = Connection::connect(&self.url, ConnectionProperties::default()).await?;
         let channel = connection.create_channel().await?;
-        // A ticket that a delivery limit drops is published again like any other lost one.
+        // A quorum queue drops a ticket that was delivered too often. That is harmless, because
+        // workers publish it again like any other lost one.
         let mut quorum = FieldTable::default();
         quorum.insert(
             "x-queue-type".into(),
@@ -60,40 +68,44 @@ impl RabbitMq {
                 ..QueueDeclareOptions::default()
             };
             channel
-                .queue_declare(
-                    format!("{}.{kind}", self.prefix).into(),
-                    durable,
-                    quorum.clone(),
-                )
+                .queue_declare(self.queue_name(kind).into(), durable, quorum.clone())
                 .await?;
         }
-        Ok((connection, channel))
+        Ok(OpenChannel {
+            connection,
+            channel,
+        })
+    }
+
+    async fn connect_publisher(&self) -> lapin::Result<OpenChannel> {
+        let open = self.connect().await?;
+        open.channel.confirm_select(Default::default()).await?;
+        Ok(open)
+    }
+
+    fn queue_name(&self, kind: &str) -> String {
+        format!("{}.{kind}", self.prefix)
     }
 }
 
 impl Broker for RabbitMq {
     fn publish(&self, kind: &str, ticket: &str) -> Result<()> {
         let mut publisher = self.publisher.lock();
+        // The channel is put back only after a success, so any failure leads to a new connection.
         let known = publisher.take();
-        let (link, confirmation) = wait(&self.runtime, async {
-            let link = match known {
-                Some(link) => link,
-                None => {
-                    let link = self.connect().await?;
-                    link.1.confirm_select(Default::default()).await?;
-                    link
-                }
+        let (open, confirmation) = wait(&self.runtime, async {
+            let open = match known {
+                Some(open) => open,
+                None => self.connect_publisher().await?,
             };
-            let (queue, persistent) = (
-                format!("{}.{kind}", self.prefix),
-                BasicProperties::default().with_delivery_mode(2),
-            );
+            let queue = self.queue_name(kind);
+            let persistent = BasicProperties::default().with_delivery_mode(2);
             let mandatory = BasicPublishOptions {
                 mandatory: true,
                 ..BasicPublishOptions::default()
             };
-            let confirmation = link
-                .1
+            let confirmation = open
+                .channel
                 .basic_publish(
                     "".into(),
                     queue.into(),
@@ -103,48 +115,50 @@ impl Broker for RabbitMq {
                 )
                 .await?
                 .await?;
-            Ok((link, confirmation))
+            Ok((open, confirmation))
         })?;
-        // RabbitMQ also acknowledges a message that reached no queue, and returns it.
+        // RabbitMQ also acknowledges a message that reached no queue, but then hands it back inside
+        // the acknowledgement.
         let Confirmation::Ack(None) = confirmation else {
             return Err(unavailable("it did not take a ticket"));
         };
-        *publisher = Some(link);
+        *publisher = Some(open);
         Ok(())
     }
 
     fn subscribe(&self, kind: &str) -> Result<Box<dyn Subscription>> {
         let (connection, consumer) = wait(&self.runtime, async {
-            let (connection, channel) = self.connect().await?;
-            channel.basic_qos(1, Default::default()).await?;
-            let queue = format!("{}.{kind}", self.prefix).into();
-            Ok((
+            let OpenChannel {
                 connection,
-                channel
-                    .basic_consume(queue, "".into(), Default::default(), FieldTable::default())
-                    .await?,
-            ))
+                channel,
+            } = self.connect().await?;
+            channel.basic_qos(1, Default::default()).await?;
+            let queue = self.queue_name(kind).into();
+            let consumer = channel
+                .basic_consume(queue, "".into(), Default::default(), FieldTable::default())
+                .await?;
+            Ok((connection, consumer))
         })?;
-        Ok(Box::new(Consuming {
+        Ok(Box::new(RabbitMqSubscription {
             consumer,
-            last: None,
+            unacknowledged: None,
             _connection: connection,
             runtime: self.runtime.clone(),
         }))
     }
 }
 
-struct Consuming {
+struct RabbitMqSubscription {
     consumer: Consumer,
-    last: Option<Acker>,
+    unacknowledged: Option<Acker>,
     _connection: Connection,
     runtime: Arc<Runtime>,
 }
 
-impl Subscription for Consuming {
+impl Subscription for RabbitMqSubscription {
     fn next(&mut self, limit: Duration) -> Result<Option<String>> {
-        if let Some(last) = self.last.take() {
-            wait(&self.runtime, last.ack(Default::default()))?;
+        if let Some(acker) = self.unacknowledged.take() {
+            wait(&self.runtime, acker.ack(Default::default()))?;
         }
         let Ok(next) = self
             .runtime
@@ -156,7 +170,7 @@ impl Subscription for Consuming {
         let delivery = next
             .ok_or_else(|| unavailable("it ended the subscription"))?
             .map_err(unavailable)?;
-        self.last = Some(delivery.acker);
+        self.unacknowledged = Some(delivery.acker);
         Ok(Some(String::from_utf8_lossy(&delivery.data).into_owned()))
     }
 }

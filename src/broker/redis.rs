@@ -9,7 +9,7 @@ use redis::streams::{
 use redis::{Client, Commands, Connection, RedisResult};
 use uuid::Uuid;
 
-use super::{Broker, DEADLINE, Subscription, unavailable};
+use super::interface::{Broker, Subscription, TIMEOUT, unavailable};
 use crate::error::{Error, Result};
 
 const GROUP: &str = "workers";
@@ -34,9 +34,9 @@ impl Redis {
     }
 
     fn connect(&self) -> RedisResult<Connection> {
-        let connection = self.client.get_connection_with_timeout(DEADLINE)?;
-        connection.set_read_timeout(Some(DEADLINE))?;
-        connection.set_write_timeout(Some(DEADLINE))?;
+        let connection = self.client.get_connection_with_timeout(TIMEOUT)?;
+        connection.set_read_timeout(Some(TIMEOUT))?;
+        connection.set_write_timeout(Some(TIMEOUT))?;
         Ok(connection)
     }
 }
@@ -44,10 +44,11 @@ impl Redis {
 impl Broker for Redis {
     fn publish(&self, kind: &str, ticket: &str) -> Result<()> {
         let mut publisher = self.publisher.lock();
-        let mut connection = publisher
-            .take()
-            .map_or_else(|| self.connect(), Ok)
-            .map_err(unavailable)?;
+        // The connection is put back only after a success, so any failure leads to a new one.
+        let mut connection = match publisher.take() {
+            Some(connection) => connection,
+            None => self.connect().map_err(unavailable)?,
+        };
         let _: String = connection
             .xadd(
                 format!("{}.{kind}", self.prefix),
@@ -60,42 +61,43 @@ impl Broker for Redis {
     }
 
     fn subscribe(&self, kind: &str) -> Result<Box<dyn Subscription>> {
-        let (mut connection, stream) = (
-            self.connect().map_err(unavailable)?,
-            format!("{}.{kind}", self.prefix),
-        );
-        // From the start of the stream, which may have come back without its group.
+        let mut connection = self.connect().map_err(unavailable)?;
+        let stream = format!("{}.{kind}", self.prefix);
+        // The group reads from the start of the stream. If Redis lost its data, tickets may have
+        // been published since, before there was a group again.
         match connection.xgroup_create_mkstream::<_, _, _, ()>(&stream, GROUP, "0") {
             Err(error) if error.code() != Some("BUSYGROUP") => Err(unavailable(error)),
-            _ => Ok(Box::new(Reading {
+            _ => Ok(Box::new(RedisSubscription {
                 connection,
                 stream,
-                name: Uuid::new_v4().to_string(),
-                last: None,
+                consumer_name: Uuid::new_v4().to_string(),
+                unacknowledged: None,
             })),
         }
     }
 }
 
-struct Reading {
+struct RedisSubscription {
     connection: Connection,
     stream: String,
-    name: String,
-    last: Option<String>,
+    consumer_name: String,
+    unacknowledged: Option<String>,
 }
 
-impl Reading {
+impl RedisSubscription {
+    /// Returns a new ticket, or else one that another subscriber has abandoned.
     fn read(&mut self, limit: Duration) -> RedisResult<Option<String>> {
-        let (connection, stream) = (&mut self.connection, &self.stream);
-        // An acknowledgement alone frees no memory.
-        if let Some(id) = self.last.take() {
+        let connection = &mut self.connection;
+        let stream = &self.stream;
+        // The entry is deleted too, because an acknowledgement alone frees no memory.
+        if let Some(id) = self.unacknowledged.take() {
             redis::pipe()
                 .xack(stream, GROUP, &[&id])
                 .xdel(stream, &[&id])
                 .exec(connection)?;
         }
         let options = StreamReadOptions::default()
-            .group(GROUP, &self.name)
+            .group(GROUP, &self.consumer_name)
             .count(1)
             .block(limit.as_millis() as usize);
         let new: Option<StreamReadReply> = connection.xread_options(&[stream], &[">"], &options)?;
@@ -108,23 +110,23 @@ impl Reading {
             Some(entry) => Some(entry),
             None => {
                 let one = StreamAutoClaimOptions::default().count(1);
-                let old: StreamAutoClaimReply = connection.xautoclaim_options(
+                let abandoned: StreamAutoClaimReply = connection.xautoclaim_options(
                     stream,
                     GROUP,
-                    &self.name,
+                    &self.consumer_name,
                     ABANDONED_MILLIS,
                     "0",
                     one,
                 )?;
-                old.claimed.into_iter().next()
+                abandoned.claimed.into_iter().next()
             }
         };
-        self.last = entry.as_ref().map(|entry| entry.id.clone());
+        self.unacknowledged = entry.as_ref().map(|entry| entry.id.clone());
         Ok(entry.and_then(|entry| entry.get("ticket")))
     }
 }
 
-impl Subscription for Reading {
+impl Subscription for RedisSubscription {
     fn next(&mut self, limit: Duration) -> Result<Option<String>> {
         self.read(limit).map_err(unavailable)
     }

@@ -19,12 +19,17 @@ pub(super) struct DailyFile {
     stem: &'static str,
     extension: &'static str,
     keep: Option<Duration>,
-    open: Option<(NaiveDate, File)>,
-    failing: bool,
+    current: Option<OpenLogFile>,
+    is_failing: bool,
+}
+
+struct OpenLogFile {
+    day: NaiveDate,
+    file: File,
 }
 
 impl DailyFile {
-    /// `None` if the config asks for no files.
+    /// Creates the folder and removes old files. Returns `None` if the config asks for no files.
     pub fn open(
         settings: &LogSettings,
         stem: &'static str,
@@ -44,17 +49,20 @@ impl DailyFile {
             stem,
             extension,
             keep: settings.keep,
-            open: None,
-            failing: false,
+            current: None,
+            is_failing: false,
         };
         file.remove_old(Local::now().date_naive());
         Ok(Some(file))
     }
 
-    /// A full disk must not stop messages, so a failure is only reported, once.
+    /// Appends to today's file. A full disk must not stop messages, so a failure is only reported,
+    /// and only once until a write succeeds again.
     pub fn append(&mut self, lines: &[u8]) {
         let result = self.append_on(Local::now().date_naive(), lines);
-        if let (Err(error), false) = (&result, self.failing) {
+        if let Err(error) = &result
+            && !self.is_failing
+        {
             let _ = writeln!(
                 io::stderr(),
                 "cannot write the {} log in {}: {error}",
@@ -62,45 +70,46 @@ impl DailyFile {
                 self.folder.display()
             );
         }
-        self.failing = result.is_err();
+        self.is_failing = result.is_err();
     }
 
     fn append_on(&mut self, today: NaiveDate, lines: &[u8]) -> io::Result<()> {
-        let (day, mut file) = match self.open.take().filter(|(day, _)| *day == today) {
-            Some(open) => open,
-            None => {
+        let mut current = match self.current.take() {
+            Some(current) if current.day == today => current,
+            _ => {
                 self.remove_old(today);
-                let path = self
-                    .folder
-                    .join(format!("{}-{today}.{}", self.stem, self.extension));
-                (
-                    today,
-                    File::options()
-                        .create(true)
-                        .append(true)
-                        .mode(0o640)
-                        .open(path)?,
-                )
+                self.open_day(today)?
             }
         };
-        file.write_all(lines)?;
-        self.open = Some((day, file));
+        // After a failure the file stays closed, so the next write opens it afresh.
+        current.file.write_all(lines)?;
+        self.current = Some(current);
         Ok(())
+    }
+
+    fn open_day(&self, day: NaiveDate) -> io::Result<OpenLogFile> {
+        let name = format!("{}-{day}.{}", self.stem, self.extension);
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .mode(0o640)
+            .open(self.folder.join(name))?;
+        Ok(OpenLogFile { day, file })
     }
 
     fn remove_old(&self, today: NaiveDate) {
         let Some(keep) = self.keep else { return };
+        let keep = keep.max(Duration::from_secs(86_400));
         let day_of = |name: &str| -> Option<NaiveDate> {
             let middle = name.strip_prefix(self.stem)?.strip_suffix(self.extension)?;
             middle.strip_prefix('-')?.strip_suffix('.')?.parse().ok()
         };
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            let day = entry.file_name().to_str().and_then(day_of);
-            if day
-                .and_then(|day| (today - day).to_std().ok())
-                .is_some_and(|age| age > keep.max(Duration::from_secs(86_400)))
+            if let Some(day) = entry.file_name().to_str().and_then(day_of)
+                && let Ok(age) = (today - day).to_std()
+                && age > keep
             {
-                // Another process may have been quicker.
+                // This may fail because another process has just removed the file.
                 let _ = fs::remove_file(entry.path());
             }
         }

@@ -1,4 +1,5 @@
-//! A JSON line for each message that ends, and for each webhook call. Recipients are masked, and text is left out.
+//! Writes a JSON line for each message that ends, and for each webhook call. Recipients are masked,
+//! and a message's text is left out.
 
 use chrono::{DateTime, Local, SecondsFormat};
 use parking_lot::Mutex;
@@ -18,7 +19,7 @@ pub(crate) struct Traffic {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct OutcomeLine<'a> {
     time: String,
     job: &'a str,
     instance: i64,
@@ -34,33 +35,43 @@ struct Line<'a> {
 }
 
 impl Traffic {
+    /// Returns `None` if the config asks for no files.
     pub fn open(settings: &LogSettings) -> Result<Option<Self>> {
-        let open = |stem| DailyFile::open(settings, stem, "jsonl").map(|file| file.map(Mutex::new));
-        let files = open("sent")?.zip(open("failed")?).zip(open("webhook")?);
-        Ok(files.map(|((sent, failed), webhook)| Self {
-            sent,
-            failed,
-            webhook,
+        let open = |stem| DailyFile::open(settings, stem, "jsonl");
+        let (Some(sent), Some(failed), Some(webhook)) =
+            (open("sent")?, open("failed")?, open("webhook")?)
+        else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            sent: Mutex::new(sent),
+            failed: Mutex::new(failed),
+            webhook: Mutex::new(webhook),
         }))
     }
 
+    /// Logs a call that a gateway made with receipts, and the HTTP status that it was given.
     pub fn webhook(&self, gateway: &str, answer: u16, receipts: &[Receipt]) {
         let receipt = |receipt: &Receipt| json!({ "message_id": receipt.message_id, "status": receipt.status() });
         let receipts: Vec<_> = receipts.iter().map(receipt).collect();
-        self.call(json!({ "gateway": gateway, "answer": answer, "receipts": receipts }));
+        self.append_webhook_line(
+            json!({ "gateway": gateway, "answer": answer, "receipts": receipts }),
+        );
     }
 
+    /// Logs a call to one of a job's webhooks, and the HTTP status that came back, if any did.
     pub fn listener(&self, job: &str, event: &str, answer: Option<u16>) {
-        self.call(json!({ "job": job, "event": event, "answer": answer }));
+        self.append_webhook_line(json!({ "job": job, "event": event, "answer": answer }));
     }
 
-    fn call(&self, mut line: serde_json::Value) {
+    fn append_webhook_line(&self, mut line: serde_json::Value) {
         line["time"] = Local::now()
             .to_rfc3339_opts(SecondsFormat::Millis, false)
             .into();
         self.webhook.lock().append(format!("{line}\n").as_bytes());
     }
 
+    /// Logs each message in the `sent` file or the `failed` file, according to its outcome.
     pub fn messages<'a>(
         &self,
         job: &JobSettings,
@@ -68,7 +79,8 @@ impl Traffic {
         ended: impl Iterator<Item = Ended<'a>>,
     ) {
         let offset = *Local::now().offset();
-        let (mut sent, mut failed) = (Vec::new(), Vec::new());
+        let mut sent = Vec::new();
+        let mut failed = Vec::new();
         for Ended {
             message,
             outcome,
@@ -80,7 +92,7 @@ impl Traffic {
                 .with_timezone(&offset);
             let to = job.privacy.recipient_of(message.payload());
             let key = job.privacy.key_of(message);
-            let line = Line {
+            let line = OutcomeLine {
                 time: time.to_rfc3339_opts(SecondsFormat::Millis, false),
                 job: &job.name,
                 instance,

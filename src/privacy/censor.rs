@@ -1,6 +1,7 @@
-//! Taking the private values of particular messages out of a text.
+//! Takes the private values of particular messages out of a text.
 //!
-//! Values are compared by their letters and digits alone, so that no spacing, case or escape hides one.
+//! Values are compared by their letters and digits alone, so that no spacing, case or escape keeps
+//! one from being found.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -8,8 +9,9 @@ use std::ops::Range;
 
 use aho_corasick::AhoCorasick;
 
-use super::decoded::{Decoded, Replacement, overlaps};
-use super::{clean, mask};
+use super::cleaning::clean;
+use super::contacts::mask;
+use super::decoded::{Decoded, Escapes, Replacement, overlaps};
 use crate::phone::{Phone, Region};
 
 pub(super) const HIDDEN: &str = "***";
@@ -18,39 +20,45 @@ const SHORTEST: usize = 3;
 /// A value with fewer bytes is often spelt by neighbouring words, or by a part of a time or an id.
 const DISTINCTIVE: usize = 6;
 
+/// The private values of some messages, and the means to hide them in a text.
 #[derive(Default)]
 pub(crate) struct Censor {
-    values: Vec<Private>,
+    values: Vec<PrivateValue>,
     searcher: OnceCell<AhoCorasick>,
 }
 
-struct Private {
+struct PrivateValue {
     letters: String,
-    kind: Kind,
+    kind: PrivateKind,
 }
 
-enum Kind {
+enum PrivateKind {
     Redacted,
-    /// With its masked form.
+    /// This holds the masked form that takes its place.
     Recipient(String),
-    /// The digits of a phone number that follow any prefix.
+    /// The value is the digits of a phone number that follow its country's code or trunk prefix.
     Phone,
 }
 
-/// The letters and digits of a text, with where each of their bytes is in it.
-fn letters_of(text: &str) -> (String, Vec<usize>) {
-    let (mut letters, mut places) = (
-        String::with_capacity(text.len()),
-        Vec::with_capacity(text.len()),
-    );
-    for (at, letter) in text
-        .char_indices()
-        .filter(|(_, letter)| letter.is_alphanumeric())
-    {
-        letters.push(letter);
-        places.extend(at..at + letter.len_utf8());
+/// The letters and digits of a text, without anything between them.
+struct Letters {
+    text: String,
+    /// This has the offset in the original of each byte of `text`.
+    offsets: Vec<usize>,
+}
+
+impl Letters {
+    fn of(original: &str) -> Self {
+        let mut text = String::with_capacity(original.len());
+        let mut offsets = Vec::with_capacity(original.len());
+        for (at, character) in original.char_indices() {
+            if character.is_alphanumeric() {
+                text.push(character);
+                offsets.extend(at..at + character.len_utf8());
+            }
+        }
+        Self { text, offsets }
     }
-    (letters, places)
 }
 
 impl Censor {
@@ -60,34 +68,32 @@ impl Censor {
         let numbers = value.split(|character: char| !character.is_ascii_digit());
         let is_code =
             |word: &&str| word.len() > SHORTEST && word.bytes().any(|byte| byte.is_ascii_digit());
-        for part in [value]
-            .into_iter()
-            .chain(words.chain(numbers).filter(is_code))
-        {
-            self.add(part, Kind::Redacted);
+        self.add(value, PrivateKind::Redacted);
+        for code in words.chain(numbers).filter(is_code) {
+            self.add(code, PrivateKind::Redacted);
         }
     }
 
     pub(super) fn add_recipient(&mut self, recipient: &str, region: Region) {
         match Phone::parse(recipient, region).map(|phone| phone.significant_digits()) {
-            Some(digits) if digits.len() > DISTINCTIVE => self.add(&digits, Kind::Phone),
-            _ => self.add(recipient, Kind::Recipient(mask(recipient))),
+            Some(digits) if digits.len() > DISTINCTIVE => self.add(&digits, PrivateKind::Phone),
+            _ => self.add(recipient, PrivateKind::Recipient(mask(recipient))),
         }
     }
 
-    fn add(&mut self, value: &str, kind: Kind) {
-        let letters = letters_of(&Decoded::new(value, false).text).0;
+    fn add(&mut self, value: &str, kind: PrivateKind) {
+        let letters = Letters::of(&Decoded::new(value, Escapes::Keep).text).text;
         if letters.len() >= SHORTEST
             && self
                 .values
                 .last()
                 .is_none_or(|last| last.letters != letters)
         {
-            self.values.push(Private { letters, kind });
+            self.values.push(PrivateValue { letters, kind });
         }
     }
 
-    /// `text` without these messages' private values.
+    /// Returns `text` without these messages' private values.
     pub fn hide<'a>(&self, text: &'a str) -> Cow<'a, str> {
         if self.values.is_empty() {
             text.into()
@@ -96,13 +102,16 @@ impl Censor {
         }
     }
 
-    /// `text` as it may leave.
+    /// Returns `text` without these messages' private values, and without what [`clean`] masks.
     pub fn clean(&self, text: &str) -> String {
         clean(&self.hide(text))
     }
 
     fn find(&self, decoded: &Decoded) -> Vec<Replacement> {
-        let (letters, places) = letters_of(&decoded.text);
+        let Letters {
+            text: letters,
+            offsets,
+        } = Letters::of(&decoded.text);
         // Building the searcher costs more than a request, and few replies echo anything.
         if self.values.len() <= 32
             && !self
@@ -118,23 +127,33 @@ impl Censor {
         });
         let times_and_ids = decoded.times_and_ids();
         let replacement = |found: aho_corasick::Match| {
-            let places = &places[found.range()];
-            let whole = places[0]..places[places.len() - 1] + 1;
+            let offsets = &offsets[found.range()];
+            let whole = offsets[0]..offsets[offsets.len() - 1] + 1;
             let is_by_chance = is_inside_number(&decoded.text, &whole)
-                || places.len() < DISTINCTIVE
-                    && (whole.len() > places.len() || overlaps(&times_and_ids, &whole));
+                || offsets.len() < DISTINCTIVE
+                    && (whole.len() > offsets.len() || overlaps(&times_and_ids, &whole));
             match &self.values[found.pattern().as_usize()].kind {
-                Kind::Phone => {
-                    let start = if places.len() > 8 {
-                        places[1] + 1
+                // The last four digits stay, and so do the first two of a long number.
+                PrivateKind::Phone => {
+                    let start = if offsets.len() > 8 {
+                        offsets[1] + 1
                     } else {
                         whole.start
                     };
-                    Some((start..places[places.len() - 4], "****".to_owned()))
+                    Some(Replacement {
+                        range: start..offsets[offsets.len() - 4],
+                        text: "****".to_owned(),
+                    })
                 }
                 _ if is_by_chance => None,
-                Kind::Redacted => Some((whole, HIDDEN.to_owned())),
-                Kind::Recipient(masked) => Some((whole, masked.clone())),
+                PrivateKind::Redacted => Some(Replacement {
+                    range: whole,
+                    text: HIDDEN.to_owned(),
+                }),
+                PrivateKind::Recipient(masked) => Some(Replacement {
+                    range: whole,
+                    text: masked.clone(),
+                }),
             }
         };
         searcher
@@ -144,7 +163,7 @@ impl Censor {
     }
 }
 
-/// Whether `part` is digits that belong to a longer number, such as a Unix time.
+/// Returns whether `part` is digits that belong to a longer number, such as a Unix time.
 fn is_inside_number(text: &str, part: &Range<usize>) -> bool {
     let is_digit = |character: char| character.is_ascii_digit();
     // A value this long is not there by chance, whatever stands beside it.

@@ -1,4 +1,5 @@
-//! Masking whatever reads as a phone number or an e-mail address, whichever column or reply it came from.
+//! Masks whatever reads as a phone number or an e-mail address, whichever column or reply it came
+//! from.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -7,16 +8,15 @@ use parking_lot::RwLock;
 use regex::Regex;
 
 use super::decoded::{Decoded, Replacement, overlaps};
-use super::mask;
 use crate::phone::{Phone, Region};
 
-/// Shorter numbers belong to services, and are more often a date.
+/// A phone number has this many digits. A shorter character belongs to a service, or is a date.
 const DIGITS: std::ops::RangeInclusive<usize> = 9..=15;
 
 static REGIONS: LazyLock<RwLock<Vec<Region>>> =
     LazyLock::new(|| RwLock::new(vec![Region::default()]));
 
-/// Has the numbers of `region` masked from now on, also where they lack their country's code.
+/// Makes later calls mask the numbers of `region`, also where they lack their country's code.
 pub(crate) fn add_region(region: Region) {
     let mut regions = REGIONS.write();
     if !regions.contains(&region) {
@@ -24,9 +24,29 @@ pub(crate) fn add_region(region: Region) {
     }
 }
 
+/// Masks the middle of a recipient, so `01012345678` becomes `010****5678`. A short value shows
+/// less of itself.
+pub(crate) fn mask(recipient: &str) -> String {
+    let characters: Vec<char> = recipient.chars().collect();
+    let (head, tail) = match characters.len() {
+        0..6 => (0, 0),
+        6..10 => (1, 2),
+        _ => (3, 4),
+    };
+    characters[..head]
+        .iter()
+        .chain(&['*'; 4])
+        .chain(&characters[characters.len() - tail..])
+        .collect()
+}
+
 pub(super) fn mask_all(text: &str) -> String {
     let may_have_any = text.contains(['@', '%', '\\', '&'])
-        || text.chars().filter(|one| one.is_numeric()).count() >= *DIGITS.start();
+        || text
+            .chars()
+            .filter(|character| character.is_numeric())
+            .count()
+            >= *DIGITS.start();
     if !may_have_any {
         return text.to_owned();
     }
@@ -45,35 +65,42 @@ fn addresses(text: &str) -> Vec<Replacement> {
     }
     PATTERN
         .find_iter(text)
-        .map(|found| (found.range(), mask(found.as_str())))
+        .map(|found| Replacement {
+            range: found.range(),
+            text: mask(found.as_str()),
+        })
         .collect()
 }
 
 fn phones(decoded: &Decoded) -> Vec<Replacement> {
-    let (text, times_and_ids) = (decoded.text.as_str(), decoded.times_and_ids());
+    let text = decoded.text.as_str();
+    let times_and_ids = decoded.times_and_ids();
+    let hashes = hash_like_words(text);
     let mut groups = digit_groups(text);
-    let ids = mixed_words(text);
-    groups.retain(|group| !overlaps(&times_and_ids, group) && !overlaps(&ids, group));
-    let (mut found, mut first) = (Vec::new(), 0);
+    groups.retain(|group| !overlaps(&times_and_ids, group) && !overlaps(&hashes, group));
+    let mut replacements = Vec::new();
+    let mut first = 0;
     while first < groups.len() {
         match phone_at(text, &groups[first..]) {
-            Some((count, replacement)) => {
-                found.push(replacement);
-                first += count;
+            Some(phone) => {
+                replacements.push(phone.replacement);
+                first += phone.group_count;
             }
             None => first += 1,
         }
     }
-    found
+    replacements
 }
 
-/// The words in which hexadecimal letters stand between digits, as in a hash. `tel01012345678` is none.
-fn mixed_words(text: &str) -> Vec<Range<usize>> {
+/// Returns the words in which hexadecimal letters stand between digits, as they do in a hash.
+/// `tel01012345678` is not such a word.
+fn hash_like_words(text: &str) -> Vec<Range<usize>> {
     static PATTERN: LazyLock<Regex> =
         LazyLock::new(|| Regex::new("[a-z]*[0-9]+[a-f]+[0-9][0-9a-z]*").expect("a valid pattern"));
     PATTERN.find_iter(text).map(|found| found.range()).collect()
 }
 
+/// Returns each unbroken run of digits in `text`.
 fn digit_groups(text: &str) -> Vec<Range<usize>> {
     let mut groups: Vec<Range<usize>> = Vec::new();
     for (at, _) in text
@@ -89,8 +116,14 @@ fn digit_groups(text: &str) -> Vec<Range<usize>> {
     groups
 }
 
-/// The phone number that starts with the first of `groups`, and how many of them it takes.
-fn phone_at(text: &str, groups: &[Range<usize>]) -> Option<(usize, Replacement)> {
+struct PhoneMatch {
+    /// The number is made of this many groups of digits.
+    group_count: usize,
+    replacement: Replacement,
+}
+
+/// Returns the phone number that starts with the first of `groups`, if one does.
+fn phone_at(text: &str, groups: &[Range<usize>]) -> Option<PhoneMatch> {
     let before = &text[..groups[0].start];
     let is_fraction = before
         .strip_suffix('.')
@@ -99,39 +132,43 @@ fn phone_at(text: &str, groups: &[Range<usize>]) -> Option<(usize, Replacement)>
         return None;
     }
     let plus = if before.ends_with('+') { "+" } else { "" };
-    let (mut digits, mut longest) = (String::new(), None);
-    for (place, group) in groups.iter().enumerate() {
-        let gap = if place == 0 {
+    let mut digits = String::new();
+    let mut longest = None;
+    for (position, group) in groups.iter().enumerate() {
+        let gap = if position == 0 {
             ""
         } else {
-            &text[groups[place - 1].end..group.start]
+            &text[groups[position - 1].end..group.start]
         };
         digits += &text[group.clone()];
         if gap.len() > 3
-            || !gap.chars().all(|one| " -.()+\u{A0}–".contains(one))
+            || !gap
+                .chars()
+                .all(|character| " -.()+\u{A0}–".contains(character))
             || digits.len() > *DIGITS.end()
         {
             break;
         }
         if DIGITS.contains(&digits.len()) {
-            let found = (
-                place + 1,
-                (
-                    groups[0].start - plus.len()..group.end,
-                    mask(&format!("{plus}{digits}")),
-                ),
-            );
-            if is_phone(&digits, place > 0) {
+            let found = PhoneMatch {
+                group_count: position + 1,
+                replacement: Replacement {
+                    range: groups[0].start - plus.len()..group.end,
+                    text: mask(&format!("{plus}{digits}")),
+                },
+            };
+            if is_phone(&digits, position > 0) {
                 return Some(found);
             }
             longest = Some(found);
         }
     }
     // After a plus sign it is a phone number even if no country's plan has it.
-    longest.filter(|_| !plus.is_empty())
+    if plus.is_empty() { None } else { longest }
 }
 
-/// Whether `digits` are a number as it is dialled. Bare digits that lack its prefix are more likely a time or an id.
+/// Returns whether `digits` are a phone number as it is dialled. Digits that have no separators and
+/// no dialling prefix are more likely a time or an id.
 fn is_phone(digits: &str, is_grouped: bool) -> bool {
     let may_be_national = is_grouped || digits.starts_with('0');
     if !may_be_national && digits.len() < 11 {

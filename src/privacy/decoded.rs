@@ -1,4 +1,4 @@
-//! A text with its escapes undone, so that a value is found in it however a server has spelt it.
+//! Undoes the escapes in a text, so that a value is found however a server has spelt it.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -6,26 +6,39 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
+/// None of these HTML escapes is a letter or a digit, so each is read as a space.
+const NAMED_ESCAPES: [&str; 6] = ["amp", "quot", "apos", "lt", "gt", "nbsp"];
+
 /// A part of a text, and what takes its place.
-pub(super) type Replacement = (Range<usize>, String);
+#[derive(Clone)]
+pub(super) struct Replacement {
+    pub range: Range<usize>,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Escapes {
+    Undo,
+    Keep,
+}
 
 pub(super) struct Decoded {
-    /// In lower case, with full-width characters made narrow.
+    /// This is in lower case, with full-width characters made narrow.
     pub text: String,
-    /// For each byte of `text`, and for its end, where that is in the original.
+    /// This has the offset in the original of each byte of `text`, and of its end.
     origins: Vec<usize>,
 }
 
 impl Decoded {
-    /// Replaces what `find` finds in `text`. It looks both with the escapes undone and as the text stands,
-    /// because what seems to be an escape may be none, as in `50%481516`.
+    /// Replaces what `find` finds in `text`. It looks both with the escapes undone and as the text
+    /// stands, because what seems to be an escape may be none, as in `50%481516`.
     pub fn replace<'a>(text: &'a str, find: impl Fn(&Self) -> Vec<Replacement>) -> Cow<'a, str> {
         let mut text = Cow::Borrowed(text);
-        for undoes_escapes in [true, false] {
-            if undoes_escapes && !text.contains(['%', '\\', '&']) {
+        for escapes in [Escapes::Undo, Escapes::Keep] {
+            if escapes == Escapes::Undo && !text.contains(['%', '\\', '&']) {
                 continue;
             }
-            let decoded = Self::new(&text, undoes_escapes);
+            let decoded = Self::new(&text, escapes);
             let found = find(&decoded);
             if !found.is_empty() {
                 text = decoded.apply(&text, found).into();
@@ -34,14 +47,15 @@ impl Decoded {
         text
     }
 
-    pub fn new(original: &str, undoes_escapes: bool) -> Self {
-        let (mut text, mut origins) = (
-            String::with_capacity(original.len()),
-            Vec::with_capacity(original.len() + 1),
-        );
+    pub fn new(original: &str, escapes: Escapes) -> Self {
+        let mut text = String::with_capacity(original.len());
+        let mut origins = Vec::with_capacity(original.len() + 1);
         let mut at = 0;
         while let Some(plain) = original[at..].chars().next() {
-            let escaped = undoes_escapes.then(|| unescape(&original[at..])).flatten();
+            let escaped = match escapes {
+                Escapes::Undo => unescape(&original[at..]),
+                Escapes::Keep => None,
+            };
             let (character, length) = escaped.unwrap_or((plain, plain.len_utf8()));
             let narrow = match character {
                 '！'..='～' => char::from((u32::from(character) - 0xFEE0) as u8),
@@ -55,7 +69,7 @@ impl Decoded {
         Self { text, origins }
     }
 
-    /// Where `text` has a date, a time of day or a UUID.
+    /// Returns the parts of `text` that are a date, a time of day or a UUID.
     pub fn times_and_ids(&self) -> Vec<Range<usize>> {
         static PATTERN: LazyLock<Regex> = LazyLock::new(|| {
             let uuid = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}";
@@ -69,14 +83,17 @@ impl Decoded {
             .collect()
     }
 
-    /// Of replacements that overlap, the first one's text stands for all of them.
+    /// Makes the replacements in `original`. Where several overlap, the text of the first takes the
+    /// place of them all.
     fn apply(&self, original: &str, mut found: Vec<Replacement>) -> String {
-        found.sort_by_key(|(range, _)| (range.start, std::cmp::Reverse(range.end)));
-        let (mut out, mut copied) = (String::new(), 0);
-        for (range, replacement) in found {
-            let (start, end) = (self.origins[range.start], self.origins[range.end]);
+        found.sort_by_key(|Replacement { range, .. }| (range.start, std::cmp::Reverse(range.end)));
+        let mut out = String::new();
+        let mut copied = 0;
+        for Replacement { range, text } in found {
+            let start = self.origins[range.start];
+            let end = self.origins[range.end];
             if start >= copied {
-                out.extend([&original[copied..start], &replacement]);
+                out.extend([&original[copied..start], &text]);
             }
             copied = copied.max(end);
         }
@@ -84,6 +101,7 @@ impl Decoded {
     }
 }
 
+/// Returns whether `other` overlaps any of `ranges`, which must be in ascending order.
 pub(super) fn overlaps(ranges: &[Range<usize>], other: &Range<usize>) -> bool {
     let first_not_before = ranges.partition_point(|range| range.end <= other.start);
     ranges
@@ -91,8 +109,8 @@ pub(super) fn overlaps(ranges: &[Range<usize>], other: &Range<usize>) -> bool {
         .is_some_and(|range| range.start < other.end)
 }
 
-/// The character that `text` starts with in an escape of JSON, URLs or HTML, and the length of that escape.
-/// Libraries decode whole texts, and do not tell where each character was.
+/// If `text` starts with an escape of JSON, URLs or HTML, returns its character and its length.
+/// Libraries decode only whole texts, and do not tell where each character was.
 fn unescape(text: &str) -> Option<(char, usize)> {
     let hex = |digits: Range<usize>| {
         u32::from_str_radix(
@@ -116,9 +134,8 @@ fn unescape(text: &str) -> Option<(char, usize)> {
             let code = match text.as_bytes() {
                 [_, b'#', b'x' | b'X', ..] => hex(3..end)?,
                 [_, b'#', ..] => text[2..end].parse().ok()?,
-                _ => ["amp", "quot", "apos", "lt", "gt", "nbsp"]
-                    .contains(&&text[1..end])
-                    .then_some(' '.into())?,
+                _ if NAMED_ESCAPES.contains(&&text[1..end]) => ' '.into(),
+                _ => return None,
             };
             Some((char::from_u32(code)?, end + 1))
         }
