@@ -1,18 +1,19 @@
 //! A step that reads, processes and writes items in chunks, and restarts from its last commit.
 
-use super::{Step, StepRun};
+use super::run::{Step, StepRun};
 use crate::error::{Error, Result};
 use crate::repository::Context;
 
 /// Where a [`Chunked`] step gets its items.
 pub trait ItemReader {
-    /// What it reads.
+    /// The type of the items that it reads.
     type Item;
 
-    /// The next item, or `None` at the end. An error skips one item, so it must move on past it.
+    /// Returns the next item, or `None` at the end. An error skips one item, so the reader must
+    /// move past that item before it returns the error.
     fn read(&mut self) -> Result<Option<Self::Item>>;
 
-    /// Notes how far it has read, for the function that opens it at a restart.
+    /// Notes in `context` how far it has read, so that a restart can open it at that position.
     fn save(&self, context: &mut Context);
 }
 
@@ -50,7 +51,7 @@ impl<Open, Process, Write> Chunked<Open, Process, Write> {
         }
     }
 
-    /// How many items make a chunk. The default is 100.
+    /// Sets how many items make a chunk. The default is 100.
     pub fn commit_interval(self, items: usize) -> Self {
         Self {
             commit_interval: items.max(1),
@@ -58,7 +59,7 @@ impl<Open, Process, Write> Chunked<Open, Process, Write> {
         }
     }
 
-    /// How many items one execution may skip. The default is none.
+    /// Sets how many items one execution may skip. The default is none.
     pub fn skip_limit(self, skip_limit: usize) -> Self {
         Self { skip_limit, ..self }
     }
@@ -73,7 +74,8 @@ where
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let mut reader = (self.open)(run.context())?;
         loop {
-            let (mut outputs, mut taken) = (Vec::new(), 0);
+            let mut outputs = Vec::new();
+            let mut taken = 0;
             while taken < self.commit_interval {
                 let Some(item) = reader.read().transpose() else {
                     break;
@@ -84,7 +86,7 @@ where
                 match item.and_then(&self.process) {
                     Ok(Some(output)) => outputs.push(output),
                     Ok(None) => counters.filter += 1,
-                    // A server that is away is no fault of the item.
+                    // Only `Failed` skips an item. A server that is away is no fault of the item.
                     Err(Error::Failed(_)) if counters.skip < self.skip_limit => counters.skip += 1,
                     Err(error) => return Err(error),
                 }
