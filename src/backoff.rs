@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-/// Doubles from `first` to `most`. Jitter then stretches each wait by up to as much again.
+/// A wait that doubles from `first` up to `most`. Jitter then stretches each wait by up to as much
+/// again.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Backoff {
     pub first: Duration,
@@ -12,13 +13,13 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// For a server that may be back at any moment: never more than four seconds between tries.
+    /// This suits a server that may be back at any moment. It never waits more than four seconds.
     pub const PROBE: Self = Self {
         first: Duration::from_millis(50),
         most: Duration::from_secs(2),
     };
 
-    /// The wait after this many failures in a row, counted from one.
+    /// Returns the wait after this many failures in a row, counted from one.
     pub fn after(self, failures: u32) -> Duration {
         ExponentialBuilder::new()
             .with_min_delay(self.first)

@@ -31,6 +31,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Returns the counters of a job's messages.
     pub fn outcomes(&self, job: &str) -> OutcomeCounters {
         Status::ALL.map(|status| {
             self.messages
@@ -38,6 +39,7 @@ impl Metrics {
         })
     }
 
+    /// Returns the histogram of how long a gateway's requests take.
     pub fn latency(&self, gateway: &str) -> Histogram {
         self.requests.with_label_values(&[gateway])
     }

@@ -43,12 +43,12 @@ impl Region {
 pub(crate) struct Phone(PhoneNumber);
 
 impl Phone {
-    /// `None` unless `text` is a number that its country's plan has.
+    /// Returns `None` unless `text` is a number that its country's numbering plan has.
     pub fn parse(text: &str, region: Region) -> Option<Self> {
         Self::parse_unchecked(text, region).filter(|phone| phone.0.is_valid())
     }
 
-    /// As [`Self::parse`], but the number need not be in its country's plan.
+    /// Works like [`Self::parse`], but the number need not be in its country's plan.
     pub fn parse_unchecked(text: &str, region: Region) -> Option<Self> {
         let text: String = if text.is_ascii() {
             text.to_owned()
@@ -65,11 +65,15 @@ impl Phone {
             return Self::parse_international(text);
         }
         let phone = Self(phonenumber::parse(Some(region.0), text).ok()?);
-        (!phone.is_doubtful_without_zero(text)).then_some(phone)
+        if phone.lacks_needed_zero(text) {
+            return None;
+        }
+        Some(phone)
     }
 
-    /// The library strips a trunk prefix even where it is the first digit of the number itself, as in
-    /// +7 812. Hong Kong has no such prefix, so reading the number from there takes it as it is written.
+    /// Reads a number that has `+`. The library strips a trunk prefix even where it is the first
+    /// digit of the number itself, as in +7 812. Hong Kong has no such prefix, so reading the
+    /// number as if from there takes it as it is written.
     fn parse_international(text: &str) -> Option<Self> {
         let as_written = phonenumber::parse(Some(Id::HK), text)
             .ok()
@@ -79,20 +83,22 @@ impl Phone {
             .map(Self)
     }
 
-    /// An integer column loses the leading zero of a mobile number. Any other number that lacks its zero is
-    /// more likely to be another country's.
-    fn is_doubtful_without_zero(&self, text: &str) -> bool {
+    /// Returns whether `text` lacks a leading zero that cannot be assumed. An integer column loses
+    /// the zero of a mobile number, so that is accepted. Any other number without its zero is more
+    /// likely to be another country's.
+    fn lacks_needed_zero(&self, text: &str) -> bool {
         digits(text) == self.significant_digits()
             && self.0.number_type(&DATABASE) != Type::Mobile
             && self.national_digits().starts_with('0')
     }
 
-    /// As in `+821012345678`.
+    /// Returns the number in the form `+821012345678`.
     pub fn e164(&self) -> String {
         self.0.format().mode(Mode::E164).to_string()
     }
 
-    /// As it is dialled in `region`: `01012345678`, or the E.164 form for a number of another country.
+    /// Returns the number as it is dialled in `region`, such as `01012345678`. A number of another
+    /// country is returned in its E.164 form.
     pub fn national(&self, region: Region) -> String {
         let home = DATABASE
             .by_id(region.code())
@@ -104,7 +110,8 @@ impl Phone {
         }
     }
 
-    /// The digits that every spelling ends with: those after the country's code and the trunk prefix.
+    /// Returns the digits after the country's code and the trunk prefix, which every spelling of
+    /// the number ends with.
     pub fn significant_digits(&self) -> String {
         self.0.national().to_string()
     }

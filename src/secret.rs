@@ -9,7 +9,7 @@ const SHORTEST: usize = 6;
 
 static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// Has [`mask`] hide `secret` from now on.
+/// Makes later calls of [`mask`] hide `secret`.
 pub(crate) fn register(secret: &str) {
     if secret.len() >= SHORTEST {
         add(secret);
@@ -25,12 +25,12 @@ fn add(secret: &str) {
     let mut secrets = SECRETS.write();
     if !secrets.iter().any(|known| known == secret) {
         secrets.push(secret.to_owned());
-        // Longest first, so that a secret that holds another is hidden whole.
+        // The longest comes first, so that a secret that contains another is hidden whole.
         secrets.sort_by_key(|known| std::cmp::Reverse(known.len()));
     }
 }
 
-/// Whether a header or parameter of this name is likely to carry a credential.
+/// Returns whether a header or parameter of this name is likely to carry a credential.
 pub(crate) fn is_credential(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     [
@@ -46,6 +46,7 @@ pub(crate) fn is_credential(name: &str) -> bool {
     .any(|word| name.contains(word))
 }
 
+/// Returns `text` with `***` in place of each registered secret.
 pub(crate) fn mask(text: &str) -> Cow<'_, str> {
     let mut text = Cow::Borrowed(text);
     for secret in SECRETS.read().iter() {

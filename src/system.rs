@@ -1,4 +1,4 @@
-//! Two hints to Linux that matter at full pace.
+//! Two settings of Linux and glibc that save time and memory under full load.
 
 #![allow(unsafe_code)]
 
@@ -17,8 +17,8 @@ pub(crate) fn yield_to_wakers() {
     }
 }
 
-/// glibc gives threads up to eight heaps a core, and each keeps the peak of the cycle that used
-/// it. Call this before any thread starts.
+/// Makes all threads share one heap. glibc would give them up to eight heaps a core, and each heap
+/// stays as large as the largest cycle that used it. Call this before any thread starts.
 pub(crate) fn share_heaps() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: it takes two integers, and no other thread is allocating yet.

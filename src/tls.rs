@@ -11,13 +11,15 @@ use rustls::{AlertDescription, CertificateError, DigitallySignedStruct, Signatur
 
 use crate::error::{Error, Result};
 
-/// ring builds in seconds with any C compiler, which is worth more here than post-quantum keys.
+/// Returns the cryptography of ring. It builds in seconds with any C compiler, which is worth more
+/// here than the post-quantum keys of the default provider.
 #[expect(deprecated)]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// The certificates in the PEM file `ca`, or else the system's (`SSL_CERT_FILE` overrides those).
+/// Returns the certificates in the PEM file `ca`, or else the system's. `SSL_CERT_FILE` overrides
+/// the system's.
 pub(crate) fn roots(ca: Option<&Path>) -> Result<Vec<CertificateDer<'static>>> {
     match ca {
         Some(file) => certificates(file),
@@ -41,7 +43,7 @@ pub(crate) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> 
     Ok(certificates)
 }
 
-/// Whether `error` comes of a handshake that one side refused, and would refuse again.
+/// Returns whether `error` comes from a handshake that one side refused, and would refuse again.
 pub(crate) fn is_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
     // The `source` of an I/O error skips the error that it wraps.
     let mut causes = std::iter::successors(Some(error), |error| {
@@ -64,8 +66,9 @@ pub(crate) fn is_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
     }
 }
 
-/// Accepts any certificate from a server that holds its key, as `sslmode=prefer` and `require` are defined.
-/// Without that proof, SCRAM's channel binding would not notice a relay that shows the real certificate.
+/// Accepts any certificate, as `sslmode=prefer` and `require` are defined to, provided that the
+/// server proves that it has the certificate's key. Without that proof, SCRAM's channel binding
+/// would not notice a man in the middle who shows the real certificate.
 #[derive(Debug)]
 pub(crate) struct AnyServer(WebPkiSupportedAlgorithms);
 
@@ -75,7 +78,8 @@ impl AnyServer {
     }
 }
 
-/// rustls cannot read the X.509 v1 certificates that many servers have, but the reader of trust anchors can.
+/// Returns the certificate's public key. rustls cannot read the X.509 v1 certificates that many
+/// servers have, but the reader of trust anchors can.
 fn public_key(
     certificate: &CertificateDer<'_>,
 ) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
