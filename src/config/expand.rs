@@ -1,4 +1,5 @@
-//! `${NAME}` and `${file:PATH}` in strings, and noting which strings are secret.
+//! Fills in `${NAME}` and `${file:PATH}` in the config's strings, and registers the secrets among
+//! them so that they are masked.
 
 use std::path::Path;
 
@@ -10,7 +11,8 @@ use super::location::ConfigLocation;
 use crate::error::Result;
 use crate::secret;
 
-/// What would end a password early. `%` is left, so that an encoded password works too.
+/// These characters would end the password in a URL early, so they are escaped. `%` is not, so that
+/// a password that is already encoded works too.
 const USER_INFO: &AsciiSet = &CONTROLS.add(b'/').add(b'?').add(b'#').add(b'@').add(b'\\');
 
 pub(super) fn expand(
@@ -18,14 +20,11 @@ pub(super) fn expand(
     folder: &Path,
     location: &ConfigLocation,
 ) -> Result<()> {
-    table.iter_mut().try_for_each(|(key, value)| {
-        expand_value(
-            key.get_ref(),
-            value.get_mut(),
-            folder,
-            &location.child(key.get_ref()),
-        )
-    })
+    for (key, value) in table.iter_mut() {
+        let key = key.get_ref();
+        expand_value(key, value.get_mut(), folder, &location.child(key))?;
+    }
+    Ok(())
 }
 
 fn expand_value(
@@ -45,7 +44,7 @@ fn expand_value(
             *text = expand_text(text, folder)
                 .map_err(|cause| location.error(cause))?
                 .into();
-            note_secrets(key, text);
+            register_secrets(key, text);
         }
         _ => {}
     }
@@ -56,6 +55,7 @@ fn expand_text(mut rest: &str, folder: &Path) -> Result<String, String> {
     let mut out = String::new();
     while let Some((before, after)) = rest.split_once("${") {
         out += before;
+        // `$${` stands for the text `${`.
         if before.ends_with('$') {
             out.push('{');
             rest = after;
@@ -99,7 +99,7 @@ fn look_up(name: &str, folder: &Path) -> Result<String, String> {
     Ok(value)
 }
 
-fn note_secrets(key: &str, text: &str) {
+fn register_secrets(key: &str, text: &str) {
     if let Ok(url) = Url::parse(text.strip_prefix("jdbc:").unwrap_or(text)) {
         let password = url.password().unwrap_or_default();
         // Masking a password that is also the user's name would hide that name, and no secret.
@@ -107,10 +107,11 @@ fn note_secrets(key: &str, text: &str) {
             secret::register(password);
             secret::register(&percent_decode_str(password).decode_utf8_lossy());
         }
-        let credentials = url
-            .query_pairs()
-            .filter(|(name, _)| secret::is_credential(name));
-        credentials.for_each(|(_, value)| secret::register(&value));
+        for (name, value) in url.query_pairs() {
+            if secret::is_credential(&name) {
+                secret::register(&value);
+            }
+        }
         if url.scheme().starts_with("http") {
             url.path()
                 .split('/')
@@ -118,13 +119,14 @@ fn note_secrets(key: &str, text: &str) {
                 .for_each(secret::register);
         }
     }
-    // These two name columns and a file.
+    // `key` names columns and `client_key` names a file, so neither is a secret.
     if !["key", "client_key"].contains(&key) && secret::is_credential(key) && !text.contains("{{") {
         secret::register(text.split_once(' ').map_or(text, |(_scheme, token)| token));
     }
 }
 
-/// Whether a segment of a URL's path looks random, as the tokens of Slack's and Telegram's URLs do.
+/// Returns whether a segment of a URL's path looks random, as the tokens in Slack's and Telegram's
+/// URLs do.
 fn is_token(segment: &str) -> bool {
     let has_digit = segment.contains(|character: char| character.is_ascii_digit());
     segment.len() >= 16 && has_digit || segment.len() >= 24 && !segment.contains(['.', '-', '_'])

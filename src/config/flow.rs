@@ -1,23 +1,24 @@
-//! `[jobs.NAME]` with `steps`.
+//! The settings of a job of steps, which is a `[jobs.NAME]` section with `steps`.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::gateway::{Method, WebUrl};
-use super::job::Misfire;
+use super::gateway::Method;
+use super::hook::Hook;
 use super::location::ConfigLocation;
-use super::schedule::{Schedule, Zone};
-use super::{Config, values};
+use super::schedule::{Misfire, Schedule};
+use super::values;
+use super::web_url::WebUrl;
+use super::zone::Zone;
 use crate::db::{DatabaseUrl, split_named};
 use crate::error::{Result, suggest};
 use crate::template::{Document, Rule, Template};
 
-/// The name under which a step's templates see all parameters as one object.
+/// A step's templates see all parameters as one object under this name.
 const ALL_PARAMETERS: &str = "row";
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -67,11 +68,11 @@ pub(crate) struct StepSettings {
     pub command: Vec<Template>,
     #[serde(deserialize_with = "values::names")]
     pub sql: Vec<String>,
-    /// The database of `sql`. The default is the repository's.
+    /// The statements of `sql` run in this database. The default is the repository's.
     pub url: Option<DatabaseUrl>,
     pub http: Option<HttpCall>,
     pub job: Option<String>,
-    /// Whether a program brings the step's code.
+    /// This is true if the step's code comes from a program that uses pitcher as a library.
     #[serde(skip)]
     pub is_own: bool,
     pub mode: Mode,
@@ -98,40 +99,6 @@ pub(crate) struct HttpCall {
     pub success: Option<Rule>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(
-    deny_unknown_fields,
-    expecting = "{ command = […] } or { webhook = \"https://…\", secret = \"whsec_…\" }"
-)]
-pub(crate) struct Hook {
-    #[serde(default)]
-    pub command: Vec<String>,
-    pub webhook: Option<WebUrl>,
-    pub secret: Option<String>,
-}
-
-impl Hook {
-    pub fn signing_key(&self) -> Option<Vec<u8>> {
-        let secret = self.secret.as_deref()?;
-        BASE64_STANDARD
-            .decode(secret.strip_prefix("whsec_").unwrap_or(secret))
-            .ok()
-            .filter(|key| (24..=64).contains(&key.len()))
-    }
-
-    pub(super) fn check(&self, location: &ConfigLocation) -> Result<()> {
-        match (self.command.is_empty(), &self.webhook) {
-            (false, None) if self.secret.is_none() => Ok(()),
-            (true, Some(_)) if self.signing_key().is_some() => Ok(()),
-            (true, Some(_)) => {
-                Err(location
-                    .error("a webhook needs a `secret`: whsec_ and 24 to 64 bytes in Base64"))
-            }
-            _ => Err(location.error("give it either `command`, or `webhook` and `secret`")),
-        }
-    }
-}
-
 impl StepSettings {
     pub fn templates(&self) -> Vec<&Template> {
         let http = self.http.iter().flat_map(|call| {
@@ -142,25 +109,26 @@ impl StepSettings {
         self.command.iter().chain(http).collect()
     }
 
-    /// The parameters that its templates and statements name.
+    /// Returns the parameters that the step's templates and statements name.
     pub fn parameter_names(&self) -> BTreeSet<&str> {
-        let shown = self
+        let in_templates = self
             .templates()
             .into_iter()
             .flat_map(Template::variables)
             .map(String::as_str);
-        let bound = self
+        let in_statements = self
             .sql
             .iter()
             .flat_map(|statement| split_named(statement).0)
             .map(|(_, name)| name);
-        shown
+        in_templates
             .filter(|name| *name != ALL_PARAMETERS)
-            .chain(bound)
+            .chain(in_statements)
             .collect()
     }
 
-    /// Whether it may use parameters that it does not name. A request with no `body` sends them all.
+    /// Returns whether the step may use parameters that it does not name. A request with no `body`
+    /// sends them all.
     pub fn sees_every_parameter(&self) -> bool {
         self.is_own
             || self
@@ -176,34 +144,44 @@ impl StepSettings {
     pub fn runs_a_program(&self) -> bool {
         self.is_own || !self.command.is_empty()
     }
-}
 
-impl Config {
-    /// The job of steps that `step` runs, if it runs one.
-    pub(crate) fn sub_flow(&self, step: &StepSettings) -> Option<&FlowSettings> {
-        self.flows.get(step.job.as_ref()?)
-    }
-
-    /// `steps`, each followed by the steps of its sub-job at any depth.
-    pub(crate) fn with_sub_steps<'a>(&'a self, steps: &'a [StepSettings]) -> Vec<&'a StepSettings> {
-        let mut all = Vec::new();
-        for step in steps {
-            all.push(step);
-            if let Some(flow) = self.sub_flow(step) {
-                all.extend(self.with_sub_steps(&flow.steps));
-            }
+    fn validate_and_complete(&mut self, location: &ConfigLocation, folder: &Path) -> Result<()> {
+        let kinds = [
+            !self.command.is_empty(),
+            !self.sql.is_empty(),
+            self.http.is_some(),
+            self.job.is_some(),
+            self.is_own,
+        ];
+        if kinds.iter().filter(|is_set| **is_set).count() != 1 {
+            return Err(
+                location.error("a step has exactly one of `command`, `sql`, `http` and `job`")
+            );
         }
-        all
+        if self.sql.is_empty() {
+            location.refuse("url", "it names the database of an `sql` step")?;
+        }
+        if self.sql.iter().any(|statement| statement.contains("{{")) {
+            return Err(location
+                .child("sql")
+                .error("SQL is not a template. Write :name to bind a parameter"));
+        }
+        if let Some(url) = &mut self.url {
+            url.anchor(folder);
+        }
+        check_hooks(&self.on_finish, &self.on_failure, location)
     }
 }
 
 impl FlowSettings {
+    /// These are the only names that the templates in `params` can use.
     const CLOCK_VARIABLES: [&str; 2] = ["today", "yesterday"];
 
     pub fn step_place(&self, position: usize) -> ConfigLocation {
         self.location.child("steps").child(&position.to_string())
     }
 
+    /// Validates the job, and completes it with its name, its location and absolute paths.
     pub fn settle(&mut self, name: &str, location: ConfigLocation, folder: &Path) -> Result<()> {
         values::require_job_name(name, &location)?;
         if self.steps.is_empty() {
@@ -214,69 +192,57 @@ impl FlowSettings {
         if self.schedule.is_none() {
             location.refuse("misfire", "it applies only to a job with a `schedule`")?;
         }
-        if self.schedule.is_some()
-            && !self.params.is_empty()
-            && self
-                .params
-                .values()
-                .all(|value| value.variables().is_empty())
-        {
-            return Err(location.child("params").error(
-                "they never change, so only the first fire would run. Use `today` or `yesterday`",
-            ));
-        }
-        let known = Self::CLOCK_VARIABLES;
-        if let Some(wrong) = self
-            .params
-            .values()
-            .flat_map(Template::variables)
-            .find(|name| !known.contains(&name.as_str()))
-        {
-            return Err(location
-                .child("params")
-                .error(format!("unknown name `{wrong}`. {}", suggest(wrong, known))));
-        }
+        self.check_params(&location.child("params"))?;
         let mut names = HashSet::new();
         for (position, step) in self.steps.iter_mut().enumerate() {
             let location = location.child("steps").child(&position.to_string());
-            let kinds = [
-                !step.command.is_empty(),
-                !step.sql.is_empty(),
-                step.http.is_some(),
-                step.job.is_some(),
-                step.is_own,
-            ];
             if !(1..=100).contains(&step.name.chars().count()) || !names.insert(step.name.clone()) {
                 return Err(
                     location.error("each step needs a `name` of its own, of up to 100 characters")
                 );
             }
-            if kinds.iter().filter(|has| **has).count() != 1 {
-                return Err(
-                    location.error("a step has exactly one of `command`, `sql`, `http` and `job`")
-                );
-            }
-            if step.sql.is_empty() {
-                location.refuse("url", "it names the database of an `sql` step")?;
-            }
-            if step.sql.iter().any(|statement| statement.contains("{{")) {
-                return Err(location
-                    .child("sql")
-                    .error("SQL is not a template. Write :name to bind a parameter"));
-            }
-            step.url.iter_mut().for_each(|url| url.anchor(folder));
-            check_hooks([&step.on_finish, &step.on_failure], &location)?;
+            step.validate_and_complete(&location, folder)?;
         }
-        check_hooks([&self.on_finish, &self.on_failure], &location)?;
-        (self.name, self.location, self.folder) = (name.to_owned(), location, folder.to_owned());
+        check_hooks(&self.on_finish, &self.on_failure, &location)?;
+        self.name = name.to_owned();
+        self.location = location;
+        self.folder = folder.to_owned();
+        Ok(())
+    }
+
+    /// Returns whether any parameter depends on the date.
+    pub(super) fn has_dated_params(&self) -> bool {
+        self.params
+            .values()
+            .any(|value| !value.variables().is_empty())
+    }
+
+    fn check_params(&self, location: &ConfigLocation) -> Result<()> {
+        if self.schedule.is_some() && !self.params.is_empty() && !self.has_dated_params() {
+            return Err(location.error(
+                "they never change, so only the first fire would run. Use `today` or `yesterday`",
+            ));
+        }
+        for name in self.params.values().flat_map(Template::variables) {
+            if !Self::CLOCK_VARIABLES.contains(&name.as_str()) {
+                let known = suggest(name, Self::CLOCK_VARIABLES);
+                return Err(location.error(format!("unknown name `{name}`. {known}")));
+            }
+        }
         Ok(())
     }
 }
 
-fn check_hooks(hooks: [&Option<Hook>; 2], location: &ConfigLocation) -> Result<()> {
-    let mut hooks = ["on_finish", "on_failure"].into_iter().zip(hooks);
-    hooks.try_for_each(|(key, hook)| {
-        hook.iter()
-            .try_for_each(|hook| hook.check(&location.child(key)))
-    })
+fn check_hooks(
+    on_finish: &Option<Hook>,
+    on_failure: &Option<Hook>,
+    location: &ConfigLocation,
+) -> Result<()> {
+    if let Some(hook) = on_finish {
+        hook.check(&location.child("on_finish"))?;
+    }
+    if let Some(hook) = on_failure {
+        hook.check(&location.child("on_failure"))?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! `[gateways.NAME]`
+//! The settings of a `[gateways.NAME]` section.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -6,10 +6,11 @@ use std::time::Duration;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use ureq::http::{HeaderName, HeaderValue};
-use url::Url;
 
+use super::gateway_kind::GatewayKind;
 use super::location::ConfigLocation;
 use super::values;
+use super::web_url::WebUrl;
 use crate::error::{Result, suggest};
 use crate::phone::Region;
 use crate::template::{Document, Rule, Template};
@@ -78,10 +79,10 @@ pub(crate) struct GatewaySettings {
     #[serde(default)]
     pub auth_token: String,
     pub credentials: Option<PathBuf>,
-    /// Where the outside world reaches this gateway's receipts.
+    /// The gateway posts its receipts to this URL, which is made from `[server] public_url`.
     #[serde(skip)]
     pub receipt_url: Option<String>,
-    /// That of the job which is using the gateway.
+    /// This is the region of the job that is using the gateway.
     #[serde(skip)]
     pub region: Region,
     #[serde(skip)]
@@ -98,7 +99,7 @@ fn default_timeout() -> Duration {
     Duration::from_secs(10)
 }
 
-/// Below the five seconds after which Node.js and Apache close an idle connection.
+/// This is below the five seconds after which Node.js and Apache close an idle connection.
 fn default_keep_alive() -> Duration {
     Duration::from_secs(4)
 }
@@ -109,68 +110,6 @@ fn default_batch() -> usize {
 
 fn default_attempts() -> usize {
     5
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum GatewayKind {
-    #[default]
-    Http,
-    Ums,
-    Solapi,
-    Twilio,
-    Fcm,
-}
-
-impl GatewayKind {
-    /// The settings that only some kinds take.
-    const PARTICULAR: [&str; 12] = [
-        "format",
-        "method",
-        "batch",
-        "receipt_secret",
-        "to",
-        "user",
-        "name",
-        "api_key",
-        "api_secret",
-        "account_sid",
-        "auth_token",
-        "credentials",
-    ];
-
-    pub fn sends_forms(self) -> bool {
-        matches!(self, Self::Ums | Self::Twilio)
-    }
-
-    /// The settings that this kind needs, those of `PARTICULAR` that it may have, and its vendor's URL.
-    fn settings(
-        self,
-    ) -> (
-        &'static [&'static str],
-        &'static [&'static str],
-        Option<&'static str>,
-    ) {
-        match self {
-            Self::Http => (
-                &["url"],
-                &["format", "method", "batch", "receipt_secret"],
-                None,
-            ),
-            Self::Ums => (&["url", "to"], &["user", "name", "receipt_secret"], None),
-            Self::Solapi => (
-                &["api_key", "api_secret"],
-                &["batch", "receipt_secret"],
-                Some("https://api.solapi.com"),
-            ),
-            Self::Twilio => (
-                &["account_sid", "auth_token"],
-                &[],
-                Some("https://api.twilio.com"),
-            ),
-            Self::Fcm => (&["credentials"], &[], Some("https://fcm.googleapis.com")),
-        }
-    }
 }
 
 /// How `body` is sent.
@@ -206,7 +145,7 @@ pub(crate) enum OnUnknown {
 }
 
 impl OnUnknown {
-    /// How many requests for one message may leave doubt before it ends as `UNKNOWN`.
+    /// Returns how many requests for one message may leave doubt before it ends as `UNKNOWN`.
     pub fn most_in_doubt(self) -> u32 {
         match self {
             Self::Hold => 1,
@@ -216,45 +155,13 @@ impl OnUnknown {
     }
 }
 
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct WebUrl(pub Url);
-
-/// Stands in until `settle` has found the real one.
-impl Default for WebUrl {
-    fn default() -> Self {
-        Self(Url::parse("http://unset.invalid").expect("a valid URL"))
-    }
-}
-
-impl TryFrom<String> for WebUrl {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        const EXPECTED: &str = "expected a URL that starts with http:// or https://";
-        if text.contains("{{") {
-            return Err("a URL is not a template. Put the row's values in `body`".to_owned());
-        }
-        match Url::parse(&text) {
-            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self(url)),
-            Ok(_) => Err(EXPECTED.to_owned()),
-            Err(cause) => Err(format!("{EXPECTED}: {cause}")),
-        }
-    }
-}
-
-/// Prints only the origin, since credentials also hide in paths and queries.
-impl std::fmt::Debug for WebUrl {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.write_str(&self.0.origin().ascii_serialization())
-    }
-}
-
 impl GatewaySettings {
-    /// What a rule can see.
+    /// These are the only names that a rule can use.
     const RULE_VARIABLES: [&str; 5] = ["status", "headers", "body", "index", "message_id"];
 
-    pub(super) fn settle(
+    /// Validates the gateway, and completes it with its name, its location, its vendor's URL and
+    /// absolute paths.
+    pub(super) fn validate_and_complete(
         &mut self,
         name: &str,
         location: ConfigLocation,
@@ -263,7 +170,31 @@ impl GatewaySettings {
         if name.chars().count() > 100 {
             return Err(location.error("a gateway's name has at most 100 characters"));
         }
-        self.check_kind(&location)?;
+        self.kind.check_keys(&location)?;
+        self.check_combinations(&location)?;
+        self.check_headers(&location)?;
+        self.check_rules(&location)?;
+        values::require_table(self.body.as_ref(), &location.child("body"))?;
+        if let Some(url) = self.kind.profile().vendor_url
+            && !location.has("url")
+        {
+            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| location.error(cause))?;
+        }
+        let files = [
+            &mut self.ca,
+            &mut self.client_cert,
+            &mut self.client_key,
+            &mut self.credentials,
+        ];
+        for file in files.into_iter().flatten() {
+            *file = folder.join(&*file);
+        }
+        self.name = name.to_owned();
+        self.location = location;
+        Ok(())
+    }
+
+    fn check_headers(&self, location: &ConfigLocation) -> Result<()> {
         for (name, value) in &self.headers {
             let location = location.child("headers").child(name);
             let header =
@@ -283,55 +214,23 @@ impl GatewaySettings {
                 _ => {}
             }
         }
-        for (setting, rule) in self.rules() {
-            let known = Self::RULE_VARIABLES;
-            if let Some(wrong) = rule
-                .variables()
-                .iter()
-                .find(|name| !known.contains(&name.as_str()))
-            {
-                let hint = format!("{} Put text in quotes", suggest(wrong, known));
-                return Err(location
-                    .child(setting)
-                    .error(format!("unknown name `{wrong}`. {hint}")));
-            }
-        }
-        values::require_table(self.body.as_ref(), &location.child("body"))?;
-        for file in [
-            &mut self.ca,
-            &mut self.client_cert,
-            &mut self.client_key,
-            &mut self.credentials,
-        ]
-        .into_iter()
-        .flatten()
-        {
-            *file = folder.join(&*file);
-        }
-        (self.name, self.location) = (name.to_owned(), location);
         Ok(())
     }
 
-    fn check_kind(&mut self, location: &ConfigLocation) -> Result<()> {
-        let (needed, allowed, vendor_url) = self.kind.settings();
-        let kind = format!("{:?}", self.kind).to_lowercase();
-        if let Some(missing) = needed.iter().find(|key| !location.has(key)) {
-            return Err(location.error(format!(
-                "`{missing}` is missing. A gateway of kind `{kind}` needs it"
-            )));
+    fn check_rules(&self, location: &ConfigLocation) -> Result<()> {
+        for (setting, rule) in self.rules() {
+            for name in rule.variables() {
+                if !Self::RULE_VARIABLES.contains(&name.as_str()) {
+                    let known = suggest(name, Self::RULE_VARIABLES);
+                    let cause = format!("unknown name `{name}`. {known} Put text in quotes");
+                    return Err(location.child(setting).error(cause));
+                }
+            }
         }
-        for key in GatewayKind::PARTICULAR
-            .iter()
-            .filter(|key| !needed.contains(key) && !allowed.contains(key))
-        {
-            location.refuse(
-                key,
-                &format!("a gateway of kind `{kind}` has no use for it"),
-            )?;
-        }
-        if let (Some(url), false) = (vendor_url, location.has("url")) {
-            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| location.error(cause))?;
-        }
+        Ok(())
+    }
+
+    fn check_combinations(&self, location: &ConfigLocation) -> Result<()> {
         if self.format != Format::Json {
             location.refuse("batch", "only JSON can carry a batch")?;
         }
@@ -343,10 +242,8 @@ impl GatewaySettings {
         if self.client_cert.is_none() {
             location.refuse("client_key", "it goes with `client_cert`")?;
         }
-        if self
-            .receipt_secret
-            .as_ref()
-            .is_some_and(|secret| secret.len() < 8)
+        if let Some(secret) = &self.receipt_secret
+            && secret.len() < 8
         {
             return Err(location
                 .child("receipt_secret")
@@ -355,7 +252,7 @@ impl GatewaySettings {
         Ok(())
     }
 
-    /// The defaults, for a single call that is not a job's gateway.
+    /// Returns default settings for a single call, such as that of an `http` step or a webhook.
     pub fn for_call(url: &WebUrl, timeout: Duration, location: &ConfigLocation) -> Self {
         let defaults: Self = toml::from_str("").expect("every key has a default");
         Self {
@@ -366,7 +263,7 @@ impl GatewaySettings {
         }
     }
 
-    /// The body, for a kind or format that cannot do without.
+    /// Returns `body`, or an error if there is none. Some kinds and formats cannot do without it.
     pub fn required_body(&self) -> Result<Document> {
         self.body.clone().ok_or_else(|| {
             self.location
@@ -374,6 +271,7 @@ impl GatewaySettings {
         })
     }
 
+    /// Returns each rule that is set, with the name of its setting.
     pub fn rules(&self) -> impl Iterator<Item = (&'static str, &Rule)> {
         let rules = [&self.success, &self.reject, &self.pause, &self.retry];
         let names = ["success", "reject", "pause", "retry"];
@@ -383,26 +281,24 @@ impl GatewaySettings {
             .filter_map(|(name, rule)| Some((name, rule.as_ref()?)))
     }
 
-    /// Every template that is filled from a row, with its place.
+    /// Returns every template that is filled from a row, with its location.
     pub fn templates(&self) -> Vec<(ConfigLocation, &Template)> {
-        let headers = self.headers.values().map(|template| ("headers", template));
-        let body = self
-            .body
-            .iter()
-            .flat_map(Document::templates)
-            .map(|template| ("body", template));
-        let people = [
+        let mut all = Vec::new();
+        for template in self.headers.values() {
+            all.push((self.location.child("headers"), template));
+        }
+        for template in self.body.iter().flat_map(Document::templates) {
+            all.push((self.location.child("body"), template));
+        }
+        for (key, template) in [
             ("to", &self.to),
             ("user", &self.user),
             ("name", &self.recipient_name),
-        ];
-        let people = people
-            .into_iter()
-            .filter_map(|(key, template)| Some((key, template.as_ref()?)));
-        headers
-            .chain(body)
-            .chain(people)
-            .map(|(key, template)| (self.location.child(key), template))
-            .collect()
+        ] {
+            if let Some(template) = template {
+                all.push((self.location.child(key), template));
+            }
+        }
+        all
     }
 }

@@ -1,4 +1,4 @@
-//! `[jobs.NAME]` and its source.
+//! The settings of a relay, which is a `[jobs.NAME]` section without `steps`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -7,13 +7,14 @@ use chrono::Utc;
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::flow::Hook;
 use super::gateway::GatewaySettings;
+use super::hook::Hook;
 use super::location::ConfigLocation;
-use super::schedule::{Schedule, Zone};
+use super::schedule::{Misfire, Schedule};
 use super::source::SourceSettings;
 use super::values;
 use super::window::{Window, WindowState};
+use super::zone::Zone;
 use crate::error::{Result, suggest};
 use crate::phone::Region;
 use crate::privacy;
@@ -24,7 +25,7 @@ use crate::template::{Document, Field, Template};
 #[serde(deny_unknown_fields)]
 pub(crate) struct JobSettings {
     pub gateway: String,
-    /// Left out only by a program that brings its own `Source`.
+    /// Only a program that brings its own `Source` leaves this out.
     pub source: Option<SourceSettings>,
     pub body: Option<Document>,
     pub route: Option<Template>,
@@ -50,9 +51,9 @@ pub(crate) struct JobSettings {
         deserialize_with = "values::count::<10_000_000, _>"
     )]
     pub max_queue_size: usize,
-    #[serde(default = "yes")]
+    #[serde(default = "default_save_results")]
     pub save_results: bool,
-    /// The column that says whom a message is for.
+    /// This column says whom a message is for.
     pub recipient: Option<Field>,
     #[serde(default)]
     pub region: Region,
@@ -64,7 +65,8 @@ pub(crate) struct JobSettings {
         deserialize_with = "values::duration::<1000, _>"
     )]
     pub stuck_after: Duration,
-    /// `recipient`, `region` and `redact` together.
+    /// This is built from `recipient`, `region` and `redact`, and does the masking that they ask
+    /// for.
     #[serde(skip)]
     pub privacy: Privacy,
     #[serde(skip)]
@@ -91,7 +93,7 @@ fn default_queue_size() -> usize {
     50_000
 }
 
-fn yes() -> bool {
+fn default_save_results() -> bool {
     true
 }
 
@@ -104,16 +106,8 @@ pub(crate) enum Queue {
     Broker,
 }
 
-/// What becomes of a fire whose time passed while no node was up.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Misfire {
-    #[default]
-    Once,
-    Skip,
-}
-
-/// What messages are sent one at a time, in key order.
+/// Which messages are sent one at a time, in key order: all of them, or those that have the same
+/// value in a column.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(
     untagged,
@@ -125,7 +119,8 @@ pub(crate) enum Ordered {
 }
 
 impl JobSettings {
-    pub(super) fn settle(
+    /// Validates the relay, and completes it with its name, its location and its `privacy`.
+    pub(super) fn validate_and_complete(
         &mut self,
         name: &str,
         location: ConfigLocation,
@@ -133,15 +128,41 @@ impl JobSettings {
         gateways: &IndexMap<String, GatewaySettings>,
     ) -> Result<()> {
         values::require_job_name(name, &location)?;
-        let named = self.fallback.iter().map(|gateway| ("fallback", gateway));
-        for (key, gateway) in [("gateway", &self.gateway)].into_iter().chain(named) {
-            if !gateways.contains_key(gateway) {
-                let known = suggest(gateway, gateways.keys().map(String::as_str));
-                return Err(location
-                    .child(key)
-                    .error(format!("there is no [gateways.{gateway}]. {known}")));
-            }
+        require_gateway(&self.gateway, gateways, &location.child("gateway"))?;
+        for fallback in &self.fallback {
+            require_gateway(fallback, gateways, &location.child("fallback"))?;
         }
+        self.check_timing(&location)?;
+        if let Some(hook) = &self.on_failure {
+            hook.check(&location.child("on_failure"))?;
+        }
+        if let Some(recipient) = &self.recipient
+            && self.redact.has_column(recipient.name())
+        {
+            let cause = "results are found by `recipient`, so it cannot be redacted. \
+                         It is masked wherever it is shown";
+            return Err(location.child("redact").error(cause));
+        }
+        values::require_table(self.body.as_ref(), &location.child("body"))?;
+        if let Some(source) = &mut self.source {
+            source.validate_and_complete(&location.child("source"), folder)?;
+        }
+        if matches!(self.ordered, Some(Ordered::Table(false))) {
+            self.ordered = None;
+        }
+        self.privacy = Privacy {
+            redact: self.redact.clone(),
+            recipient: self.recipient.clone(),
+            region: self.region,
+        };
+        privacy::add_region(self.region);
+        self.name = name.to_owned();
+        self.location = location;
+        Ok(())
+    }
+
+    /// Checks that the settings for polling, the schedule and the sending window fit together.
+    fn check_timing(&self, location: &ConfigLocation) -> Result<()> {
         match self.schedule {
             Some(_) => location.refuse("poll_interval", "a job with a `schedule` does not poll")?,
             None => location.refuse("misfire", "it applies only to a job with a `schedule`")?,
@@ -156,36 +177,13 @@ impl JobSettings {
             }
         }
         if self.window.is_some() && !location.has("timezone") {
-            let cause = "it needs the job's `timezone`, since a server's own is often not its customers'. Add one, such as timezone = \"Asia/Seoul\"";
+            let cause = "it needs the job's `timezone`, since a server's own is often not \
+                         its customers'. Add one, such as timezone = \"Asia/Seoul\"";
             return Err(location.child("window").error(cause));
         }
         if self.schedule.is_some() {
-            self.timezone.require(&location)?;
+            self.timezone.require(location)?;
         }
-        self.on_failure
-            .iter()
-            .try_for_each(|hook| hook.check(&location.child("on_failure")))?;
-        if self.recipient.iter().any(|recipient| {
-            self.redact
-                .0
-                .iter()
-                .any(|one| one.name() == recipient.name())
-        }) {
-            return Err(location.child("redact").error("results are found by `recipient`, so it cannot be redacted. It is masked wherever it is shown"));
-        }
-        values::require_table(self.body.as_ref(), &location.child("body"))?;
-        if let Some(source) = &mut self.source {
-            source.settle(&location.child("source"), folder)?;
-        }
-        self.ordered
-            .take_if(|ordered| matches!(ordered, Ordered::Table(false)));
-        self.privacy = Privacy {
-            redact: self.redact.clone(),
-            recipient: self.recipient.clone(),
-            region: self.region,
-        };
-        privacy::add_region(self.region);
-        (self.name, self.location) = (name.to_owned(), location);
         Ok(())
     }
 
@@ -201,6 +199,8 @@ impl JobSettings {
         !self.window_now().is_open()
     }
 
+    /// Returns whether the job names `gateway` as its own, as a fallback, or in the text of its
+    /// `route`.
     pub fn mentions(&self, gateway: &str) -> bool {
         self.gateway == gateway
             || self.fallback.iter().any(|name| name == gateway)
@@ -210,15 +210,14 @@ impl JobSettings {
                 .is_some_and(|route| route.source().contains(gateway))
     }
 
-    /// How long ago the sending window last opened, if it applies to every row.
+    /// Returns how long ago the sending window last opened, if the job has one for all its rows.
     pub fn since_window_opened(&self) -> Option<Duration> {
-        let (window, now) = (
-            self.window.filter(|_| self.window_for.is_none())?,
-            Utc::now(),
-        );
-        (now - window.last_opened(now, self.timezone.get()))
-            .to_std()
-            .ok()
+        if self.window_for.is_some() {
+            return None;
+        }
+        let now = Utc::now();
+        let opened = self.window?.last_opened(now, self.timezone.get());
+        (now - opened).to_std().ok()
     }
 
     pub fn window_now(&self) -> WindowState {
@@ -227,4 +226,16 @@ impl JobSettings {
             None => WindowState::AlwaysOpen,
         }
     }
+}
+
+fn require_gateway(
+    name: &str,
+    gateways: &IndexMap<String, GatewaySettings>,
+    location: &ConfigLocation,
+) -> Result<()> {
+    if gateways.contains_key(name) {
+        return Ok(());
+    }
+    let known = suggest(name, gateways.keys().map(String::as_str));
+    Err(location.error(format!("there is no [gateways.{name}]. {known}")))
 }

@@ -1,35 +1,43 @@
-//! Where in the file a setting stands.
+//! Says where in the file a setting stands, so that an error can point to it.
 
 use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::error::{Error, suggest};
 
-/// A setting, which prints as `pitcher.toml, line 7: jobs.pitch.gateway`.
+/// The location of a setting, which prints as `pitcher.toml, line 7: jobs.pitch.gateway`.
 ///
 /// Errors never quote the line, because it may hold a password.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct ConfigLocation {
-    file: Arc<File>,
+    file: Arc<FileIndex>,
     path: String,
 }
 
 #[derive(Debug, Clone, Default)]
-struct File {
+struct FileIndex {
     name: String,
     line_ends: Vec<usize>,
-    /// Each setting's path and extent, parents first.
-    settings: Vec<(String, Range<usize>)>,
+    /// A section comes before the settings in it, so the last match of a search is the innermost.
+    settings: Vec<SettingSpan>,
+}
+
+#[derive(Debug, Clone)]
+struct SettingSpan {
+    path: String,
+    /// This covers the bytes of both the key and its value.
+    bytes: Range<usize>,
 }
 
 impl ConfigLocation {
     pub(super) fn new(file: &Path, text: &str) -> Self {
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let file = File {
+        let file = FileIndex {
             name: file.display().to_string(),
             line_ends,
             settings: Vec::new(),
@@ -40,34 +48,9 @@ impl ConfigLocation {
         }
     }
 
+    /// Records where each setting of `document` stands.
     pub(super) fn index(&mut self, document: &DeTable<'_>) {
-        fn visit(value: &DeValue<'_>, path: &str, settings: &mut Vec<(String, Range<usize>)>) {
-            let children: Vec<_> = match value {
-                DeValue::Table(table) => table
-                    .iter()
-                    .map(|(key, value)| (key.get_ref().to_string(), key.span(), value))
-                    .collect(),
-                DeValue::Array(items) => items
-                    .iter()
-                    .enumerate()
-                    .map(|(at, item)| (at.to_string(), item.span(), item))
-                    .collect(),
-                _ => return,
-            };
-            for (key, span, value) in children {
-                let path = join(path, &key);
-                settings.push((
-                    path.clone(),
-                    span.start.min(value.span().start)..span.end.max(value.span().end),
-                ));
-                visit(value.get_ref(), &path, settings);
-            }
-        }
-        visit(
-            &DeValue::Table(document.clone()),
-            "",
-            &mut Arc::make_mut(&mut self.file).settings,
-        );
+        Arc::make_mut(&mut self.file).add_table(document, "");
     }
 
     pub fn child(&self, key: &str) -> Self {
@@ -90,59 +73,85 @@ impl ConfigLocation {
         }
     }
 
+    /// Returns whether the file sets `key` in this section.
     pub fn has(&self, key: &str) -> bool {
         let child = join(&self.path, key);
-        self.file.settings.iter().any(|(path, _)| *path == child)
+        self.file
+            .settings
+            .iter()
+            .any(|setting| setting.path == child)
     }
 
-    /// Text that is pasted from a page, or typed with an IME, has characters that the eye cannot tell apart.
+    /// Rewords an error of the TOML parser. Text that is pasted from a page or typed with an IME
+    /// may have a character that only looks like a space or a quote, so such a one is named.
     pub(super) fn explain_syntax(&self, error: &toml::de::Error, text: &str) -> Error {
-        let is_lookalike =
-            |c: &char| !c.is_ascii() && c.is_whitespace() || "‘’“”\u{200B}".contains(*c);
+        let explained = self.explain(error);
         let at_fault = error
             .span()
             .and_then(|span| text.get(span.start..)?.chars().next());
-        match (at_fault.filter(is_lookalike), self.explain(error)) {
-            (Some(c), error) => Error::Usage(format!(
-                "{error}. There is U+{:04X}, where TOML needs a plain space or quote. Type it again",
-                u32::from(c)
+        match at_fault {
+            Some(character) if is_lookalike(character) => Error::Usage(format!(
+                "{explained}. There is U+{:04X}, where TOML needs a plain space or quote. \
+                 Type it again",
+                u32::from(character)
             )),
-            (None, error) => error,
+            _ => explained,
         }
     }
 
     /// Rewords an error of the TOML parser or of serde.
     pub(super) fn explain(&self, error: &toml::de::Error) -> Error {
-        let message = error.message().trim_end();
-        let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
-        let cause = match quoted.as_slice() {
-            [wrong, known @ ..] if message.starts_with("unknown ") => {
-                let what = if message.starts_with("unknown field") {
-                    "key"
-                } else {
-                    "value"
-                };
-                format!(
-                    "unknown {what} `{wrong}`. {}",
-                    suggest(wrong, known.iter().copied())
-                )
+        let cause = match SerdeFault::of(error) {
+            SerdeFault::UnknownKey { key, known } => {
+                format!("unknown key `{key}`. {}", suggest(key, known))
             }
-            [missing] if message.starts_with("missing field") => {
-                format!("`{missing}` is missing. Add it to this section")
+            SerdeFault::UnknownValue { value, known } => {
+                format!("unknown value `{value}`. {}", suggest(value, known))
             }
-            _ => message.to_owned(),
+            SerdeFault::MissingKey(key) => format!("`{key}` is missing. Add it to this section"),
+            SerdeFault::Other(message) => message.to_owned(),
         };
         let offset = error.span().map_or(0, |span| span.start);
-        let setting = self
-            .file
-            .settings
-            .iter()
-            .rfind(|(_, extent)| extent.contains(&offset));
-        let setting = setting
-            .map(|(path, _)| format!("{path}: "))
-            .unwrap_or_default();
-        Error::Usage(format!("{}: {setting}{cause}", self.file.line_of(offset)))
+        let line = self.file.line_of(offset);
+        let mut settings = self.file.settings.iter();
+        match settings.rfind(|setting| setting.bytes.contains(&offset)) {
+            Some(setting) => Error::Usage(format!("{line}: {}: {cause}", setting.path)),
+            None => Error::Usage(format!("{line}: {cause}")),
+        }
     }
+}
+
+/// What serde found wrong with a setting.
+enum SerdeFault<'a> {
+    UnknownKey { key: &'a str, known: Vec<&'a str> },
+    UnknownValue { value: &'a str, known: Vec<&'a str> },
+    MissingKey(&'a str),
+    Other(&'a str),
+}
+
+impl<'a> SerdeFault<'a> {
+    /// serde gives only text, such as "unknown field `a`, expected `b` or `c`". This is the one
+    /// place that reads it.
+    fn of(error: &'a toml::de::Error) -> Self {
+        let message = error.message().trim_end();
+        let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
+        match quoted.as_slice() {
+            [key, known @ ..] if message.starts_with("unknown field") => Self::UnknownKey {
+                key,
+                known: known.to_vec(),
+            },
+            [value, known @ ..] if message.starts_with("unknown ") => Self::UnknownValue {
+                value,
+                known: known.to_vec(),
+            },
+            [key] if message.starts_with("missing field") => Self::MissingKey(key),
+            _ => Self::Other(message),
+        }
+    }
+}
+
+fn is_lookalike(character: char) -> bool {
+    !character.is_ascii() && character.is_whitespace() || "‘’“”\u{200B}".contains(character)
 }
 
 fn join(parent: &str, key: &str) -> String {
@@ -153,7 +162,30 @@ fn join(parent: &str, key: &str) -> String {
     }
 }
 
-impl File {
+impl FileIndex {
+    fn add_table(&mut self, table: &DeTable<'_>, path: &str) {
+        for (key, value) in table.iter() {
+            self.add(join(path, key.get_ref()), key.span(), value);
+        }
+    }
+
+    /// Records a setting, and then the settings inside it.
+    fn add(&mut self, path: String, key: Range<usize>, value: &Spanned<DeValue<'_>>) {
+        self.settings.push(SettingSpan {
+            path: path.clone(),
+            bytes: key.start.min(value.span().start)..key.end.max(value.span().end),
+        });
+        match value.get_ref() {
+            DeValue::Table(table) => self.add_table(table, &path),
+            DeValue::Array(items) => {
+                for (position, item) in items.iter().enumerate() {
+                    self.add(join(&path, &position.to_string()), item.span(), item);
+                }
+            }
+            _ => {}
+        }
+    }
+
     fn line_of(&self, offset: usize) -> String {
         format!(
             "{}, line {}",
@@ -174,8 +206,12 @@ impl fmt::Display for ConfigLocation {
                 .strip_prefix(path)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
         };
-        let setting = self.file.settings.iter().rfind(|(path, _)| encloses(path));
-        let offset = setting.map_or(0, |(_, extent)| extent.start);
+        let setting = self
+            .file
+            .settings
+            .iter()
+            .rfind(|setting| encloses(&setting.path));
+        let offset = setting.map_or(0, |setting| setting.bytes.start);
         write!(out, "{}: {}", self.file.line_of(offset), self.path)
     }
 }

@@ -3,78 +3,26 @@
 //! As in Vixie cron, a schedule for fixed hours follows the wall clock: it fires once in an hour
 //! that repeats, and right after an hour that is skipped. One for every hour follows real time.
 
-use std::sync::LazyLock;
-
 use chrono::{DateTime, NaiveDateTime, Offset, SubsecRound, TimeDelta, TimeZone, Utc};
 use chrono_tz::{GapInfo, Tz};
 use croner::Cron;
 use croner::parser::{CronParser, Seconds, Year};
 use serde::Deserialize;
 
-use super::location::ConfigLocation;
-
-/// A named time zone. The default is the machine's.
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Zone(Option<Tz>);
-
-impl TryFrom<String> for Zone {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        let unknown = |_| format!("`{name}` is not a time zone. Use a name such as \"Asia/Seoul\"");
-        name.parse().map(|zone| Self(Some(zone))).map_err(unknown)
-    }
-}
-
-/// The machine's zone, or else why it has no name.
-static MACHINE: LazyLock<Result<Tz, String>> = LazyLock::new(|| {
-    let variable = std::env::var("TZ")
-        .ok()
-        .filter(|value| !value.ends_with("/etc/localtime"));
-    match variable {
-        // The C library takes both of these as UTC.
-        Some(value) if value.is_empty() => Ok(Tz::UTC),
-        None if std::fs::symlink_metadata("/etc/localtime").is_err() => Ok(Tz::UTC),
-        Some(value) => {
-            let name = value
-                .rsplit("zoneinfo/")
-                .next()
-                .unwrap_or_default()
-                .trim_start_matches(':');
-            name.parse()
-                .map_err(|_| format!("TZ is `{value}`, which is not a zone's name"))
-        }
-        None => {
-            let name = iana_time_zone::get_timezone()
-                .ok()
-                .and_then(|name| name.parse().ok());
-            name.ok_or_else(|| "this machine's time zone has no name that pitcher knows".to_owned())
-        }
-    }
-});
-
-impl Zone {
-    /// Fails unless the zone is known. A job calls this if it goes by the clock, and only then calls [`Self::get`].
-    pub fn require(self, job: &ConfigLocation) -> crate::error::Result<()> {
-        match self.0.is_none().then(|| MACHINE.as_ref().err()).flatten() {
-            Some(cause) => Err(job.error(format!(
-                "{cause}. Give the job a `timezone`, such as \"Asia/Seoul\""
-            ))),
-            None => Ok(()),
-        }
-    }
-
-    pub fn get(self) -> Tz {
-        self.0.unwrap_or_else(|| MACHINE.clone().unwrap_or(Tz::UTC))
-    }
+/// What becomes of a fire whose time passed while no node was up.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Misfire {
+    #[default]
+    Once,
+    Skip,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Schedule {
     cron: Cron,
-    every_hour: bool,
+    fires_every_hour: bool,
 }
 
 impl TryFrom<String> for Schedule {
@@ -103,7 +51,7 @@ impl TryFrom<String> for Schedule {
             .map_err(|cause| format!("{cause} {DIALECT}"))?;
         let schedule = Self {
             cron,
-            every_hour: hour.starts_with('*'),
+            fires_every_hour: hour.starts_with('*'),
         };
         match schedule.next_after(Utc::now(), Tz::UTC) {
             Some(_) => Ok(schedule),
@@ -113,51 +61,71 @@ impl TryFrom<String> for Schedule {
 }
 
 impl Schedule {
-    /// The first fire that is later than `time`.
+    /// Returns the first fire that is later than `time`.
     pub fn next_after(&self, time: DateTime<Utc>, zone: Tz) -> Option<DateTime<Utc>> {
         let time = time.trunc_subsecs(0);
-        let offset_at = |time: DateTime<Utc>| time.with_timezone(&zone).offset().fix();
-        let after_gap = |wall| GapInfo::new(&wall, &zone).filter(|_| !self.every_hour)?.end;
-        let by_wall_clock = std::iter::successors(
-            self.next_on_wall(time.with_timezone(&zone).naive_local()),
-            |wall| self.next_on_wall(*wall),
-        )
-        .filter_map(|wall| {
-            zone.from_local_datetime(&wall)
-                .earliest()
-                .or_else(|| after_gap(wall))
-        })
-        .map(|fire| fire.to_utc())
-        .find(|fire| *fire > time)?;
-        if !self.every_hour {
-            return Some(by_wall_clock);
+        let by_wall_clock = self.next_by_wall_clock(time, zone)?;
+        if self.fires_every_hour
+            && let Some(fire) = self.next_in_repeated_hour(time, by_wall_clock, zone)
+        {
+            return Some(fire);
         }
-        // The second pass through a repeated hour, which runs on the offset that follows it.
-        let later = offset_at(time + TimeDelta::hours(2));
-        let in_real_time = std::iter::successors(Some(time), |after| {
-            let wall = self.next_on_wall(after.with_timezone(&later).naive_local())?;
-            Some(wall.and_utc() - later)
-        })
-        .skip(1)
-        .take_while(|fire| *fire < by_wall_clock)
-        .find(|fire| offset_at(*fire) == later);
-        Some(in_real_time.unwrap_or(by_wall_clock))
+        Some(by_wall_clock)
     }
 
-    /// The next three fires, for people to read.
+    /// Returns the next fire, counting only the first pass through an hour that repeats.
+    fn next_by_wall_clock(&self, time: DateTime<Utc>, zone: Tz) -> Option<DateTime<Utc>> {
+        let mut wall = time.with_timezone(&zone).naive_local();
+        loop {
+            wall = self.next_on_wall(wall)?;
+            let mut fire = zone.from_local_datetime(&wall).earliest();
+            if fire.is_none() && !self.fires_every_hour {
+                // The clocks skip this time, so the fire comes right after the gap.
+                fire = GapInfo::new(&wall, &zone).and_then(|gap| gap.end);
+            }
+            if let Some(fire) = fire
+                && fire > time
+            {
+                return Some(fire.to_utc());
+            }
+        }
+    }
+
+    /// Returns the first fire between `time` and `limit` in the second pass through an hour that
+    /// repeats. That pass has the offset that the zone has after the change.
+    fn next_in_repeated_hour(
+        &self,
+        time: DateTime<Utc>,
+        limit: DateTime<Utc>,
+        zone: Tz,
+    ) -> Option<DateTime<Utc>> {
+        let offset_at = |time: DateTime<Utc>| time.with_timezone(&zone).offset().fix();
+        let later_offset = offset_at(time + TimeDelta::hours(2));
+        let mut wall = time.with_timezone(&later_offset).naive_local();
+        loop {
+            wall = self.next_on_wall(wall)?;
+            let fire = wall.and_utc() - later_offset;
+            if fire >= limit {
+                return None;
+            }
+            if offset_at(fire) == later_offset {
+                return Some(fire);
+            }
+        }
+    }
+
+    /// Returns the next three fires, for people to read.
     pub fn upcoming(&self, now: DateTime<Utc>, zone: Tz) -> String {
         let fires = std::iter::successors(self.next_after(now, zone), |time| {
             self.next_after(*time, zone)
         });
-        Vec::from_iter(
-            fires
-                .take(3)
-                .map(|fire| fire.with_timezone(&zone).to_string()),
-        )
-        .join(", ")
+        let shown = fires
+            .take(3)
+            .map(|fire| fire.with_timezone(&zone).to_string());
+        Vec::from_iter(shown).join(", ")
     }
 
-    /// The last fire that is later than `time` and not later than `now`.
+    /// Returns the last fire that is later than `time` and not later than `now`.
     pub fn last_between(
         &self,
         time: DateTime<Utc>,
@@ -165,18 +133,24 @@ impl Schedule {
         zone: Tz,
     ) -> Option<DateTime<Utc>> {
         let fires_after = |time| self.next_after(time, zone).filter(|fire| *fire <= now);
-        let (mut last, mut high) = (fires_after(time)?, now);
-        // Bisects, since years of a fire a second may lie between.
+        let mut last = fires_after(time)?;
+        let mut high = now;
+        // This bisects instead of stepping, because the gap may be years and a schedule may fire
+        // every second.
         while let Some(next) = fires_after(last) {
             let middle = last + (high - last) / 2;
             match fires_after(middle) {
                 Some(fire) => last = fire,
-                None => (last, high) = (next, middle),
+                None => {
+                    last = next;
+                    high = middle;
+                }
             }
         }
         Some(last)
     }
 
+    /// Returns the next time on a wall clock that the schedule matches, without regard to any zone.
     fn next_on_wall(&self, wall: NaiveDateTime) -> Option<NaiveDateTime> {
         Some(
             self.cron

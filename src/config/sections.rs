@@ -1,4 +1,4 @@
-//! `[broker]`, `[server]`, `[repository]`, `[logs]` and `[retention]`.
+//! The small sections: `[broker]`, `[server]`, `[repository]`, `[logs]` and `[retention]`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use url::{Position, Url};
 
-use super::gateway::WebUrl;
 use super::location::ConfigLocation;
 use super::values;
+use super::web_url::WebUrl;
 use crate::db::DatabaseUrl;
 use crate::error::Result;
 
@@ -27,7 +27,7 @@ fn broker_url<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Url, D::Erro
         })
 }
 
-/// Prints no password.
+/// Leaves out the user and the query, since either may hold a password.
 impl std::fmt::Debug for BrokerSettings {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
@@ -43,9 +43,9 @@ impl std::fmt::Debug for BrokerSettings {
 #[serde(deny_unknown_fields)]
 pub(crate) struct ServerSettings {
     pub listen: std::net::SocketAddr,
-    /// Where the outside world reaches `listen`.
+    /// The outside world reaches `listen` at this URL.
     pub public_url: Option<WebUrl>,
-    /// Opens the dashboard and the metrics.
+    /// A client must give this to see the dashboard and the metrics.
     pub token: Option<String>,
 }
 
@@ -106,7 +106,7 @@ impl Default for LogSettings {
     }
 }
 
-/// How long what has finished is kept. `None` is forever.
+/// How long finished cycles, other instances and results are kept. `None` means forever.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Retention {

@@ -1,4 +1,4 @@
-//! Kinds of value that several settings share.
+//! Reads and checks the kinds of value that several settings share.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ fn parse_duration<E: Error>(value: &toml::Value, least: Duration) -> Result<Dura
     Ok(duration)
 }
 
-/// A duration of at least `MILLIS` milliseconds.
+/// Reads a duration of at least `MILLIS` milliseconds.
 pub(super) fn duration<'de, const MILLIS: u64, D: Deserializer<'de>>(
     input: D,
 ) -> Result<Duration, D::Error> {
@@ -33,7 +33,7 @@ pub(super) fn duration<'de, const MILLIS: u64, D: Deserializer<'de>>(
     )
 }
 
-/// A duration, or `"forever"`.
+/// Reads a duration, or `"forever"` as `None`.
 pub(super) fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
     match toml::Value::deserialize(input)? {
         value if value.as_str() == Some("forever") => Ok(None),
@@ -41,7 +41,7 @@ pub(super) fn age<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration
     }
 }
 
-/// A whole number from 1 to `MOST`. It may be a string, so that it can come from `${NAME}`.
+/// Reads a whole number from 1 to `MOST`. It may be a string, so that it can come from `${NAME}`.
 pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(
     input: D,
 ) -> Result<usize, D::Error> {
@@ -55,7 +55,7 @@ pub(super) fn count<'de, const MOST: usize, D: Deserializer<'de>>(
         .ok_or_else(|| Error::custom(format!("expected a whole number from 1 to {MOST}")))
 }
 
-/// A list of strings, or just one.
+/// Reads a list of strings, or one string as a list of one.
 pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
     let items = match toml::Value::deserialize(input)? {
         toml::Value::Array(items) => items,
@@ -70,7 +70,7 @@ pub(super) fn names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, 
         .ok_or_else(|| Error::custom("expected a string, or a list of them"))
 }
 
-/// A number above zero.
+/// Reads a number of messages a second, which may be a fraction.
 pub(super) fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
     let rate = match toml::Value::deserialize(input)? {
         toml::Value::Integer(number) => Some(number as f64),
@@ -82,6 +82,7 @@ pub(super) fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D
         .ok_or_else(|| Error::custom("expected messages a second, such as 500 or 0.5"))
 }
 
+/// Fails if `document` is set to anything but a table with at least one entry.
 pub(super) fn require_table(
     document: Option<&Document>,
     location: &ConfigLocation,

@@ -16,17 +16,13 @@ impl TryFrom<String> for Window {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let time = |text: &str| text.trim().replace("24:00", "00:00").parse().ok();
-        let window = text
-            .split_once(['-', '~', '–'])
-            .and_then(|(opens, closes)| {
-                Some(Self {
-                    opens: time(opens)?,
-                    closes: time(closes)?,
-                })
-            });
-        window
-            .filter(|window| window.opens != window.closes)
-            .ok_or("expected two different times, as in \"08:00-20:50\"")
+        if let Some((opens, closes)) = text.split_once(['-', '~', '–'])
+            && let (Some(opens), Some(closes)) = (time(opens), time(closes))
+            && opens != closes
+        {
+            return Ok(Self { opens, closes });
+        }
+        Err("expected two different times, as in \"08:00-20:50\"")
     }
 }
 
@@ -46,14 +42,15 @@ impl WindowState {
 }
 
 impl Window {
-    /// `Ok` with when it closes if it is open, and `Err` with when it opens if it is not.
+    /// Returns whether the window is open at `now`, and until when.
     pub fn at(self, now: DateTime<Utc>, zone: Tz) -> WindowState {
         let next = |time| {
-            around(now, time, zone)
+            moments_around(now, time, zone)
                 .find(|time| *time > now)
                 .unwrap_or(now)
         };
-        let (opens, closes) = (next(self.opens), next(self.closes));
+        let opens = next(self.opens);
+        let closes = next(self.closes);
         if closes < opens {
             WindowState::OpenUntil(closes)
         } else {
@@ -61,18 +58,22 @@ impl Window {
         }
     }
 
-    /// When it last opened, at or before `now`. It may have closed since.
+    /// Returns when the window last opened, at or before `now`. It may have closed since.
     pub fn last_opened(self, now: DateTime<Utc>, zone: Tz) -> DateTime<Utc> {
-        around(now, self.opens, zone)
+        moments_around(now, self.opens, zone)
             .take_while(|time| *time <= now)
             .last()
             .unwrap_or(now)
     }
 }
 
-/// The moments at which the clock shows `time`, from two days before `now` to two days after.
-/// Where a change of the clocks skips it, that is the end of the gap.
-fn around(now: DateTime<Utc>, time: NaiveTime, zone: Tz) -> impl Iterator<Item = DateTime<Utc>> {
+/// Returns the moments at which the clock shows `time`, from two days before `now` to two days
+/// after. On a day when a change of the clocks skips `time`, the end of the gap is taken.
+fn moments_around(
+    now: DateTime<Utc>,
+    time: NaiveTime,
+    zone: Tz,
+) -> impl Iterator<Item = DateTime<Utc>> {
     let today = now.with_timezone(&zone).date_naive().and_time(time);
     (-2..=2).filter_map(move |days| {
         let wall = today + TimeDelta::days(days);

@@ -1,0 +1,97 @@
+//! The kinds of gateway, and which settings each of them takes.
+
+use serde::Deserialize;
+
+use super::location::ConfigLocation;
+use crate::error::Result;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum GatewayKind {
+    #[default]
+    Http,
+    Ums,
+    Solapi,
+    Twilio,
+    Fcm,
+}
+
+/// What a kind of gateway asks of its section.
+pub(super) struct KindProfile {
+    required: &'static [&'static str],
+    /// These are the other keys of [`GatewayKind::KIND_SPECIFIC_KEYS`] that the kind accepts.
+    optional: &'static [&'static str],
+    /// This is the default of `url`.
+    pub vendor_url: Option<&'static str>,
+}
+
+impl GatewayKind {
+    /// Only some kinds take these keys.
+    const KIND_SPECIFIC_KEYS: [&str; 12] = [
+        "format",
+        "method",
+        "batch",
+        "receipt_secret",
+        "to",
+        "user",
+        "name",
+        "api_key",
+        "api_secret",
+        "account_sid",
+        "auth_token",
+        "credentials",
+    ];
+
+    pub fn sends_forms(self) -> bool {
+        matches!(self, Self::Ums | Self::Twilio)
+    }
+
+    pub(super) fn profile(self) -> KindProfile {
+        match self {
+            Self::Http => KindProfile {
+                required: &["url"],
+                optional: &["format", "method", "batch", "receipt_secret"],
+                vendor_url: None,
+            },
+            Self::Ums => KindProfile {
+                required: &["url", "to"],
+                optional: &["user", "name", "receipt_secret"],
+                vendor_url: None,
+            },
+            Self::Solapi => KindProfile {
+                required: &["api_key", "api_secret"],
+                optional: &["batch", "receipt_secret"],
+                vendor_url: Some("https://api.solapi.com"),
+            },
+            Self::Twilio => KindProfile {
+                required: &["account_sid", "auth_token"],
+                optional: &[],
+                vendor_url: Some("https://api.twilio.com"),
+            },
+            Self::Fcm => KindProfile {
+                required: &["credentials"],
+                optional: &[],
+                vendor_url: Some("https://fcm.googleapis.com"),
+            },
+        }
+    }
+
+    /// Fails if the section at `location` lacks a key that this kind needs, or has one that it
+    /// would ignore.
+    pub(super) fn check_keys(self, location: &ConfigLocation) -> Result<()> {
+        let profile = self.profile();
+        let kind = format!("{self:?}").to_lowercase();
+        if let Some(missing) = profile.required.iter().find(|key| !location.has(key)) {
+            return Err(location.error(format!(
+                "`{missing}` is missing. A gateway of kind `{kind}` needs it"
+            )));
+        }
+        let reason = format!("a gateway of kind `{kind}` has no use for it");
+        for key in Self::KIND_SPECIFIC_KEYS {
+            if !profile.required.contains(&key) && !profile.optional.contains(&key) {
+                location.refuse(key, &reason)?;
+            }
+        }
+        Ok(())
+    }
+}
