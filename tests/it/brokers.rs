@@ -2,7 +2,7 @@
 
 use redis::Commands;
 
-use crate::flows::{WAITS, flow_is, step, touch, trace};
+use crate::flows::{WAITS, await_lock, flow_is, step, touch, trace};
 use crate::support::*;
 
 macro_rules! on_both_brokers {
@@ -112,7 +112,7 @@ fn b5_a_dead_or_frozen_workers_step_resumes(broker: &str) {
         });
         let _second = world.worker();
         until("it runs again", || trace(&world) == "a a");
-        sleep_ms(200);
+        await_lock(&world);
         touch(&world, "go");
         await_end(&world);
         assert_eq!(trace(&world), "a a b");
@@ -190,6 +190,7 @@ fn b2_b4_a_wiped_broker_and_an_outage_lose_nothing(broker: &'static str) {
     _ = std::fs::remove_dir_all(server.folder.path().join("data"));
     touch(&world, "go");
     world.insert(201..=400);
+    // The outage is long enough for a worker that logs each try to flood its log.
     sleep_ms(2000);
     server.start();
     world.gateway.answer_all(Answer::ok());
@@ -205,6 +206,7 @@ fn killing_a_worker_and_the_master_loses_nothing(broker: &str) {
     let mut daemon = world.serve();
     world.insert(1..=3000);
     until("a ticket waits", || world.repository.has("pitcher_ticket"));
+    // The master is given time to send, which it must not do.
     sleep_ms(300);
     assert_eq!(world.gateway.count(), 0, "only workers send");
     let (mut worker, _other) = (world.worker(), world.worker());

@@ -61,8 +61,7 @@ fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
             random.u64(0..if *target == "dispatch" { 200_000 } else { 2000 }),
         ));
         run.kill();
-        // Lets the gateway see what the dead process had already written.
-        sleep_ms(50);
+        world.gateway.await_disconnected();
         kills.push(Instant::now());
         hit.extend(
             world

@@ -205,7 +205,7 @@ fn order_holds_across_retries_cycles_and_crashes() {
             let mut run = world.spawn("run-job pitch");
             world.gateway.await_count(kill * rows as usize / 5);
             run.kill();
-            sleep_ms(100);
+            world.gateway.await_disconnected();
             world.expire_leases();
         }
         world.run("run-job pitch", 0);
@@ -231,7 +231,10 @@ fn a_message_that_is_stuck_holds_back_only_its_own_line() {
         world.source.run(&format!(
             "INSERT INTO send_request (id, phone) VALUES ({id}, {id} % 2)"
         ));
-        sleep_ms(200);
+        let reads = "BATCH_STEP_EXECUTION WHERE STEP_NAME = 'read' AND READ_COUNT > 0";
+        until("the row has a cycle of its own", || {
+            world.repository.count(reads) >= id
+        });
     }
     until("the even rows are sent", || {
         world.gateway.taken().contains_key(&6)

@@ -131,6 +131,7 @@ fn no_request_starts_while_outcomes_cannot_be_committed(kind: Kind) {
     ));
     world.gateway.delay(30);
     gate.set(1);
+    // Senders that wait show no sign of it, so they are given time to send too much.
     sleep_ms(1500);
     // Those that were stalled, and what eight senders start in 50 ms at 30 ms each.
     assert!(world.gateway.count() <= 8 + 16, "{}", world.gateway.count());
@@ -174,7 +175,7 @@ fn h1_a_connection_that_the_gateway_closed_while_idle_is_not_used() {
     for id in 1..=3 {
         world.insert(id..=id);
         world.await_drained();
-        sleep_ms(1000);
+        world.gateway.await_disconnected();
     }
     world.assert_delivered(1..=3);
 }

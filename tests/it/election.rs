@@ -16,6 +16,21 @@ on_servers!(
     e3_the_lease_outlives_its_connections,
 );
 
+/// Returns whether any session in the database is waiting for a table's lock.
+fn waits_for_a_lock(db: &Db) -> bool {
+    if db.kind == Kind::Postgres {
+        return db.has(
+            "pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'",
+        );
+    }
+    // MySQL cannot read information_schema.processlist while a statement has binary data.
+    let name = db.rows("SELECT DATABASE()").remove(0);
+    let sessions = db.rows("SHOW PROCESSLIST");
+    sessions
+        .iter()
+        .any(|session| session.contains(&name) && session.contains("Waiting for table"))
+}
+
 fn roles(world: &World) -> Vec<String> {
     world
         .repository
@@ -75,8 +90,7 @@ fn e2_a_frozen_master_that_wakes_does_nothing_more(kind: Kind) {
     world
         .repository
         .run(kind.pick("BEGIN IMMEDIATE", "BEGIN", "BEGIN"));
-    master.signal(Signal::SIGSTOP);
-    sleep_ms(100);
+    master.freeze();
     world.repository.run("COMMIT");
     gate.set(1);
     world.await_drained();
@@ -119,8 +133,10 @@ fn e2_a_master_frozen_inside_a_transaction_does_not_block_its_successor(kind: Ki
         "LOCK TABLES pitcher_journal WRITE",
     ));
     gate.set(1);
-    sleep_ms(300);
-    master.signal(Signal::SIGSTOP);
+    until("the master waits for the journal", || {
+        waits_for_a_lock(&world.repository)
+    });
+    master.freeze();
     locker.run(kind.pick("", "COMMIT", "UNLOCK TABLES"));
     standby.await_log("this node is master");
     world.await_drained();
@@ -157,7 +173,14 @@ fn e1_a_node_with_a_wrong_clock_does_not_take_a_live_lease(kind: Kind) {
         "the clock is not wrong"
     );
     world.insert(1..=20);
-    sleep_ms(4000);
+    let expiry = world
+        .repository
+        .rows("SELECT MAX(expires_ms) FROM pitcher_node")
+        .remove(0);
+    let seen_later = format!("pitcher_node WHERE seen_ms > {expiry}");
+    until("both nodes have run for a whole lease", || {
+        world.repository.count(&seen_later) == 2
+    });
     world.await_drained();
     assert!(!standby.log().contains("this node is master"));
     world.assert_delivered(1..=20);

@@ -37,7 +37,17 @@ pub fn touch(world: &World, name: &str) {
 }
 
 /// Waits for the file `go`, with a lock that fails it if another copy is running.
-pub const WAITS: &str = r#"flock -n lock sh -c "until [ -e go ]; do sleep 0.05; done""#;
+pub const WAITS: &str =
+    r#"flock -n lock sh -c "cp trace locked; until [ -e go ]; do sleep 0.05; done""#;
+
+/// Waits until the copy of [`WAITS`] that started last has the lock.
+#[track_caller]
+pub fn await_lock(world: &World) {
+    let read = |name| fs::read(world.path(name)).unwrap_or_default();
+    until("the last copy has the lock", || {
+        read("locked") == read("trace")
+    });
+}
 
 fn a_restart_runs_only_what_did_not_complete(kind: Kind) {
     let world = World::new(kind);
@@ -164,7 +174,7 @@ fn a_command_never_runs_beside_its_restart() {
         first.signal(signal);
         let mut second = world.spawn("run-job flow");
         until("it runs again", || trace(&world) == "a b b");
-        sleep_ms(200);
+        await_lock(&world);
         touch(&world, "go");
         second.exits(0);
         assert_eq!(
@@ -228,7 +238,9 @@ fn serve_restarts_a_failed_job_only_when_told_to() {
     let mut daemon = world.serve();
     daemon.await_log("FAILED");
     touch(&world, "go");
-    sleep_ms(2500);
+    let two_fires_on = chrono::Utc::now().timestamp_millis() + 1000;
+    let served = format!("pitcher_schedule WHERE served_ms > {two_fires_on}");
+    until("it has fired twice more", || world.repository.has(&served));
     daemon.stop();
     assert_eq!(world.executions(), ["FAILED"]);
     world.set("jobs.flow", "restart = 'auto'");
@@ -243,7 +255,13 @@ fn a_job_step_waits_for_a_relay_that_a_daemon_holds() {
     let (gate, _daemon) = (world.gateway.stall(), world.serve());
     world.insert(1..=5);
     let mut run = world.spawn("run-job flow");
-    sleep_ms(2000);
+    until("the step has begun", || {
+        world
+            .repository
+            .has("BATCH_STEP_EXECUTION WHERE STEP_NAME = 'send'")
+    });
+    world.await_poll();
+    world.await_poll();
     assert!(run.is_running());
     gate.set(1);
     run.exits(0);
@@ -456,6 +474,7 @@ fn a_process_runs_sixteen_steps_at_a_time() {
     let gate = world.gateway.stall();
     let mut run = world.spawn("run-job flow");
     world.gateway.await_count(16);
+    // Steps that wait show no sign of it, so a seventeenth is given time to start.
     sleep_ms(300);
     assert_eq!(world.gateway.count(), 16);
     gate.set(1);

@@ -275,6 +275,7 @@ fn the_pool_is_bounded_and_full() {
     let gate = world.gateway.stall();
     let mut run = world.spawn("run-job pitch");
     world.gateway.await_count(20);
+    // A full pool shows no sign of it, so one more request is given time to arrive.
     sleep_ms(300);
     assert_eq!(world.gateway.count(), 20);
     gate.set(1);

@@ -176,6 +176,7 @@ fn a_full_queue_slows_the_reader(kind: Kind) {
     let gate = world.gateway.stall();
     let mut run = world.spawn("run-job pitch");
     world.gateway.await_count(40);
+    // A full queue stops the polls, so the reader is given time to read too much.
     sleep_ms(300);
     assert_eq!(
         world

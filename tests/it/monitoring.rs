@@ -177,12 +177,14 @@ fn two_nodes_call_on_failure_once_for_each_time_that_a_relay_is_stuck() {
         world.gateway.answer_all(Answer::status(503));
         world.insert([round as i64]);
         until("it is called", || calls(&world).len() >= round);
+        // A look that calls nothing leaves no trace, so both nodes are given time for two more.
         sleep_ms(2000);
         assert_eq!(calls(&world).len(), round);
         world.gateway.answer_all(Answer::ok());
         until("the alarm is cleared", || {
             !world.repository.has("pitcher_alarm")
         });
+        // The other node must also see the relay healthy before it is stuck again.
         sleep_ms(1500);
     }
     assert_has(
@@ -213,6 +215,7 @@ fn runs_from_cron_call_on_failure_once() {
     world.insert([1]);
     for _ in 0..3 {
         world.run("run-job pitch", 1);
+        // The row must grow older than `stuck_after`.
         sleep_ms(1000);
     }
     assert_eq!(calls(&world).len(), 1);

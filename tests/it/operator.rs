@@ -171,6 +171,7 @@ fn since_goes_by_when_a_message_ended_and_a_search_says_what_it_could_not_see() 
         .answer_all(Answer::status(503).header("retry-after", "60"));
     world.insert([1]);
     world.run("run-job pitch", 1);
+    // The message must have been read well before the period that `--since` asks for.
     sleep_ms(12_000);
     world.gateway.answer_all(Answer::status(400));
     world.run("run-job pitch", 0);

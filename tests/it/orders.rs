@@ -183,7 +183,7 @@ fn a_replay_survives_a_crash_and_can_be_stopped() {
         world.gateway.await_count(sent + 20);
         replay.kill();
         world.expire_leases();
-        sleep_ms(200);
+        world.gateway.await_disconnected();
         world.gateway.count()
     };
     let sent = kill_a_replay();

@@ -23,6 +23,7 @@ fn r6_the_daemon_rides_out_a_database_that_is_down_at_start_and_crashes_later(ki
     world.gateway.await_count(100);
     let mut standby = world.serve();
     server.crash();
+    // The outage lasts longer than the lease.
     sleep_ms(4000);
     server.start();
     world.await_drained();
@@ -126,6 +127,7 @@ fn a_gateway_that_hangs_is_waited_for() {
     world.insert(1..=100);
     let daemon = world.serve();
     daemon.await_log("timed out");
+    // The outage lasts longer than `max_attempts` timeouts.
     sleep_ms(3000);
     proxy.set(Mode::Pass);
     world.await_drained();

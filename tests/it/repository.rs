@@ -120,7 +120,8 @@ fn r2_an_empty_poll_writes_no_history(kind: Kind) {
     assert_has(&world.run("run-job pitch", 0), &["nothing to do"]);
     world.job_is("poll_interval = '10ms'");
     let mut daemon = world.serve();
-    sleep_ms(1000);
+    world.await_poll();
+    world.await_poll();
     assert_eq!(world.repository.count("pitcher_node"), 1);
     assert_eq!(daemon.log().lines().count(), 1);
     daemon.stop();
@@ -250,6 +251,7 @@ fn only_old_finished_cycles_are_pruned_by_default(kind: Kind) {
         "cycles = 'forever'\ninstances = '30d'\nresults = '1s'",
     );
     age(31, 3);
+    // The results must grow older than their retention.
     sleep_ms(1100);
     world.gateway.answer_all(Answer::ok());
     world.run("run-job pitch", 0);

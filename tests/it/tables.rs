@@ -66,7 +66,7 @@ fn a_server_that_does_not_autocommit_changes_nothing() {
         .for_each(|db| db.run("SET autocommit = 1"));
     let world = World::of(source, repository, tempfile::tempdir().unwrap());
     let daemon = world.serve();
-    sleep_ms(200);
+    world.await_poll();
     world.insert([1]);
     world.await_drained();
     world.run("pause pitch", 0);

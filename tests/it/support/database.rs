@@ -216,11 +216,12 @@ impl Client {
             Self::Mariadb(connection) if !read => connection.query_drop(sql).await?,
             Self::Mariadb(connection) => {
                 for row in connection.query::<mysql_async::Row, _>(sql).await? {
-                    rows.push(
-                        (0..row.len())
-                            .map(|place| row.get(place).unwrap())
-                            .collect(),
-                    );
+                    // A statement that SHOW PROCESSLIST quotes may have bytes that are not UTF-8.
+                    let cell = |place| {
+                        let bytes: Option<Vec<u8>> = row.get(place).unwrap();
+                        Some(String::from_utf8_lossy(&bytes?).into_owned())
+                    };
+                    rows.push((0..row.len()).map(cell).collect());
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -127,6 +127,7 @@ pub struct Gateway {
     /// `OPTIONS` requests, which carry no message and so are kept apart.
     checks: Arc<Mutex<Vec<Request>>>,
     check_status: super::Dial,
+    open_connections: super::Dial,
 }
 
 impl Gateway {
@@ -144,6 +145,7 @@ impl Gateway {
             deaf_for: Arc::default(),
             checks: Arc::default(),
             check_status: super::Dial::at(405),
+            open_connections: super::Dial::default(),
         };
         let accepting = gateway.clone();
         thread::spawn(move || {
@@ -160,12 +162,16 @@ impl Gateway {
                 let (gateway, tls) = (accepting.clone(), tls.clone());
                 stream.set_read_timeout(*gateway.idle_limit.lock()).unwrap();
                 stream.set_nodelay(true).unwrap();
-                thread::spawn(move || match tls {
-                    Some(tls) => gateway.serve(rustls::StreamOwned::new(
-                        rustls::ServerConnection::new(tls).unwrap(),
-                        stream,
-                    )),
-                    None => gateway.serve(stream),
+                gateway.open_connections.add(1);
+                thread::spawn(move || {
+                    match tls {
+                        Some(tls) => gateway.serve(rustls::StreamOwned::new(
+                            rustls::ServerConnection::new(tls).unwrap(),
+                            stream,
+                        )),
+                        None => gateway.serve(stream),
+                    };
+                    gateway.open_connections.add(-1);
                 });
             }
         });
@@ -215,7 +221,7 @@ impl Gateway {
     /// Stops listening for a while.
     pub fn refuse_connections(&self, duration: Duration) {
         *self.deaf_for.lock() = Some(duration);
-        let _ = std::net::TcpStream::connect(("127.0.0.1", self.port));
+        let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 
     pub fn close_idle_after(&self, limit: Duration) {
@@ -234,6 +240,19 @@ impl Gateway {
     pub fn await_count(&self, count: usize) {
         super::until(&format!("the gateway has {count} requests"), || {
             self.count() >= count
+        });
+    }
+
+    /// Waits until every connection has ended. After a process is killed, this means that the
+    /// gateway has seen all that the process wrote.
+    #[track_caller]
+    pub fn await_disconnected(&self) {
+        // Connections are accepted in order, so once this one has ended no earlier one is waiting.
+        let mut last = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        last.shutdown(Shutdown::Write).unwrap();
+        last.read_to_end(&mut Vec::new()).unwrap();
+        super::until("the gateway has no connection", || {
+            self.open_connections.get() == 0
         });
     }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
 use super::database::unique_name;
@@ -143,6 +144,16 @@ impl World {
         };
         until("the table is drained", || {
             is_empty(&self.source, "send_request") && is_empty(&self.repository, "pitcher_chunk")
+        });
+    }
+
+    /// Waits until a master has polled after this call. Its heartbeat is what reports that.
+    #[track_caller]
+    pub fn await_poll(&self) {
+        let now = chrono::Utc::now().timestamp_millis();
+        let polled = format!("pitcher_node WHERE role = 'master' AND polled_ms > {now}");
+        until("the master has polled again", || {
+            self.repository.has(&polled)
         });
     }
 
@@ -298,6 +309,16 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
+    }
+
+    /// Sends SIGSTOP, and returns once all of the process's threads have stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        waitpid(
+            Pid::from_raw(self.pid() as i32),
+            Some(WaitPidFlag::WUNTRACED),
+        )
+        .unwrap();
     }
 
     pub fn status(&mut self) -> Option<std::process::ExitStatus> {
