@@ -48,7 +48,7 @@ fn the_brake_holds_for_every_cause() {
             &world.run("run-job pitch", 1),
             &["ERROR", "messages in a row", "The brake holds"],
         );
-        // Two cycles may each end a message at the moment when the brake begins to hold.
+        // Two cycles may each end a message at the moment when the brake engages.
         let ended = 6000 - world.waiting();
         assert!(
             (limit..limit + 4).contains(&ended),

@@ -1,4 +1,4 @@
-//! Workers. One suite, on RabbitMQ and on Redis.
+//! Workers, with the same tests on RabbitMQ and on Redis.
 
 use redis::Commands;
 
@@ -216,7 +216,7 @@ fn killing_a_worker_and_the_master_loses_nothing(broker: &str) {
     daemon.kill();
     let _daemon = world.serve();
     world.await_drained();
-    // What one worker had in flight, or had answered within the last 50 ms.
+    // Only what one worker had in flight, or had answered within the last 50 ms, may be repeated.
     assert!(world.gateway.repeats(1..=3000) <= 8 * 5);
     assert_eq!(world.results(), ["SENT|3000"]);
 }

@@ -13,7 +13,8 @@ on_every_database!(
 const STEPS: [&str; 4] = ["read", "dispatch", "delete", "complete"];
 const CONCURRENCY: usize = 8;
 
-/// Kills runs until each step has been hit. Returns how many rows there are, and when each kill was.
+/// Kills runs until each step has been hit. Returns how many rows there are, and when each kill
+/// was.
 fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
     let mut random = fastrand::Rng::with_seed(2);
     let (mut rows, mut kills, mut hit) = (0, Vec::new(), BTreeSet::new());

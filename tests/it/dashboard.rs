@@ -190,7 +190,8 @@ fn a_form_is_patched_in_place_whatever_its_controls_are_named() {
     let (world, browser) = (World::new(Kind::Sqlite), Browser::start());
     let (_daemon, url) = world.listen();
     browser.open(&url);
-    // It gives a form a control named after each property in turn, and lists the names that break the patch.
+    // It gives a form a control named after each property in turn, and lists the names that break
+    // the patch.
     let broken = browser.eval(
         "import(new URL('dom.js', document.querySelector('script[src]').src)).then(({ h, patch }) => {
            const names = [];

@@ -163,7 +163,7 @@ fn a_named_instance_sends_its_urgent_rows_first() {
     );
 }
 
-/// Each message of a line arrives only after the one before it was accepted.
+/// Checks that each message arrived only after the one before it in its order was accepted.
 fn assert_in_order(world: &World, lines: i64) {
     let mut last: BTreeMap<i64, Request> = BTreeMap::new();
     for request in world.gateway.requests() {

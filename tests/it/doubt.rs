@@ -1,4 +1,5 @@
-//! A message that may have arrived is sent once more at most, and never ends as one that did not arrive.
+//! A message that may have arrived is sent once more at most, and never ends as one that did not
+//! arrive.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ on_every_database!(
     a_request_that_a_crash_cut_off_leaves_doubt
 );
 
-/// How many requests each row has had, whatever their answers.
+/// Returns how many requests each row has had, whatever their answers.
 fn copies(gateway: &Gateway, rows: std::ops::RangeInclusive<i64>) -> Vec<usize> {
     let all: Vec<_> = gateway
         .requests()

@@ -133,7 +133,7 @@ fn no_request_starts_while_outcomes_cannot_be_committed(kind: Kind) {
     gate.set(1);
     // Senders that wait show no sign of it, so they are given time to send too much.
     sleep_ms(1500);
-    // Those that were stalled, and what eight senders start in 50 ms at 30 ms each.
+    // The limit is the stalled requests, plus what eight senders start in 50 ms at 30 ms each.
     assert!(world.gateway.count() <= 8 + 16, "{}", world.gateway.count());
     locker.run(kind.pick("COMMIT", "COMMIT", "UNLOCK TABLES"));
     run.exits(0);

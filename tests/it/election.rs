@@ -55,7 +55,7 @@ fn e4_a_standby_takes_over_from_a_killed_master(kind: Kind) {
     world.gateway.await_count(100);
     master.kill();
     world.await_drained();
-    // What was in flight, and what eight senders finish in 50 ms.
+    // Only what was in flight, and what eight senders finish in 50 ms, may be repeated.
     assert!(world.gateway.repeats(1..=600) <= 8 + 24);
     assert_eq!(
         (roles(&world), world.results()),
@@ -96,7 +96,8 @@ fn e2_a_frozen_master_that_wakes_does_nothing_more(kind: Kind) {
     world.await_drained();
     assert_eq!(world.gateway.repeats(1..=30), 8);
 
-    // The same rows again: the old master has answers for eight of them, and must not delete them.
+    // The same rows are inserted again. The old master has answers for eight of them, and must not
+    // delete them.
     world
         .gateway
         .answer_all(Answer::status(503).header("Retry-After", "200"));

@@ -13,7 +13,7 @@ on_every_database!(
     a_timeout_ends_a_statement_and_a_request
 );
 
-/// A step that notes its name in the trace, and then runs `script`.
+/// Returns a step that notes its name in the trace, and then runs `script`.
 pub fn step(name: &str, script: &str, more: &str) -> String {
     format!(
         "{{ name = '{name}', command = ['sh', '-c', 'echo {name} >>trace; {script}'], {more} }}"
@@ -386,7 +386,7 @@ fn a_timeout_ends_a_statement_and_a_request(kind: Kind) {
     }
 }
 
-/// Loses every ticket at first.
+/// A broker that loses every ticket at first.
 #[derive(Clone, Default)]
 struct Forgetful(std::sync::Arc<parking_lot::Mutex<Vec<String>>>);
 

@@ -1,4 +1,5 @@
-//! `check` and start-up try what a run will do with its databases, and their errors are read rightly.
+//! `check` and start-up try what a run will do with its databases, and their errors are read
+//! rightly.
 
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
@@ -47,7 +48,7 @@ impl<'a> User<'a> {
         }
     }
 
-    /// The repository's tables and sequences, spelled as its scripts spell them.
+    /// Returns the repository's tables and sequences, spelled as its scripts spell them.
     fn objects(&self) -> Vec<String> {
         let script = self
             .world
@@ -102,7 +103,8 @@ fn world_on(kind: Kind, server: &Server) -> World {
     World::of(source, repository, tempfile::tempdir().unwrap())
 }
 
-/// Each command that would send exits with `code` and says `expected`, and nothing is sent.
+/// Checks that each command that would send exits with `code` and says `expected`, and that nothing
+/// is sent.
 #[track_caller]
 fn assert_refused(world: &World, code: i32, expected: &[&str]) {
     for command in ["check", "run-job pitch", "serve"] {
@@ -277,7 +279,7 @@ fn a_sqlite_repository_that_cannot_be_written_is_found() {
     assert_eq!(world.gateway.count(), 0);
 }
 
-/// A standby that applies each commit 300 ms late.
+/// Starts a standby that applies each commit 300 ms late.
 fn delayed_standby(primary: &Server) -> Server {
     Server::new("standby").started(&[
         &primary.port.to_string(),
@@ -345,7 +347,8 @@ fn a_pooler_that_is_pointed_at_a_standby_is_an_outage() {
     let pooler = Server::new("pgbouncer").started(&[&primary.port.to_string()]);
     world.source_is(&format!("url = '{}'", world.source.url_at(pooler.port)));
     let daemon = world.serve();
-    // A reload that interrupts one of PgBouncer's logins makes it pause, so the daemon connects first.
+    // A reload that interrupts one of PgBouncer's logins makes it pause, so the daemon connects
+    // first.
     world.insert(1..=1);
     world.await_drained();
     let repoint = |from: &Server, to: &Server| {

@@ -1,4 +1,4 @@
-//! `redact`.
+//! The values that `redact` names go to the gateway, and nowhere else.
 
 use std::fs;
 

@@ -97,7 +97,7 @@ fn a_schedule_fires_by_the_clock_of_its_zone() {
     assert_eq!(fires(&world), [fire]);
 }
 
-/// A daemon that has noticed a fire which was missed while no node was master.
+/// Returns a daemon that has noticed a fire which was missed while no node was master.
 fn serve_after_a_long_absence(world: &World) -> Process {
     let mut first = world.serve();
     first.await_log("fires next");
@@ -204,7 +204,7 @@ fn daily_files_go_by_local_date_and_hold_no_recipient_or_text() {
     world.gateway.answer(|request| {
         Answer::status(if request.id() == 2 { 400 } else { 200 }).body(&request.body)
     });
-    // A zone whose date is not UTC's, and where midnight is at least an hour away.
+    // The test needs a zone whose date is not UTC's, and where midnight is at least an hour away.
     let zone = if Utc::now().hour() < 10 {
         chrono_tz::Etc::GMTPlus11
     } else {

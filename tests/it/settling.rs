@@ -26,7 +26,7 @@ fn time_type(kind: Kind) -> &'static str {
     kind.pick("DATETIME", "timestamp", "DATETIME(3)")
 }
 
-/// The source's wall clock, `seconds` from now.
+/// Returns SQL for the source's wall clock, `seconds` from now.
 fn clock(kind: Kind, seconds: i64) -> String {
     kind.pick(
         format!("datetime('now', '{seconds} seconds', 'subsec')"),

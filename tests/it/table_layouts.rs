@@ -202,7 +202,8 @@ fn an_overlap_is_found_once_the_other_jobs_url_answers() {
     second.assert_once([1, 2, 3, 4, 6]);
 }
 
-/// Gives `outbox` a time and a count that the database sets at each update, and a column made from the count.
+/// Gives `outbox` a time and a count that the database sets at each update, and a column made from
+/// the count.
 fn add_automatic_columns(world: &World) {
     let add = |column: &str| {
         world
@@ -466,7 +467,7 @@ fn next_months_missing_table_is_named_in_the_last_week() {
     assert!(!run_on(31, "check").contains("log_2031"));
 }
 
-/// A world on a MariaDB of its own, whose job logs in as a user who is no administrator.
+/// Returns a world on a MariaDB of its own, whose job logs in as a user who is no administrator.
 fn world_on_own_mariadb(server: &Server) -> World {
     let folder = tempfile::tempdir().unwrap();
     let repository = Db::create(Kind::Sqlite, folder.path());

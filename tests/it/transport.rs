@@ -36,7 +36,7 @@ fn certificates(folder: &Path) {
     }
 }
 
-/// An HTTPS gateway that demands a client certificate, in place of the world's.
+/// Starts an HTTPS gateway that demands a client certificate, in place of the world's.
 #[expect(deprecated)]
 fn demanding_gateway(world: &World) -> Gateway {
     certificates(world.folder.path());
@@ -248,7 +248,8 @@ fn a_server_with_a_version_1_certificate_is_reached(kind: Kind) {
     world.assert_delivered(1..=2);
 }
 
-/// No real server starts with a key that does not fit its certificate, so this one only shakes hands.
+/// No real server starts with a key that does not fit its certificate, so this one only shakes
+/// hands.
 #[test]
 #[expect(deprecated)]
 fn a_postgres_server_must_hold_the_key_of_its_certificate() {

@@ -1,7 +1,9 @@
-//! What the first release wrote, opened with today's binary. `tests/fixtures/v1/README.md` says what it holds.
+//! What the first release wrote, opened with today's binary. `tests/fixtures/v1/README.md` says
+//! what it holds.
 //!
-//! The fixtures grow older, so nothing here asks for a period of time. The default retention keeps their results and
-//! named instances for ever, and counts the age of their open cycles from when a test ends them.
+//! The fixtures grow older, so nothing here asks for a period of time. The default retention keeps
+//! their results and named instances for ever, and counts the age of their open cycles from when a
+//! test ends them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -29,7 +31,8 @@ fn read(name: &str) -> String {
     fs::read_to_string(fixture(name)).unwrap()
 }
 
-/// A world whose `repository` holds the dump, source tables included, and whose config is the dump's.
+/// Returns a world whose `repository` has the dump, source tables included, and whose config is the
+/// dump's.
 fn released(kind: Kind) -> World {
     let world = World::new(kind);
     world.source.run("DROP TABLE send_request");
@@ -54,7 +57,7 @@ fn version(world: &World) -> String {
         .concat()
 }
 
-/// The message id that the first release gave to each row.
+/// Returns the message id that the first release gave to each row.
 fn released_ids(kind: Kind) -> BTreeMap<i64, String> {
     serde_json::from_str(&read(&format!("{}.ids.json", kind.name()))).unwrap()
 }
@@ -70,7 +73,7 @@ fn assert_sent_under_old_ids(world: &World, rows: impl IntoIterator<Item = i64>)
     assert_eq!(world.gateway.taken(), expected);
 }
 
-/// The named fields of each item that a command lists, sorted.
+/// Returns the named fields of each item that a command lists, sorted.
 #[track_caller]
 fn listed(world: &World, command: &str, fields: &[&str]) -> Vec<String> {
     let line = |item: &serde_json::Value| {

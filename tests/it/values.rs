@@ -43,8 +43,8 @@ struct Column {
     values: Vec<(String, Meaning)>,
 }
 
-/// Each of `formats` in the past and in the future. Those with a time of day are near enough to now
-/// that a wrong zone turns one into the other.
+/// Returns a past and a future time in each of `formats`. Those with a time of day are near enough
+/// to the present that a wrong zone turns one into the other.
 fn spelt(formats: &[&str], minutes_east: i32) -> Vec<(String, Meaning)> {
     let both = |format: &&str| {
         let has_clock = ["%s", "H", "%T", "%R"]

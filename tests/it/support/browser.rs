@@ -54,7 +54,7 @@ impl Browser {
         self.call("url", json!({ "url": url })).unwrap();
     }
 
-    /// The value of an expression, once it is no promise.
+    /// Returns the value of an expression. If that is a promise, it is awaited.
     pub fn eval(&self, expression: &str) -> Value {
         self.call(
             "execute/sync",

@@ -26,7 +26,7 @@ impl Kind {
         }
     }
 
-    /// MySQL gets what MariaDB does.
+    /// Returns the value for this database. MySQL gets the one for MariaDB.
     pub fn pick<T>(self, sqlite: T, postgres: T, mariadb: T) -> T {
         match self {
             Self::Sqlite => sqlite,
@@ -89,7 +89,7 @@ impl Db {
         }
     }
 
-    /// The same database through a connection of its own.
+    /// Opens another connection to the same database.
     pub fn another(&self) -> Self {
         Self::at(self.kind, &self.url)
     }
@@ -114,7 +114,7 @@ impl Db {
         self.query(sql, false).map(drop)
     }
 
-    /// Each row as its cells with `|` between them.
+    /// Returns each row as its cells with `|` between them.
     #[track_caller]
     pub fn rows(&self, sql: &str) -> Vec<String> {
         self.try_rows(sql)
@@ -125,7 +125,7 @@ impl Db {
         self.query(sql, true)
     }
 
-    /// `rows` is a table, perhaps with a WHERE.
+    /// Counts `rows`, which is a table and perhaps a WHERE clause.
     #[track_caller]
     pub fn count(&self, rows: &str) -> usize {
         self.rows(&format!("SELECT COUNT(*) FROM {rows}"))[0]
@@ -133,7 +133,8 @@ impl Db {
             .unwrap()
     }
 
-    /// False too while the table is missing or the server is away.
+    /// Returns whether there are any such rows. It is false while the table is missing or the
+    /// server is away.
     pub fn has(&self, rows: &str) -> bool {
         self.try_rows(&format!("SELECT 1 FROM {rows} LIMIT 1"))
             .is_ok_and(|rows| !rows.is_empty())

@@ -14,11 +14,11 @@ use serde_json::Value;
 pub struct Request {
     pub method: String,
     pub path: String,
-    /// By lower-case name.
+    /// The names are in lower case.
     pub headers: BTreeMap<String, String>,
     pub body: String,
     pub arrived: Instant,
-    /// Zero until it is answered.
+    /// This is zero until the request is answered.
     pub status: u16,
     pub answered: Option<Instant>,
 }
@@ -28,7 +28,7 @@ impl Request {
         serde_json::from_str(&self.body).unwrap_or_default()
     }
 
-    /// The fields of its form, or of its query if it has no body.
+    /// Returns the fields of its form, or of its query if it has no body.
     pub fn form(&self) -> BTreeMap<String, String> {
         let text = if self.body.is_empty() {
             self.path.split_once('?').unwrap_or_default().1
@@ -40,12 +40,12 @@ impl Request {
             .collect()
     }
 
-    /// The `id` column of its row.
+    /// Returns the `id` column of its row.
     pub fn id(&self) -> i64 {
         self.json()["id"].as_i64().unwrap_or(-1)
     }
 
-    /// The row id and message id of each message in it.
+    /// Returns the row id and message id of each message in it.
     pub fn messages(&self) -> Vec<(i64, String)> {
         let of_item = |item: &Value| {
             (
@@ -92,7 +92,7 @@ impl Answer {
         }
     }
 
-    /// `None` if the connection is to be closed.
+    /// Returns `None` if the connection is to be closed.
     fn write_to(&self, stream: &mut impl Write) -> Option<()> {
         let Self {
             status,
@@ -124,7 +124,7 @@ pub struct Gateway {
     requests: Arc<Mutex<Vec<Request>>>,
     idle_limit: Arc<Mutex<Option<Duration>>>,
     deaf_for: Arc<Mutex<Option<Duration>>>,
-    /// `OPTIONS` requests, which carry no message and so are kept apart.
+    /// `OPTIONS` requests carry no message, so they are kept apart here.
     checks: Arc<Mutex<Vec<Request>>>,
     check_status: super::Dial,
     open_connections: super::Dial,
@@ -190,7 +190,8 @@ impl Gateway {
         self.answer(move |_| answer.clone());
     }
 
-    /// What `OPTIONS` gets: 405 as from most servers, or a 5xx as from a proxy whose server is away.
+    /// Sets the status that `OPTIONS` gets: 405 as from most servers, or a 5xx as from a proxy
+    /// whose server is away.
     pub fn answer_checks(&self, status: u16) {
         self.check_status.set(status.into());
     }
@@ -207,7 +208,7 @@ impl Gateway {
         });
     }
 
-    /// Holds each request until the returned dial is turned from zero.
+    /// Leaves each request unanswered until the returned dial is set to anything but zero.
     pub fn stall(&self) -> super::Dial {
         let gate = super::Dial::default();
         let seen = gate.clone();
@@ -256,7 +257,7 @@ impl Gateway {
         });
     }
 
-    /// For each row id, the message id of every request that was not turned away.
+    /// Returns, for each row id, the message id of every request that was not turned away.
     pub fn taken(&self) -> BTreeMap<i64, Vec<String>> {
         let mut taken: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for request in self

@@ -66,7 +66,7 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// A client that goes straight to its server, and takes any status.
+/// Returns a client that uses no proxy, and takes no status as an error.
 pub fn agent() -> ureq::Agent {
     ureq::Agent::config_builder()
         .proxy(None)

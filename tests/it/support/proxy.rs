@@ -14,7 +14,7 @@ pub enum Mode {
     Pass,
     /// Takes bytes and drops them. A connection that lost any stays silent for good.
     Swallow,
-    /// Lets every so-manyth COMMIT through, and cuts the connection before its answer.
+    /// Lets every nth COMMIT through, but cuts the connection before its answer.
     LoseCommitAnswers(i64),
 }
 

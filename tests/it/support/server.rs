@@ -19,7 +19,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Not yet started.
+    /// Returns a server that has not been started.
     pub fn new(program: &'static str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
@@ -36,7 +36,7 @@ impl Server {
         Self::new(kind.name())
     }
 
-    /// A running `rabbitmq` or `redis`.
+    /// Starts a `rabbitmq` or a `redis`.
     pub fn broker(program: &'static str) -> Self {
         let ports = [
             Self::unused_port().to_string(),
@@ -46,7 +46,8 @@ impl Server {
             .started(&[ports[0].as_str(), &ports[1]][..if program == "rabbitmq" { 2 } else { 0 }])
     }
 
-    /// Below the range that the kernel hands out, so that it stays free while its server is down.
+    /// Returns a port below the range that the kernel hands out, so that it stays free while its
+    /// server is down.
     pub fn unused_port() -> u16 {
         static NEXT: AtomicU16 = AtomicU16::new(0);
         let candidate = || {

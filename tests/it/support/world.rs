@@ -1,4 +1,5 @@
-//! A table, a repository, a gateway and a config that joins them; and the binary run on those.
+//! Sets up a table, a repository, a gateway and a config that joins them, and runs the binary on
+//! those.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -97,7 +98,7 @@ impl World {
         self.set("jobs.pitch.source", lines);
     }
 
-    /// Another gateway, under this name in the config.
+    /// Starts another gateway, and adds it to the config under this name.
     pub fn add_gateway(&self, name: &str) -> Gateway {
         let gateway = Gateway::start(None);
         self.set(
@@ -107,7 +108,7 @@ impl World {
         gateway
     }
 
-    /// The values of `columns` in each result, in the order of reading.
+    /// Returns the values of `columns` in each result, in the order in which the rows were read.
     pub fn stored(&self, columns: &str) -> Vec<String> {
         self.repository.rows(&format!(
             "SELECT {columns} FROM pitcher_result ORDER BY message_id"
@@ -157,13 +158,13 @@ impl World {
         });
     }
 
-    /// As in `["REJECTED|1", "SENT|4"]`.
+    /// Returns how many results have each status, as in `["REJECTED|1", "SENT|4"]`.
     pub fn results(&self) -> Vec<String> {
         self.repository
             .rows("SELECT status, COUNT(*) FROM pitcher_result GROUP BY status ORDER BY status")
     }
 
-    /// The status of each execution, in order.
+    /// Returns the status of each execution, oldest first.
     pub fn executions(&self) -> Vec<String> {
         self.repository
             .rows("SELECT STATUS FROM BATCH_JOB_EXECUTION ORDER BY JOB_EXECUTION_ID")
@@ -175,7 +176,7 @@ impl World {
             .run("UPDATE pitcher_node SET expires_ms = 0");
     }
 
-    /// The rows arrived once each, have a result each, and are gone.
+    /// Checks that the rows arrived once each, have a result each, and are gone from the table.
     #[track_caller]
     pub fn assert_delivered(&self, ids: std::ops::RangeInclusive<i64>) {
         self.gateway.assert_once(ids.clone());
@@ -212,7 +213,7 @@ impl World {
         self.start(self.command(arguments))
     }
 
-    /// A daemon that polls often, once it has its role.
+    /// Starts a daemon that polls often, and returns it once it is master or standby.
     pub fn serve(&self) -> Process {
         if !self.config.lock()["jobs.pitch"]
             .keys()
@@ -225,7 +226,7 @@ impl World {
         daemon
     }
 
-    /// A daemon with a `[server]`, and its URL.
+    /// Starts a daemon with a `[server]`, and returns it with its URL.
     pub fn listen(&self) -> (Process, String) {
         let address = format!("127.0.0.1:{}", Server::unused_port());
         self.set("server", &format!("listen = '{address}'"));
@@ -240,7 +241,7 @@ impl World {
         self.start(command).exits(code)
     }
 
-    /// A worker, once it has subscribed.
+    /// Starts a worker, and returns it once it has subscribed.
     pub fn worker(&self) -> Process {
         let worker = self.spawn("worker");
         ["taking steps", "taking chunks"]
@@ -263,7 +264,7 @@ impl World {
     }
 }
 
-/// Zero once it has ended.
+/// Returns the most memory that a process has used, or zero once it has ended.
 pub fn peak_megabytes(pid: u32) -> f64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let kilobytes = status.lines().find_map(|line| {
