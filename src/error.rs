@@ -37,7 +37,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// The exit code that the `pitcher` binary gives for this error.
+    /// Returns the exit code that the `pitcher` binary gives for this error.
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Stopped | Self::OutsideWindow(_) => 0,
@@ -48,9 +48,9 @@ impl Error {
         }
     }
 
-    /// Whether the work was only put off, and nothing is wrong.
+    /// Returns whether the work was only put off, and nothing is wrong.
     pub(crate) fn is_stop(&self) -> bool {
-        self.exit_code() == 0
+        matches!(self, Self::Stopped | Self::OutsideWindow(_))
     }
 
     /// Puts `subject` in front of the message.
@@ -86,7 +86,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// An error followed by its causes, which drivers often leave out of their own text.
+/// Returns an error followed by its causes, which drivers often leave out of their own text.
 pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {
@@ -98,7 +98,7 @@ pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
     text
 }
 
-/// Points from a wrong `name` to the nearest of `known`, and lists them.
+/// Returns a hint for a wrong `name`, which offers the nearest of `known` and lists them all.
 pub(crate) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     const MOST_LISTED: usize = 60;
     let known: Vec<&str> = known.into_iter().collect();

@@ -5,7 +5,9 @@
 //! use pitcher::{Config, Parameters, Pitcher};
 //!
 //! let pitcher = Pitcher::new(Config::load("pitcher.toml")?);
-//! println!("{}", pitcher.run_job("pitch", &Parameters::default())?);
+//! let summary = pitcher.run_job("pitch", &Parameters::default())?;
+//! println!("{summary}");
+//! summary.into_result()?;
 //! # Ok::<(), pitcher::Error>(())
 //! ```
 //!
@@ -15,6 +17,7 @@
 //! | read their history | [`Repository::executions`] |
 //! | write a job of steps in Rust | [`Flow`], [`Step`] and [`Chunked`] |
 //! | bring your own end of a relay | [`Source`], [`Gateway`] and [`Broker`] |
+//! | run the whole command line with those parts | [`cli::main_with`] |
 
 #![warn(missing_docs)]
 #![deny(unsafe_code)]
@@ -26,9 +29,9 @@ mod server;
 
 mod app;
 
-mod admin;
-
 mod daemon;
+
+mod admin;
 
 mod job;
 
@@ -53,6 +56,7 @@ mod template;
 
 mod backoff;
 mod charset;
+mod clock;
 mod error;
 mod message;
 mod metrics;
@@ -62,7 +66,7 @@ mod stop;
 mod system;
 mod tls;
 
-pub use app::Pitcher;
+pub use app::{GatewayConfig, Pitcher};
 pub use broker::{Broker, Subscription};
 pub use config::{Config, Mode};
 pub use error::{Error, Result};

@@ -1,6 +1,7 @@
-//! The values that flow through a relay: a row, the message made of it, and its outcome.
+//! The values that flow through a relay: a row, the message made from it, and its outcome.
 
 use std::fmt;
+use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, Utc};
@@ -39,7 +40,7 @@ impl fmt::Display for KeyPart {
 pub struct Key(SmallVec<[KeyPart; 1]>);
 
 impl Key {
-    /// The key's columns, in order.
+    /// Returns the key's columns, in order.
     pub fn parts(&self) -> &[KeyPart] {
         &self.0
     }
@@ -64,11 +65,12 @@ impl fmt::Display for Key {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Row {
-    /// Its key.
+    /// What identifies the row in its source.
     pub key: Key,
     /// Its columns, as one compact JSON object.
     pub payload: Box<str>,
-    /// Lets its source see cheaply that it has not changed. Zero where there is no such thing.
+    /// A number that lets the source see cheaply that the row has not changed. It is zero if the
+    /// source has none.
     pub version: u32,
     /// Why it cannot be sent, if reading it showed that.
     pub defect: Option<Box<str>>,
@@ -81,7 +83,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// A row with nothing special about it. `payload` is a JSON object.
+    /// Makes a row that is not urgent and never expires. `payload` is a JSON object.
     pub fn new(key: Key, payload: impl Into<Box<str>>) -> Self {
         let payload = payload.into();
         Self {
@@ -96,6 +98,13 @@ impl Row {
     }
 }
 
+/// Urgent messages have cycles and send queues of their own, so that they overtake a backlog.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Priority {
+    Normal,
+    Urgent,
+}
+
 /// What is sent for a row, with the id that every request for it carries. It never changes once read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -104,9 +113,9 @@ pub struct Message {
     pub id: Uuid,
     /// The row that asked for it.
     pub row: Row,
-    /// Its own payload, where a join or a recipient made it more than the row.
+    /// This replaces the row's payload where `select` or `recipients` adds to it.
     pub(crate) own_payload: Option<Box<str>>,
-    /// Such a message has no row in the source.
+    /// The result that this message sends again. A replay has no row in the source.
     pub(crate) replays: Option<Box<Original>>,
 }
 
@@ -114,7 +123,7 @@ pub struct Message {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Original {
     pub id: Uuid,
-    /// The gateway that may have it already, and that alone could drop a repeat.
+    /// The gateway that may have accepted the message already. Only that one could drop a repeat.
     pub gateway: Option<Box<str>>,
 }
 
@@ -129,9 +138,17 @@ impl Message {
         }
     }
 
-    /// Its columns, as one compact JSON object.
+    /// Returns its columns, as one compact JSON object.
     pub fn payload(&self) -> &str {
         self.own_payload.as_deref().unwrap_or(&self.row.payload)
+    }
+
+    pub(crate) fn priority(&self) -> Priority {
+        if self.row.urgent {
+            Priority::Urgent
+        } else {
+            Priority::Normal
+        }
     }
 
     pub(crate) fn replay_of(&self) -> Option<Uuid> {
@@ -143,14 +160,14 @@ impl Message {
     }
 }
 
-/// When the message with this id was read.
+/// Returns when the message with this id was read.
 pub(crate) fn time_of(id: Uuid) -> Option<DateTime<Utc>> {
     let (seconds, nanos) = id.get_timestamp()?.to_unix();
     DateTime::from_timestamp(seconds as i64, nanos)
 }
 
-/// The messages of one row stand next to each other. This gives the indices of each row's.
-pub(crate) fn rows(messages: &[Message]) -> impl Iterator<Item = std::ops::Range<usize>> {
+/// Returns the indices of each row's messages, which stand next to each other.
+pub(crate) fn rows(messages: &[Message]) -> impl Iterator<Item = Range<usize>> {
     messages
         .chunk_by(|a, b| a.row.key == b.row.key)
         .scan(0, |end, siblings| {
@@ -188,12 +205,12 @@ impl Status {
         Self::Unknown,
     ];
 
-    /// Whether it was meant to go out, and may not have.
+    /// Returns whether the message was meant to go out, and may not have.
     pub(crate) fn is_failure(self) -> bool {
         !matches!(self, Self::Sent | Self::Cancelled)
     }
 
-    /// The name in `pitcher_result.status`.
+    /// Returns the name in `pitcher_result.status`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sent => "SENT",
@@ -206,7 +223,7 @@ impl Status {
     }
 }
 
-/// The final word on a message.
+/// How a message ended, and why.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     /// How it ended.
@@ -223,7 +240,7 @@ impl Outcome {
     /// The response of a message that the application itself took back.
     pub(crate) const WITHDRAWN: &str = "its row was deleted or edited while it waited";
 
-    /// The start of the response, which is in pitcher's own words. What follows may quote the message.
+    /// Returns the start of the response, which is in pitcher's own words. What follows may quote the message.
     pub(crate) fn reason(&self) -> &str {
         self.response.split(':').next().unwrap_or_default()
     }
@@ -241,7 +258,7 @@ pub struct Ended<'a> {
     pub gateway: &'a str,
 }
 
-/// A carrier's final word on a message that was sent.
+/// A carrier's report on whether a message that was sent reached its recipient.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Receipt {
     /// The message that it is about.
