@@ -54,6 +54,14 @@ fn a_misspelt_field_in_any_rule_sends_no_second_copy() {
 }
 
 #[test]
+fn a_rule_that_fails_on_a_field_does_not_take_the_message_as_accepted() {
+    let result = |body| result_of("reject = 'body.code >= 4000'", Answer::ok().body(body));
+    assert_has(&result(r#"{"code":"E1"}"#), &["UNKNOWN"]);
+    assert_has(&result(r#"{"code":"4001"}"#), &["REJECTED"]);
+    assert_has(&result(r#"{"id":"a1"}"#), &["SENT"]);
+}
+
+#[test]
 fn a_batch_that_reports_one_failure_has_its_other_messages_sent_once() {
     let world = World::new(Kind::Sqlite);
     world.gateway_is("batch = 3\nreject = 'not body.results[index].ok'");

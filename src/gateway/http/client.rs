@@ -1,4 +1,4 @@
-//! The one HTTP path: ureq, with an agent for each thread so that no lock is shared.
+//! The HTTP client. Each thread has a ureq agent of its own, so that they share no lock.
 
 use std::io::Read;
 use std::path::Path;
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
+use rustls::AlertDescription;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use ureq::config::Config;
@@ -20,13 +21,13 @@ use ureq::unversioned::transport::{
 use ureq::{Agent, Proxy};
 use url::Url;
 
-use super::connection::{Exchange, Shared, Tuning};
+use super::connection::{Exchange, SharedConnector, TunedConnector};
 use super::reply::Reply;
 use crate::config::GatewaySettings;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::tls;
 
-/// ureq's own are 128 KiB, four to a connection. A reply's headers must fit.
+/// ureq's default is 128 KiB, and a connection has four buffers. A reply's headers must fit in one.
 const BUFFER: usize = 16 << 10;
 const LARGEST_REPLY: u64 = 4 << 20;
 
@@ -109,11 +110,11 @@ impl Clients {
         })
     }
 
-    pub fn client(&self) -> Client {
-        let connector = Tuning(
+    pub(super) fn client(&self) -> Client {
+        let connector = TunedConnector(
             ConnectProxyConnector::default()
                 .chain(TcpConnector::default())
-                .chain(Shared(self.tls.clone())),
+                .chain(SharedConnector(self.tls.clone())),
         );
         Client(Agent::with_parts(
             self.config.clone(),
@@ -147,17 +148,31 @@ fn client_cert(certificate: &Path, key: &Path) -> Result<ClientCert, String> {
     ))
 }
 
-pub(crate) struct Client(Agent);
+pub(super) struct Client(Agent);
 
-pub(crate) struct Failure {
-    /// Whether any of the request left this process. Only if none did is it surely not sent.
-    pub may_have_arrived: bool,
+/// Why a request got no reply.
+pub(super) struct RequestFailure {
+    pub stage: RequestStage,
     pub cause: String,
+}
+
+/// How far a request came.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RequestStage {
+    Connecting,
+    /// There was a connection, but the time for writing to it had passed.
+    Connected,
+    /// Some of the request left this process, so it may have arrived.
+    Written,
 }
 
 impl Client {
     /// Writes nothing after `not_after`, however long this process was frozen on the way.
-    pub fn send(&self, request: Request<Vec<u8>>, not_after: Instant) -> Result<Reply, Failure> {
+    pub fn send(
+        &self,
+        request: Request<Vec<u8>>,
+        not_after: Instant,
+    ) -> Result<Reply, RequestFailure> {
         Exchange::begin(not_after);
         let (mut head, body) = request.into_parts();
         let agent = HeaderValue::from_static(concat!("pitcher/", env!("CARGO_PKG_VERSION")));
@@ -178,33 +193,83 @@ impl Client {
                     flaw,
                 })
             }
-            (Err(error), None) => Err(Failure::of(error)),
+            (Err(error), None) => Err(RequestFailure::of(error)),
         }
     }
 }
 
-impl Failure {
+impl RequestFailure {
     fn of(error: ureq::Error) -> Self {
-        // In TLS 1.3 a server refuses a client's certificate only after the request is out.
-        let unwelcome = ["Certificate", "UnknownCA"]
-            .iter()
-            .any(|word| error.to_string().contains(&format!("alert: {word}")));
-        let may_have_arrived = Exchange::has_written() && !unwelcome;
-        let what = if may_have_arrived {
-            "no reply"
+        let stage = if Exchange::has_written() && !is_certificate_refusal(&error) {
+            RequestStage::Written
+        } else if Exchange::was_too_late() {
+            RequestStage::Connected
         } else {
-            "cannot connect"
+            RequestStage::Connecting
         };
         let cause = match error {
             ureq::Error::Timeout(_) => "timed out".to_owned(),
             ureq::Error::Io(cause) => cause.to_string(),
             other => other.to_string(),
         };
-        Self {
-            may_have_arrived,
-            cause: format!("{what}: {cause}"),
-        }
+        let cause = match stage {
+            RequestStage::Written => format!("no reply: {cause}"),
+            _ => format!("cannot connect: {cause}"),
+        };
+        Self { stage, cause }
     }
+}
+
+/// In TLS 1.3 a server refuses a client's certificate only after the request is out, and unread.
+fn is_certificate_refusal(error: &ureq::Error) -> bool {
+    let tls_error = match error {
+        ureq::Error::Rustls(error) => Some(error),
+        ureq::Error::Io(error) => error.get_ref().and_then(|cause| cause.downcast_ref()),
+        _ => None,
+    };
+    matches!(
+        tls_error,
+        Some(rustls::Error::AlertReceived(
+            AlertDescription::BadCertificate
+                | AlertDescription::CertificateExpired
+                | AlertDescription::CertificateRequired
+                | AlertDescription::CertificateRevoked
+                | AlertDescription::CertificateUnknown
+                | AlertDescription::UnknownCA
+                | AlertDescription::UnsupportedCertificate
+        ))
+    )
+}
+
+/// Makes one request with no retry, outside the gateway's limits.
+pub(crate) fn send_once(
+    settings: &GatewaySettings,
+    request: Request<Vec<u8>>,
+    not_after: Instant,
+) -> Result<Reply> {
+    let reply = Clients::new(settings)?.client().send(request, not_after);
+    reply.map_err(|failure| unavailable(settings, failure.cause))
+}
+
+/// Connects to a gateway, through its proxy and TLS, and writes nothing.
+pub(crate) fn check_connection(settings: &GatewaySettings) -> Result<()> {
+    let request = address(&settings.url.0)
+        .and_then(|(uri, _)| Request::get(uri).body(Vec::new()))
+        .map_err(|error| unavailable(settings, error))?;
+    // The time for writing has passed by the time that there is a connection.
+    match Clients::new(settings)?
+        .client()
+        .send(request, Instant::now())
+    {
+        Err(failure) if failure.stage == RequestStage::Connecting => {
+            Err(unavailable(settings, failure.cause))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn unavailable(settings: &GatewaySettings, cause: impl std::fmt::Display) -> Error {
+    Error::Unavailable(format!("{:?}: {cause}", settings.url))
 }
 
 fn read_reply(response: Response<ureq::Body>) -> Reply {
@@ -245,10 +310,10 @@ fn read_reply(response: Response<ureq::Body>) -> Reply {
 /// ureq resolves for every request, on a new thread. This asks every few seconds, and keeps the
 /// last answer through an outage of the name server.
 #[derive(Debug, Clone, Default)]
-struct CachedResolver(Arc<Mutex<Vec<Answer>>>);
+struct CachedResolver(Arc<Mutex<Vec<ResolvedName>>>);
 
 #[derive(Debug)]
-struct Answer {
+struct ResolvedName {
     authority: String,
     addresses: ResolvedSocketAddrs,
     at: Instant,
@@ -264,25 +329,25 @@ impl Resolver for CachedResolver {
         const FRESH_FOR: Duration = Duration::from_secs(5);
         let authority = uri.authority().map_or("", |authority| authority.as_str());
         let mut known = None;
-        if let Some(answer) = self
+        if let Some(resolved) = self
             .0
             .lock()
             .iter_mut()
-            .find(|answer| answer.authority == authority)
+            .find(|resolved| resolved.authority == authority)
         {
-            if answer.at.elapsed() < FRESH_FOR {
-                return Ok(answer.addresses.clone());
+            if resolved.at.elapsed() < FRESH_FOR {
+                return Ok(resolved.addresses.clone());
             }
             // The other threads go on with the old answer while this one asks.
-            answer.at = Instant::now();
-            known = Some(answer.addresses.clone());
+            resolved.at = Instant::now();
+            known = Some(resolved.addresses.clone());
         }
         let addresses = DefaultResolver::default()
             .resolve(uri, config, timeout)
             .or_else(|error| known.ok_or(error))?;
-        let mut answers = self.0.lock();
-        answers.retain(|answer| answer.authority != authority);
-        answers.push(Answer {
+        let mut known_names = self.0.lock();
+        known_names.retain(|resolved| resolved.authority != authority);
+        known_names.push(ResolvedName {
             authority: authority.to_owned(),
             addresses: addresses.clone(),
             at: Instant::now(),

@@ -12,19 +12,20 @@ use std::time::{Duration, Instant};
 use ureq::Error;
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTimeout, Transport};
 
-pub(crate) const TOO_LATE: &str = "the lease ran out first";
+use crate::error::Result;
 
 /// The request that this thread is making. ureq passes nothing of ours down to a transport.
 #[derive(Clone, Copy)]
 pub(crate) struct Exchange {
     not_after: Option<Instant>,
     written: bool,
-    /// From the first line of the reply, which can be read even where its headers cannot.
+    was_too_late: bool,
+    /// This comes from the first line of the reply, which can be read even where its headers cannot.
     status: Option<u16>,
 }
 
 thread_local! {
-    static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange { not_after: None, written: false, status: None }) };
+    static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange { not_after: None, written: false, was_too_late: false, status: None }) };
 }
 
 impl Exchange {
@@ -32,12 +33,17 @@ impl Exchange {
         EXCHANGE.set(Self {
             not_after: Some(not_after),
             written: false,
+            was_too_late: false,
             status: None,
         });
     }
 
     pub fn has_written() -> bool {
         EXCHANGE.get().written
+    }
+
+    pub fn was_too_late() -> bool {
+        EXCHANGE.get().was_too_late
     }
 
     pub fn status() -> Option<u16> {
@@ -65,7 +71,11 @@ impl Exchange {
                 .not_after
                 .is_some_and(|deadline| Instant::now() >= deadline)
         {
-            return Err(io::Error::other(TOO_LATE).into());
+            EXCHANGE.set(Self {
+                was_too_late: true,
+                ..exchange
+            });
+            return Err(io::Error::other("the lease ran out first").into());
         }
         EXCHANGE.set(Self {
             written: true,
@@ -77,9 +87,9 @@ impl Exchange {
 
 /// Lets all agents use one connector, and so one TLS configuration and session cache.
 #[derive(Debug)]
-pub(crate) struct Shared<C>(pub Arc<C>);
+pub(crate) struct SharedConnector<C>(pub Arc<C>);
 
-impl<In: Transport, C: Connector<In>> Connector<In> for Shared<C> {
+impl<In: Transport, C: Connector<In>> Connector<In> for SharedConnector<C> {
     type Out = C::Out;
 
     fn connect(
@@ -92,10 +102,10 @@ impl<In: Transport, C: Connector<In>> Connector<In> for Shared<C> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Tuning<C>(pub C);
+pub(crate) struct TunedConnector<C>(pub C);
 
-impl<C: Connector> Connector for Tuning<C> {
-    type Out = Tuned<C::Out>;
+impl<C: Connector> Connector for TunedConnector<C> {
+    type Out = TunedConnection<C::Out>;
 
     fn connect(
         &self,
@@ -106,7 +116,7 @@ impl<C: Connector> Connector for Tuning<C> {
         let before = EXCHANGE.get();
         let connected = self.0.connect(details, None);
         EXCHANGE.set(before);
-        Ok(connected?.map(|inner| Tuned {
+        Ok(connected?.map(|inner| TunedConnection {
             inner,
             unsent: Vec::new(),
             last_read: Instant::now(),
@@ -115,13 +125,13 @@ impl<C: Connector> Connector for Tuning<C> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Tuned<T> {
+pub(crate) struct TunedConnection<T> {
     inner: T,
     unsent: Vec<u8>,
     last_read: Instant,
 }
 
-impl<T: Transport> Tuned<T> {
+impl<T: Transport> TunedConnection<T> {
     fn flush(&mut self, timeout: NextTimeout) -> Result<(), Error> {
         let room = self.inner.buffers().output().len();
         for piece in self.unsent.chunks(room) {
@@ -146,7 +156,7 @@ fn rounded(mut timeout: NextTimeout) -> NextTimeout {
     timeout
 }
 
-impl<T: Transport> Transport for Tuned<T> {
+impl<T: Transport> Transport for TunedConnection<T> {
     fn buffers(&mut self) -> &mut dyn Buffers {
         self.inner.buffers()
     }

@@ -12,8 +12,9 @@ use serde_json::json;
 use ureq::http::{Request, header};
 
 use super::client::{Client, Clients};
+use super::endpoint::{Endpoint, FORM, JSON, form, set_header, without_empty};
+use super::incoming::text;
 use super::reply::Reply;
-use super::{Endpoint, FORM, JSON, form, set_header, text, without_empty};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::gateway::{Gateway, Judgement, Unbuilt, Verdict};
@@ -38,7 +39,7 @@ pub(crate) struct Fcm {
     key: RsaKeyPair,
     client: Client,
     timeout: Duration,
-    /// The last answer of the token endpoint, and until when it stands.
+    /// The last answer of the token endpoint, and the time until which it is used.
     token: Mutex<Option<(Result<String, String>, Instant)>>,
 }
 
@@ -77,7 +78,8 @@ impl Fcm {
         })
     }
 
-    /// One sender asks while the others wait. A failure stands for a moment, so they do not all ask.
+    /// One sender asks while the others wait. A failure is kept for a moment, so that they do
+    /// not all ask in turn.
     fn token(&self) -> Result<String, String> {
         let mut known = self.token.lock();
         if let Some((token, _)) = known.as_ref().filter(|(_, until)| *until > Instant::now()) {

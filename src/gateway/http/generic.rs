@@ -2,8 +2,9 @@
 
 use ureq::http::{HeaderName, HeaderValue, Request};
 
+use super::endpoint::{Endpoint, FORM, JSON, form};
+use super::incoming::{authenticate, query_value, receipt};
 use super::reply::Reply;
-use super::{Endpoint, FORM, JSON, authenticate, form, query_value, receipt};
 use crate::config::{Format, GatewaySettings, Method};
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
@@ -12,7 +13,7 @@ use crate::template::{Document, Fields};
 
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
-pub(crate) struct Http {
+pub(crate) struct GenericHttp {
     endpoint: Endpoint,
     method: ureq::http::Method,
     format: Format,
@@ -23,7 +24,7 @@ pub(crate) struct Http {
     receipt_secret: Option<String>,
 }
 
-impl Http {
+impl GenericHttp {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
         let (content_type, usual_method, body) = match settings.format {
             Format::Json => (Some(JSON), Method::Post, settings.body.clone()),
@@ -117,7 +118,7 @@ impl Http {
     }
 }
 
-impl Gateway for Http {
+impl Gateway for GenericHttp {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
         let mut request = if self.is_batch {
             self.batch(messages)
@@ -139,7 +140,7 @@ impl Gateway for Http {
         })
     }
 
-    /// `secret`, `id` and `status`, in the query or a form. The numbers are Kannel's.
+    /// A call has `secret`, `id` and `status`, in its query or in a form. The numbers are Kannel's.
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
         let in_form = |name: &str| {
             form_urlencoded::parse(call.body())

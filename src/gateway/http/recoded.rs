@@ -14,12 +14,12 @@ use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt};
 use crate::message::{Message, Receipt};
 
 /// Every kind writes UTF-8. This turns that into the bytes which the header promises.
-struct Recoded {
+struct RecodedGateway {
     kind: Arc<dyn Gateway>,
     format: Format,
 }
 
-/// `kind` as it is, unless the settings give a `Content-Type` that may name another charset.
+/// Returns `kind` as it is, unless the settings give a `Content-Type` that may name another charset.
 pub(crate) fn wrap(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
     let given = settings
         .headers
@@ -40,7 +40,7 @@ pub(crate) fn wrap(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Result
     } else {
         settings.format
     };
-    Ok(Arc::new(Recoded { kind, format }))
+    Ok(Arc::new(RecodedGateway { kind, format }))
 }
 
 fn encoding_of(content_type: &str) -> Result<&'static Encoding, String> {
@@ -76,7 +76,7 @@ fn encode_form(form: &[u8], encoding: &'static Encoding) -> Result<String, Strin
     Ok(pairs.collect::<Result<Vec<_>, String>>()?.join("&"))
 }
 
-impl Gateway for Recoded {
+impl Gateway for RecodedGateway {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
         let mut request = self.kind.request(messages)?;
         let content_type = request

@@ -22,12 +22,26 @@ pub struct Reply {
 }
 
 impl Reply {
-    /// The body as text, in the charset that the reply names.
+    /// Makes a reply with no headers. Use it to test a [`Gateway`](crate::Gateway).
+    pub fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            status,
+            headers: HeaderMap::new(),
+            body: body.into(),
+            flaw: None,
+        }
+    }
+
+    pub(super) fn is_2xx(&self) -> bool {
+        (200..300).contains(&self.status)
+    }
+
+    /// Returns the body as text, in the charset that the reply names.
     pub fn text(&self) -> Cow<'_, str> {
         self.decoded().0
     }
 
-    /// The text, and whether some of its bytes could not be decoded. Many servers call UTF-8 by another
+    /// Returns the text, and whether some of its bytes could not be decoded. Many servers call UTF-8 by another
     /// name, so valid UTF-8 is taken as that.
     fn decoded(&self) -> (Cow<'_, str>, bool) {
         if let Ok(text) = str::from_utf8(&self.body) {
@@ -43,12 +57,12 @@ impl Reply {
         (text.trim().to_owned().into(), is_garbled)
     }
 
-    /// Whether the text is all that the gateway said, so that a rule which does not hold means "no".
+    /// Returns whether the text is all that the gateway said, so that a rule which does not hold means "no".
     pub(crate) fn is_whole(&self) -> bool {
         self.flaw.is_none() && !self.decoded().1
     }
 
-    /// Whether it is a web page, as the login page of a proxy is.
+    /// Returns whether the body is a web page, as the login page of a proxy is.
     pub(crate) fn is_web_page(&self) -> bool {
         let body = self
             .body
@@ -62,7 +76,7 @@ impl Reply {
                 .any(|tag| start().contains(tag))
     }
 
-    /// Whether it is JSON that reports a failure in one of the usual ways, such as `"success": false`.
+    /// Returns whether the body is JSON that reports a failure in one of the usual ways, such as `"success": false`.
     pub(crate) fn reports_failure(&self) -> bool {
         let text = self.text();
         // Nearly every reply is a success, and parsing each would cost more than this search.
@@ -94,8 +108,8 @@ impl Reply {
             .is_some_and(|entries| entries.iter().any(says_so))
     }
 
-    /// Why it does not show whether the message was accepted. This quotes nothing from the body.
-    pub(crate) fn obstacle(&self) -> &str {
+    /// Returns why the reply does not show whether the message was accepted. This quotes nothing from the body.
+    pub(crate) fn why_unreadable(&self) -> &str {
         match &self.flaw {
             Some(flaw) => flaw,
             None if !self.is_whole() => "its body is not in a charset that it names",
@@ -109,12 +123,12 @@ impl Reply {
         }
     }
 
-    /// The body as JSON. It is null if it is none.
+    /// Returns the body as JSON, or null if it is not JSON.
     pub fn json(&self) -> serde_json::Value {
         serde_json::from_str(&self.text()).unwrap_or_default()
     }
 
-    /// How long the gateway asked to be left alone, capped in case it is mistaken.
+    /// Returns how long the gateway asked to be left alone, capped in case it is mistaken.
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         const LONGEST: Duration = Duration::from_secs(300);
         let value = self.header(header::RETRY_AFTER)?.trim();

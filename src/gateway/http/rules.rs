@@ -1,4 +1,5 @@
-//! `success`, `reject`, `pause` and `retry`: the user's word on a reply, over that of any kind.
+//! The `success`, `reject`, `pause` and `retry` rules of the config, which override what the
+//! gateway's kind makes of a reply.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,18 +10,19 @@ use ureq::http::{HeaderMap, Request};
 
 use super::reply::Reply;
 use crate::config::GatewaySettings;
+use crate::error::Result;
 use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::{Missing, Rule};
 
-pub(crate) struct Ruled {
+pub(crate) struct RuledGateway {
     kind: Arc<dyn Gateway>,
     settings: GatewaySettings,
-    /// What the rules look at. Nothing else is decoded.
+    /// The names that the rules use. No other part of a reply is decoded.
     variables: BTreeSet<String>,
 }
 
-impl Ruled {
+impl RuledGateway {
     pub fn new(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Self {
         let variables = settings
             .rules()
@@ -34,20 +36,12 @@ impl Ruled {
         }
     }
 
-    fn apply(&self, usual: Verdict, reply: &Reply, context: Context) -> Verdict {
-        let is_2xx = Verdict::of_status(reply.status) == Verdict::Sent;
-        let is_json = matches!(context.body.kind(), ValueKind::Map | ValueKind::Seq);
-        // An error page lacks every field, and that must not make a rule such as `not body.id` hold.
-        let missing = if is_2xx && is_json {
-            Missing::False
-        } else {
-            Missing::Unreadable
-        };
-        let context = Value::from_object(context);
-        // A rule that says "not accepted" only because a field is missing may have that field's name misspelt.
-        // To believe it would send an accepted message again, so the reply has to report a failure as well.
-        let is_trusted = |rule: &Rule| {
-            rule.holds(&context, Missing::Unreadable).is_some() || reply.reports_failure()
+    /// Returns the verdict under the rules, where `usual` is that of the gateway's kind.
+    fn apply(&self, usual: Verdict, reply: &Reply, context: RuleContext) -> Verdict {
+        let input = RuleInput {
+            reply,
+            is_json: matches!(context.body.kind(), ValueKind::Map | ValueKind::Seq),
+            context: Value::from_object(context),
         };
         let settings = &self.settings;
         let refusals = [
@@ -55,40 +49,85 @@ impl Ruled {
             (&settings.retry, Verdict::Retry),
             (&settings.reject, Verdict::Rejected),
         ];
+        let mut has_broken_rule = false;
         for (rule, verdict) in refusals {
-            if let Some(rule) = rule
-                && rule.holds(&context, missing) == Some(true)
-            {
-                return if is_trusted(rule) {
-                    verdict
-                } else {
-                    Verdict::Unreadable
-                };
+            let Some(rule) = rule else { continue };
+            match input.answer(rule) {
+                Some(true) if input.shows_failure(rule) => return verdict,
+                Some(true) => return Verdict::Unreadable,
+                Some(false) => {}
+                None => has_broken_rule |= input.cannot_be_read_by(rule),
             }
         }
-        let Some(success) = &settings.success else {
-            return usual;
-        };
-        if !is_2xx {
-            let says_yes = success.variables().contains("status")
-                && success.holds(&context, missing) == Some(true);
-            return if says_yes { Verdict::Sent } else { usual };
+        match &settings.success {
+            Some(success) => input.judge_success(success, usual),
+            None if has_broken_rule && usual == Verdict::Sent => Verdict::Unreadable,
+            None => usual,
         }
-        // `body.code != 'E'` holds where there is no code. But `body.code == '0'` then says nothing: the name
-        // may be misspelt, and rejecting a message that was accepted would have a fallback send it again.
-        let answer = success.holds(&context, missing).or_else(|| {
-            success
-                .holds(&context, Missing::Empty)
-                .filter(|holds| *holds && is_json)
-        });
+    }
+}
+
+/// A reply, as the rules see it for one message.
+struct RuleInput<'a> {
+    reply: &'a Reply,
+    is_json: bool,
+    context: Value,
+}
+
+impl RuleInput<'_> {
+    fn has_fields(&self) -> bool {
+        self.reply.is_2xx() && self.is_json
+    }
+
+    fn answer(&self, rule: &Rule) -> Option<bool> {
+        // An error page lacks every field, and that must not make `not body.id` hold.
+        let missing = if self.has_fields() {
+            Missing::False
+        } else {
+            Missing::Unreadable
+        };
+        rule.holds(&self.context, missing)
+    }
+
+    /// Returns whether to believe a rule that says "not accepted". If it says so only because a field
+    /// is missing, that name may be misspelt, and an accepted message would be sent again. The
+    /// reply then has to report a failure as well.
+    fn shows_failure(&self, rule: &Rule) -> bool {
+        rule.holds(&self.context, Missing::Unreadable).is_some() || self.reply.reports_failure()
+    }
+
+    /// Returns whether the rule fails on a field that is there, as `body.code > 0` does on `"E1"`.
+    fn cannot_be_read_by(&self, rule: &Rule) -> bool {
+        self.has_fields() && rule.holds(&self.context, Missing::Empty).is_none()
+    }
+
+    fn judge_success(&self, success: &Rule, usual: Verdict) -> Verdict {
+        let reply = self.reply;
+        let mut answer = self.answer(success);
+        if !reply.is_2xx() {
+            let is_asked = success.variables().contains("status");
+            return if is_asked && answer == Some(true) {
+                Verdict::Sent
+            } else {
+                usual
+            };
+        }
+        // `body.code != 'E'` holds where there is no code, but `body.code == '0'` has no answer.
+        if answer.is_none()
+            && self.is_json
+            && success.holds(&self.context, Missing::Empty) == Some(true)
+        {
+            answer = Some(true);
+        }
         // Text has no fields, and `body.error is undefined` must not take a login page for a success.
-        let answer = answer.filter(|_| {
-            is_json || !success.reads_json() || reply.body.is_empty() && reply.is_whole()
-        });
+        let is_empty = reply.body.is_empty() && reply.is_whole();
+        if success.reads_json() && !self.is_json && !is_empty {
+            answer = None;
+        }
         match (answer, usual) {
             (Some(true), _) => Verdict::Sent,
             (Some(false), Verdict::Sent | Verdict::Unreadable)
-                if reply.is_whole() && is_trusted(success) =>
+                if reply.is_whole() && self.shows_failure(success) =>
             {
                 Verdict::Rejected
             }
@@ -98,7 +137,7 @@ impl Ruled {
     }
 }
 
-impl Gateway for Ruled {
+impl Gateway for RuledGateway {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
         self.kind.request(messages)
     }
@@ -111,7 +150,7 @@ impl Gateway for Ruled {
             Value::UNDEFINED
         };
         let headers = if uses("headers") {
-            Value::from_object(Headers(reply.headers.clone()))
+            Value::from_object(RuleHeaders(reply.headers.clone()))
         } else {
             Value::UNDEFINED
         };
@@ -120,7 +159,7 @@ impl Gateway for Ruled {
             self.apply(
                 usual,
                 reply,
-                Context {
+                RuleContext {
                     status,
                     body: body.clone(),
                     headers: headers.clone(),
@@ -169,7 +208,7 @@ impl Gateway for Ruled {
     }
 }
 
-/// A JSON object or array, or else text. No body is undefined, which no rule can read.
+/// Returns a JSON object or array, or else text. An empty body is undefined, so no rule can read it.
 fn body_value(reply: &Reply) -> Value {
     let text = reply.text();
     match text.as_bytes().first() {
@@ -179,7 +218,7 @@ fn body_value(reply: &Reply) -> Value {
     }
 }
 
-/// The list in `body` that has an item for each message.
+/// Returns the list in `body` that has an item for each message.
 fn parts_of(body: &Value, count: usize) -> Option<Value> {
     let fields = body
         .try_iter()
@@ -190,7 +229,7 @@ fn parts_of(body: &Value, count: usize) -> Option<Value> {
 }
 
 #[derive(Debug)]
-struct Context {
+struct RuleContext {
     status: u16,
     body: Value,
     headers: Value,
@@ -198,7 +237,7 @@ struct Context {
     id: uuid::Uuid,
 }
 
-impl minijinja::value::Object for Context {
+impl minijinja::value::Object for RuleContext {
     fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
         Some(match name.as_str()? {
             "status" => self.status.into(),
@@ -213,9 +252,9 @@ impl minijinja::value::Object for Context {
 
 /// Looks names up in any case.
 #[derive(Debug)]
-struct Headers(HeaderMap);
+struct RuleHeaders(HeaderMap);
 
-impl minijinja::value::Object for Headers {
+impl minijinja::value::Object for RuleHeaders {
     fn get_value(self: &Arc<Self>, name: &Value) -> Option<Value> {
         Some(String::from_utf8_lossy(self.0.get(name.as_str()?)?.as_bytes()).into())
     }

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use ureq::http::{Request, header};
 use uuid::Uuid;
 
+use super::endpoint::{Endpoint, JSON, set_header, without_empty};
+use super::incoming::{authenticate, receipt, text};
 use super::reply::Reply;
-use super::{Endpoint, JSON, authenticate, receipt, set_header, text, without_empty};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};

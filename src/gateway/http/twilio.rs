@@ -4,8 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
 use ureq::http::{Request, header};
 
+use super::endpoint::{Endpoint, FORM, form, set_header};
+use super::incoming::{authenticate, query_value, receipt};
 use super::reply::Reply;
-use super::{Endpoint, FORM, authenticate, form, query_value, receipt, set_header};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};

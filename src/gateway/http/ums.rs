@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use ureq::http::Request;
 
+use super::endpoint::{Endpoint, FORM, form};
+use super::incoming::{authenticate, query_value, receipt, text};
 use super::reply::Reply;
-use super::{Endpoint, FORM, authenticate, form, query_value, receipt, text};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};

@@ -1,0 +1,35 @@
+//! Picks the code that speaks to a gateway, by its `kind`.
+
+use std::sync::Arc;
+
+use super::protocol::Gateway;
+use super::{fcm, generic, recoded, rules, solapi, twilio, ums};
+use crate::config::{GatewayKind, GatewaySettings};
+use crate::error::Result;
+
+/// Returns the gateway that `settings` describe, or `own` in its place. The settings' rules apply to
+/// both.
+pub(crate) fn build(
+    settings: &GatewaySettings,
+    own: Option<Arc<dyn Gateway>>,
+) -> Result<Arc<dyn Gateway>> {
+    let kind = match own {
+        Some(own) => own,
+        None => recoded::wrap(built_in(settings)?, settings)?,
+    };
+    Ok(if settings.rules().next().is_some() {
+        Arc::new(rules::RuledGateway::new(kind, settings))
+    } else {
+        kind
+    })
+}
+
+fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+    Ok(match settings.kind {
+        GatewayKind::Http => Arc::new(generic::GenericHttp::new(settings)?),
+        GatewayKind::Ums => Arc::new(ums::Ums::new(settings)?),
+        GatewayKind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
+        GatewayKind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
+        GatewayKind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
+    })
+}

@@ -1,0 +1,59 @@
+//! What a kind of gateway has to say about its own requests and replies.
+
+use std::fmt;
+
+use ureq::http::Request;
+
+use super::reply::Reply;
+use crate::error::Result;
+use crate::gateway::Judgement;
+use crate::message::{Message, Receipt};
+
+/// A protocol for handing messages to a service over HTTP.
+///
+/// ```no_run
+#[doc = include_str!("../../../examples/own_gateway.rs")]
+/// ```
+pub trait Gateway: Send + Sync {
+    /// Builds the request for one message, or for up to `batch`. It is called anew for each try.
+    fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt>;
+
+    /// Says what `reply` means for the messages of the request.
+    fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
+
+    /// Returns the final receipts in a call that the service made to `/receipts/NAME`.
+    fn receipts(&self, _call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        Err(BadCall::NotAuthentic)
+    }
+}
+
+/// Why a [`Gateway`] has no request for some messages.
+#[derive(Debug, Clone)]
+pub enum Unbuilt {
+    /// A message is wrong, and is rejected.
+    Wrong(String),
+    /// Nothing can be sent for now, as when there is no access token. All messages wait.
+    NotNow(String),
+}
+
+impl fmt::Display for Unbuilt {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Wrong(cause) | Self::NotNow(cause)) = self;
+        out.write_str(cause)
+    }
+}
+
+impl From<String> for Unbuilt {
+    fn from(cause: String) -> Self {
+        Self::Wrong(cause)
+    }
+}
+
+/// Why a call with receipts is refused.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum BadCall {
+    /// Its secret or signature is wrong, or the gateway has none to check it with.
+    NotAuthentic,
+    /// It is not in the service's format.
+    Unreadable,
+}

@@ -1,0 +1,85 @@
+//! Joins a job to a gateway.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::dispatcher::Dispatcher;
+use super::http;
+use super::http::{Clients, Gateway, HttpTransport};
+use super::transport::Transport;
+use crate::config::GatewaySettings;
+use crate::error::Result;
+use crate::metrics::Metrics;
+use crate::privacy::Privacy;
+
+/// A gateway as one job uses it: with the job's own `body`, and the limits that all jobs share.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub transport: Arc<dyn Transport>,
+    pub dispatcher: Dispatcher,
+}
+
+impl Route {
+    pub fn settings(&self) -> &GatewaySettings {
+        self.dispatcher.settings()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.settings().name
+    }
+}
+
+/// The gateways of a process. Each is set up when a job first needs it.
+#[derive(Clone, Default)]
+pub(crate) struct Gateways {
+    /// What a program has put in the place of a gateway's `kind`.
+    own: HashMap<String, Arc<dyn Gateway>>,
+    started: Arc<Mutex<HashMap<String, StartedGateway>>>,
+}
+
+#[derive(Clone)]
+struct StartedGateway {
+    dispatcher: Dispatcher,
+    clients: Arc<Clients>,
+}
+
+impl Gateways {
+    pub fn add_own(&mut self, name: &str, gateway: Arc<dyn Gateway>) {
+        self.own.insert(name.to_owned(), gateway);
+    }
+
+    /// Returns what builds the gateway's requests, and reads its replies and receipts.
+    pub fn protocol(&self, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+        http::build(settings, self.own.get(&settings.name).cloned())
+    }
+
+    /// `settings` may differ from job to job in what they say about a request's content.
+    pub fn route(
+        &self,
+        settings: &GatewaySettings,
+        privacy: &Privacy,
+        metrics: &Metrics,
+    ) -> Result<Route> {
+        let mut started = self.started.lock();
+        if !started.contains_key(&settings.name) {
+            let gateway = StartedGateway {
+                clients: Arc::new(Clients::new(settings)?),
+                dispatcher: Dispatcher::new(settings, metrics.latency(&settings.name)),
+            };
+            started.insert(settings.name.clone(), gateway);
+        }
+        let gateway = started[&settings.name].clone();
+        let transport = HttpTransport {
+            gateway: self.protocol(settings)?,
+            clients: gateway.clients,
+            privacy: privacy.clone(),
+            rejects_by_rule: settings.success.is_some() || settings.reject.is_some(),
+        };
+        Ok(Route {
+            transport: Arc::new(transport),
+            dispatcher: gateway.dispatcher,
+        })
+    }
+}
