@@ -1,333 +1,154 @@
-//! A thread that makes one request after another. It takes the dispatcher's lock once for each.
+//! The threads that make a gateway's requests. Each takes the pool's lock once for a request.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
-use ureq::http::{HeaderName, Method, Request, header};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use prometheus::Histogram;
+use smallvec::SmallVec;
 
-use super::dispatcher::{Dispatcher, NextSend, State};
-use super::health::Sample;
-use super::http::Client;
-use super::send_queue::{Answer, PendingMessage};
-use super::{Judgement, Protocol, Unbuilt, Verdict};
-use crate::error::Result;
+use super::pending::PendingMessage;
+use super::state::{GatewayState, NextSend, SenderTask, StartedRequest, Turn};
+use super::transport::{Answer, Attempt, Basis, GatewayFailure, PANICKED, SenderConnection};
+use super::verdict::Verdict;
+use crate::clock::Now;
+use crate::config::GatewaySettings;
 use crate::message::Message;
-use crate::secret;
 
-const PANICKED: &str = "the gateway's code panicked";
-const STACK: usize = 1 << 20;
-/// How many bytes of a reply are kept with a result.
-const LONGEST_RESPONSE: usize = 1000;
+const STACK_SIZE: usize = 1 << 20;
 
-pub(crate) fn spawn(dispatcher: &Dispatcher, state: &mut State) {
-    let dispatcher = dispatcher.clone();
-    let builder = std::thread::Builder::new()
-        .name("sender".to_owned())
-        .stack_size(STACK);
-    match builder.spawn(move || work(&dispatcher)) {
-        Ok(_) => state.workers += 1,
-        Err(error) => log::debug!("cannot start sender {}: {error}", state.workers + 1),
-    }
+/// Threads are started as they are needed, up to `concurrency`, and end when they have been idle.
+pub(super) struct SenderPool {
+    pub settings: Arc<GatewaySettings>,
+    latency: Histogram,
+    locked: Mutex<LockedPool>,
+    has_work: Condvar,
 }
 
-fn work(dispatcher: &Dispatcher) {
-    crate::system::yield_to_wakers();
-    let shared = &dispatcher.0;
-    let client = shared.clients.client();
-    let (mut parcels, mut tried) = (Vec::new(), Tried::default());
-    let mut state = shared.state.lock();
-    while let Some((lane, not_after, started)) = await_turn(dispatcher, &mut state) {
-        if state.health.needs_check(started) {
-            check_health(&client, &mut state, lane, not_after);
-            continue;
-        }
-        let lane = &mut state.lanes[lane];
-        lane.take(dispatcher.batch(), &mut parcels);
-        if parcels.is_empty() {
-            continue;
-        }
-        let (lane, protocol) = (lane.id, lane.protocol.clone());
-        state.requests += 1;
-        state.starting(started, parcels.len(), shared.settings.rate);
-        dispatcher.wake_sender(&mut state, started);
+struct LockedPool {
+    gateway: GatewayState,
+    senders: usize,
+    idle_senders: usize,
+}
 
-        let (ended, wall_micros) = MutexGuard::unlocked(&mut state, || {
-            let messages: smallvec::SmallVec<[&Message; 1]> =
-                parcels.iter().map(PendingMessage::message).collect();
-            let attempt =
-                AssertUnwindSafe(|| tried.attempt(&client, &protocol, &messages, not_after));
-            if catch_unwind(attempt).is_err() {
-                tried.fill(Verdict::Unreadable, PANICKED.into(), messages.len(), true);
-            }
-            let ended = Instant::now();
-            if tried.verdict_on_gateway().is_some() {
-                shared.latency.observe((ended - started).as_secs_f64());
-            }
-            (ended, chrono::Utc::now().timestamp_micros())
-        });
+impl SenderPool {
+    pub fn new(settings: &GatewaySettings, latency: Histogram) -> Arc<Self> {
+        let settings = Arc::new(settings.clone());
+        Arc::new(Self {
+            locked: Mutex::new(LockedPool {
+                gateway: GatewayState::new(settings.clone(), Instant::now()),
+                senders: 0,
+                idle_senders: 0,
+            }),
+            settings,
+            latency,
+            has_work: Condvar::new(),
+        })
+    }
 
-        state.requests -= 1;
-        let State { lanes, health, .. } = &mut *state;
-        let mut lane = lanes.iter_mut().find(|open| open.id == lane);
-        if let Some(verdict) = tried.verdict_on_gateway() {
-            let (message_id, first_try) = (parcels[0].message().id, parcels[0].is_untried());
-            let (retry_after, summary) = (tried.retry_after, tried.summary.as_str());
-            let last_try = parcels[0].is_on_last_try(shared.settings.on_unknown);
-            health.record(&Sample {
-                verdict,
-                last_try,
-                message_id,
-                first_try,
-                started,
-                ended,
-                retry_after,
-                summary,
-            });
-            if let Some(lane) = &mut lane {
-                *if verdict.is_pass() {
-                    &mut lane.last_pass
-                } else {
-                    &mut lane.last_failure
-                } = Some(ended);
-            }
-        } else {
-            health.forget_check();
+    /// Runs `work` under the lock, and then wakes a sender if a request can start.
+    pub fn with_state<T>(self: &Arc<Self>, work: impl FnOnce(&mut GatewayState, Now) -> T) -> T {
+        let mut locked = self.locked.lock();
+        let now = Now::read();
+        let result = work(&mut locked.gateway, now);
+        self.wake_sender(&mut locked, now.instant);
+        result
+    }
+
+    /// Wakes or starts one sender if there is work for it. That sender does the same for the next.
+    fn wake_sender(self: &Arc<Self>, locked: &mut LockedPool, now: Instant) {
+        let are_all_busy = locked.idle_senders == 0 && locked.senders >= self.settings.concurrency;
+        if are_all_busy || matches!(locked.gateway.next_send(now), NextSend::Later) {
+            return;
         }
-        for (parcel, answer) in parcels.drain(..).zip(tried.answers.drain(..)) {
-            if let Some(lane) = &mut lane {
-                lane.answered(
-                    parcel,
-                    answer,
-                    health.mark(started, ended),
-                    ended,
-                    wall_micros,
-                );
+        if locked.idle_senders > 0 {
+            self.has_work.notify_one();
+        } else if locked.senders == locked.gateway.in_flight {
+            // Otherwise a sender has just been started or woken, and will take this turn.
+            let pool = self.clone();
+            let spawned = thread::Builder::new()
+                .name("sender".to_owned())
+                .stack_size(STACK_SIZE)
+                .spawn(move || pool.run_sender());
+            match spawned {
+                Ok(_) => locked.senders += 1,
+                Err(error) => log::debug!("cannot start sender {}: {error}", locked.senders + 1),
             }
         }
     }
-    state.workers -= 1;
-}
 
-/// Asks the gateway with `OPTIONS`, at the address of a waiting message. A proxy with nothing behind it answers
-/// that with a 5xx too, and any other answer comes from a server.
-fn check_health(
-    client: &Client,
-    state: &mut MutexGuard<'_, State>,
-    lane: usize,
-    not_after: Instant,
-) {
-    let lane = &state.lanes[lane];
-    let (Some(parcel), protocol) = (
-        lane.any_parcel().map(PendingMessage::copy),
-        lane.protocol.clone(),
-    ) else {
-        return;
-    };
-    state.is_checking = true;
-    state.requests += 1;
-    let failure = MutexGuard::unlocked(state, || {
-        let request = match build(&protocol, &[parcel.message()]) {
-            Ok(request) => options_in_place_of(request)?,
-            // A message that makes no request cannot be left in doubt, so it may be tried at once.
-            Err(Unbuilt::Wrong(_)) => return None,
-            Err(Unbuilt::NotNow(cause)) => {
-                return Some(
-                    protocol
-                        .privacy
-                        .about(parcel.message().payload())
-                        .clean(&cause),
-                );
+    fn run_sender(self: Arc<Self>) {
+        crate::system::yield_to_wakers();
+        let mut connection = SenderConnection::default();
+        let mut locked = self.locked.lock();
+        while let Some((turn, now)) = self.await_turn(&mut locked) {
+            match locked.gateway.start(&turn, now) {
+                Some(SenderTask::Send(request)) => {
+                    self.wake_sender(&mut locked, now.instant);
+                    let (attempt, ended) = MutexGuard::unlocked(&mut locked, || {
+                        self.send(&mut connection, &request, turn.not_after)
+                    });
+                    locked.gateway.finish_request(request, attempt, ended);
+                }
+                Some(SenderTask::CheckHealth(pending, transport)) => {
+                    let result = MutexGuard::unlocked(&mut locked, || {
+                        transport.check_health(&mut connection, pending.message(), turn.not_after)
+                    });
+                    locked.gateway.finish_check(result, Instant::now());
+                }
+                None => {}
             }
-        };
-        match client.send(request, not_after) {
-            // 501 is how some servers say that they have no `OPTIONS`.
-            Ok(reply) => (reply.status >= 500 && reply.status != 501)
-                .then(|| format!("HTTP {}", reply.status)),
-            Err(failure) => Some(failure.cause),
         }
-    });
-    state.requests -= 1;
-    state.is_checking = false;
-    state.health.checked(failure.as_deref(), Instant::now());
-}
-
-/// It has no query and no body, so even a server that ignores the method gets no message. It keeps the
-/// credentials, which a proxy may want before it asks the server.
-fn options_in_place_of(request: Request<Vec<u8>>) -> Option<Request<Vec<u8>>> {
-    let (mut head, _) = request.into_parts();
-    head.method = Method::OPTIONS;
-    head.uri = head.uri.to_string().split('?').next()?.parse().ok()?;
-    let is_credential =
-        |name: &HeaderName| secret::is_credential(name.as_str()) && name != "idempotency-key";
-    let kept = head
-        .headers
-        .iter()
-        .filter(|(name, _)| is_credential(name) || *name == header::HOST);
-    head.headers = kept
-        .map(|(name, value)| (name.clone(), value.clone()))
-        .collect();
-    Some(Request::from_parts(head, Vec::new()))
-}
-
-/// A panic here leaves no doubt, since nothing has been sent.
-fn build(protocol: &Protocol, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
-    catch_unwind(AssertUnwindSafe(|| protocol.gateway.request(messages)))
-        .unwrap_or_else(|_| Err(Unbuilt::Wrong(PANICKED.to_owned())))
-}
-
-/// `None` once this worker's connection is too old to use again.
-fn await_turn(
-    dispatcher: &Dispatcher,
-    state: &mut MutexGuard<'_, State>,
-) -> Option<(usize, Instant, Instant)> {
-    let mut now = Instant::now();
-    let retire_at = now + dispatcher.settings().keep_alive.max(Duration::from_secs(1));
-    loop {
-        let wake_at = match state.turn(now) {
-            NextSend::Now { lane, not_after } => return Some((lane, not_after, now)),
-            NextSend::At(time) => time.min(retire_at),
-            NextSend::Later => retire_at,
-        };
-        if now >= retire_at {
-            return None;
-        }
-        state.idle_workers += 1;
-        dispatcher.0.work.wait_until(state, wake_at);
-        state.idle_workers -= 1;
-        now = Instant::now();
+        locked.senders -= 1;
     }
-}
 
-/// What came of one request. Its buffers serve the next.
-#[derive(Default)]
-struct Tried {
-    answers: Vec<Answer>,
-    retry_after: Option<Duration>,
-    /// For logs, so without the reply's body, which may quote the message.
-    summary: String,
-}
-
-impl Tried {
-    fn attempt(
-        &mut self,
-        client: &Client,
-        protocol: &Protocol,
-        messages: &[&Message],
-        not_after: Instant,
-    ) {
-        let Protocol { gateway, privacy } = protocol;
-        let censor = privacy.redacting(messages.iter().map(|message| message.payload()));
-        let kept = |response: &str| {
-            kept(&censor.hide(&response[..response.floor_char_boundary(LONGEST_RESPONSE * 16)]))
-        };
-        self.retry_after = None;
-        let request = match build(protocol, messages) {
-            Ok(request) => request,
-            Err(Unbuilt::NotNow(cause)) => {
-                self.summary = censor.clean(&cause);
-                return self.fill(Verdict::Refused, kept(&cause), messages.len(), true);
-            }
-            Err(Unbuilt::Wrong(cause)) => {
-                return self.fill(
-                    Verdict::Rejected,
-                    kept(&format!("cannot be rendered: {cause}")),
-                    messages.len(),
-                    false,
-                );
-            }
-        };
-        let reply = match client.send(request, not_after) {
-            Ok(reply) => reply,
-            Err(failure) => {
-                let verdict = if failure.may_have_arrived {
-                    Verdict::Unknown
-                } else {
-                    Verdict::Refused
-                };
-                self.summary = censor.clean(&failure.cause);
-                return self.fill(verdict, kept(&failure.cause), messages.len(), true);
-            }
-        };
-        let described = |verdict, text: &str| match verdict {
-            Verdict::Sent => kept(text),
-            Verdict::Unreadable => kept(
-                format!("HTTP {}, but {}: {text}", reply.status, reply.obstacle())
-                    .trim_end_matches([':', ' ']),
-            ),
-            _ if text.is_empty() => format!("HTTP {}", reply.status).into(),
-            _ => kept(&format!("HTTP {}: {text}", reply.status)),
-        };
-        self.answers.clear();
-        match gateway.judge(&reply, messages) {
-            Judgement::Each(verdicts) if verdicts.len() == messages.len() => {
-                self.answers
-                    .extend(verdicts.into_iter().map(|(verdict, text)| Answer {
-                        verdict,
-                        response: described(verdict, &text),
-                        shared_by: 1,
-                        requested: true,
-                    }));
-            }
-            Judgement::Each(_) => self.fill(
-                Verdict::Unreadable,
-                described(Verdict::Unreadable, &reply.text()),
-                messages.len(),
-                true,
-            ),
-            Judgement::All(verdict) => self.fill(
-                verdict,
-                described(verdict, &reply.text()),
-                messages.len(),
-                true,
-            ),
-        }
-        if self
-            .answers
-            .iter()
-            .any(|answer| answer.verdict != Verdict::Sent)
-        {
-            self.retry_after = reply.retry_after();
-            self.summary = match reply.status {
-                200..300 => format!("HTTP {} with a body that is not a success", reply.status),
-                300..400 => format!(
-                    "HTTP {}, a redirect; set `url` to where it leads",
-                    reply.status
-                ),
-                status => format!("HTTP {status}"),
+    /// Returns `None` once this sender has been idle for so long that its connection is too old.
+    fn await_turn(&self, locked: &mut MutexGuard<'_, LockedPool>) -> Option<(Turn, Now)> {
+        let mut now = Now::read();
+        let end_at = now.instant + self.settings.keep_alive.max(Duration::from_secs(1));
+        loop {
+            let wake_at = match locked.gateway.next_send(now.instant) {
+                NextSend::Now(turn) => return Some((turn, now)),
+                NextSend::At(time) => time.min(end_at),
+                NextSend::Later => end_at,
             };
+            if now.instant >= end_at {
+                return None;
+            }
+            locked.idle_senders += 1;
+            self.has_work.wait_until(locked, wake_at);
+            locked.idle_senders -= 1;
+            now = Now::read();
         }
     }
 
-    fn fill(&mut self, verdict: Verdict, response: Box<str>, shared_by: usize, requested: bool) {
-        self.answers.clear();
-        let responses = std::iter::repeat_n(response, shared_by);
-        self.answers.extend(responses.map(|response| Answer {
-            verdict,
-            response,
-            shared_by,
-            requested,
-        }));
-    }
-
-    /// What the request says about the gateway: any message that got through speaks for it.
-    fn verdict_on_gateway(&self) -> Option<Verdict> {
-        let first = self.answers.first().filter(|answer| answer.requested)?;
-        let sent = self
-            .answers
-            .iter()
-            .any(|answer| answer.verdict == Verdict::Sent);
-        Some(if sent { Verdict::Sent } else { first.verdict })
-    }
-}
-
-/// Text that any database stores, with no secret that the gateway may have echoed.
-fn kept(response: &str) -> Box<str> {
-    let masked = secret::mask(response);
-    let short = &masked[..masked.floor_char_boundary(LONGEST_RESPONSE)];
-    if short.contains('\0') {
-        short.replace('\0', "").into()
-    } else {
-        short.into()
+    /// Returns what came of the request, and when it ended.
+    fn send(
+        &self,
+        connection: &mut SenderConnection,
+        request: &StartedRequest,
+        not_after: Instant,
+    ) -> (Attempt, Now) {
+        let messages: SmallVec<[&Message; 1]> =
+            request.batch.iter().map(PendingMessage::message).collect();
+        let send = AssertUnwindSafe(|| request.transport.send(connection, &messages, not_after));
+        // The panic may have come after the request went out.
+        let attempt = catch_unwind(send).unwrap_or_else(|_| {
+            let answer = Answer {
+                verdict: Verdict::Unreadable,
+                response: PANICKED.into(),
+                shared_by: messages.len(),
+                basis: Basis::Gateway,
+            };
+            Attempt::for_all(answer, GatewayFailure::default())
+        });
+        let ended = Now::read();
+        if attempt.verdict_on_gateway().is_some() {
+            let took = ended.instant - request.started;
+            self.latency.observe(took.as_secs_f64());
+        }
+        (attempt, ended)
     }
 }
