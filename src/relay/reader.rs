@@ -1,309 +1,456 @@
-//! The one reader of a job: it knows which keys are held, and where the next page starts.
-//!
-//! A key is held from the moment its row is read until that row has left the source. The chunks in
-//! the repository are the truth about that, and this is their copy. Freed keys are taken back only
-//! between reads, or a read that began before a delete would see the deleted row as new.
+//! The one reader of a job. Every row that enters the queue is read here, and no row twice.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
-use parking_lot::Mutex;
-use uuid::Uuid;
-
+use super::held_keys::HeldKeys;
 use super::parts::Relay;
-use super::scanner::{ReadLimit, ReadRequest, Scanner};
-use crate::error::{Error, Result};
+use super::scanner::{ReadLimit, ReadPage, ReadRequest, Scanner};
+use crate::error::Result;
 use crate::message;
-use crate::message::{Key, Message};
+use crate::message::{Key, Message, Priority};
+use crate::queue::{Chunk, Progress};
 use crate::repository::{Lease, QueuedChunk, chunk};
 
-/// How often a reader in a long backlog looks for rows that committed behind its cursor.
-const LOOK_BEHIND: Duration = Duration::from_secs(2);
+/// In a long backlog, the reader looks this often for rows that committed behind its cursor.
+const LOOK_BEHIND_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) struct Poll {
-    pub messages: Vec<Message>,
-    /// Whether more rows may be waiting.
-    pub more: bool,
+/// The job's queue as it is stored, from which the reader learns which keys are held.
+pub(crate) trait StoredQueue {
+    fn chunks(&self) -> Result<Vec<QueuedChunk>>;
+
+    /// Returns `None` if the chunk has been settled since it was listed.
+    fn load(&self, chunk: &QueuedChunk) -> Result<Option<Chunk>>;
 }
 
-#[derive(Default)]
+impl StoredQueue for Lease {
+    fn chunks(&self) -> Result<Vec<QueuedChunk>> {
+        chunk::all_queued(self.repository(), self.job())
+    }
+
+    fn load(&self, queued: &QueuedChunk) -> Result<Option<Chunk>> {
+        chunk::load(self.repository(), queued.instance_id, queued.number)
+    }
+}
+
 pub(crate) struct Reader {
-    state: Mutex<State>,
-    freed: Mutex<Vec<(Key, Uuid)>>,
-}
-
-#[derive(Default)]
-struct State {
-    /// Each key with the id of its row's first message.
-    held: HashMap<Key, Uuid>,
-    /// Whether `held` has every key that the repository holds.
-    complete: bool,
-    /// For the usual rows, and for the urgent ones.
-    cursors: [Cursor; 2],
+    held: Arc<HeldKeys>,
+    /// Whether `held` has every key that the stored queue has.
+    has_all_keys: bool,
     scanner: Scanner,
+    normal: PollCursor,
+    urgent: PollCursor,
 }
 
 #[derive(Default)]
-struct Cursor {
+struct PollCursor {
     after: Option<Key>,
-    looked_behind: Option<Instant>,
+    looked_behind_at: Option<Instant>,
 }
 
 impl Reader {
-    pub(crate) fn free<'a>(&self, holders: impl Iterator<Item = &'a Message>) {
-        self.freed
-            .lock()
-            .extend(holders.map(|message| (message.row.key.clone(), message.id)));
+    pub(super) fn new(held: Arc<HeldKeys>) -> Self {
+        Self {
+            held,
+            has_all_keys: false,
+            scanner: Scanner::default(),
+            normal: PollCursor::default(),
+            urgent: PollCursor::default(),
+        }
     }
 
-    /// Has the next read take in the keys that were queued without this reader.
-    pub fn reload(&self) {
-        self.state.lock().complete = false;
+    /// Returns why some waiting rows could not be queued, if any could not.
+    pub fn stranded(&self) -> Option<&str> {
+        self.scanner.stranded.as_deref()
     }
 
-    /// Why some waiting rows could not be queued, if any could not.
-    pub fn stranded(&self) -> Option<String> {
-        self.state.lock().scanner.stranded.clone()
+    /// Reads the rows behind `after` that are not held, and holds them.
+    pub fn read(
+        &mut self,
+        relay: &Relay,
+        after: Option<Key>,
+        request: ReadRequest<'_>,
+    ) -> Result<ReadPage> {
+        let page = self.scan(relay, after, request)?;
+        self.hold(&page.messages);
+        Ok(page)
     }
 
-    /// Takes the next rows, and holds their keys. `None` while the queue has no room.
+    /// As [`Self::read`], but keeps no key in memory, so that a backlog of any size fits. The
+    /// caller must queue the page before anyone else reads.
+    pub fn read_without_holding(
+        &mut self,
+        relay: &Relay,
+        after: Option<Key>,
+        request: ReadRequest<'_>,
+    ) -> Result<ReadPage> {
+        self.has_all_keys = false;
+        self.scan(relay, after, request)
+    }
+
+    /// Reads on from where the last poll ended. Returns `None` while the queue has no room.
     pub fn poll(
-        &self,
+        &mut self,
         relay: &Relay,
-        lease: &Lease,
-        mut want: ReadRequest<'_>,
-    ) -> Result<Option<Poll>> {
-        let Some(mut state) = self.state.try_lock() else {
-            return Ok(None);
-        };
-        if !self.catch_up(&mut state, relay, lease, None)? {
-            return Ok(None);
-        }
-        let urgent = want.urgent == Some(true);
-        let most = relay.settings.max_queue_size;
-        let kept_for_urgent = if relay.source.has_urgent() && !urgent {
-            most.div_ceil(10).min(most - 1)
-        } else {
-            0
-        };
-        want.room.rows = want
-            .room
-            .rows
-            .min((most - kept_for_urgent).saturating_sub(state.held.len()));
-        if want.room.rows == 0 {
+        queue: &dyn StoredQueue,
+        request: ReadRequest<'_>,
+        now: Instant,
+    ) -> Result<Option<ReadPage>> {
+        let rows = request.limit.rows.min(self.room(relay, queue, request)?);
+        if rows == 0 {
             return Ok(None);
         }
-        let (cursor, mut messages) = (&mut state.cursors[usize::from(urgent)], Vec::new());
+        let mut request = request.with_rows(rows);
+        let cursor = self.cursor(request);
         // In key order, a row that committed behind the cursor must come before any ahead of it.
-        let after = cursor
-            .after
-            .clone()
-            .filter(|_| relay.settings.ordered.is_none());
-        if after.is_none()
-            || cursor
-                .looked_behind
-                .is_none_or(|at| at.elapsed() > LOOK_BEHIND)
-        {
-            cursor.looked_behind = Some(Instant::now());
-            if after.is_some() && want.room.rows > 1 {
-                let room = ReadLimit {
-                    rows: want.room.rows / 2,
-                    bytes: want.room.bytes / 2,
-                };
-                state.scan(
-                    relay,
-                    None,
-                    ReadRequest {
-                        room,
-                        through: after.as_ref(),
-                        ..want
-                    },
-                    &mut messages,
-                )?;
-            }
+        let after = cursor.after.clone().filter(|_| !relay.is_ordered());
+        let looks_behind = cursor
+            .looked_behind_at
+            .is_none_or(|at| now > at + LOOK_BEHIND_INTERVAL);
+        if after.is_none() || looks_behind {
+            cursor.looked_behind_at = Some(now);
         }
-        let next = state.scan(relay, after, want, &mut messages)?;
-        state.hold(&messages);
-        lease
-            .node()
-            .note_stranded(state.scanner.stranded.as_deref());
-        let more = next.is_some();
-        state.cursors[usize::from(urgent)].after = next;
-        Ok(Some(Poll { messages, more }))
+        let mut behind = Vec::new();
+        if after.is_some() && looks_behind {
+            let half = ReadRequest {
+                limit: ReadLimit {
+                    rows: rows / 2,
+                    bytes: request.limit.bytes / 2,
+                },
+                through: after.as_ref(),
+                ..request
+            };
+            behind = self.read(relay, None, half)?.messages;
+            request.limit.rows = rows.saturating_sub(behind.len());
+        }
+        let mut page = self.read(relay, after, request)?;
+        page.messages.splice(..0, behind);
+        self.cursor(request).after.clone_from(&page.more_after);
+        Ok(Some(page))
     }
 
-    /// Takes a few rows to try while the brake holds, and holds their keys. A fifth are the newest, and the
-    /// others are from a sweep through the table, so that each row gets its chance. In order, it takes the first.
-    pub fn sample(
-        &self,
+    /// Reads a few rows to try while the brake is engaged. A fifth of them are the newest, and the
+    /// others are those behind `after`, so that each row gets its chance over several trials.
+    pub fn read_trial(
+        &mut self,
         relay: &Relay,
-        lease: &Lease,
-        want: ReadRequest<'_>,
-    ) -> Result<Vec<Message>> {
-        let mut messages = Vec::new();
-        let Some(mut state) = self.state.try_lock() else {
-            return Ok(messages);
-        };
-        if !self.catch_up(&mut state, relay, lease, None)? {
-            return Ok(messages);
-        }
-        let is_ordered = relay.settings.ordered.is_some();
-        let rows = want.room.rows.min(
-            relay
-                .settings
-                .max_queue_size
-                .saturating_sub(state.held.len()),
-        );
+        queue: &dyn StoredQueue,
+        after: Option<Key>,
+        request: ReadRequest<'_>,
+    ) -> Result<ReadPage> {
+        let rows = request.limit.rows.min(self.room(relay, queue, request)?);
         let newest = match rows {
-            _ if is_ordered => 0,
-            // If the only row were always the newest, a bad one there would keep the brake on for good.
+            _ if relay.is_ordered() => 0,
+            // If the only row were always the newest, a bad one there would spoil every trial.
             1 => usize::from(fastrand::bool()),
             _ => rows.div_ceil(5),
         };
-        let with_rows = |rows| ReadRequest {
-            room: ReadLimit { rows, ..want.room },
-            ..want
+        let mut page = self.read(relay, after, request.with_rows(rows - newest))?;
+        let from_end = ReadRequest {
+            from_end: true,
+            ..request.with_rows(newest)
         };
-        // The urgent rows are few, and must not move the sweep through the others.
-        let sweeps = !is_ordered && want.urgent != Some(true);
-        let after = relay.brake.trial_cursor().filter(|_| sweeps);
-        let next = state.scan(relay, after, with_rows(rows - newest), &mut messages)?;
-        if sweeps {
-            relay.brake.set_trial_cursor(next.as_ref());
-        }
-        state.hold(&messages);
-        let mut last = Vec::new();
-        state.scan(
-            relay,
-            None,
-            ReadRequest {
-                from_end: true,
-                ..with_rows(newest)
-            },
-            &mut last,
-        )?;
-        state.hold(&last);
-        messages.append(&mut last);
-        Ok(messages)
+        page.messages
+            .extend(self.read(relay, None, from_end)?.messages);
+        Ok(page)
     }
 
-    /// Hands to `queue` every waiting row that `instance_id` has not queued yet, a page at a time.
-    /// Up to a queueful of urgent rows come first. Only their keys are held in memory, so that a
-    /// backlog of any size fits.
-    pub(crate) fn take_all(
-        &self,
+    /// Holds the keys of all queued rows, except those of one instance. Returns false, and holds
+    /// nothing, if there are more than `max_queue_size`.
+    pub fn load_keys(
+        &mut self,
         relay: &Relay,
-        lease: &Lease,
-        instance_id: i64,
-        room: ReadLimit,
-        mut queue: impl FnMut(Vec<Message>) -> Result<()>,
-    ) -> Result<()> {
-        let mut state = self.state.lock();
-        if !self.catch_up(&mut state, relay, lease, Some(instance_id))? {
-            return Err(Error::Unavailable(
-                "earlier instances hold more than max_queue_size rows. Run restart-failed first"
-                    .to_owned(),
-            ));
-        }
-        state.complete = false;
-        let (mut urgent, mut after) = (relay.source.has_urgent(), None);
-        for number in chunk::numbers(lease.repository(), instance_id)? {
-            let Some(chunk) = chunk::load(lease.repository(), instance_id, number)? else {
-                continue;
-            };
-            let Some(last) = chunk.messages.last() else {
-                continue;
-            };
-            (urgent, after) = (last.row.urgent, Some(last.row.key.clone()));
-            state.hold(if urgent { &chunk.messages } else { &[] });
-        }
-        let Some(last) = relay.source.last_key()? else {
-            return Ok(());
-        };
-        loop {
-            let mut messages = Vec::new();
-            let want = ReadRequest {
-                room,
-                urgent: urgent.then_some(true),
-                through: Some(&last),
-                not_for: &[],
-                from_end: false,
-            };
-            after = state.scan(relay, after, want, &mut messages)?;
-            state.hold(if urgent { &messages } else { &[] });
-            queue(messages)?;
-            if urgent && (after.is_none() || state.held.len() >= relay.settings.max_queue_size) {
-                (urgent, after) = (false, None);
-            } else if after.is_none() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Brings `held` up to date, but for one instance. False if its keys would not fit the queue.
-    fn catch_up(
-        &self,
-        state: &mut State,
-        relay: &Relay,
-        lease: &Lease,
-        except: Option<i64>,
+        queue: &dyn StoredQueue,
+        except_instance: Option<i64>,
     ) -> Result<bool> {
-        for (key, id) in std::mem::take(&mut *self.freed.lock()) {
-            if let std::collections::hash_map::Entry::Occupied(holder) = state.held.entry(key)
-                && *holder.get() == id
-            {
-                holder.remove();
-            }
-        }
-        if state.complete {
+        if self.has_all_keys {
             return Ok(true);
         }
-        let mut chunks = chunk::all_queued(lease.repository(), lease.job())?;
-        chunks.retain(|chunk| Some(chunk.instance_id) != except);
-        if chunks.iter().map(|chunk| chunk.unsettled).sum::<usize>() > relay.settings.max_queue_size
-        {
+        let mut chunks = queue.chunks()?;
+        chunks.retain(|chunk| Some(chunk.instance_id) != except_instance);
+        let queued: usize = chunks.iter().map(|chunk| chunk.unsettled).sum();
+        if queued > relay.settings.max_queue_size {
             return Ok(false);
         }
-        for QueuedChunk {
-            instance_id,
-            number,
-            ..
-        } in chunks
-        {
-            let Some(chunk) = chunk::load(lease.repository(), instance_id, number)? else {
-                continue;
-            };
-            state.held.extend(
-                chunk
-                    .unsettled_rows()
-                    .map(|message| (message.row.key.clone(), message.id)),
-            );
-        }
-        state.complete = true;
+        self.hold_rows(queue, &chunks, |_| true)?;
+        self.has_all_keys = except_instance.is_none();
         Ok(true)
     }
-}
 
-impl State {
-    fn hold(&mut self, messages: &[Message]) {
-        let holders = message::rows(messages).map(|row| &messages[row.start]);
+    /// Holds the keys of the rows that have ended and could not be removed. A cancel needs only
+    /// these, however long the queue is.
+    pub fn load_keys_of_ended_rows(&mut self, queue: &dyn StoredQueue) -> Result<()> {
+        if self.has_all_keys {
+            return Ok(());
+        }
+        self.hold_rows(queue, &queue.chunks()?, |row| row[0].outcome.is_some())
+    }
+
+    /// `messages` must have all the messages of each of their rows.
+    pub fn hold(&self, messages: &[Message]) {
         self.held
-            .extend(holders.map(|message| (message.row.key.clone(), message.id)));
+            .hold(message::rows(messages).map(|row| &messages[row.start]));
+    }
+
+    fn hold_rows(
+        &self,
+        queue: &dyn StoredQueue,
+        chunks: &[QueuedChunk],
+        is_wanted: impl Fn(&[Progress]) -> bool,
+    ) -> Result<()> {
+        let is_held = |row: &[Progress]| is_wanted(row) && !row.iter().all(Progress::is_settled);
+        for queued in chunks {
+            self.held.during_read(|| {
+                let chunk = queue.load(queued)?;
+                self.held
+                    .hold(chunk.iter().flat_map(|chunk| chunk.first_of_rows(is_held)));
+                Ok::<_, crate::error::Error>(())
+            })?;
+        }
+        Ok(())
     }
 
     fn scan(
         &mut self,
         relay: &Relay,
         after: Option<Key>,
-        want: ReadRequest<'_>,
-        messages: &mut Vec<Message>,
-    ) -> Result<Option<Key>> {
-        self.scanner.scan(
-            relay,
-            after,
-            want,
-            &|key| self.held.contains_key(key),
-            messages,
-        )
+        request: ReadRequest<'_>,
+    ) -> Result<ReadPage> {
+        let Self { held, scanner, .. } = self;
+        held.during_read(|| scanner.scan(relay, after, request, &|key| held.contains(key)))
+    }
+
+    /// Returns how many more rows the queue may take. A tenth of it is kept for urgent rows.
+    fn room(
+        &mut self,
+        relay: &Relay,
+        queue: &dyn StoredQueue,
+        request: ReadRequest<'_>,
+    ) -> Result<usize> {
+        if !self.load_keys(relay, queue, None)? {
+            return Ok(0);
+        }
+        let mut most = relay.settings.max_queue_size;
+        if relay.source.has_urgent() && request.priority != Some(Priority::Urgent) {
+            most -= most.div_ceil(10).min(most - 1);
+        }
+        Ok(most.saturating_sub(self.held.count()))
+    }
+
+    fn cursor(&mut self, request: ReadRequest<'_>) -> &mut PollCursor {
+        match request.priority {
+            Some(Priority::Urgent) => &mut self.urgent,
+            _ => &mut self.normal,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::message::{Ended, KeyPart, Row};
+    use crate::metrics::Metrics;
+    use crate::relay::Router;
+    use crate::source::{Page, Scan, Source};
+    use crate::stop::{OutagePolicy, Permit, Stop};
+
+    fn row(number: i64) -> Row {
+        Row::new([KeyPart::Int(number)].into_iter().collect(), "{}")
+    }
+
+    fn number_of(key: &Key) -> i64 {
+        key.to_string().parse().unwrap()
+    }
+
+    #[derive(Default)]
+    struct MemoryTable {
+        rows: Mutex<BTreeSet<i64>>,
+        /// This runs after a read has taken its snapshot, and before it looks at the held keys.
+        during_read: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+    }
+
+    impl Source for MemoryTable {
+        fn columns(&self) -> Vec<String> {
+            Vec::new()
+        }
+
+        fn read(&self, scan: &Scan<'_>) -> Result<Page> {
+            let first = scan.after.map_or(0, |key| number_of(key) + 1);
+            let last = scan.through.map_or(i64::MAX, number_of);
+            let mut rows: Vec<_> = self
+                .rows
+                .lock()
+                .range(first..=last)
+                .map(|n| row(*n))
+                .collect();
+            if let Some(meanwhile) = self.during_read.lock().take() {
+                meanwhile();
+            }
+            if scan.from_end {
+                rows.drain(..rows.len().saturating_sub(scan.rows));
+            }
+            let more_after = rows.get(scan.rows).map(|_| rows[scan.rows - 1].key.clone());
+            rows.truncate(scan.rows);
+            rows.retain(|row| !(scan.is_held)(&row.key));
+            Ok(Page {
+                rows,
+                more_after,
+                stranded: None,
+            })
+        }
+
+        fn last_key(&self) -> Result<Option<Key>> {
+            unreachable!()
+        }
+
+        fn count(&self) -> Result<u64> {
+            unreachable!()
+        }
+
+        fn still_there(&self, _: &[&Message]) -> Result<Vec<bool>> {
+            unreachable!()
+        }
+
+        fn remove(&self, _: &[Ended<'_>], _: &Permit) -> Result<()> {
+            unreachable!()
+        }
+    }
+
+    /// The vector is one stored chunk.
+    impl StoredQueue for Vec<Message> {
+        fn chunks(&self) -> Result<Vec<QueuedChunk>> {
+            Ok(vec![QueuedChunk {
+                instance_id: 1,
+                number: 0,
+                unsettled: self.len(),
+            }])
+        }
+
+        fn load(&self, _: &QueuedChunk) -> Result<Option<Chunk>> {
+            Ok(Some(Chunk::new(1, 0, 0, self.clone())))
+        }
+    }
+
+    struct ReaderRig {
+        table: Arc<MemoryTable>,
+        relay: Relay,
+        reader: Reader,
+        stored: Vec<Message>,
+        now: Instant,
+    }
+
+    impl ReaderRig {
+        fn new(settings: &str, rows: impl IntoIterator<Item = i64>) -> Self {
+            let settings = toml::from_str(&format!("gateway = 'main'\n{settings}")).unwrap();
+            let table = Arc::new(MemoryTable::default());
+            table.rows.lock().extend(rows);
+            let relay = Relay {
+                router: Router::new(&settings, Vec::new()),
+                settings,
+                source: table.clone(),
+                traffic: None,
+                outage_policy: OutagePolicy::one_shot(Stop::default()),
+                outcome_counters: Metrics::default().outcomes("job"),
+            };
+            Self {
+                table,
+                relay,
+                reader: Reader::new(Arc::default()),
+                stored: Vec::new(),
+                now: Instant::now(),
+            }
+        }
+
+        fn poll(&mut self, rows: usize) -> Option<Vec<Message>> {
+            let request = ReadRequest::new(ReadLimit::CYCLE.with_rows(rows), None);
+            let page = self
+                .reader
+                .poll(&self.relay, &self.stored, request, self.now);
+            Some(page.unwrap()?.messages)
+        }
+
+        fn poll_keys(&mut self, rows: usize) -> Vec<i64> {
+            keys(&self.poll(rows).expect("the queue has room"))
+        }
+    }
+
+    fn keys(messages: &[Message]) -> Vec<i64> {
+        messages.iter().map(|one| number_of(&one.row.key)).collect()
+    }
+
+    #[test]
+    fn a_row_is_read_again_only_once_its_key_is_released() {
+        let mut rig = ReaderRig::new("", 1..=3);
+        let first = rig.poll(10).unwrap();
+        assert!(rig.poll_keys(10).is_empty());
+        rig.reader.held.release(&first[1..2]);
+        assert_eq!(rig.poll_keys(10), [2]);
+        // The earlier message cannot release the key of the later one.
+        rig.reader.held.release(&first[1..2]);
+        assert!(rig.poll_keys(10).is_empty());
+    }
+
+    #[test]
+    fn a_row_that_is_deleted_during_a_read_is_not_taken_for_a_new_one() {
+        let mut rig = ReaderRig::new("", [1]);
+        let sent = rig.poll(10).unwrap();
+        let (table, held) = (rig.table.clone(), rig.reader.held.clone());
+        *rig.table.during_read.lock() = Some(Box::new(move || {
+            table.rows.lock().clear();
+            held.release(&sent);
+        }));
+        assert!(rig.poll_keys(10).is_empty());
+        assert_eq!(rig.reader.held.count(), 0);
+    }
+
+    #[test]
+    fn rows_that_an_earlier_process_queued_are_held() {
+        let mut rig = ReaderRig::new("", 1..=3);
+        rig.stored.push(Message::new(row(2)));
+        assert_eq!(rig.poll_keys(10), [1, 3]);
+    }
+
+    #[test]
+    fn a_row_that_commits_behind_the_cursor_is_found_within_seconds() {
+        let mut rig = ReaderRig::new("", 10..100);
+        assert_eq!(rig.poll_keys(2), [10, 11]);
+        rig.table.rows.lock().insert(5);
+        assert_eq!(rig.poll_keys(2), [12, 13]);
+        rig.now += Duration::from_secs(3);
+        assert_eq!(rig.poll_keys(2), [5, 14]);
+    }
+
+    #[test]
+    fn in_order_a_row_behind_the_cursor_comes_first() {
+        let mut rig = ReaderRig::new("ordered = true", 10..100);
+        rig.poll(2);
+        rig.table.rows.lock().insert(5);
+        assert_eq!(rig.poll_keys(2), [5, 12]);
+    }
+
+    #[test]
+    fn a_full_queue_stops_the_reader_until_there_is_room() {
+        let mut rig = ReaderRig::new("max_queue_size = 3", 1..=9);
+        let first = rig.poll(10).unwrap();
+        assert_eq!(keys(&first), [1, 2, 3]);
+        assert!(rig.poll(10).is_none());
+        rig.reader.held.release(&first[..1]);
+        assert_eq!(rig.poll_keys(10), [4]);
+    }
+
+    #[test]
+    fn a_trial_has_the_next_rows_of_the_sweep_and_the_newest() {
+        let mut rig = ReaderRig::new("", 1..=100);
+        let request = ReadRequest::new(ReadLimit::CYCLE.with_rows(5), None);
+        let trial = rig
+            .reader
+            .read_trial(&rig.relay, &rig.stored, Some(row(50).key), request)
+            .unwrap();
+        assert_eq!(keys(&trial.messages), [51, 52, 53, 54, 100]);
+        assert_eq!(trial.more_after, Some(row(54).key));
     }
 }
