@@ -1,11 +1,12 @@
 //! The brake, which keeps a mistake in the config or at a gateway from emptying the table.
 //!
-//! It counts the messages in a row that end unsent, for each gateway that a job's messages go to first. Once
-//! that [`Streak`] is long enough, the brake holds: the job tries only a few of that gateway's messages at a
-//! time, and those that fail stay where they are. The first message that is accepted releases it.
+//! For each route, it counts the messages in a row that end unsent. Once that [`Streak`] is long
+//! enough the brake engages, and the job only makes trials: it tries a few of that route's messages
+//! at a time, and those that fail stay where they are. The first message that is accepted releases
+//! the brake.
 //!
-//! The master's cycles count in memory, and the master stores the streaks for the next run. A worker starts
-//! each chunk from what is stored.
+//! The master's cycles count in memory, and the master stores the streaks for the next run. A
+//! worker starts each chunk from what is stored.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -14,58 +15,50 @@ use parking_lot::Mutex;
 
 use crate::error::Result;
 use crate::message::{Key, Outcome, Status};
+use crate::queue::Progress;
 use crate::repository::{Lease, Streak, streak};
 
-/// How many messages a trial has, where a failed one is not lost.
+/// A trial has this many messages where one that fails can be tried again.
 const TRIAL_SIZE: usize = 100;
 
 pub(crate) struct Brake {
     job: String,
-    /// The names of the job's outlets. Everything here is indexed as they are.
+    /// The name of each route's gateway.
     gateways: Vec<String>,
+    /// The streak of each route.
     streaks: Mutex<Vec<Option<Streak>>>,
-    /// Whether there is any streak. It spares each accepted message the lock, and finding its outlet.
+    /// With no streak, an accepted message needs neither the lock nor its route.
     has_streak: AtomicBool,
     /// What the repository has.
     stored: Mutex<Vec<Streak>>,
 }
 
 impl Brake {
-    /// A brake with no streak, for a job with these outlets.
-    pub fn new(job: &str, gateways: Vec<String>) -> Self {
-        let streaks = Mutex::new(vec![None; gateways.len()]);
-        Self {
-            job: job.to_owned(),
-            gateways,
-            streaks,
-            has_streak: AtomicBool::new(false),
-            stored: Mutex::default(),
-        }
-    }
-
-    /// Goes on from the streaks that are stored.
-    pub fn load(&self, lease: &Lease) -> Result<()> {
-        let stored = streak::load(lease.repository(), &self.job)?;
-        self.change(|streaks| {
-            for (streak, gateway) in streaks.iter_mut().zip(&self.gateways) {
-                *streak = stored
+    pub(super) fn load(lease: &Lease, gateways: Vec<String>) -> Result<Self> {
+        let stored = streak::load(lease.repository(), lease.job())?;
+        let streaks: Vec<_> = gateways
+            .iter()
+            .map(|name| {
+                stored
                     .iter()
-                    .find(|streak| streak.gateway == *gateway)
-                    .cloned();
-            }
-        });
-        *self.stored.lock() = stored;
-        Ok(())
+                    .find(|streak| streak.gateway == *name)
+                    .cloned()
+            })
+            .collect();
+        Ok(Self {
+            job: lease.job().to_owned(),
+            gateways,
+            has_streak: AtomicBool::new(streaks.iter().any(Option::is_some)),
+            streaks: Mutex::new(streaks),
+            stored: Mutex::new(stored),
+        })
     }
 
     /// Stores the streaks if they have changed, and drops those that an operator has released.
     pub fn store(&self, lease: &Lease) -> Result<()> {
         let mut stored = self.stored.lock();
-        if stored
-            .iter()
-            .any(|streak| streak.unsent >= Streak::SUSPICIOUS)
-            && streak::load(lease.repository(), &self.job)?.is_empty()
-        {
+        let is_long = |streak: &Streak| streak.unsent >= Streak::SUSPICIOUS;
+        if stored.iter().any(is_long) && streak::load(lease.repository(), &self.job)?.is_empty() {
             log::info!("{}: an operator released the brake", self.job);
             self.change(|streaks| streaks.fill(None));
             stored.clear();
@@ -86,45 +79,42 @@ impl Brake {
         self.streaks.lock().iter().flatten().cloned().collect()
     }
 
-    pub fn holds(&self, outlet: usize) -> bool {
+    pub fn is_engaged_for(&self, route: usize) -> bool {
         self.has_streak()
-            && self.streaks.lock()[outlet]
+            && self.streaks.lock()[route]
                 .as_ref()
                 .is_some_and(Streak::engages_brake)
     }
 
-    /// The outlets for which it holds.
-    pub fn holding(&self) -> Vec<usize> {
+    pub fn engaged_routes(&self) -> Vec<usize> {
         (0..self.gateways.len())
-            .filter(|outlet| self.holds(*outlet))
+            .filter(|route| self.is_engaged_for(*route))
             .collect()
     }
 
-    /// Why it holds, if it does for any outlet.
+    /// Returns whether the brake is engaged for any route.
+    pub fn is_engaged(&self) -> bool {
+        !self.engaged_routes().is_empty()
+    }
+
+    /// Returns why the brake is engaged, if it is.
     pub fn reason(&self) -> Option<String> {
-        self.streaks()
-            .iter()
-            .find(|streak| streak.engages_brake())
-            .map(Streak::to_string)
+        let streak = self.streaks().into_iter().find(Streak::engages_brake)?;
+        Some(streak.to_string())
     }
 
-    /// Whether the last message to fail was left in doubt. A trial then costs each message that it tries.
-    pub fn is_for_doubt(&self) -> bool {
-        self.streaks()
-            .iter()
-            .any(|streak| streak.engages_brake() && streak.last_status == Status::Unknown)
-    }
-
-    /// How many messages to try at a time while it holds. In order, a message that fails has to end, or none
-    /// behind it could be tried.
+    /// Returns how many messages a trial has. It has only one where a message that fails has to
+    /// end: because it may have arrived, or because it would block those behind it in the order.
     pub fn trial_size(&self, is_ordered: bool) -> usize {
-        if is_ordered || self.is_for_doubt() {
+        let may_arrive = |streak: &Streak| streak.engages_brake() && streak.last_may_have_arrived;
+        if is_ordered || self.streaks().iter().any(may_arrive) {
             1
         } else {
             TRIAL_SIZE
         }
     }
 
+    /// Returns the key behind which the next trial goes on through the table.
     pub fn trial_cursor(&self) -> Option<Key> {
         self.streaks()
             .into_iter()
@@ -133,30 +123,34 @@ impl Brake {
 
     pub fn set_trial_cursor(&self, cursor: Option<&Key>) {
         self.change(|streaks| {
-            streaks
-                .iter_mut()
-                .flatten()
-                .for_each(|streak| streak.trial_cursor = cursor.cloned())
+            for streak in streaks.iter_mut().flatten() {
+                streak.trial_cursor = cursor.cloned();
+            }
         });
     }
 
-    pub(crate) fn note_accepted(&self, outlet: usize) {
-        if self
-            .change(|streaks| streaks[outlet].take())
-            .is_some_and(|streak| streak.engages_brake())
-        {
+    pub(super) fn note_accepted(&self, route: usize) {
+        let ended = self.change(|streaks| streaks[route].take());
+        if ended.is_some_and(|streak| streak.engages_brake()) {
             log::info!(
                 "{}: gateway {} accepted a message, so the brake is released",
                 self.job,
-                self.gateways[outlet]
+                self.gateways[route]
             );
         }
     }
 
-    pub(crate) fn note_unsent(&self, outlet: usize, outcome: &Outcome, can_replay: bool) {
+    pub(super) fn note_unsent(
+        &self,
+        route: usize,
+        progress: &Progress,
+        outcome: &Outcome,
+        can_replay: bool,
+    ) {
+        let is_unknown = outcome.status == Status::Unknown;
         self.change(|streaks| {
-            let streak = streaks[outlet].get_or_insert_with(|| Streak {
-                gateway: self.gateways[outlet].clone(),
+            let streak = streaks[route].get_or_insert_with(|| Streak {
+                gateway: self.gateways[route].clone(),
                 unsent: 0,
                 unsafe_to_replay: 0,
                 since: Instant::now(),
@@ -166,17 +160,22 @@ impl Brake {
                 last_may_have_arrived: false,
                 trial_cursor: None,
             });
-            let held = streak.engages_brake();
+            let was_engaged = streak.engages_brake();
             streak.unsent += 1;
-            streak.unsafe_to_replay +=
-                usize::from(!can_replay || outcome.status == Status::Unknown);
-            // A message that made no request does not show that the gateway's replies can be judged again.
-            if outcome.attempts > 0 || streak.last_status != Status::Unknown {
+            if is_unknown || !can_replay {
+                streak.unsafe_to_replay += 1;
+            }
+            // A message that made no request does not show that trials have become safe.
+            if outcome.attempts > 0 || !streak.last_may_have_arrived {
                 streak.last_at = Instant::now();
                 streak.last_status = outcome.status;
-                outcome.reason().clone_into(&mut streak.last_reason);
+                streak.last_may_have_arrived = is_unknown || progress.rejected_by_rule;
+                streak.last_reason = outcome.reason().to_owned();
+                if progress.rejected_by_rule {
+                    streak.last_reason += ", by a `success` or `reject` rule";
+                }
             }
-            if streak.engages_brake() && !held {
+            if streak.engages_brake() && !was_engaged {
                 log::error!("{}: {streak}", self.job);
             } else if streak.unsent == Streak::SUSPICIOUS {
                 log::warn!("{}: {streak}", self.job);
@@ -187,8 +186,8 @@ impl Brake {
     fn change<T>(&self, change: impl FnOnce(&mut [Option<Streak>]) -> T) -> T {
         let mut streaks = self.streaks.lock();
         let result = change(&mut streaks);
-        self.has_streak
-            .store(streaks.iter().any(Option::is_some), Ordering::Relaxed);
+        let has_streak = streaks.iter().any(Option::is_some);
+        self.has_streak.store(has_streak, Ordering::Relaxed);
         result
     }
 }

@@ -3,149 +3,150 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::ordering::Order;
-use super::parts::Relay;
-use super::reader::Reader;
+use super::context::RelayContext;
 use crate::error::Result;
 use crate::gateway::Reservation;
-use crate::message::{Message, Outcome, Status};
-use crate::queue::Chunk;
-use crate::repository::{Counters, Lease, Origin, chunk};
+use crate::message::{Message, Outcome, Priority, Status};
+use crate::queue::{Chunk, Progress};
+use crate::repository::{Counters, Origin, chunk};
 use crate::stop::OutagePolicy;
 
-/// A cycle with more chunks than this pages them through memory.
-const MOST_RESIDENT_CHUNKS: usize = 6;
+/// A cycle keeps this many chunks in memory between its steps, and loads the others again.
+const MOST_KEPT_CHUNKS: usize = 6;
+/// A daemon's restart goes on probing a gateway that is away for this long, so that an outage does
+/// not fill the history with failed executions.
+const LONG_STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What one execution did.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct CycleCounts {
     pub outcomes: BTreeMap<Status, u64>,
+    /// The messages that are left in the queue with no outcome.
     pub unsent: usize,
-    /// Messages that went back to the source, because the brake held.
+    /// The messages that went back to the source, because the brake was engaged.
     pub returned: usize,
-    /// Rows that have an outcome and could not be removed.
+    /// The rows that have an outcome and could not be removed.
     pub stuck: usize,
 }
 
 pub(crate) struct Cycle<'a> {
-    pub relay: &'a Relay,
-    pub lease: &'a Lease,
-    pub reader: &'a Reader,
-    pub order: Option<&'a Order>,
+    pub context: &'a RelayContext<'a>,
     pub instance_id: i64,
-    /// What a poll found, until `read` takes it.
-    pub polled: Option<Vec<Message>>,
     pub origin: Origin,
     pub is_restart: bool,
-    /// Keeps the reader from running ahead while this cycle is on its way to `dispatch`.
+    /// What the master has read for this cycle, until the `read` step takes it.
+    pub polled: Option<Vec<Message>>,
+    /// This keeps the master from reading ahead while the cycle is on its way to `dispatch`.
     pub reservation: Option<Reservation>,
     /// How long `dispatch` goes on while nothing gets through.
     pub stall_timeout: Duration,
     pub counts: CycleCounts,
-    numbers: Option<Vec<usize>>,
-    resident: BTreeMap<usize, Chunk>,
+    chunk_numbers: Option<Vec<usize>>,
+    kept_chunks: BTreeMap<usize, Chunk>,
 }
 
 impl<'a> Cycle<'a> {
-    pub fn new(
-        relay: &'a Relay,
-        lease: &'a Lease,
-        reader: &'a Reader,
-        instance_id: i64,
-        origin: Origin,
-    ) -> Self {
+    pub fn new(context: &'a RelayContext<'a>, instance_id: i64, origin: Origin) -> Self {
         Self {
-            relay,
-            lease,
-            reader,
+            context,
             instance_id,
             origin,
-            order: None,
-            polled: None,
             is_restart: false,
+            polled: None,
             reservation: None,
             stall_timeout: OutagePolicy::LIMIT,
             counts: CycleCounts::default(),
-            numbers: None,
-            resident: BTreeMap::new(),
+            chunk_numbers: None,
+            kept_chunks: BTreeMap::new(),
         }
     }
 
-    pub(crate) fn is_halted(&self) -> bool {
-        self.relay.is_halted(self.origin == Origin::Urgent)
+    /// Limits the cycle to one chunk, which is all that a worker has claimed.
+    pub fn limit_to_chunk(&mut self, number: usize) {
+        self.chunk_numbers = Some(vec![number]);
     }
 
-    /// Counts a message that has ended.
-    pub(crate) fn count(&mut self, counters: &mut Counters, message: &Message, outcome: &Outcome) {
+    /// Has `dispatch` wait longer for a gateway that is already known to be away.
+    pub fn expect_outage(&mut self) {
+        self.stall_timeout = LONG_STALL_TIMEOUT;
+    }
+
+    pub fn priority(&self) -> Priority {
+        match self.origin {
+            Origin::Urgent => Priority::Urgent,
+            _ => Priority::Normal,
+        }
+    }
+
+    pub fn may_send(&self) -> bool {
+        self.context.control.may_send(self.priority())
+    }
+
+    /// Counts a message of `chunk` that has just ended or gone back to the source.
+    pub fn count(&mut self, counters: &mut Counters, chunk: &Chunk, index: usize) {
+        let progress = &chunk.progress[index];
+        let Some(outcome) = &progress.outcome else {
+            if progress.is_returned() {
+                self.counts.returned += 1;
+                counters.filter += 1;
+            }
+            return;
+        };
         let status = outcome.status;
-        self.tell_brake(message, outcome);
+        self.tell_brake(&chunk.messages[index], progress, outcome);
         *self.counts.outcomes.entry(status).or_default() += 1;
-        self.relay.outcomes[status as usize].inc();
-        self.lease.node().note_end(status);
-        *match status {
-            Status::Sent => &mut counters.write,
-            Status::Cancelled | Status::Expired => &mut counters.filter,
-            _ => &mut counters.skip,
-        } += 1;
-    }
-
-    /// Counts a message that went back to the source.
-    pub(crate) fn count_returned(&mut self, counters: &mut Counters) {
-        self.counts.returned += 1;
-        counters.filter += 1;
-    }
-
-    pub(crate) fn tell_brake(&self, message: &Message, outcome: &Outcome) {
-        let Relay {
-            brake,
-            outlets,
-            settings,
-            ..
-        } = self.relay;
-        if outcome.status == Status::Sent && brake.has_streak() {
-            brake.note_accepted(outlets.entrance(message));
-        } else if outcome.status.is_failure() {
-            let can_replay = message.row.defect.is_none()
-                && !settings.privacy.redact.applies_to(message.payload());
-            brake.note_unsent(outlets.entrance(message), outcome, can_replay);
+        self.context.relay.outcome_counters[status as usize].inc();
+        self.context.lease.node().note_end(status);
+        match status {
+            Status::Sent => counters.write += 1,
+            Status::Cancelled | Status::Expired => counters.filter += 1,
+            Status::Rejected | Status::Failed | Status::Unknown => counters.skip += 1,
         }
     }
 
-    /// Keeps the chunks that are all this instance has, and are about to be committed.
-    pub(crate) fn adopt(&mut self, chunks: Vec<Chunk>) {
-        self.numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
-        self.resident = chunks
+    pub fn tell_brake(&self, message: &Message, progress: &Progress, outcome: &Outcome) {
+        let RelayContext { relay, brake, .. } = self.context;
+        if outcome.status == Status::Sent && brake.has_streak() {
+            brake.note_accepted(relay.router.first_route(message));
+        } else if outcome.status.is_failure() {
+            let is_redacted = relay.settings.privacy.redact.applies_to(message.payload());
+            let can_replay = message.row.defect.is_none() && !is_redacted;
+            let route = relay.router.first_route(message);
+            brake.note_unsent(route, progress, outcome, can_replay);
+        }
+    }
+
+    /// Keeps `chunks`, which are all that this instance has.
+    pub fn keep_new_chunks(&mut self, chunks: Vec<Chunk>) {
+        self.chunk_numbers = Some(chunks.iter().map(|chunk| chunk.number).collect());
+        self.kept_chunks = chunks
             .into_iter()
             .map(|chunk| (chunk.number, chunk))
             .collect();
     }
 
-    /// Limits the cycle to one chunk, which is all that a worker has claimed.
-    pub fn only(&mut self, number: usize) {
-        self.numbers = Some(vec![number]);
-    }
-
-    pub(crate) fn chunk_numbers(&mut self) -> Result<Vec<usize>> {
-        if self.numbers.is_none() {
-            self.numbers = Some(chunk::numbers(self.lease.repository(), self.instance_id)?);
+    pub fn chunk_numbers(&mut self) -> Result<Vec<usize>> {
+        if let Some(numbers) = &self.chunk_numbers {
+            return Ok(numbers.clone());
         }
-        Ok(self.numbers.clone().unwrap_or_default())
+        let numbers = chunk::numbers(self.context.lease.repository(), self.instance_id)?;
+        Ok(self.chunk_numbers.insert(numbers).clone())
     }
 
-    /// A chunk that is taken and not put back is read again from the repository. So a step that
-    /// fails drops whatever it had not committed.
-    pub(crate) fn take(&mut self, number: usize) -> Result<Option<Chunk>> {
-        match self.resident.remove(&number) {
+    /// Returns `None` for a chunk that is settled. A chunk that is taken and not put back is loaded
+    /// from the repository next time, so a step that fails drops whatever it had not committed.
+    pub fn take_chunk(&mut self, number: usize) -> Result<Option<Chunk>> {
+        match self.kept_chunks.remove(&number) {
             Some(chunk) => Ok(Some(chunk)),
-            None => chunk::load(self.lease.repository(), self.instance_id, number),
+            None => chunk::load(self.context.lease.repository(), self.instance_id, number),
         }
     }
 
-    pub(crate) fn put_back(&mut self, mut chunk: Chunk) -> Result<()> {
-        if self.resident.len() < MOST_RESIDENT_CHUNKS {
-            self.resident.insert(chunk.number, chunk);
+    pub fn put_back(&mut self, mut chunk: Chunk) -> Result<()> {
+        if self.kept_chunks.len() < MOST_KEPT_CHUNKS {
+            self.kept_chunks.insert(chunk.number, chunk);
         } else {
-            chunk::write_journal(self.lease, [&mut chunk])?;
+            chunk::write_journal(self.context.lease, [&mut chunk])?;
         }
         Ok(())
     }

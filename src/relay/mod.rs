@@ -1,19 +1,27 @@
-//! What the steps of a relay share.
+//! What the four steps of a relay share, with each other and with the job's master.
+//!
+//! | type | lives for | holds |
+//! |---|---|---|
+//! | [`Relay`] | as long as anyone uses the job | its settings, source and gateways; none of it changes |
+//! | [`RelayContext`] | as long as one lease is held | the reader, the brake, the order and the control |
+//! | [`Cycle`] | one execution | its chunks and its counts |
 
 mod brake;
+mod context;
+mod control;
 mod cycle;
+mod held_keys;
 mod ordering;
 mod parts;
 mod reader;
 mod router;
 mod scanner;
-mod session;
 
 pub(crate) use self::brake::Brake;
+pub(crate) use self::context::{Observer, RelayContext};
+pub(crate) use self::control::Control;
 pub(crate) use self::cycle::{Cycle, CycleCounts};
-pub(crate) use self::ordering::{Order, OrderGate};
-pub(crate) use self::parts::{Observer, Relay};
-pub(crate) use self::reader::Reader;
-pub(crate) use self::router::{Route, Router};
-pub(crate) use self::scanner::{ReadLimit, ReadRequest, Waiting};
-pub(crate) use self::session::SendSession;
+pub(crate) use self::ordering::OrderGate;
+pub(crate) use self::parts::Relay;
+pub(crate) use self::router::Router;
+pub(crate) use self::scanner::{ReadLimit, ReadRequest, waiting_messages};

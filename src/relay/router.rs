@@ -1,99 +1,108 @@
 //! The gateways of one job, and which of them a message goes to.
 
-use std::sync::Arc;
-
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::gateway::{Dispatcher, Protocol};
-use crate::message::Message;
+use crate::gateway::{GatewayLoad, Route};
+use crate::message::{Message, Priority};
 use crate::template::{Template, Variables};
 
-/// A gateway as one job uses it: with the job's own `body`, and the limits that all jobs share.
-#[derive(Clone)]
-pub(crate) struct Route {
-    pub protocol: Arc<Protocol>,
-    pub dispatcher: Dispatcher,
-}
-
-impl Route {
-    pub fn name(&self) -> &str {
-        &self.dispatcher.settings().name
-    }
-}
-
+/// A route is named by its index in `routes`.
 #[derive(Clone)]
 pub(crate) struct Router {
-    /// The job's own gateway first.
-    pub all: Vec<Route>,
-    route: Option<(Template, Variables)>,
-    fallback: Vec<usize>,
+    pub routes: Vec<Route>,
+    /// The job's `route` setting, with the names that it uses.
+    template: Option<(Template, Variables)>,
+    fallbacks: Vec<usize>,
 }
 
 impl Router {
-    pub fn new(job: &JobSettings, all: Vec<Route>) -> Self {
-        let route = job.route.clone().map(|route| {
-            (
-                route.clone(),
-                Variables::from_iter(route.variables()).in_region(job.region),
-            )
+    /// The index of the route through the job's own `gateway`.
+    pub const OWN: usize = 0;
+
+    pub fn new(job: &JobSettings, routes: Vec<Route>) -> Self {
+        let template = job.route.as_ref().map(|template| {
+            let variables = Variables::from_iter(template.variables()).in_region(job.region);
+            (template.clone(), variables)
         });
-        let mut outlets = Self {
-            all,
-            route,
-            fallback: Vec::new(),
+        let mut router = Self {
+            routes,
+            template,
+            fallbacks: Vec::new(),
         };
-        outlets.fallback = job
+        router.fallbacks = job
             .fallback
             .iter()
-            .filter_map(|name| outlets.find(name))
+            .filter_map(|name| router.index_of(name))
             .collect();
-        outlets
+        router
+    }
+
+    pub fn own(&self) -> &Route {
+        &self.routes[Self::OWN]
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.all
+        self.routes
             .iter()
-            .map(|outlet| outlet.name().to_owned())
+            .map(|route| route.name().to_owned())
             .collect()
     }
 
-    /// Where a message goes first. One that cannot be routed counts for the job's own gateway.
-    pub fn entrance(&self, message: &Message) -> usize {
-        self.route(message).unwrap_or(0)
+    pub fn index_of(&self, gateway: &str) -> Option<usize> {
+        self.routes.iter().position(|route| route.name() == gateway)
     }
 
-    pub fn has_route(&self) -> bool {
-        self.route.is_some()
+    pub fn named(&self, gateway: &str) -> Option<&Route> {
+        Some(&self.routes[self.index_of(gateway)?])
     }
 
-    pub fn find(&self, name: &str) -> Option<usize> {
-        self.all.iter().position(|outlet| outlet.name() == name)
-    }
-
-    /// Where a new message goes. An error is the reason to reject it.
-    pub fn route(&self, message: &Message) -> Result<usize, String> {
-        let Some((route, variables)) = &self.route else {
-            return Ok(0);
+    /// Returns where a new message goes, or the reason to reject it.
+    pub fn pick(&self, message: &Message) -> Result<usize, String> {
+        let Some((template, variables)) = &self.template else {
+            return Ok(Self::OWN);
         };
-        match route
+        let name = template
             .render(&variables.of(message))
-            .map_err(|cause| format!("cannot be routed: {cause}"))?
-            .trim()
-        {
-            "" => Ok(0),
+            .map_err(|cause| format!("cannot be routed: {cause}"))?;
+        match name.trim() {
+            "" => Ok(Self::OWN),
             name => self
-                .find(name)
+                .index_of(name)
                 .ok_or_else(|| format!("cannot be routed: this job has no gateway `{name:.100}`")),
         }
     }
 
-    /// Where a message goes that `outlet` rejected.
-    pub fn after(&self, outlet: usize) -> Option<usize> {
-        let next = self
-            .fallback
+    /// Returns the route that a message counts for. That is the job's own if it cannot be routed.
+    pub fn first_route(&self, message: &Message) -> usize {
+        self.pick(message).unwrap_or(Self::OWN)
+    }
+
+    /// Returns where a message goes that `route` has rejected.
+    pub fn fallback_after(&self, route: usize) -> Option<usize> {
+        let position = self.fallbacks.iter().rposition(|other| *other == route);
+        let next = position.map_or(0, |position| position + 1);
+        self.fallbacks.get(next).copied()
+    }
+
+    pub fn loads(&self, priority: Priority) -> Vec<GatewayLoad> {
+        self.routes
             .iter()
-            .rposition(|fallback| *fallback == outlet)
-            .map_or(0, |place| place + 1);
-        self.fallback.get(next).copied()
+            .map(|route| route.dispatcher.load(priority))
+            .collect()
+    }
+
+    pub fn is_any_failing(&self) -> bool {
+        self.loads(Priority::Normal)
+            .iter()
+            .any(|load| load.is_failing)
+    }
+
+    /// Returns whether every gateway that a new message could go to is failing.
+    pub fn is_every_first_route_failing(&self) -> bool {
+        let loads = self.loads(Priority::Normal);
+        match self.template {
+            Some(_) => loads.iter().all(|load| load.is_failing),
+            None => loads[Self::OWN].is_failing,
+        }
     }
 }

@@ -1,0 +1,69 @@
+//! What all cycles share while this process holds a relay's lease, or the lease of one chunk.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::brake::Brake;
+use super::control::Control;
+use super::held_keys::HeldKeys;
+use super::ordering::Order;
+use super::parts::Relay;
+use super::reader::Reader;
+use crate::broker::Broker;
+use crate::config::OnUnknown;
+use crate::error::Result;
+use crate::message::{Ended, Status};
+use crate::repository::Lease;
+
+/// Is told of each message once its result is stored.
+pub(crate) type Observer = Arc<dyn Fn(Ended<'_>) + Send + Sync>;
+
+pub(crate) struct RelayContext<'a> {
+    pub relay: &'a Relay,
+    pub lease: &'a Lease,
+    pub control: &'a Control,
+    pub brake: Brake,
+    pub reader: Mutex<Reader>,
+    pub held_keys: Arc<HeldKeys>,
+    pub order: Option<Order>,
+    /// With a broker, `dispatch` hands each chunk to the workers.
+    pub broker: Option<Arc<dyn Broker>>,
+    pub observer: Option<Observer>,
+}
+
+impl<'a> RelayContext<'a> {
+    /// Goes on from the brake that is stored, and has the lease's heartbeats describe the gateways.
+    pub fn open(relay: &'a Relay, lease: &'a Lease, control: &'a Control) -> Result<Self> {
+        let brake = Brake::load(lease, relay.router.names())?;
+        // Under `hold`, a run that starts at full pace in an outage loses a message for each sender.
+        for streak in brake.streaks() {
+            if streak.last_status == Status::Unknown
+                && let Some(route) = relay.router.named(&streak.gateway)
+                && route.settings().on_unknown == OnUnknown::Hold
+            {
+                route.dispatcher.assume_doubt(streak.last_at);
+            }
+        }
+        let routes = relay.router.routes.clone();
+        lease.node().report_gateways(move || {
+            let statuses: Vec<_> = routes
+                .iter()
+                .map(|route| route.dispatcher.status())
+                .collect();
+            serde_json::to_string(&statuses).expect("a status is plain data")
+        });
+        let held_keys = Arc::new(HeldKeys::default());
+        Ok(Self {
+            relay,
+            lease,
+            control,
+            brake,
+            reader: Mutex::new(Reader::new(held_keys.clone())),
+            held_keys,
+            order: relay.settings.ordered.as_ref().map(Order::new),
+            broker: None,
+            observer: None,
+        })
+    }
+}
