@@ -1,63 +1,61 @@
-//! `complete`: writes the results, and frees the queue of what is settled.
+//! `complete`: stores the results, and takes what is settled out of the queue.
 
-use super::CycleStep;
+use super::cycle_step::CycleStep;
 use crate::error::Result;
 use crate::message::Status;
 use crate::queue::Event;
 use crate::relay::Cycle;
 use crate::repository::{StepExecution, result};
 
-pub(super) struct Complete;
+pub(crate) struct CompleteStep;
 
-impl CycleStep<Cycle<'_>> for Complete {
-    fn name(&self) -> &str {
+impl CycleStep for CompleteStep {
+    fn name(&self) -> &'static str {
         "complete"
     }
 
-    fn always(&self) -> bool {
+    fn always_runs(&self) -> bool {
         true
     }
 
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
-        let (settings, counters) = (&cycle.relay.settings, &mut execution.counters);
+        let context = cycle.context;
+        let settings = &context.relay.settings;
         for number in cycle.chunk_numbers()? {
-            let Some(mut chunk) = cycle.take(number)? else {
+            let Some(mut chunk) = cycle.take_chunk(number)? else {
                 continue;
             };
-            let outcome = |index: &usize| {
-                chunk.progress[*index]
-                    .outcome
-                    .as_ref()
-                    .filter(|_| !chunk.progress[*index].recorded)
-            };
-            let is_kept = |index: &usize| {
-                settings.save_results
-                    || outcome(index).is_some_and(|outcome| outcome.status != Status::Sent)
-            };
-            let ended: Vec<usize> = (0..chunk.messages.len())
-                .filter(|index| outcome(index).is_some())
-                .collect();
-            let kept: Vec<usize> = ended.iter().copied().filter(is_kept).collect();
-            ended
-                .iter()
-                .for_each(|index| chunk.record(*index, Event::Recorded));
-            result::store(cycle.lease, &mut chunk, settings, &kept)?;
+            let mut ended = Vec::with_capacity(chunk.progress.len());
+            let mut to_store = Vec::with_capacity(chunk.progress.len());
+            for (index, progress) in chunk.progress.iter().enumerate() {
+                if let Some(outcome) = &progress.outcome
+                    && !progress.recorded
+                {
+                    ended.push(index);
+                    if settings.save_results || outcome.status != Status::Sent {
+                        to_store.push(index);
+                    }
+                }
+            }
+            for index in &ended {
+                chunk.record(*index, Event::Recorded);
+            }
+            result::store(context.lease, &mut chunk, settings, &to_store)?;
+            context.held_keys.release(chunk.settled_rows());
 
-            cycle.reader.free(chunk.settled_rows());
-            let endings = || {
-                ended
-                    .iter()
-                    .filter_map(|index| chunk.ended(*index, &settings.gateway))
-            };
-            if let Some(traffic) = &cycle.relay.traffic {
-                traffic.messages(settings, chunk.instance_id, endings());
+            let ended_messages = ended
+                .iter()
+                .filter_map(|index| chunk.ended(*index, &settings.gateway));
+            if let Some(traffic) = &context.relay.traffic {
+                traffic.messages(settings, chunk.instance_id, ended_messages.clone());
             }
-            if let Some(observer) = &cycle.relay.observer {
-                endings().for_each(&**observer);
+            if let Some(observer) = &context.observer {
+                ended_messages.for_each(&**observer);
             }
+            let counters = &mut execution.counters;
             counters.read += ended.len();
-            counters.write += kept.len();
-            counters.filter += ended.len() - kept.len();
+            counters.write += to_store.len();
+            counters.filter += ended.len() - to_store.len();
             counters.commit += 1;
         }
         Ok(())

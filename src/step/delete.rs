@@ -1,110 +1,119 @@
-//! `delete`: takes the rows that have a committed outcome out of the source.
+//! `delete`: deletes or marks the source's rows whose outcomes are committed.
 
 use std::ops::Range;
 
-use super::CycleStep;
+use super::cycle_step::CycleStep;
 use crate::error::{Error, Result};
 use crate::queue::{Chunk, Event};
-use crate::relay::Cycle;
+use crate::relay::{Cycle, RelayContext};
 use crate::repository::{Counters, StepExecution};
 
 /// With this many rows that cannot be removed the fault is the table's, and nothing new is read.
 pub(crate) const MOST_STUCK_ROWS: usize = 1000;
 
-pub(super) struct Delete;
+pub(crate) struct DeleteStep;
 
-impl CycleStep<Cycle<'_>> for Delete {
-    fn name(&self) -> &str {
+impl CycleStep for DeleteStep {
+    fn name(&self) -> &'static str {
         "delete"
     }
 
-    fn always(&self) -> bool {
+    fn always_runs(&self) -> bool {
         true
     }
 
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
-        let counters = &mut execution.counters;
-        let mut refusal = None;
+        let mut remover = RowRemover {
+            context: cycle.context,
+            counters: &mut execution.counters,
+            first_refusal: None,
+        };
         for number in cycle.chunk_numbers()? {
-            let Some(mut chunk) = cycle.take(number)? else {
+            let Some(mut chunk) = cycle.take_chunk(number)? else {
                 continue;
             };
-            // A row leaves once all its messages have ended.
-            let is_due = |row: &Range<usize>| {
-                let progress = &chunk.progress[row.clone()];
-                progress.iter().all(|one| one.outcome.is_some())
-                    && progress.iter().any(|one| !one.removed)
-            };
-            let rows: Vec<_> = chunk.rows().filter(is_due).collect();
-            counters.read += rows.len();
-            let removed = most_at_once(cycle, &rows).and_then(|most| {
-                rows.chunks(most)
-                    .try_for_each(|rows| remove(cycle, &mut chunk, rows, counters, &mut refusal))
-            });
+            let removed = remover.remove_ended_rows(&mut chunk);
             cycle.put_back(chunk)?;
             removed?;
         }
-        cycle.counts.stuck = counters.read - counters.write;
-        refusal.map_or(Ok(()), |cause| {
-            let stuck = cycle.counts.stuck;
-            Err(Error::Failed(format!(
+        let stuck = remover.counters.read - remover.counters.write;
+        cycle.counts.stuck = stuck;
+        match remover.first_refusal {
+            None => Ok(()),
+            Some(cause) => Err(Error::Failed(format!(
                 "{stuck} row(s) cannot be removed. They stay held, and are not sent again: {cause}"
-            )))
-        })
+            ))),
+        }
     }
 }
 
-/// Where a failure leaves writes behind, trying the other rows of its set again would repeat them.
-fn most_at_once(cycle: &Cycle<'_>, rows: &[Range<usize>]) -> Result<usize> {
-    Ok(if rows.len() <= 1 || cycle.relay.source.removes_singly()? {
-        1
-    } else {
-        rows.len()
-    })
+struct RowRemover<'a> {
+    context: &'a RelayContext<'a>,
+    counters: &'a mut Counters,
+    first_refusal: Option<String>,
 }
 
-/// Halves a set that the source refuses, so that one row which cannot go holds back no other.
-fn remove(
-    cycle: &Cycle<'_>,
-    chunk: &mut Chunk,
-    rows: &[Range<usize>],
-    counters: &mut Counters,
-    refusal: &mut Option<String>,
-) -> Result<()> {
-    let indices = || rows.iter().cloned().flatten();
-    let ended: Vec<_> = indices()
-        .filter_map(|index| chunk.ended(index, &cycle.relay.settings.gateway))
-        .collect();
-    let result = loop {
-        cycle.lease.await_permit(&cycle.relay.outage_policy)?;
-        match cycle.relay.source.remove(&ended, cycle.lease.permit()) {
-            Err(Error::LeaseLapsed) => continue,
-            result => break result,
+impl RowRemover<'_> {
+    /// A row is removed once all its messages have ended.
+    fn remove_ended_rows(&mut self, chunk: &mut Chunk) -> Result<()> {
+        let is_due = |row: &Range<usize>| {
+            let progress = &chunk.progress[row.clone()];
+            progress.iter().all(|one| one.outcome.is_some())
+                && progress.iter().any(|one| !one.removed)
+        };
+        let rows: Vec<_> = chunk.rows().filter(is_due).collect();
+        self.counters.read += rows.len();
+        // Where a failure leaves writes behind, trying the other rows again would repeat them.
+        let at_once = if rows.len() <= 1 || self.context.relay.source.removes_singly()? {
+            1
+        } else {
+            rows.len()
+        };
+        for rows in rows.chunks(at_once) {
+            self.remove(chunk, rows)?;
         }
-    };
-    match (result, rows) {
-        (Ok(()), _) => {
-            indices().for_each(|index| chunk.record(index, Event::Removed));
-            counters.write += rows.len();
-            counters.commit += 1;
-        }
-        (Err(Error::Failed(cause) | Error::Duplicate(cause)), [only]) => {
+        Ok(())
+    }
+
+    /// Halves a set that the source refuses, so that one row which cannot go keeps no other.
+    fn remove(&mut self, chunk: &mut Chunk, rows: &[Range<usize>]) -> Result<()> {
+        let RelayContext { relay, lease, .. } = *self.context;
+        let indices = rows.iter().cloned().flatten();
+        let ended: Vec<_> = indices
+            .clone()
+            .filter_map(|index| chunk.ended(index, &relay.settings.gateway))
+            .collect();
+        let result = loop {
+            lease.await_permit(&relay.outage_policy)?;
+            match relay.source.remove(&ended, lease.permit()) {
+                Err(Error::LeaseLapsed) => {}
+                result => break result,
+            }
+        };
+        let cause = match result {
+            Ok(()) => {
+                for index in indices {
+                    chunk.record(index, Event::Removed);
+                }
+                self.counters.write += rows.len();
+                self.counters.commit += 1;
+                return Ok(());
+            }
+            Err(Error::Failed(cause) | Error::Duplicate(cause)) => cause,
+            Err(error) => return Err(error),
+        };
+        if let [only] = rows {
             // A trigger or a constraint may quote the row in its error.
-            let (message, privacy) = (&chunk.messages[only.start], &cycle.relay.settings.privacy);
-            refusal.get_or_insert_with(|| {
-                format!(
-                    "row {}: {}",
-                    privacy.key_of(message),
-                    privacy.about(message.payload()).hide(&cause)
-                )
+            let message = &chunk.messages[only.start];
+            let privacy = &relay.settings.privacy;
+            let censor = privacy.about(message.payload());
+            self.first_refusal.get_or_insert_with(|| {
+                format!("row {}: {}", privacy.key_of(message), censor.hide(&cause))
             });
+            return Ok(());
         }
-        (Err(Error::Failed(_) | Error::Duplicate(_)), _) => {
-            let (left, right) = rows.split_at(rows.len() / 2);
-            remove(cycle, chunk, left, counters, refusal)?;
-            remove(cycle, chunk, right, counters, refusal)?;
-        }
-        (Err(error), _) => return Err(error),
+        let (first_half, second_half) = rows.split_at(rows.len() / 2);
+        self.remove(chunk, first_half)?;
+        self.remove(chunk, second_half)
     }
-    Ok(())
 }

@@ -248,3 +248,51 @@ fn a_run_of_rejections_is_a_trouble_everywhere_until_a_message_is_accepted() {
         health() == 200 && !world.repository.has("pitcher_brake")
     });
 }
+
+#[test]
+fn a_trial_never_repeats_a_message_that_a_wrong_rule_rejected() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("success = \"body.code == '000'\"");
+    world.job_is("redact = 'msg'");
+    world.insert(1..=300);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &["The brake holds", "by a `success` or `reject` rule"],
+    );
+    let left = world.waiting();
+    for _ in 0..3 {
+        world.run("run-job pitch", 1);
+    }
+    assert_eq!(world.waiting(), left - 3);
+    world.gateway_is("success = \"body.code == '0000'\"");
+    world.run("run-job pitch", 0);
+    world.gateway.assert_once(1..=300);
+}
+
+#[test]
+fn a_gateway_that_rejects_most_messages_fails_the_check_until_it_recovers() {
+    let world = World::new(Kind::Sqlite);
+    world
+        .gateway
+        .answer(|request| Answer::status(if request.id() % 10 == 0 { 200 } else { 400 }));
+    world.insert(1..=200);
+    let _daemon = world.serve();
+    let check = || {
+        let output = world.command("status --check").output().unwrap();
+        (
+            output.status.success(),
+            String::from_utf8_lossy(&output.stdout).into_owned(),
+        )
+    };
+    until("the check says so", || {
+        check().1.contains("most of its messages end unsent")
+    });
+    assert!(!check().0);
+    world.gateway.answer_all(Answer::ok());
+    let mut next = 201;
+    until("the check passes", || {
+        world.insert([next]);
+        next += 1;
+        check().0
+    });
+}

@@ -42,7 +42,7 @@ impl Step for HttpStep {
             run.step.name
         );
         message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
-        let gateway = gateway::build(&self.0, None)?;
+        let gateway = gateway::http::build(&self.0, None)?;
         let request = gateway
             .request(&[&message])
             .map_err(|cause| Error::Failed(cause.to_string()))?;
@@ -51,7 +51,7 @@ impl Step for HttpStep {
             .permit()
             .deadline(Instant::now())
             .ok_or(Error::LeaseLapsed)?;
-        let reply = gateway::send_once(&self.0, request, not_after)?;
+        let reply = gateway::http::send_once(&self.0, request, not_after)?;
         let text: String = privacy::clean(&reply.text())
             .chars()
             .filter(|character| *character != '\0')

@@ -1,0 +1,520 @@
+//! `dispatch` in this process: it gives messages to the gateways, and commits what becomes of them.
+//!
+//! A message passes the order gate, the brake and [`admit`] on its way to the send session. Each
+//! turn of the loop then collects the session's events, commits them, and acknowledges that.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use chrono::Utc;
+
+use super::admission::{Admission, admit};
+use super::deferred::Deferred;
+use super::open_chunks::OpenChunks;
+use super::report;
+use crate::clock::micros_now;
+use crate::error::{Error, Result};
+use crate::gateway::{PendingMessage, SendEvent, SendSession};
+use crate::message::{Message, Outcome, Priority, Status};
+use crate::queue::{Event, MessageRef};
+use crate::relay::{Cycle, OrderGate, ReadLimit, Relay, RelayContext, Router};
+use crate::repository::{Counters, Origin, StepExecution};
+use crate::step::CycleStep;
+
+/// A message that has waited this long is compared with its row before it is sent.
+const STALE_AFTER: Duration = Duration::from_secs(3);
+const MOST_OPEN_CHUNKS: usize = 8;
+/// Nothing wakes the step when another cycle moves a line of the order, so it looks this often.
+const ORDER_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(crate) struct DispatchStep;
+
+impl CycleStep for DispatchStep {
+    fn name(&self) -> &'static str {
+        "dispatch"
+    }
+
+    fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
+        let mut dispatch = LocalDispatch::new(cycle)?;
+        let result = dispatch.run();
+        let privacy = &dispatch.relay.settings.privacy;
+        let last_response = dispatch
+            .last_response
+            .map(|(message, response)| privacy.about(message.payload()).clean(&response));
+        report::write(dispatch.cycle, dispatch.counters, last_response, execution);
+        result
+    }
+}
+
+struct LocalDispatch<'c, 'a> {
+    cycle: &'c mut Cycle<'a>,
+    context: &'a RelayContext<'a>,
+    relay: &'a Relay,
+    unopened: VecDeque<usize>,
+    open: OpenChunks,
+    gate: OrderGate<'a>,
+    deferred: Deferred,
+    session: SendSession<'a>,
+    /// These have left the session. They are dealt with after its next outcomes, which may still
+    /// have an event about them.
+    taken_back: Vec<(MessageRef, TakenBack)>,
+    /// When the waiting messages are next compared with their rows.
+    compare_at: Instant,
+    counters: Counters,
+    /// The last message that had to wait, and why.
+    last_response: Option<(Message, Box<str>)>,
+    /// Why no further request starts.
+    closed_by: Option<Error>,
+    /// Why some messages are left for a later execution, although no gateway failed.
+    put_off_by: Option<Error>,
+}
+
+#[derive(Clone, Copy)]
+enum TakenBack {
+    /// Its row was deleted or edited.
+    Withdrawn,
+    /// The brake has engaged for this route.
+    Braked(usize),
+}
+
+impl<'c, 'a> LocalDispatch<'c, 'a> {
+    fn new(cycle: &'c mut Cycle<'a>) -> Result<Self> {
+        let context = cycle.context;
+        let relay = context.relay;
+        let permit = context.lease.permit();
+        Ok(Self {
+            context,
+            relay,
+            unopened: cycle.chunk_numbers()?.into(),
+            open: OpenChunks::default(),
+            gate: OrderGate::new(context.order.as_ref(), cycle.instance_id, Instant::now()),
+            deferred: Deferred::new(&context.brake, relay.is_ordered()),
+            session: SendSession::new(&relay.router.routes, permit, &relay.outage_policy),
+            taken_back: Vec::new(),
+            compare_at: Instant::now() + STALE_AFTER,
+            counters: Counters::default(),
+            last_response: None,
+            closed_by: None,
+            put_off_by: None,
+            cycle,
+        })
+    }
+
+    fn run(&mut self) -> Result<()> {
+        let mut waiting = 0;
+        loop {
+            if self.closed_by.is_none()
+                && let Err(reason) = self.feed_session(waiting)
+            {
+                self.close(reason);
+            }
+            let outcomes = self.session.outcomes();
+            waiting = outcomes.waiting;
+            let has_changes = !outcomes.events.is_empty()
+                || !outcomes.late.is_empty()
+                || !self.taken_back.is_empty()
+                || self.session.has_submitted();
+            self.apply(outcomes.events, outcomes.late);
+            self.commit()?;
+            if has_changes {
+                continue;
+            }
+            if outcomes.is_drained {
+                if self.closed_by.is_none() && !self.deferred.is_empty() {
+                    self.try_or_return_deferred();
+                    continue;
+                }
+                if self.is_over() {
+                    return self.finish();
+                }
+            }
+            if !self.gate.is_empty() {
+                self.session.wait(outcomes.rest.min(ORDER_INTERVAL));
+            } else if outcomes.is_drained {
+                // What is still open waits for a later execution, and makes room for further chunks.
+                self.open.give_up_pending();
+            } else {
+                self.session.wait(outcomes.rest);
+            }
+        }
+    }
+
+    /// Gives the session the messages that may go now. An error is the reason to send no more.
+    fn feed_session(&mut self, waiting: usize) -> Result<()> {
+        let lease = self.context.lease;
+        if !self.cycle.may_send() {
+            return Err(Error::Stopped);
+        }
+        lease.check()?;
+        self.session.close_stalled(self.cycle.stall_timeout);
+        // With no `route`, every new message would go to the job's own gateway.
+        if self.relay.settings.route.is_none()
+            && let Some(stall) = self.session.stalled().get(&Router::OWN)
+        {
+            return Err(stall.clone());
+        }
+        if Instant::now() > self.compare_at {
+            self.take_back_withdrawn()?;
+        }
+        self.follow_brake();
+        if self.can_open_chunk() {
+            let load = self.relay.router.own().dispatcher.load(Priority::Normal);
+            if waiting < load.portion.min(ReadLimit::CYCLE.rows) {
+                self.open_next_chunk()?;
+            }
+        }
+        if self.unopened.is_empty()
+            && let Some(order) = &self.context.order
+        {
+            order.has_joined(self.cycle.instance_id);
+        }
+        for message in self.gate.take_due(Instant::now()) {
+            self.submit_unless_braked(message);
+        }
+        // No request starts without a permit, so a one-shot command must not wait for one for ever.
+        if !self.relay.outage_policy.waits_forever {
+            lease.await_permit(&self.relay.outage_policy)?;
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, events: Vec<SendEvent>, late: Vec<MessageRef>) {
+        for event in events {
+            self.receive(event);
+        }
+        // Each of these has expired, or its sending window has closed.
+        for message in late {
+            self.submit(message);
+        }
+        for (message, why) in std::mem::take(&mut self.taken_back) {
+            match why {
+                TakenBack::Withdrawn => self.end_as_withdrawn(message),
+                TakenBack::Braked(route) => self.defer(route, message),
+            }
+        }
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        if self.open.write_journal(self.context.lease)? {
+            self.counters.commit += 1;
+        }
+        self.session.acknowledge();
+        self.gate.acknowledge();
+        if self.unopened.is_empty() {
+            self.cycle.reservation = None;
+        }
+        self.put_back_finished()
+    }
+
+    fn put_back_finished(&mut self) -> Result<()> {
+        for chunk in self.open.take_finished() {
+            self.cycle.put_back(chunk)?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, reason: Error) {
+        self.closed_by = Some(reason);
+        self.session.close();
+        self.gate.withdraw(|_| true);
+    }
+
+    /// Returns whether nothing more will enter the session, which must be drained.
+    fn is_over(&mut self) -> bool {
+        if self.gate.is_empty() {
+            return self.closed_by.is_some() || self.unopened.is_empty();
+        }
+        let longest_wait = self.cycle.stall_timeout + self.relay.router.own().settings().timeout;
+        let gives_up = self.put_off_by.is_some()
+            || !self.session.stalled().is_empty()
+            || self.gate.stalled_for(Instant::now()) > longest_wait;
+        if gives_up {
+            let reason = "an earlier message of the same order is not sent yet";
+            self.put_off_by
+                .get_or_insert(Error::Unavailable(reason.to_owned()));
+        }
+        gives_up
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.open.give_up_pending();
+        self.put_back_finished()?;
+        if report::count_unsent(&self.counters) == 0 && self.unopened.is_empty() {
+            return Ok(());
+        }
+        let stall = self.session.stalled().values().next().cloned();
+        let reason = self.closed_by.take().or(stall).or(self.put_off_by.take());
+        reason.map_or(Ok(()), Err)
+    }
+
+    fn can_open_chunk(&self) -> bool {
+        !self.unopened.is_empty() && self.open.count() < MOST_OPEN_CHUNKS
+    }
+
+    fn open_next_chunk(&mut self) -> Result<()> {
+        let chunk = self.cycle.take_chunk(self.unopened[0])?;
+        self.unopened.pop_front();
+        let Some(chunk) = chunk else { return Ok(()) };
+        let number = chunk.number;
+        let age_ms = micros_now() / 1000 - chunk.read_ms;
+        let is_stale = self.cycle.is_restart || age_ms > STALE_AFTER.as_millis() as i64;
+        let mut pending = self.open.add(chunk);
+        self.counters.read += pending.len();
+
+        let mut withdrawn = HashSet::new();
+        if is_stale {
+            withdrawn = self.find_withdrawn(&pending)?;
+        }
+        pending
+            .retain(|message| !self.open.progress(*message).intended || self.take_over(*message));
+        let own_gateway = self.relay.router.own().name();
+        if self.open.chunk(number).own_gateway.as_deref() != Some(own_gateway) {
+            let any = MessageRef {
+                chunk: number,
+                index: 0,
+            };
+            self.record(any, Event::OwnGateway(own_gateway.into()));
+        }
+        for message in pending {
+            if withdrawn.contains(&message) {
+                self.end_as_withdrawn(message);
+            } else if !self.gate.join(self.open.message(message), message) {
+                self.submit_unless_braked(message);
+            }
+        }
+        Ok(())
+    }
+
+    /// Records the doubt about a message whose request an earlier process may have started.
+    /// Returns whether it is still to be sent.
+    fn take_over(&mut self, message: MessageRef) -> bool {
+        let router = &self.relay.router;
+        let progress = self.open.progress(message);
+        // The job may have another gateway by now, and the message stays with the one it had.
+        let earlier_gateway = self.open.chunk(message.chunk).own_gateway.clone();
+        let gateway = progress.gateway.clone().or(earlier_gateway);
+        let route = gateway.as_deref().and_then(|name| router.named(name));
+        let on_unknown = route.unwrap_or(router.own()).settings().on_unknown;
+        let event = progress.event_after_crash(on_unknown, micros_now());
+        if progress.gateway.is_none()
+            && let Some(name) = gateway
+        {
+            self.record(message, Event::Routed(name));
+        }
+        self.record(message, event);
+        self.open.progress(message).is_pending()
+    }
+
+    fn submit_unless_braked(&mut self, message: MessageRef) {
+        match self.braked_route(message) {
+            Some(route) => self.defer(route, message),
+            None => self.submit(message),
+        }
+    }
+
+    /// Hands a message to its gateway, unless it cannot be sent or its time is wrong.
+    fn submit(&mut self, message: MessageRef) {
+        let progress = self.open.progress(message);
+        match admit(self.relay, self.open.message(message), progress) {
+            Admission::End(status, reason) => self.end_unsent(message, status, &reason),
+            Admission::OutsideWindow(opens) => {
+                let closed_for = (opens - Utc::now()).to_std().unwrap_or_default();
+                self.put_off_by = Some(Error::OutsideWindow(closed_for));
+                self.keep_waiting(message, "outside the sending window".into());
+            }
+            Admission::Send { route, deadline } => {
+                let name = self.relay.router.routes[route].name();
+                if route != Router::OWN && progress.gateway.as_deref() != Some(name) {
+                    self.record(message, Event::Routed(name.into()));
+                }
+                let chunk = self.open.chunk(message.chunk);
+                let pending = PendingMessage::new(chunk, message.index, deadline);
+                self.session.submit(route, pending);
+            }
+        }
+    }
+
+    fn receive(&mut self, sent: SendEvent) {
+        let router = &self.relay.router;
+        let message = sent.message;
+        match sent.event {
+            Event::Ended(outcome) => match router.fallback_after(sent.route) {
+                Some(fallback) if outcome.status == Status::Rejected => {
+                    self.record(
+                        message,
+                        Event::Routed(router.routes[fallback].name().into()),
+                    );
+                    self.submit(message);
+                }
+                _ => self.end(message, outcome),
+            },
+            event => {
+                // A message in doubt stays with its gateway, even if the job is given another.
+                let is_in_doubt =
+                    matches!(&event, Event::Waiting { tries, .. } if tries.in_doubt > 0);
+                if is_in_doubt && self.open.progress(message).gateway.is_none() {
+                    self.record(
+                        message,
+                        Event::Routed(router.routes[sent.route].name().into()),
+                    );
+                }
+                self.record(message, event);
+            }
+        }
+    }
+
+    /// Returns the route that a message counts for, if the brake is engaged for that.
+    fn braked_route(&self, message: MessageRef) -> Option<usize> {
+        let brake = &self.context.brake;
+        if !brake.has_streak() {
+            return None;
+        }
+        let route = self.relay.router.first_route(self.open.message(message));
+        brake.is_engaged_for(route).then_some(route)
+    }
+
+    fn defer(&mut self, route: usize, message: MessageRef) {
+        if self.open.progress(message).intended {
+            self.record(message, Event::NotStarted);
+        }
+        self.deferred.add(route, message);
+    }
+
+    /// Takes messages out of the session when the brake engages, and puts them back on its release.
+    fn follow_brake(&mut self) {
+        for route in self.deferred.look_at(&self.context.brake) {
+            // The routes are worked out first, since the senders wait during `withdraw`.
+            let mut caught: HashSet<_> = self.session.waiting().into_iter().collect();
+            caught.retain(|one| self.relay.router.first_route(self.open.message(*one)) == route);
+            for message in self.session.withdraw(|one| caught.contains(&one)) {
+                self.taken_back.push((message, TakenBack::Braked(route)));
+            }
+        }
+        for message in self.deferred.take_released() {
+            self.submit_unless_braked(message);
+        }
+    }
+
+    /// Tries a few of the messages that wait for the brake. If that has been done, it leaves them to
+    /// a later execution, or gives their rows back to the source.
+    fn try_or_return_deferred(&mut self) {
+        // The trial should pick from as many messages as possible.
+        if self.can_open_chunk() {
+            return;
+        }
+        let Some(reason) = self.context.brake.reason() else {
+            return;
+        };
+        let trial = self.deferred.take_trial();
+        if !trial.is_empty() {
+            for message in trial {
+                self.submit(message);
+            }
+            return;
+        }
+        let deferred = self.deferred.take_all().collect();
+        // Only a poll reads a row again. In order, a later row could then be read before it.
+        if matches!(self.cycle.origin, Origin::Poll | Origin::Urgent) && !self.relay.is_ordered() {
+            for message in self.open.whole_unsent_rows(&deferred) {
+                self.record(message, Event::Returned);
+            }
+        }
+        // Further chunks are worth opening only if they may have messages for another route.
+        if self.relay.can_skip_routes() || self.relay.is_ordered() {
+            self.put_off_by = Some(Error::Unavailable(reason));
+        } else {
+            self.close(Error::Unavailable(reason));
+        }
+    }
+
+    fn take_back_withdrawn(&mut self) -> Result<()> {
+        let mut waiting = self.session.waiting();
+        waiting.extend(self.gate.waiting());
+        let withdrawn = match self.find_withdrawn(&waiting) {
+            // Queued messages need no source, and a one-time password cannot wait for it.
+            Err(Error::Unavailable(_)) => {
+                self.compare_at = Instant::now() + STALE_AFTER * 10;
+                return Ok(());
+            }
+            withdrawn => withdrawn?,
+        };
+        let mut taken = self.session.withdraw(|one| withdrawn.contains(&one));
+        taken.extend(self.gate.withdraw(|one| withdrawn.contains(&one)));
+        for message in taken {
+            self.taken_back.push((message, TakenBack::Withdrawn));
+        }
+        self.compare_at = Instant::now() + STALE_AFTER;
+        Ok(())
+    }
+
+    /// Returns those of `references` whose rows were deleted or edited since they were read.
+    fn find_withdrawn(&self, references: &[MessageRef]) -> Result<HashSet<MessageRef>> {
+        if references.is_empty() || self.cycle.origin == Origin::Replay {
+            return Ok(HashSet::new());
+        }
+        let messages: Vec<_> = references
+            .iter()
+            .map(|one| self.open.message(*one))
+            .collect();
+        let is_there = self.relay.source.still_there(&messages)?;
+        let gone = references
+            .iter()
+            .zip(is_there)
+            .filter(|(_, is_there)| !is_there);
+        Ok(gone.map(|(reference, _)| *reference).collect())
+    }
+
+    fn end_as_withdrawn(&mut self, message: MessageRef) {
+        self.end_unsent(message, Status::Cancelled, Outcome::WITHDRAWN);
+        // Whatever row has that key now is not this message's to delete.
+        self.record(message, Event::Removed);
+    }
+
+    fn end_unsent(&mut self, message: MessageRef, status: Status, reason: &str) {
+        let tries = self.open.progress(message).tries;
+        self.end(message, tries.outcome(status, reason, micros_now()));
+    }
+
+    /// Ends a message. Under the brake, one that surely was not accepted waits instead, so that its
+    /// row stays. That cannot be done in order, where it would block others, or for a replay.
+    fn end(&mut self, message: MessageRef, outcome: Outcome) {
+        let may_wait = matches!(
+            outcome.status,
+            Status::Rejected | Status::Failed | Status::Expired
+        ) && !self.open.progress(message).rejected_by_rule
+            && !self.relay.is_ordered()
+            && self.cycle.origin != Origin::Replay;
+        if may_wait && let Some(route) = self.braked_route(message) {
+            let progress = self.open.progress(message);
+            self.cycle
+                .tell_brake(self.open.message(message), progress, &outcome);
+            self.keep_waiting(message, outcome.response);
+            self.deferred.add(route, message);
+        } else {
+            self.record(message, Event::Ended(outcome));
+        }
+    }
+
+    fn keep_waiting(&mut self, message: MessageRef, reason: Box<str>) {
+        let tries = self.open.progress(message).tries;
+        self.record(message, Event::Waiting { tries, reason });
+    }
+
+    fn record(&mut self, message: MessageRef, event: Event) {
+        if let Event::Waiting { tries, reason } = &event {
+            self.last_response = Some((self.open.message(message).clone(), reason.clone()));
+            // An event that changes nothing need not grow the journal.
+            let progress = self.open.progress(message);
+            if *tries == progress.tries && !progress.intended && progress.last_response.is_some() {
+                return;
+            }
+        }
+        let is_last = matches!(event, Event::Ended(_) | Event::Returned);
+        let chunk = self.open.record(message, event);
+        if is_last {
+            self.cycle.count(&mut self.counters, chunk, message.index);
+            self.gate
+                .note_ended(&chunk.messages[message.index], message);
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! `dispatch`: sends the messages that have no outcome yet, here or through the workers.
+
+mod admission;
+mod deferred;
+mod local;
+mod open_chunks;
+mod remote;
+mod report;
+
+pub(crate) use self::local::DispatchStep;
+pub(crate) use self::remote::RemoteDispatchStep;
