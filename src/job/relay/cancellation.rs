@@ -1,197 +1,184 @@
-//! `cancel` and `abandon`, as a relay's master carries them out.
+//! Plans the cycles that carry out a `cancel` or an `abandon`, one after another.
 //!
-//! It starts while no cycle runs: with the queue, and then the urgent rows of the table. Urgent
-//! messages flow again from there, while the other rows are cancelled a page at a time.
+//! A cancel goes through the open instances, and then through the table's urgent rows. No other
+//! cycle runs until then. After that urgent messages flow again, while the other rows are cancelled
+//! a page at a time.
 
-use std::collections::HashSet;
+use std::collections::VecDeque;
 
+use super::cycles::CyclePlan;
+use super::execute::{Executed, Purpose};
 use crate::error::{Error, Result};
-use crate::job::execute;
-use crate::job::execute::Executed;
 use crate::job::launch::Launch;
-use crate::message::{Key, Message};
-use crate::relay::{Cycle, Order, Reader, Relay, Waiting};
-use crate::repository::{BatchStatus, Lease, OpenInstance, Origin, chunk, instance, record};
-use crate::source::{Narrowing, Source};
-use crate::step;
-use crate::step::{Cancel, CycleStep, MOST_STUCK_ROWS};
+use crate::message::{Key, Priority};
+use crate::relay::{CycleCounts, ReadLimit, ReadRequest, Relay, RelayContext};
+use crate::repository::{
+    BatchStatus, Instance, OpenInstance, Origin, Retry, Writes, instance, record,
+};
+use crate::source::Narrowing;
+use crate::step::CancelStep;
 
-pub(crate) struct Cancellation<'a> {
-    relay: &'a Relay,
-    lease: &'a Lease,
-    reader: &'a Reader,
-    order: Option<&'a Order>,
-    /// The pages that are left, once the queue and the urgent rows are done.
-    rest: Option<Waiting>,
-    /// The rows of cycles that could not be settled. Each has its outcome, and is not read again.
-    held: HashSet<Key>,
-    /// Why some of the rows that it cancelled are among those.
-    pub leftover: Option<Error>,
-    pub ended: usize,
+#[derive(Default)]
+pub(super) struct Cancellation {
+    /// The open instances that have not had their cycle yet.
+    instances: VecDeque<OpenInstance>,
+    /// An abandon has none: it cancels all that its instances have, and nothing in the table.
+    matching: Option<MatchingRows>,
+    /// The instance of the cycle that is running.
+    current: Option<Instance>,
+    /// The number of messages that have ended.
+    pub cancelled: usize,
+    /// Why some of their rows could not be removed.
+    pub removal_error: Option<Error>,
+    /// Why the rest cannot be cancelled.
+    failure: Option<Error>,
 }
 
-impl<'a> Cancellation<'a> {
-    pub fn new(
-        relay: &'a Relay,
-        lease: &'a Lease,
-        reader: &'a Reader,
-        order: Option<&'a Order>,
-    ) -> Self {
+/// The rows of the table that a cancel is for, and how far it has come.
+struct MatchingRows {
+    relay: Relay,
+    /// Rows that are inserted later are not cancelled.
+    last_key: Key,
+    /// The rows that are read next. It is `None` when all have been.
+    priority: Option<Priority>,
+    after: Option<Key>,
+}
+
+impl Cancellation {
+    /// Cancels all that these instances have not sent, and closes them.
+    pub fn abandon(instances: Vec<OpenInstance>) -> Self {
         Self {
-            relay,
-            lease,
-            reader,
-            order,
-            rest: None,
-            held: HashSet::new(),
-            leftover: None,
-            ended: 0,
+            instances: instances.into(),
+            ..Self::default()
         }
     }
 
-    /// Cancels all that an instance has not sent, and closes it.
-    pub fn abandon(&mut self, open: &OpenInstance) -> Result<()> {
+    /// Cancels the messages and rows for which the SQL `condition` holds.
+    pub fn of_condition(context: &RelayContext<'_>, condition: &str) -> Result<Self> {
+        let relay = context.relay.narrowed(&Narrowing::Where(condition))?;
+        let Some(last_key) = relay.source.last_key()? else {
+            return Ok(Self::default());
+        };
+        let first = if relay.source.has_urgent() {
+            Priority::Urgent
+        } else {
+            Priority::Normal
+        };
+        let open = instance::all_open(context.lease.repository(), context.lease.job())?;
+        Ok(Self {
+            matching: Some(MatchingRows {
+                relay,
+                last_key,
+                priority: Some(first),
+                after: None,
+            }),
+            ..Self::abandon(open)
+        })
+    }
+
+    /// Returns whether urgent messages may flow again. Ask this only between its cycles.
+    pub fn is_past_urgent(&self) -> bool {
+        let is_past = |rows: &MatchingRows| rows.priority != Some(Priority::Urgent);
+        self.instances.is_empty() && self.matching.as_ref().is_some_and(is_past)
+    }
+
+    /// Returns `None` when all is cancelled.
+    pub fn next_cycle(
+        &mut self,
+        context: &RelayContext<'_>,
+        has_too_many_stuck_rows: bool,
+    ) -> Result<Option<CyclePlan>> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
+        if let Some(open) = self.instances.front() {
+            let cancel = CancelStep {
+                matching: self.matching.as_ref().map(|rows| rows.relay.source.clone()),
+                has_unread: self.matching.is_some() && !open.has_read,
+            };
+            let launch = Launch::restart(context.lease.repository(), open.instance.clone())?;
+            self.current = Some(open.instance.clone());
+            return Ok(Some(CyclePlan {
+                purpose: Purpose::Cancel(cancel),
+                ..CyclePlan::of_launch(launch)
+            }));
+        }
+        if has_too_many_stuck_rows && let Some(error) = &self.removal_error {
+            return Err(error.clone());
+        }
+        match &mut self.matching {
+            Some(rows) => rows.next_cycle(context),
+            None => Ok(None),
+        }
+    }
+
+    /// An error means that the master cannot go on.
+    pub fn note_ended(
+        &mut self,
+        context: &RelayContext<'_>,
+        executed: Executed,
+        counts: &CycleCounts,
+    ) -> Result<()> {
         let Executed {
             mut execution,
             error,
-        } = self.clear(open, None)?;
-        error.map_or(Ok(()), Err)?;
-        execution.run.status = BatchStatus::Abandoned;
-        record::execution(
-            self.lease,
-            &open.instance,
-            &mut execution,
-            Default::default(),
-            Default::default(),
-        )
-    }
-
-    /// Deals with the queue and the urgent rows.
-    pub fn begin(&mut self, condition: &str) -> Result<()> {
-        let narrowed = self.relay.narrowed(&Narrowing::Where(condition))?;
-        let Some(last_key) = narrowed.source.last_key()? else {
-            return Ok(());
-        };
-        for open in instance::all_open(self.lease.repository(), self.lease.job())? {
-            let ended = self.clear(&open, Some(&*narrowed.source))?;
-            self.get_over(ended)?;
-        }
-        if narrowed.source.has_urgent() {
-            Waiting::new(narrowed.clone(), Some(true), Some(last_key.clone()))
-                .try_for_each(|page| self.cancel(page?))?;
-        }
-        self.rest = Some(Waiting::new(narrowed, Some(false), Some(last_key)));
-        Ok(())
-    }
-
-    pub fn is_past_urgent(&self) -> bool {
-        self.rest.is_some()
-    }
-
-    /// Cancels another page. False if there is none.
-    pub fn go_on(&mut self) -> Result<bool> {
-        self.rest
-            .as_mut()
-            .and_then(Iterator::next)
-            .map_or(Ok(false), |page| self.cancel(page?).map(|()| true))
-    }
-
-    fn clear(&mut self, open: &OpenInstance, among: Option<&dyn Source>) -> Result<Executed> {
-        let launch = Launch::restart(self.lease.repository(), open.instance.clone())?;
-        let cancel = Cancel {
-            among,
-            has_unread: among.is_some() && !open.has_read,
-        };
-        let mut cycle = Cycle::new(
-            self.relay,
-            self.lease,
-            self.reader,
-            open.instance.id,
-            open.instance.origin,
-        );
-        cycle.is_restart = true;
-        let [_read, steps @ ..] = step::cancel_steps(&cancel);
-        let ended = self.execute(&launch, &steps, cycle)?;
-        if let Some(order) = self.order {
-            order.forget(open.instance.id);
-            if ended.error.is_some() && !open.has_dispatched {
-                order.expect(&open.instance, open.has_read);
-            }
-        }
-        Ok(ended)
-    }
-
-    fn cancel(&mut self, mut page: Vec<Message>) -> Result<()> {
-        page.retain(|message| !self.held.contains(&message.row.key));
-        if page.is_empty() {
-            return Ok(());
-        }
-        // The job's reader never held these keys, and would only pile them up.
-        let (launch, reader) = (Launch::cycle(self.lease, Origin::Poll)?, Reader::default());
-        let mut cycle = Cycle::new(
-            self.relay,
-            self.lease,
-            &reader,
-            launch.instance.id,
-            Origin::Poll,
-        );
-        cycle.polled = Some(page);
-        let ended = self.execute(
-            &launch,
-            &step::cancel_steps(&Cancel {
-                among: None,
-                has_unread: false,
-            }),
-            cycle,
-        )?;
-        if ended.error.is_some() {
-            self.reader.reload();
-            self.leftover = ended.error.clone();
-        }
-        self.get_over(ended)?;
-        self.leftover
-            .clone()
-            .filter(|_| self.held.len() >= MOST_STUCK_ROWS)
-            .map_or(Ok(()), Err)
-    }
-
-    fn execute<'c>(
-        &mut self,
-        launch: &Launch,
-        steps: &[&dyn CycleStep<Cycle<'c>>],
-        mut cycle: Cycle<'c>,
-    ) -> Result<Executed> {
-        let ended = execute::execute(self.lease, launch, steps, &mut cycle)?;
-        self.ended += cycle.counts.outcomes.values().sum::<u64>() as usize;
-        Ok(ended)
-    }
-
-    /// Rows that cannot be removed do not keep the others from being cancelled.
-    fn get_over(&mut self, Executed { execution, error }: Executed) -> Result<()> {
+        } = executed;
+        self.cancelled += counts.outcomes.values().sum::<u64>() as usize;
+        let earlier_instance = self.current.take();
         let has_cancelled = execution
             .steps
             .iter()
             .all(|step| step.name != "cancel" || step.run.status != BatchStatus::Failed);
-        match error {
-            Some(error) if !has_cancelled || self.relay.outage_policy.stop.is_requested() => {
-                Err(error)
-            }
-            None | Some(Error::Stopped) => Ok(()),
-            Some(_) => {
-                let (repository, id) = (self.lease.repository(), execution.instance_id);
-                for number in chunk::numbers(repository, id)? {
-                    let Some(chunk) = chunk::load(repository, id, number)? else {
-                        continue;
-                    };
-                    let ended = chunk.rows().filter(|row| {
-                        chunk.progress[row.start].outcome.is_some()
-                            && !chunk.progress[row.start].removed
-                    });
-                    self.held
-                        .extend(ended.map(|row| chunk.messages[row.start].row.key.clone()));
+        if let Some(error) = &error
+            && (self.matching.is_none() || !has_cancelled)
+        {
+            self.failure = Some(error.clone());
+            return Ok(());
+        }
+        match earlier_instance {
+            // Rows that cannot be removed do not keep the others from being cancelled.
+            None => self.removal_error = error.or(self.removal_error.take()),
+            Some(instance) => {
+                self.instances.pop_front();
+                if self.matching.is_none() {
+                    execution.run.status = BatchStatus::Abandoned;
+                    let (retry, writes) = (Retry::default(), Writes::default());
+                    record::execution(context.lease, &instance, &mut execution, retry, writes)?;
                 }
-                Ok(())
             }
         }
+        Ok(())
+    }
+}
+
+impl MatchingRows {
+    fn next_cycle(&mut self, context: &RelayContext<'_>) -> Result<Option<CyclePlan>> {
+        let mut reader = context.reader.lock();
+        while let Some(priority) = self.priority {
+            if self.after.is_none() {
+                reader.load_keys_of_ended_rows(context.lease)?;
+            }
+            let request = ReadRequest {
+                through: Some(&self.last_key),
+                ignores_window: true,
+                ..ReadRequest::new(ReadLimit::CYCLE, Some(priority))
+            };
+            let page = reader.read(&self.relay, self.after.take(), request)?;
+            self.after = page.more_after;
+            if self.after.is_none() {
+                self.priority = (priority == Priority::Urgent).then_some(Priority::Normal);
+            }
+            if let Some(plan) = CyclePlan::of_messages(context, Origin::Poll, page.messages)? {
+                let cancel = CancelStep {
+                    matching: None,
+                    has_unread: false,
+                };
+                return Ok(Some(CyclePlan {
+                    purpose: Purpose::Cancel(cancel),
+                    ..plan
+                }));
+            }
+        }
+        Ok(None)
     }
 }

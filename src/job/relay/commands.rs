@@ -1,271 +1,296 @@
-//! What a master does about the instructions that operators leave in the repository.
-
-use std::sync::atomic::Ordering;
+//! Carries out the commands that operators leave for a relay's master in the repository.
+//!
+//! A command stays open until it is done, so the next master goes on with it after a crash.
 
 use uuid::Uuid;
 
 use super::cancellation::Cancellation;
-use super::master::{Master, REPLAY, RunMode};
+use super::cycles::{CyclePlan, RunningCycles};
+use super::execute::Executed;
+use super::mode::RunMode;
 use super::replay::ReplayBacklog;
+use super::restarts::Restarts;
 use super::trigger::Trigger;
 use crate::error::{Error, Result};
+use crate::relay::{CycleCounts, RelayContext};
 use crate::repository::{
     OpenCommand, OperatorCommand, Origin, Pause, audit, instance, pause_among,
 };
 
-/// The instructions that take a while and are under way, and what kind of master has them.
-#[derive(Default)]
-pub(crate) struct Duties<'e> {
-    cancellation: Option<(Uuid, Cancellation<'e>)>,
-    replay: Option<Uuid>,
-    pause: Option<Pause>,
-    is_daemon: bool,
-    pub has_own_work: bool,
-    pub is_for_one_instance: bool,
+/// What came of one look at the commands.
+pub(super) enum CommandProgress {
+    /// There is nothing to do, or nothing until a cycle ends.
+    Waiting,
+    /// Something was done, and there may be more.
+    Moved,
+    Start(Box<CyclePlan>),
 }
 
-impl Duties<'_> {
-    pub fn new(goal: &RunMode<'_>) -> Self {
+pub(super) struct CommandRunner<'a> {
+    context: &'a RelayContext<'a>,
+    mode: &'a RunMode,
+    cancelling: Option<(OpenCommand, Cancellation)>,
+    /// The command whose messages the replay trigger has.
+    replaying: Option<Uuid>,
+    pause: Option<Pause>,
+}
+
+impl<'a> CommandRunner<'a> {
+    pub fn new(context: &'a RelayContext<'a>, mode: &'a RunMode) -> Self {
         Self {
-            is_daemon: matches!(goal, RunMode::Serve(_)),
-            has_own_work: !matches!(goal, RunMode::Obey),
-            is_for_one_instance: matches!(goal, RunMode::Instance(_)),
-            ..Self::default()
+            context,
+            mode,
+            cancelling: None,
+            replaying: None,
+            pause: None,
         }
     }
 
     pub fn is_paused(&self) -> bool {
         self.pause.is_some()
     }
-}
 
-impl<'e> Master<'_, 'e> {
-    /// Does a little of what is open. Says whether there was anything that it could do.
-    pub(crate) fn obey(&mut self) -> Result<bool> {
-        let mut open = self
-            .relay
-            .instructions
-            .as_ref()
-            .map(|open| open.get().clone())
-            .unwrap_or_default();
-        self.note_pause(pause_among(&open));
-        if let Some((id, mut cancellation)) = self.duties.cancellation.take() {
-            match cancellation.go_on() {
-                Ok(true) => self.duties.cancellation = Some((id, cancellation)),
-                done => self.conclude_cancel(id, cancellation, done.err())?,
-            }
-            return Ok(true);
+    /// Does the next part of the oldest open command.
+    pub fn advance(
+        &mut self,
+        cycles: &RunningCycles<'_, '_>,
+        restarts: &mut Restarts<'_>,
+        replay_trigger: &mut Trigger,
+    ) -> Result<CommandProgress> {
+        let mut all_open = self.context.control.open_commands();
+        self.note_pause(pause_among(&all_open));
+        if self.cancelling.is_some() {
+            return self.advance_cancellation(cycles);
         }
         // What sends comes after what could keep it from sending.
-        open.sort_by_key(|open| {
+        all_open.sort_by_key(|open| {
             matches!(
                 open.command,
                 OperatorCommand::Replay(_) | OperatorCommand::Restart
             )
         });
-        for OpenCommand {
-            id,
-            command: action,
-        } in &open
-        {
-            match action {
-                OperatorCommand::Cancel { condition } => {
-                    return self
-                        .in_quiet(|this, cancellation| this.cancel(*id, condition, cancellation));
+        for open in &all_open {
+            match &open.command {
+                OperatorCommand::Stop if !self.stop_is_for_replays(&all_open)? => {
+                    self.stop_run(open.id)?;
                 }
-                OperatorCommand::Abandon { execution } => {
-                    return self.in_quiet(|this, cancellation| {
-                        this.abandon(*id, *execution, cancellation)
-                    });
-                }
-                OperatorCommand::Stop => return self.stop(*id, &open),
-                OperatorCommand::Replay(replay) if self.duties.replay.is_none() => {
-                    match ReplayBacklog::find(self.lease.repository(), &self.relay.settings, replay)
-                    {
-                        Ok(found) => {
-                            (self.duties.replay, self.intakes[REPLAY].trigger) =
-                                (Some(*id), Trigger::Replay(found.into()))
+                OperatorCommand::Cancel { .. }
+                | OperatorCommand::Abandon { .. }
+                | OperatorCommand::Stop => {
+                    self.context.control.set_suspended(true);
+                    if !cycles.is_empty() {
+                        return Ok(CommandProgress::Waiting);
+                    }
+                    if open.command == OperatorCommand::Stop {
+                        self.drop_replays(&all_open, replay_trigger)?;
+                    }
+                    match self.plan_cancellation(&open.command) {
+                        Ok(cancellation) => self.cancelling = Some((open.clone(), cancellation)),
+                        Err(error) => {
+                            self.close_cancellation(open, &Cancellation::default(), Some(error))?;
                         }
-                        Err(error) => self.conclude(*id, Err(error))?,
                     }
                 }
-                OperatorCommand::Restart => {
-                    let restarted = self.restarts.hurry();
-                    self.conclude(*id, Ok(restarted))?;
+                OperatorCommand::Replay(replay) if self.replaying.is_none() => {
+                    let repository = self.context.lease.repository();
+                    match ReplayBacklog::find(repository, &self.context.relay.settings, replay) {
+                        Ok(backlog) => {
+                            self.replaying = Some(open.id);
+                            *replay_trigger = Trigger::Replay(Box::new(backlog));
+                        }
+                        Err(error) => self.close(open.id, Err(error))?,
+                    }
                 }
+                OperatorCommand::Restart => self.close(open.id, Ok(restarts.make_all_due()))?,
                 _ => continue,
             }
-            return Ok(true);
+            return Ok(CommandProgress::Moved);
         }
-        self.conclude_replay(false)
+        if self.close_replay_if_done(cycles, replay_trigger)? {
+            return Ok(CommandProgress::Moved);
+        }
+        Ok(CommandProgress::Waiting)
+    }
+
+    pub fn note_cancel_ended(&mut self, executed: Executed, counts: &CycleCounts) -> Result<()> {
+        match &mut self.cancelling {
+            Some((_, cancellation)) => cancellation.note_ended(self.context, executed, counts),
+            None => Ok(()),
+        }
     }
 
     fn note_pause(&mut self, pause: Option<Pause>) {
-        if std::mem::replace(&mut self.duties.pause, pause) != pause && self.duties.has_own_work {
-            match (self.lease.job(), pause) {
-                (job, Some(_)) => log::warn!("{job}: paused until `pitcher resume {job}`"),
-                (job, None) => log::info!("{job}: resumed"),
+        if pause != self.pause && self.mode.has_own_work() {
+            let job = self.context.lease.job();
+            match pause {
+                Some(_) => log::warn!("{job}: paused until `pitcher resume {job}`"),
+                None => log::info!("{job}: resumed"),
+            }
+        }
+        self.pause = pause;
+    }
+
+    fn plan_cancellation(&self, command: &OperatorCommand) -> Result<Cancellation> {
+        let lease = self.context.lease;
+        match command {
+            OperatorCommand::Cancel { condition } => {
+                Cancellation::of_condition(self.context, condition)
+            }
+            OperatorCommand::Abandon { execution } => {
+                let open =
+                    instance::open_of_execution(lease.repository(), lease.job(), *execution)?;
+                Ok(Cancellation::abandon(vec![open]))
+            }
+            // A stop abandons the cycles of the replays.
+            _ => {
+                let mut open = instance::all_open(lease.repository(), lease.job())?;
+                open.retain(|open| open.instance.origin == Origin::Replay);
+                Ok(Cancellation::abandon(open))
             }
         }
     }
 
-    /// Halts every cycle, and does `work` once none runs.
-    fn in_quiet(
+    fn advance_cancellation(&mut self, cycles: &RunningCycles<'_, '_>) -> Result<CommandProgress> {
+        if cycles.iter().any(|cycle| cycle.is_cancel) {
+            return Ok(CommandProgress::Waiting);
+        }
+        let Some((open, mut cancellation)) = self.cancelling.take() else {
+            return Ok(CommandProgress::Waiting);
+        };
+        if cancellation.is_past_urgent() {
+            self.context.control.set_suspended(false);
+        }
+        match cancellation.next_cycle(self.context, cycles.has_too_many_stuck_rows()) {
+            Ok(Some(plan)) => {
+                self.cancelling = Some((open, cancellation));
+                return Ok(CommandProgress::Start(Box::new(plan)));
+            }
+            Ok(None) => self.close_cancellation(&open, &cancellation, None)?,
+            Err(error) => self.close_cancellation(&open, &cancellation, Some(error))?,
+        }
+        Ok(CommandProgress::Moved)
+    }
+
+    fn close_cancellation(
         &mut self,
-        work: impl FnOnce(&mut Self, Cancellation<'e>) -> Result<()>,
+        open: &OpenCommand,
+        cancellation: &Cancellation,
+        failure: Option<Error>,
+    ) -> Result<()> {
+        let RelayContext { lease, control, .. } = *self.context;
+        let (job, count) = (lease.job(), cancellation.cancelled);
+        let is_cancel = matches!(open.command, OperatorCommand::Cancel { .. });
+        let outcome = match (failure, &cancellation.removal_error) {
+            // A cancel that fails halfway pauses the job, or the rest would go out.
+            (Some(error), _) if is_cancel && self.is_final(&error) => {
+                let pause = OperatorCommand::Pause {
+                    except_urgent: !control.is_suspended(),
+                };
+                audit::open(lease.repository(), job, &pause, "a cancel that failed")?;
+                Err(Error::Failed(format!(
+                    "{count} message(s) are cancelled and the others are not, so `{job}` is \
+                     paused: {error}"
+                )))
+            }
+            (Some(error), _) => Err(error),
+            (None, Some(cause)) => Err(Error::Failed(format!(
+                "all {count} message(s) are cancelled, but: {cause}"
+            ))),
+            (None, None) if open.command == OperatorCommand::Stop => Ok(1),
+            (None, None) => Ok(count),
+        };
+        self.close(open.id, outcome)?;
+        control.set_suspended(false);
+        Ok(())
+    }
+
+    /// A replay is done once its last cycle has ended. Returns whether one was closed.
+    pub fn close_replay_if_done(
+        &mut self,
+        cycles: &RunningCycles<'_, '_>,
+        replay_trigger: &mut Trigger,
     ) -> Result<bool> {
-        self.relay.is_clearing.store(true, Ordering::SeqCst);
-        if !self.running.is_empty() {
+        let is_running = cycles
+            .iter()
+            .any(|cycle| cycle.origin == Origin::Replay && !cycle.is_restart);
+        let is_exhausted =
+            matches!(replay_trigger, Trigger::Replay(backlog) if backlog.is_exhausted());
+        if is_running || !is_exhausted {
             return Ok(false);
         }
-        self.claim()?;
-        work(
-            self,
-            Cancellation::new(self.relay, self.lease, self.reader, self.order),
-        )?;
-        self.restarts.start_over(self.lease, |_| false)?;
-        self.stuck_rows.clear();
-        self.relay.is_clearing.store(false, Ordering::SeqCst);
+        self.close_replay(replay_trigger)?;
         Ok(true)
     }
 
-    fn cancel(
+    fn close_replay(&mut self, replay_trigger: &mut Trigger) -> Result<()> {
+        if let (Some(id), Trigger::Replay(backlog)) = (self.replaying.take(), &replay_trigger) {
+            self.close(id, Ok(backlog.queued))?;
+        }
+        *replay_trigger = Trigger::Done;
+        Ok(())
+    }
+
+    /// Closes the replay that is under way, and those that have not begun.
+    fn drop_replays(
         &mut self,
-        id: Uuid,
-        condition: &str,
-        mut cancellation: Cancellation<'e>,
+        all_open: &[OpenCommand],
+        replay_trigger: &mut Trigger,
     ) -> Result<()> {
-        match cancellation.begin(condition) {
-            Ok(()) => self.duties.cancellation = Some((id, cancellation)),
-            Err(error) => self.conclude_cancel(id, cancellation, Some(error))?,
+        let under_way = self.replaying;
+        self.close_replay(replay_trigger)?;
+        for open in all_open {
+            if matches!(open.command, OperatorCommand::Replay(_)) && Some(open.id) != under_way {
+                self.close(open.id, Ok(0))?;
+            }
         }
         Ok(())
     }
 
-    /// A cancel that fails halfway pauses the job, or the rest would go out.
-    fn conclude_cancel(
-        &mut self,
-        id: Uuid,
-        cancellation: Cancellation<'_>,
-        error: Option<Error>,
-    ) -> Result<()> {
-        let (job, ended) = (self.lease.job(), cancellation.ended);
-        let outcome = match (error, &cancellation.leftover) {
-            (Some(error), _) if !self.is_final(&error) => Err(error),
-            (Some(error), _) => {
-                let pause = OperatorCommand::Pause {
-                    except_urgent: cancellation.is_past_urgent(),
-                };
-                audit::open(self.lease.repository(), job, &pause, "a cancel that failed")?;
-                Err(Error::Failed(format!(
-                    "{ended} message(s) are cancelled and the others are not, so `{job}` is paused: {error}"
-                )))
+    /// `pitcher stop` ends the replays if there are any, and otherwise a one-shot run.
+    fn stop_is_for_replays(&self, all_open: &[OpenCommand]) -> Result<bool> {
+        // It stays so if the replays end by themselves while the master waits for their cycles.
+        if self.context.control.is_suspended() {
+            return Ok(true);
+        }
+        let lease = self.context.lease;
+        let instances = instance::all_open(lease.repository(), lease.job())?;
+        let is_replay = |open: &OpenCommand| matches!(open.command, OperatorCommand::Replay(_));
+        Ok(all_open.iter().any(is_replay)
+            || instances
+                .iter()
+                .any(|open| open.instance.origin == Origin::Replay))
+    }
+
+    fn stop_run(&mut self, id: Uuid) -> Result<()> {
+        let job = self.context.lease.job();
+        match self.mode {
+            RunMode::Serve => {
+                let advice =
+                    format!("`serve` would go on with `{job}` at once. Use `pitcher pause {job}`");
+                self.close(id, Err(Error::Usage(advice)))
             }
-            (None, Some(cause)) => Err(Error::Failed(format!(
-                "all {ended} message(s) are cancelled, but: {cause}"
-            ))),
-            (None, None) => Ok(ended),
-        };
-        self.conclude(id, outcome)?;
-        self.restarts
-            .start_over(self.lease, |id| self.running.contains_key(&id))
-    }
-
-    fn abandon(
-        &mut self,
-        id: Uuid,
-        execution: i64,
-        mut cancellation: Cancellation<'_>,
-    ) -> Result<()> {
-        let open =
-            instance::open_of_execution(self.lease.repository(), self.lease.job(), execution);
-        let abandoned = open.and_then(|open| cancellation.abandon(&open));
-        self.conclude(id, abandoned.map(|()| cancellation.ended))
-    }
-
-    /// A replay is done once its last cycle has ended, or at once when it is `cut_short`.
-    pub(crate) fn conclude_replay(&mut self, cut_short: bool) -> Result<bool> {
-        let (Some(id), Trigger::Replay(replaying)) =
-            (self.duties.replay, &self.intakes[REPLAY].trigger)
-        else {
-            return Ok(false);
-        };
-        let is_running = self
-            .running
-            .values()
-            .any(|running| running.origin == Origin::Replay && !running.is_restart);
-        if !cut_short && (is_running || !replaying.is_exhausted()) {
-            return Ok(false);
-        }
-        self.conclude(id, Ok(replaying.queued))?;
-        (self.duties.replay, self.intakes[REPLAY].trigger) = (None, Trigger::Done);
-        Ok(true)
-    }
-
-    /// Ends the replays if there are any, and otherwise a one-shot run.
-    fn stop(&mut self, id: Uuid, open: &[OpenCommand]) -> Result<bool> {
-        let job = self.lease.job();
-        let replays: Vec<_> = open
-            .iter()
-            .filter(|open| matches!(open.command, OperatorCommand::Replay(_)))
-            .collect();
-        let mut cycles = instance::all_open(self.lease.repository(), job)?;
-        cycles.retain(|open| open.instance.origin == Origin::Replay);
-        if !replays.is_empty()
-            || !cycles.is_empty()
-            || self.relay.is_clearing.load(Ordering::SeqCst)
-        {
-            return self.in_quiet(|this, mut cancellation| {
-                this.conclude_replay(true)?;
-                replays
-                    .iter()
-                    .try_for_each(|replay| this.conclude(replay.id, Ok(0)))?;
-                this.conclude(
-                    id,
-                    cycles
-                        .iter()
-                        .try_for_each(|open| cancellation.abandon(open))
-                        .map(|()| 1),
-                )
-            });
-        }
-        let Duties {
-            is_daemon,
-            has_own_work,
-            ..
-        } = self.duties;
-        if is_daemon {
-            self.conclude(
-                id,
-                Err(Error::Usage(format!(
-                    "`serve` would go on with `{job}` at once. Use `pitcher pause {job}`"
-                ))),
-            )?;
-        } else {
-            self.conclude(id, Ok(has_own_work.into()))?;
-            if has_own_work {
-                self.relay.outage_policy.stop.request();
+            RunMode::CommandsOnly => self.close(id, Ok(0)),
+            _ => {
+                self.close(id, Ok(1))?;
+                self.context.relay.outage_policy.stop.request();
+                Ok(())
             }
         }
-        Ok(true)
     }
 
-    /// An outage, a stop or a takeover is no outcome: the instruction then stays open for the next try.
+    /// An outage, a stop or a takeover is not the command's fault, so it stays open for another try.
     fn is_final(&self, error: &Error) -> bool {
         !error.is_stop()
             && !matches!(error, Error::Unavailable(_) | Error::LeaseLapsed)
-            && self.lease.check().is_ok()
+            && self.context.lease.check().is_ok()
     }
 
-    fn conclude(&mut self, id: Uuid, outcome: Result<usize>) -> Result<()> {
+    fn close(&self, id: Uuid, outcome: Result<usize>) -> Result<()> {
         match outcome {
             Err(error) if !self.is_final(&error) => Err(error),
             outcome => {
-                audit::close(self.lease.repository(), id, &outcome)?;
-                self.relay
-                    .instructions
-                    .iter()
-                    .try_for_each(|instructions| instructions.refresh())
+                audit::close(self.context.lease.repository(), id, &outcome)?;
+                self.context.control.refresh()
             }
         }
     }

@@ -1,308 +1,334 @@
-//! Decides when a relay's cycles start, and runs each on a thread of its own, so that they overlap.
+//! The master's loop: it takes in events, starts the cycles that are due, and sleeps.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
-use std::sync::mpsc::Sender;
 use std::thread;
 use std::thread::Scope;
 use std::time::{Duration, Instant};
 
-use super::backpressure::{Admission, Backpressure, CYCLE};
-use super::commands::Duties;
-use super::restarts::{RestartPolicy, Restarts};
+use super::backpressure::{Backpressure, Capacity};
+use super::commands::{CommandProgress, CommandRunner};
+use super::cycles::{CyclePlan, RunningCycles};
+use super::execute::{CycleReport, Executed};
+use super::inbox::{Inbox, MasterEvent};
+use super::mode::RunMode;
+use super::restarts::{Ending, Restarts};
 use super::source_change;
 use super::trials::Trials;
-use super::trigger::{Found, Trigger};
+use super::trigger::{NewWork, Trigger};
+use crate::config::Queue;
 use crate::error::{Error, Result};
-use crate::job::execute::Executed;
 use crate::job::launch::Launch;
+use crate::job::resources::Resources;
+use crate::job::summary;
 use crate::job::summary::Summary;
-use crate::job::{execute, summary};
-use crate::message::Message;
-use crate::relay::{Cycle, CycleCounts, Order, ReadLimit, ReadRequest, Reader, Relay};
-use crate::repository::{BatchStatus, Lease, OperatorCommand, Origin, audit, instance, schedule};
-use crate::step;
-use crate::step::MOST_STUCK_ROWS;
+use crate::message::Priority;
+use crate::relay::{Control, CycleCounts, ReadRequest, Relay, RelayContext};
+use crate::repository::{BatchStatus, Lease, OpenCommand, OperatorCommand, instance};
 
-/// The payloads of all running cycles together.
-const MOST_BYTES: usize = 32 << 20;
-const MOST_CYCLES: usize = 64;
 const MOST_RESTARTS: usize = 8;
-/// How long a daemon's restart goes on probing a gateway that is away.
-pub(crate) const LONG_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// The master makes sure this often that no other repository's job reads the same rows.
 const CLAIM_INTERVAL: Duration = Duration::from_secs(3);
-/// How often to look again while work is due and has to wait.
-const TICK: Duration = Duration::from_millis(5);
+const STORE_BRAKE_INTERVAL: Duration = Duration::from_millis(500);
+/// While work is due and has to wait for a gateway, the master looks again this often.
+const SHORTEST_REST: Duration = Duration::from_millis(5);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
-pub(crate) enum RunMode<'a> {
-    /// Restart what is due, and send the backlog.
-    Drain,
-    /// Send no more than so many rows, and restart nothing.
-    Sample(usize),
-    /// Only carry out what operators have asked for.
-    Obey,
-    Restart,
-    Instance(Box<Launch>),
-    /// Go on until a stop. The flag is raised when there may be new work.
-    Serve(&'a AtomicBool),
+/// Is the relay's master until `mode` is fulfilled, or until a stop. A cycle that fails is in the
+/// summary. An error means that this master cannot go on.
+pub(crate) fn run(
+    resources: &Resources,
+    relay: &Relay,
+    lease: &Lease,
+    mode: &RunMode,
+    inbox: &Inbox,
+) -> Result<Summary> {
+    let started = Instant::now();
+    let stop = &relay.outage_policy.stop;
+    let _stop_events = stop.subscribe(inbox.control_notifier());
+    let control = Control::new(
+        lease.repository(),
+        lease.job(),
+        stop,
+        inbox.control_notifier(),
+    )?;
+    // `abandon` is the way on where the old settings can no longer work.
+    if mode.has_own_work() || !only_abandons(&control.open_commands()) {
+        source_change::adopt(&relay.settings, lease)?;
+    }
+    let mut context = RelayContext::open(relay, lease, &control)?;
+    if relay.settings.queue == Queue::Broker {
+        context.broker = resources.broker()?;
+    }
+    if let RunMode::Sample { observer, .. } = mode {
+        context.observer = Some(observer.clone());
+    }
+    lease.node().note_poll();
+    let mut summary = thread::scope(|scope| {
+        let mut master = Master::new(scope, &context, mode, inbox)?;
+        let result = master.lead();
+        let result = result.and(master.await_cycles());
+        master.finish(result)
+    })?;
+    summary.seconds = started.elapsed().as_secs_f64();
+    Ok(summary)
 }
 
-pub(super) struct Running {
-    pub(crate) bytes: usize,
-    pub(crate) origin: Origin,
-    pub(crate) is_restart: bool,
-    pub(crate) takes_all: bool,
+fn only_abandons(all_open: &[OpenCommand]) -> bool {
+    all_open.iter().all(|open| {
+        matches!(
+            open.command,
+            OperatorCommand::Abandon { .. } | OperatorCommand::Pause { .. }
+        )
+    })
 }
 
-/// An instance's id, and how its execution ended.
-type Report = (i64, Result<Executed>, CycleCounts);
-
-pub(crate) const USUAL: usize = 0;
-const URGENT: usize = 1;
-pub(crate) const REPLAY: usize = 2;
-
-/// One stream of new cycles.
-pub(super) struct Intake<'a> {
-    pub(crate) trigger: Trigger,
-    pub(crate) pacing: Backpressure<'a>,
+/// The three streams of new cycles, in the order in which they are served.
+#[derive(Clone, Copy, PartialEq)]
+enum Stream {
+    Urgent,
+    Normal,
+    Replay,
 }
 
-pub(crate) struct Master<'s, 'e> {
-    pub(crate) scope: &'s Scope<'s, 'e>,
-    pub(crate) relay: &'e Relay,
-    pub(crate) lease: &'e Lease,
-    pub(crate) reader: &'e Reader,
-    pub(crate) reports: Sender<Report>,
-    pub(crate) running: HashMap<i64, Running>,
-    pub(crate) restarts: Restarts,
-    pub(crate) intakes: [Intake<'e>; 3],
+impl Stream {
+    const ALL: [Self; 3] = [Self::Urgent, Self::Normal, Self::Replay];
+
+    fn priority(self) -> Priority {
+        match self {
+            Self::Urgent => Priority::Urgent,
+            Self::Normal | Self::Replay => Priority::Normal,
+        }
+    }
+}
+
+struct Master<'scope, 'env> {
+    context: &'env RelayContext<'env>,
+    mode: &'env RunMode,
+    inbox: &'env Inbox,
+    cycles: RunningCycles<'scope, 'env>,
+    commands: CommandRunner<'env>,
+    restarts: Restarts<'env>,
+    restart_backpressure: Backpressure<'env>,
+    /// These two have an entry for each [`Stream`].
+    triggers: [Trigger; 3],
+    backpressures: [Backpressure<'env>; 3],
+    /// This is `None` where the rows are picked for the master, as by a fire or `--limit`.
+    trials: Option<Trials>,
+    was_brake_engaged: bool,
     /// How many more messages it may take on.
-    pub(crate) allowance: usize,
-    pub(crate) duties: Duties<'e>,
-    /// A restart may find its row edited, and that row is read only once its key is free.
-    pub(crate) second_pass: bool,
-    /// Whether it picks rows to try while the brake holds. Otherwise its rows are picked for it.
-    pub(crate) tries_rows: bool,
-    pub(crate) trials: Trials,
-    pub(crate) restart_pacing: Backpressure<'e>,
-    pub(crate) order: Option<&'e Order>,
-    pub(crate) stuck_rows: HashMap<i64, usize>,
-    pub(crate) claimed: Option<Instant>,
-    pub(crate) summary: Summary,
+    allowance: usize,
+    claim_at: Instant,
+    store_brake_at: Instant,
+    summary: Summary,
 }
 
-impl<'s, 'e> Master<'s, 'e> {
-    /// A cycle that fails is in the summary. An error means that this master cannot go on.
-    pub fn run(relay: &Relay, lease: &Lease, goal: RunMode<'_>) -> Result<Summary> {
-        let (started, reader) = (Instant::now(), Reader::default());
-        // `abandon` is the way on where the old settings can no longer work.
-        if !matches!(goal, RunMode::Obey) || !only_abandons(lease)? {
-            source_change::adopt(&relay.settings, lease)?;
-        }
-        let relay = &relay.with_stored_brake(lease)?;
-        lease.node().note_poll();
-        relay.report_to(lease.node());
-        // The last master may have carried some out since they were read.
-        relay
-            .instructions
-            .iter()
-            .try_for_each(|instructions| instructions.refresh())?;
-        let allowance = if let RunMode::Sample(rows) = goal {
-            rows
-        } else {
-            usize::MAX
-        };
-        let duties = Duties::new(&goal);
-        let (policy, trigger, bell) = match goal {
-            RunMode::Drain => (RestartPolicy::Due, Trigger::Pass { through: None }, None),
-            RunMode::Sample(_) => (RestartPolicy::None, Trigger::Pass { through: None }, None),
-            RunMode::Obey => (RestartPolicy::None, Trigger::Done, None),
-            RunMode::Restart => (RestartPolicy::All, Trigger::Done, None),
-            RunMode::Instance(launch) => (RestartPolicy::None, Trigger::Instance(launch), None),
-            RunMode::Serve(bell) => (
-                RestartPolicy::Always,
-                Trigger::standing(relay, lease)?,
-                Some(bell),
-            ),
-        };
-        let polls = matches!(trigger, Trigger::Pass { .. } | Trigger::Poll { .. });
-        let urgent = if polls && relay.source.has_urgent() {
-            Trigger::Poll { at: started }
-        } else {
-            Trigger::Done
-        };
-        let restarts = Restarts::load(lease, policy, relay.settings.ordered.is_some())?;
-        let order = relay.settings.ordered.as_ref().map(Order::new);
-        if let Some(order) = &order {
-            let open = instance::all_open(lease.repository(), lease.job())?;
-            open.iter()
-                .filter(|open| !open.has_dispatched)
-                .for_each(|open| order.expect(&open.instance, open.has_read));
-        }
-        let mut summary = thread::scope(|scope| {
-            let (reports, inbox) = mpsc::channel();
-            let mut supervisor = Master {
-                scope,
-                relay,
-                lease,
-                reader: &reader,
-                reports,
-                running: HashMap::new(),
-                second_pass: policy == RestartPolicy::Due && restarts.is_due(),
-                restarts,
-                intakes: [(trigger, false), (urgent, true), (Trigger::Done, false)].map(
-                    |(trigger, urgent)| Intake {
-                        trigger,
-                        pacing: Backpressure::new(relay, urgent),
-                    },
-                ),
-                allowance,
-                tries_rows: polls && allowance == usize::MAX,
-                trials: Trials::default(),
-                duties,
-                restart_pacing: Backpressure::new(relay, false),
-                order: order.as_ref(),
-                stuck_rows: HashMap::new(),
-                claimed: None,
-                summary: Summary::new(lease.job()),
-            };
-            let mut result = supervisor.supervise(&inbox, bell);
-            while !supervisor.running.is_empty() {
-                result = result.and(supervisor.collect(inbox.recv().expect("a sender is kept")));
+impl<'scope, 'env> Master<'scope, 'env> {
+    fn new(
+        scope: &'scope Scope<'scope, 'env>,
+        context: &'env RelayContext<'env>,
+        mode: &'env RunMode,
+        inbox: &'env Inbox,
+    ) -> Result<Self> {
+        let RelayContext { relay, lease, .. } = *context;
+        let open = instance::all_open(lease.repository(), lease.job())?;
+        if let Some(order) = &context.order {
+            for open in open.iter().filter(|open| !open.has_dispatched) {
+                order.expect(open.instance.id, open.instance.origin, open.has_read);
             }
-            supervisor.finish(result, bell.is_some())
-        })?;
-        summary.seconds = started.elapsed().as_secs_f64();
-        Ok(summary)
+        }
+        let restarts = Restarts::new(context, mode, open);
+        let now = Instant::now();
+        let mut normal = Trigger::of_mode(mode, context)?;
+        let mut urgent = Trigger::Done;
+        if normal.polls() && relay.source.has_urgent() {
+            urgent = Trigger::Poll { at: now };
+        }
+        // A restart may find its row edited, and that row can be read only once its key is free.
+        if matches!(mode, RunMode::Drain) && restarts.is_any_due() {
+            normal.add_pass();
+        }
+        let allowance = match mode {
+            RunMode::Sample { rows, .. } => Some(*rows),
+            _ => None,
+        };
+        Ok(Self {
+            context,
+            mode,
+            inbox,
+            cycles: RunningCycles::new(scope, context, inbox.sender()),
+            commands: CommandRunner::new(context, mode),
+            restarts,
+            restart_backpressure: Backpressure::new(relay, Priority::Normal),
+            trials: (normal.polls() && allowance.is_none()).then(Trials::default),
+            triggers: [urgent, normal, Trigger::Done],
+            backpressures: Stream::ALL.map(|stream| Backpressure::new(relay, stream.priority())),
+            was_brake_engaged: false,
+            allowance: allowance.unwrap_or(usize::MAX),
+            claim_at: now,
+            store_brake_at: now,
+            summary: Summary::new(lease.job()),
+        })
     }
 
-    fn supervise(
-        &mut self,
-        inbox: &mpsc::Receiver<Report>,
-        bell: Option<&AtomicBool>,
-    ) -> Result<()> {
-        let stop = &self.relay.outage_policy.stop;
-        while !stop.is_requested() {
-            inbox
-                .try_iter()
-                .try_for_each(|report| self.collect(report))?;
-            self.lease.check()?;
-            if let Some(bell) = bell {
-                self.claim()?;
-                if bell.swap(false, Ordering::SeqCst) {
-                    self.intakes
-                        .iter_mut()
-                        .for_each(|intake| intake.trigger.ring());
-                }
-            } else if (self.restart_pacing.all_failing() || self.relay.broker.is_some())
-                && matches!(self.summary.error, Some(Error::Unavailable(_)))
-            {
-                // A one-shot command does not wait out an outage.
-                break;
+    fn lead(&mut self) -> Result<()> {
+        let mut rest = Duration::ZERO;
+        loop {
+            while let Some(event) = self.inbox.next(std::mem::take(&mut rest)) {
+                self.handle(event)?;
+            }
+            if self.context.relay.outage_policy.stop.is_requested() {
+                return Ok(());
+            }
+            self.context.lease.check()?;
+            if self.mode.is_daemon() {
+                self.claim_source()?;
+            } else if self.has_met_outage() {
+                return Ok(());
             }
             self.follow_brake()?;
-            let obeyed = self.obey()?;
-            let goes = [USUAL, URGENT, REPLAY]
-                .map(|intake| self.allowance > 0 && !self.relay.is_halted(intake == URGENT));
-            self.restarts.only_urgent = !goes[USUAL];
-            if !goes[USUAL] || self.is_braked() {
-                // It is told not to poll, and is not late.
-                self.lease.node().note_poll();
-            }
-            let mut started = goes[URGENT] && self.start_restart()?;
-            started |= goes[URGENT] && self.start_trial()?;
-            for intake in [URGENT, USUAL, REPLAY]
-                .into_iter()
-                .filter(|intake| goes[*intake])
-            {
-                started |= self.start_new(intake)?;
-            }
-            if obeyed || started {
+            let has_moved = self.advance_commands()?;
+            if self.start_due_cycles()? || has_moved {
                 continue;
             }
-            if bell.is_none()
-                && self.running.is_empty()
-                && !(goes[URGENT] && self.restarts.is_due())
-            {
-                if !goes[USUAL] || !self.has_more_to_read() {
-                    break;
-                }
-                continue;
+            let is_idle = self.cycles.is_empty() && !self.restarts.is_any_due();
+            if self.mode.is_daemon() || !is_idle {
+                rest = self.rest();
+            } else if !self.has_more_to_read() {
+                return Ok(());
             }
-            stop.park(self.rest(goes));
+        }
+    }
+
+    fn handle(&mut self, event: MasterEvent) -> Result<()> {
+        match event {
+            MasterEvent::CycleEnded(report) => return self.note_cycle_ended(*report),
+            MasterEvent::WorkMayBeDue => self.triggers.iter_mut().for_each(Trigger::wake),
+            // The loop looks at the control anyway, and only had to be woken.
+            MasterEvent::ControlChanged => {}
         }
         Ok(())
     }
 
-    /// For a one-shot command that has nothing running.
-    fn has_more_to_read(&mut self) -> bool {
-        if matches!(self.intakes[USUAL].trigger, Trigger::Done)
-            && std::mem::take(&mut self.second_pass)
-        {
-            self.intakes[USUAL].trigger = Trigger::Pass { through: None };
-            self.intakes[URGENT].trigger.ring();
+    /// Waits for every running cycle, and returns the first error among them.
+    fn await_cycles(&mut self) -> Result<()> {
+        let mut result = Ok(());
+        while !self.cycles.is_empty() {
+            if let Some(event) = self.inbox.next(LONGEST_REST) {
+                result = result.and(self.handle(event));
+            }
         }
-        let is_replaying = matches!(&self.intakes[REPLAY].trigger, Trigger::Replay(replaying) if replaying.has_due(&self.relay.settings));
-        is_replaying || !matches!(self.intakes[USUAL].trigger, Trigger::Done) && !self.is_braked()
+        result
     }
 
-    /// How long it may sleep, while the intakes that `goes` says are not halted.
-    fn rest(&self, goes: [bool; 3]) -> Duration {
-        let now = Instant::now();
-        let intakes = self.intakes.iter().zip(goes).filter(|(_, goes)| *goes);
-        let restart = self.restarts.next_due().filter(|_| goes[URGENT]);
-        let due = intakes
-            .filter_map(|(intake, _)| intake.trigger.due_at(now))
-            .chain(restart)
-            .min();
-        let blocked = if self.restart_pacing.any_failing()
-            || self.relay.settings.is_outside_window()
-            || self.is_braked()
+    /// A one-shot command does not wait out an outage that leaves new messages nowhere to go.
+    fn has_met_outage(&self) -> bool {
+        matches!(self.summary.error, Some(Error::Unavailable(_)))
+            && (self.context.broker.is_some()
+                || self.context.relay.router.is_every_first_route_failing())
+    }
+
+    fn claim_source(&mut self) -> Result<()> {
+        if Instant::now() >= self.claim_at {
+            let RelayContext { relay, lease, .. } = *self.context;
+            relay.source.claim(&lease.owner())?;
+            self.claim_at = Instant::now() + CLAIM_INTERVAL;
+        }
+        Ok(())
+    }
+
+    /// Stores the brake now and then, and has the job go on at once when it is released.
+    fn follow_brake(&mut self) -> Result<()> {
+        let brake = &self.context.brake;
+        if Instant::now() >= self.store_brake_at {
+            brake.store(self.context.lease)?;
+            self.store_brake_at = Instant::now() + STORE_BRAKE_INTERVAL;
+        }
+        let is_engaged = brake.is_engaged();
+        if self.was_brake_engaged && !is_engaged {
+            self.restarts.make_all_due();
+            if self.trials.is_some() {
+                self.trials = Some(Trials::default());
+                // The rows that went back to the table lie behind the reader.
+                self.triggers[Stream::Normal as usize].add_pass();
+            }
+        }
+        self.was_brake_engaged = is_engaged;
+        Ok(())
+    }
+
+    /// Returns whether the brake leaves only trials, and no row to read in the usual way.
+    fn is_braked(&self) -> bool {
+        self.trials.is_some()
+            && !self.context.relay.can_skip_routes()
+            && self.context.brake.is_engaged()
+    }
+
+    fn may_take_on(&self, priority: Priority) -> bool {
+        self.allowance > 0 && self.context.control.may_send(priority)
+    }
+
+    /// Returns whether anything was done.
+    fn advance_commands(&mut self) -> Result<bool> {
+        let replay = &mut self.triggers[Stream::Replay as usize];
+        match self
+            .commands
+            .advance(&self.cycles, &mut self.restarts, replay)?
         {
-            TICK * 10
-        } else {
-            TICK
-        };
-        let rest = due.map(|due| {
-            due.checked_duration_since(now)
-                .filter(|rest| !rest.is_zero())
-                .unwrap_or(blocked)
-        });
-        rest.unwrap_or(Duration::MAX).min(Duration::from_secs(1))
+            CommandProgress::Waiting => return Ok(false),
+            CommandProgress::Moved => {}
+            CommandProgress::Start(plan) => self.start(*plan)?,
+        }
+        Ok(true)
+    }
+
+    /// Returns whether anything was done.
+    fn start_due_cycles(&mut self) -> Result<bool> {
+        if !self.may_take_on(Priority::Normal) || self.is_braked() {
+            // A master that must not poll is not late, so `status` should not say that it is.
+            self.context.lease.node().note_poll();
+        }
+        let mut has_started = self.start_restart()?;
+        has_started |= self.start_trial()?;
+        for stream in Stream::ALL {
+            has_started |= self.start_new(stream)?;
+        }
+        Ok(has_started)
+    }
+
+    fn start(&mut self, plan: CyclePlan) -> Result<()> {
+        self.claim_source()?;
+        self.restarts.note_started(plan.launch.instance.id);
+        self.cycles.start(plan)
     }
 
     fn start_restart(&mut self) -> Result<bool> {
-        let restarting = self
-            .running
-            .values()
-            .filter(|running| running.is_restart)
-            .count();
-        let mut is_admitted = || {
-            self.restart_pacing
-                .admit(restarting == 0)
-                .is_some_and(|admission| admission.not_for.is_empty())
-        };
-        let allowed = self.restarts.is_due() && restarting < MOST_RESTARTS && is_admitted();
-        let Some(instance) = allowed
-            .then(|| self.restarts.take_due(restarting > 0))
-            .flatten()
-        else {
+        let restarting = self.cycles.iter().filter(|cycle| cycle.is_restart).count();
+        if restarting >= MOST_RESTARTS {
+            return Ok(false);
+        }
+        let Some(instance) = self.restarts.pick(restarting > 0) else {
             return Ok(false);
         };
-        let id = instance.id;
-        match Launch::restart(self.lease.repository(), instance) {
+        // A restart cannot leave out the messages of one route.
+        let capacity = self.restart_backpressure.capacity(restarting == 0);
+        if !capacity.is_some_and(|capacity| capacity.skipped_routes.is_empty()) {
+            return Ok(false);
+        }
+        let (lease, id) = (self.context.lease, instance.id);
+        self.restarts.note_started(id);
+        match Launch::restart(lease.repository(), instance) {
             Ok(launch) => {
-                self.restart_pacing.started(None);
-                self.start(launch, None)?;
+                self.restart_backpressure.note_started(None);
+                self.start(CyclePlan::of_launch(launch))?;
             }
             Err(Error::AlreadyComplete(_)) => {
                 log::error!(
                     "{}: another program ended instance {id}; the rows that it had read stay held",
-                    self.lease.job()
+                    lease.job()
                 );
-                self.order.inspect(|order| order.forget(id));
-                instance::forget(self.lease, id)?;
+                if let Some(order) = &self.context.order {
+                    order.forget(id);
+                }
+                instance::forget(lease, id)?;
             }
             Err(refusal @ (Error::RunningElsewhere(_) | Error::Failed(_))) => {
                 log::error!("{refusal}");
@@ -313,236 +339,243 @@ impl<'s, 'e> Master<'s, 'e> {
         Ok(true)
     }
 
-    fn start_new(&mut self, intake: usize) -> Result<bool> {
-        let urgent = intake == URGENT;
-        if intake != REPLAY && self.is_braked() {
+    fn start_trial(&mut self) -> Result<bool> {
+        let relay = self.context.relay;
+        if !self.context.brake.is_engaged() || !self.may_take_on(Priority::Urgent) {
             return Ok(false);
         }
-        let (now, Intake { trigger, pacing }) = (Instant::now(), &mut self.intakes[intake]);
-        let is_due = trigger.due_at(now).is_some_and(|due| due <= now);
-        let Some(Admission { room, mut not_for }) = is_due
-            .then(|| pacing.admit(self.running.is_empty()))
-            .flatten()
-        else {
+        // The cycles that the brake has caught are about to give their rows back.
+        let is_busy = !relay.can_skip_routes() && self.cycles.iter().any(|cycle| !cycle.is_restart);
+        // In order, the rows that are queued come first, and their restart is the trial.
+        let has_queued = relay.is_ordered()
+            && (!self.cycles.is_empty() || self.restarts.next_due_at().is_some());
+        let backpressure = &mut self.backpressures[Stream::Normal as usize];
+        let Some(trials) = &mut self.trials else {
             return Ok(false);
         };
-        // Urgent cycles may use the last part of each limit.
-        let (cycles, bytes) = if urgent {
-            (MOST_CYCLES, MOST_BYTES)
-        } else {
-            (MOST_CYCLES - 8, MOST_BYTES - CYCLE.bytes)
-        };
-        let reader_id = if let Trigger::Instance(launch) = trigger {
-            launch.instance.id
-        } else {
-            i64::MAX
-        };
-        let has_room = self.allowance > 0
-            && self.running.len() < cycles
-            && self.order.is_none_or(|order| order.may_read(reader_id))
-            && self
-                .running
-                .values()
-                .map(|running| running.bytes)
-                .sum::<usize>()
-                + CYCLE.bytes
-                <= bytes
-            && !self.running.values().any(|running| running.takes_all)
-            && self.stuck_rows.values().sum::<usize>() < MOST_STUCK_ROWS;
-        let room = ReadLimit {
-            rows: room.rows.min(self.allowance),
-            ..room
-        };
-        if self.tries_rows {
-            not_for.extend(self.relay.brake.holding());
-        }
-        let want = ReadRequest {
-            room,
-            urgent: Some(urgent),
-            through: None,
-            not_for: &not_for,
-            from_end: false,
-        };
-        let found = if has_room {
-            trigger.look(self.relay, self.lease, self.reader, want)?
-        } else {
-            Found::QueueFull
-        };
-        if !matches!(found, Found::QueueFull) {
-            self.lease.node().note_poll();
-        }
-        match found {
-            Found::Work(launch, polled) => {
-                pacing.started(polled.as_deref());
-                self.allowance = self
-                    .allowance
-                    .saturating_sub(polled.as_ref().map_or(0, Vec::len));
-                self.start(launch, polled)?;
-                Ok(true)
-            }
-            Found::QueueFull
-                if self.running.is_empty()
-                    && self.allowance > 0
-                    && !self.restarts.is_due()
-                    && !self.relay.outage_policy.waits_forever =>
-            {
-                self.summary.fail(Error::Failed(
-                    "rows still wait behind failed cycles. Run restart-failed".to_owned(),
-                ));
-                (*trigger, self.second_pass) = (Trigger::Done, false);
-                Ok(false)
-            }
-            Found::QueueFull | Found::Nothing => Ok(false),
-        }
-    }
-
-    pub(super) fn claim(&mut self) -> Result<()> {
-        if self.claimed.is_none_or(|at| at.elapsed() > CLAIM_INTERVAL) {
-            self.relay.source.claim(&self.lease.owner())?;
-            self.claimed = Some(Instant::now());
-        }
-        Ok(())
-    }
-
-    pub(super) fn start(&mut self, launch: Launch, polled: Option<Vec<Message>>) -> Result<()> {
-        self.claim()?;
-        let (relay, lease, reader, id) = (self.relay, self.lease, self.reader, launch.instance.id);
-        let is_restart = !launch.instance.is_new;
-        let messages = polled.as_deref().unwrap_or_default();
-        let (rows, bytes) = (
-            messages.len(),
-            messages.iter().map(|message| message.size()).sum(),
-        );
-        let origin = launch.instance.origin;
-        self.running.insert(
-            id,
-            Running {
-                bytes,
-                origin,
-                is_restart,
-                takes_all: polled.is_none() && !is_restart,
-            },
-        );
-        let mut cycle = Cycle::new(relay, lease, reader, id, origin);
-        cycle.polled = polled;
-        cycle.is_restart = is_restart;
-        cycle.order = self.order;
-        self.order
-            .filter(|_| !is_restart)
-            .inspect(|order| order.expect(&launch.instance, rows > 0));
-        cycle.reservation = Some(
-            relay.outlets.all[0]
-                .dispatcher
-                .reserve(rows.max(1), origin == Origin::Urgent),
-        );
-        if relay.outage_policy.waits_forever && is_restart && self.restart_pacing.any_failing() {
-            cycle.stall_timeout = LONG_STALL_TIMEOUT;
-        }
-        let (reports, supervisor) = (self.reports.clone(), thread::current());
-        self.scope.spawn(move || {
-            let execute = std::panic::AssertUnwindSafe(|| {
-                execute::execute(lease, &launch, &step::relay_steps(relay), &mut cycle)
-            });
-            let ended = std::panic::catch_unwind(execute)
-                .unwrap_or_else(|_| Err(Error::Failed("a step panicked".to_owned())));
-            let ended = ended.and_then(|ended| {
-                launch
-                    .fire
-                    .map_or(Ok(()), |fire| schedule::set_served(lease, fire))
-                    .map(|()| ended)
-            });
-            let counts = std::mem::take(&mut cycle.counts);
-            drop(cycle);
-            reports
-                .send((id, ended, counts))
-                .expect("the supervisor waits for every cycle");
-            supervisor.unpark();
-        });
-        Ok(())
-    }
-
-    fn collect(&mut self, (id, ended, counts): Report) -> Result<()> {
-        self.running.remove(&id);
-        let Executed { execution, error } = ended?;
-        let (status, run) = (execution.run.status, &execution.run);
-        let took = run
-            .end_time
-            .zip(run.start_time)
-            .and_then(|(end, start)| (end - start).to_std().ok());
-        log::log!(
-            if status == BatchStatus::Failed {
-                log::Level::Warn
-            } else {
-                log::Level::Info
-            },
-            "{} {} {} (execution {}): {} in {:.0?}{}",
-            execution.job,
-            execution.parameters,
-            status.name(),
-            execution.id,
-            summary::outcomes(&counts.outcomes, counts.unsent + counts.returned),
-            took.unwrap_or_default(),
-            error
-                .as_ref()
-                .map(|error| format!("; {error}"))
-                .unwrap_or_default(),
-        );
-        self.summary.add(status, &counts);
-        self.stuck_rows.insert(id, counts.stuck);
-        self.stuck_rows.retain(|_, rows| *rows > 0);
-        let outage = matches!(error, Some(Error::Unavailable(_)))
-            && (self.restart_pacing.any_failing() || self.relay.broker.is_some());
-        self.restarts
-            .ended(self.lease, id, error.is_none(), outage)?;
-        error.into_iter().for_each(|error| self.summary.fail(error));
-        Ok(())
-    }
-
-    fn finish(mut self, result: Result<()>, serving: bool) -> Result<Summary> {
-        self.relay.is_clearing.store(false, Ordering::SeqCst);
-        let result = result.and_then(|()| self.relay.brake.store(self.lease));
-        let result = result.and_then(|()| self.conclude_replay(false).map(drop));
-        match result {
-            Err(error) if serving || self.summary.cycles.is_empty() => return Err(error),
-            Err(error) => self.summary.fail(error),
-            Ok(()) if self.relay.is_halted(false) => {
-                self.summary.paused = self.duties.is_paused();
-                if self.summary.paused
-                    && self.duties.is_for_one_instance
-                    && !self.summary.cycles.contains_key(&BatchStatus::Completed)
-                {
-                    self.summary.fail(Error::Failed("the job is paused, so this instance is not complete. Run it again after `pitcher resume`".to_owned()));
-                }
-                return Ok(self.summary);
-            }
-            Ok(()) => {}
-        }
-        if let Some(reason) = self
-            .relay
-            .brake
-            .reason()
-            .filter(|_| self.duties.has_own_work)
+        if is_busy
+            || has_queued
+            || !trials.is_due(self.mode.is_daemon())
+            || backpressure.capacity(self.cycles.is_empty()).is_none()
         {
-            self.summary.fail(Error::Failed(reason));
+            return Ok(false);
         }
-        if let count @ 1.. = self.restarts.failed() {
-            self.summary.fail(Error::Failed(format!(
+        self.context.lease.node().note_poll();
+        let plans = trials.plan(self.context)?;
+        let has_started = !plans.is_empty();
+        for plan in plans {
+            self.start_in_stream(Stream::Normal, plan)?;
+        }
+        Ok(has_started)
+    }
+
+    fn start_new(&mut self, stream: Stream) -> Result<bool> {
+        let now = Instant::now();
+        let due_at = self.triggers[stream as usize].due_at(now);
+        if due_at.is_none_or(|at| at > now)
+            || !self.may_take_on(stream.priority())
+            || (stream != Stream::Replay && self.is_braked())
+        {
+            return Ok(false);
+        }
+        let backpressure = &mut self.backpressures[stream as usize];
+        let Some(capacity) = backpressure.capacity(self.cycles.is_empty()) else {
+            return Ok(false);
+        };
+        match self.look_for_work(stream, capacity)? {
+            NewWork::Cycle(plan) => {
+                self.context.lease.node().note_poll();
+                self.start_in_stream(stream, *plan)?;
+                return Ok(true);
+            }
+            NewWork::Nothing => self.context.lease.node().note_poll(),
+            NewWork::QueueFull => {
+                let can_make_room =
+                    self.mode.is_daemon() || !self.cycles.is_empty() || self.restarts.is_any_due();
+                if !can_make_room {
+                    let reason = "rows still wait behind failed cycles. Run restart-failed";
+                    self.summary.fail(Error::Failed(reason.to_owned()));
+                    self.triggers[stream as usize] = Trigger::Done;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn look_for_work(&mut self, stream: Stream, mut capacity: Capacity) -> Result<NewWork> {
+        let RelayContext { lease, order, .. } = self.context;
+        let trigger = &mut self.triggers[stream as usize];
+        if let Some(order) = order {
+            let own_instance = match trigger {
+                Trigger::Instance(parameters) => {
+                    instance::find(lease.repository(), lease.job(), parameters)?
+                }
+                _ => None,
+            };
+            if !order.may_read(own_instance.map_or(i64::MAX, |instance| instance.id)) {
+                return Ok(NewWork::QueueFull);
+            }
+        }
+        if !self.cycles.has_room(stream.priority()) {
+            return Ok(NewWork::QueueFull);
+        }
+        if self.trials.is_some() {
+            capacity
+                .skipped_routes
+                .extend(self.context.brake.engaged_routes());
+        }
+        let limit = capacity
+            .limit
+            .with_rows(capacity.limit.rows.min(self.allowance));
+        let request = ReadRequest {
+            skipped_routes: &capacity.skipped_routes,
+            ..ReadRequest::new(limit, Some(stream.priority()))
+        };
+        trigger.look(self.context, request)
+    }
+
+    fn start_in_stream(&mut self, stream: Stream, plan: CyclePlan) -> Result<()> {
+        let messages = plan.messages.as_deref();
+        self.backpressures[stream as usize].note_started(messages);
+        self.allowance = self
+            .allowance
+            .saturating_sub(messages.map_or(0, <[_]>::len));
+        self.start(plan)
+    }
+
+    /// Returns whether a one-shot command that has nothing running is to go on.
+    fn has_more_to_read(&mut self) -> bool {
+        if !self.may_take_on(Priority::Normal) {
+            return false;
+        }
+        let is_braked = self.is_braked();
+        let [urgent, normal, replay] = &mut self.triggers;
+        if let Trigger::BetweenPasses = normal {
+            *normal = Trigger::first_pass();
+            urgent.wake();
+        }
+        let settings = &self.context.relay.settings;
+        matches!(replay, Trigger::Replay(backlog) if backlog.has_due(settings))
+            || (!matches!(normal, Trigger::Done) && !is_braked)
+    }
+
+    /// Returns how long the master may sleep if no event comes.
+    fn rest(&self) -> Duration {
+        let now = Instant::now();
+        let streams = Stream::ALL
+            .into_iter()
+            .filter(|stream| self.may_take_on(stream.priority()));
+        let due_at = streams
+            .filter_map(|stream| self.triggers[stream as usize].due_at(now))
+            .chain(self.restarts.next_due_at())
+            .min();
+        let relay = self.context.relay;
+        match due_at {
+            None => LONGEST_REST,
+            Some(at) if at > now => LONGEST_REST.min(at - now),
+            // Work is due and has to wait. These reasons for that do not pass quickly.
+            Some(_)
+                if relay.router.is_any_failing()
+                    || relay.settings.is_outside_window()
+                    || self.is_braked() =>
+            {
+                SHORTEST_REST * 10
+            }
+            Some(_) => SHORTEST_REST,
+        }
+    }
+
+    fn note_cycle_ended(&mut self, report: CycleReport) -> Result<()> {
+        let cycle = self.cycles.note_ended(&report);
+        let executed = report.executed?;
+        let ending = match &executed.error {
+            None => Ending::Completed,
+            Some(Error::Stopped) => Ending::Interrupted,
+            Some(_) if cycle.is_cancel => Ending::Interrupted,
+            Some(Error::Unavailable(_))
+                if self.context.broker.is_some() || self.context.relay.router.is_any_failing() =>
+            {
+                Ending::Outage
+            }
+            Some(_) => Ending::Failed,
+        };
+        if cycle.is_cancel {
+            self.commands.note_cancel_ended(executed, &report.counts)?;
+        } else {
+            log_cycle(&executed, &report.counts);
+            self.summary
+                .add(executed.execution.run.status, &report.counts);
+            if let Some(error) = executed.error {
+                self.summary.fail(error);
+            }
+        }
+        self.restarts.note_ended(report.instance_id, ending)
+    }
+
+    fn finish(mut self, result: Result<()>) -> Result<Summary> {
+        let context = self.context;
+        let replay = &mut self.triggers[Stream::Replay as usize];
+        let result = result
+            .and_then(|()| context.brake.store(context.lease))
+            .and_then(|()| self.commands.close_replay_if_done(&self.cycles, replay));
+        let mut summary = self.summary;
+        match result {
+            Err(error) if self.mode.is_daemon() || summary.cycles.is_empty() => return Err(error),
+            Err(error) => summary.fail(error),
+            // What is left was left on purpose.
+            Ok(_) if !context.control.may_send(Priority::Normal) => {
+                summary.paused = self.commands.is_paused();
+                let is_incomplete = matches!(self.mode, RunMode::Instance(_))
+                    && !summary.cycles.contains_key(&BatchStatus::Completed);
+                if summary.paused && is_incomplete {
+                    summary.fail(Error::Failed(
+                        "the job is paused, so this instance is not complete. Run it again after \
+                         `pitcher resume`"
+                            .to_owned(),
+                    ));
+                }
+                return Ok(summary);
+            }
+            Ok(_) => {}
+        }
+        if self.mode.has_own_work()
+            && let Some(reason) = context.brake.reason()
+        {
+            summary.fail(Error::Failed(reason));
+        }
+        if let count @ 1.. = self.restarts.count_failed() {
+            summary.fail(Error::Failed(format!(
                 "{count} failed cycle(s) are not due yet. restart-failed runs them now"
             )));
         }
-        if let Some(cause) = self.reader.stranded() {
-            self.summary.fail(Error::Failed(cause));
+        if let Some(cause) = context.reader.lock().stranded() {
+            summary.fail(Error::Failed(cause.to_owned()));
         }
-        Ok(self.summary)
+        Ok(summary)
     }
 }
 
-fn only_abandons(lease: &Lease) -> Result<bool> {
-    let open = audit::open_commands(lease.repository(), lease.job())?;
-    Ok(open.iter().all(|open| {
-        matches!(
-            open.command,
-            OperatorCommand::Abandon { .. } | OperatorCommand::Pause { .. }
-        )
-    }))
+fn log_cycle(executed: &Executed, counts: &CycleCounts) {
+    let execution = &executed.execution;
+    let run = &execution.run;
+    let took = run
+        .end_time
+        .zip(run.start_time)
+        .and_then(|(end, start)| (end - start).to_std().ok());
+    let level = match run.status {
+        BatchStatus::Failed => log::Level::Warn,
+        _ => log::Level::Info,
+    };
+    let cause = executed.error.as_ref().map(|error| format!("; {error}"));
+    log::log!(
+        level,
+        "{} {} {} (execution {}): {} in {:.0?}{}",
+        execution.job,
+        execution.parameters,
+        run.status.name(),
+        execution.id,
+        summary::outcomes(&counts.outcomes, counts.unsent + counts.returned),
+        took.unwrap_or_default(),
+        cause.unwrap_or_default(),
+    );
 }

@@ -1,15 +1,23 @@
-//! The master of a relay, which decides when each cycle starts.
+//! A relay's master: the one thread that decides when each of its cycles starts.
+//!
+//! `master` has the loop. It asks `commands`, `restarts`, `trials` and each `trigger` for the next
+//! cycle to start, within what `backpressure` allows. `cycles` runs each on a thread of its own, so
+//! that they overlap. Whatever happens elsewhere reaches the master as an event in its [`Inbox`].
 
 mod backpressure;
 mod cancellation;
 mod commands;
-mod master;
+mod cycles;
+mod execute;
+mod inbox;
+pub(crate) mod master;
+mod mode;
 mod replay;
 mod restarts;
 pub(crate) mod source_change;
 mod trials;
 mod trigger;
 
-pub(crate) use self::backpressure::CYCLE;
-pub(crate) use self::master::{LONG_STALL_TIMEOUT, Master, RunMode};
+pub(crate) use self::inbox::Inbox;
+pub(crate) use self::mode::RunMode;
 pub(crate) use self::replay::ReplayBacklog;

@@ -1,149 +1,151 @@
-//! Which open instance to restart next.
+//! Decides which open instance a master restarts next.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use super::mode::RunMode;
 use crate::backoff::Backoff;
 use crate::error::Result;
-use crate::repository::{Instance, Lease, OpenInstance, Origin, instance};
+use crate::message::Priority;
+use crate::relay::RelayContext;
+use crate::repository::{Instance, OpenInstance, Origin, instance};
 
-/// How long a daemon rests an instance that keeps failing.
-const REST: Backoff = Backoff {
+/// A daemon waits this long before it restarts an instance that keeps failing.
+const AFTER_FAILURE: Backoff = Backoff {
     first: Duration::from_millis(500),
     most: Duration::from_secs(30),
 };
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum RestartPolicy {
-    None,
-    /// Each once, whether due or not, the oldest first.
-    All,
-    /// Each that is due, once.
-    Due,
-    /// Each whenever it is due.
-    Always,
+/// How an execution ended, as far as its restart is concerned.
+pub(super) enum Ending {
+    Completed,
+    /// An operator's command cut it short, so it has not had its run yet.
+    Interrupted,
+    /// A gateway or the workers were away.
+    Outage,
+    Failed,
 }
 
-pub(crate) struct Restarts {
-    policy: RestartPolicy,
-    /// Later instances may wait for earlier ones, which must then get their turn first.
-    ordered: bool,
-    /// While the others are halted.
-    pub only_urgent: bool,
-    waiting: Vec<(Instant, OpenInstance)>,
-    /// How often each open instance has failed here in a row, and when it may run again.
-    rests: HashMap<i64, (u32, Instant)>,
+pub(super) struct Restarts<'a> {
+    context: &'a RelayContext<'a>,
+    mode: &'a RunMode,
+    waiting: Vec<WaitingInstance>,
+    /// How often each open instance has failed in a row under this master.
+    failures: HashMap<i64, u32>,
 }
 
-impl Restarts {
-    pub fn load(lease: &Lease, policy: RestartPolicy, ordered: bool) -> Result<Self> {
+struct WaitingInstance {
+    open: OpenInstance,
+    due_at: Instant,
+}
+
+impl<'a> Restarts<'a> {
+    /// `open` has the job's open instances, the oldest first.
+    pub fn new(
+        context: &'a RelayContext<'a>,
+        mode: &'a RunMode,
+        mut open: Vec<OpenInstance>,
+    ) -> Self {
         let mut restarts = Self {
-            policy,
-            ordered,
-            only_urgent: false,
+            context,
+            mode,
             waiting: Vec::new(),
-            rests: HashMap::new(),
+            failures: HashMap::new(),
         };
-        restarts.start_over(lease, |_| false)?;
-        Ok(restarts)
-    }
-
-    fn reload(&mut self, lease: &Lease, wanted: impl Fn(i64) -> bool) -> Result<()> {
-        let mut open = instance::all_open(lease.repository(), lease.job())?;
         // Taking turns keeps one that can never finish from starving the rest.
-        if self.policy != RestartPolicy::All {
+        if !matches!(mode, RunMode::RestartFailed) {
             open.sort_by_key(|open| open.due_in_ms);
         }
-        let now = Instant::now();
-        for open in open.into_iter().filter(|open| wanted(open.instance.id)) {
-            let delay = if self.policy == RestartPolicy::All {
-                0
-            } else {
-                open.due_in_ms.max(0) as u64
-            };
-            let rested = self
-                .rests
-                .get(&open.instance.id)
-                .map_or(now, |(_, until)| *until);
-            self.waiting
-                .push((rested.max(now + Duration::from_millis(delay)), open));
+        if mode.restarts_failures() {
+            for open in open {
+                restarts.add(open, Duration::ZERO);
+            }
+        }
+        restarts
+    }
+
+    fn add(&mut self, open: OpenInstance, shortest_wait: Duration) {
+        let stored_wait = match self.mode {
+            RunMode::RestartFailed => Duration::ZERO,
+            _ => Duration::from_millis(open.due_in_ms.max(0) as u64),
+        };
+        let due_at = Instant::now() + stored_wait.max(shortest_wait);
+        self.waiting.push(WaitingInstance { open, due_at });
+    }
+
+    pub fn note_started(&mut self, instance_id: i64) {
+        self.waiting
+            .retain(|waiting| waiting.open.instance.id != instance_id);
+    }
+
+    /// A one-shot command gives each instance one run, and a daemon as many as it takes.
+    pub fn note_ended(&mut self, instance_id: i64, ending: Ending) -> Result<()> {
+        let earlier_failures = self.failures.remove(&instance_id).unwrap_or(0);
+        let failures = match ending {
+            Ending::Interrupted if self.mode.restarts_failures() => 0,
+            Ending::Outage if self.mode.is_daemon() => 1,
+            Ending::Failed if self.mode.is_daemon() => earlier_failures + 1,
+            _ => return Ok(()),
+        };
+        let lease = self.context.lease;
+        let all_open = instance::all_open(lease.repository(), lease.job())?;
+        if let Some(open) = all_open
+            .into_iter()
+            .find(|open| open.instance.id == instance_id)
+        {
+            self.failures.insert(instance_id, failures);
+            match failures {
+                0 => self.add(open, Duration::ZERO),
+                _ => self.add(open, AFTER_FAILURE.after(failures)),
+            }
         }
         Ok(())
     }
 
-    /// Notes how an execution ended. One that failed in an outage rests only briefly.
-    pub fn ended(
-        &mut self,
-        lease: &Lease,
-        instance_id: i64,
-        completed: bool,
-        outage: bool,
-    ) -> Result<()> {
-        let earlier = self
-            .rests
-            .remove(&instance_id)
-            .map_or(0, |(failures, _)| failures);
-        if completed || self.policy != RestartPolicy::Always {
-            return Ok(());
+    /// Makes every waiting instance due now, and returns how many there are.
+    pub fn make_all_due(&mut self) -> usize {
+        for waiting in &mut self.waiting {
+            waiting.due_at = Instant::now();
         }
-        let failures = if outage { 1 } else { earlier + 1 };
-        self.rests.insert(
-            instance_id,
-            (failures, Instant::now() + REST.after(failures)),
-        );
-        self.reload(lease, |id| id == instance_id)
-    }
-
-    /// Looks again at which instances are open.
-    pub fn start_over(&mut self, lease: &Lease, is_running: impl Fn(i64) -> bool) -> Result<()> {
-        self.waiting.clear();
-        if self.policy == RestartPolicy::None {
-            Ok(())
-        } else {
-            self.reload(lease, |id| !is_running(id))
-        }
-    }
-
-    /// Makes all that wait due now, and counts them.
-    pub fn hurry(&mut self) -> usize {
-        self.waiting
-            .iter_mut()
-            .for_each(|(due, _)| *due = Instant::now());
         self.waiting.len()
     }
 
-    fn allowed(&self) -> impl Iterator<Item = (usize, &(Instant, OpenInstance))> {
-        let waiting = self.waiting.iter().enumerate();
-        waiting.filter(|(_, (_, open))| !self.only_urgent || open.instance.origin == Origin::Urgent)
+    /// Returns the waiting instances that no pause or cancel keeps from running.
+    fn allowed(&self) -> impl Iterator<Item = &WaitingInstance> {
+        let control = self.context.control;
+        let allows_urgent = control.may_send(Priority::Urgent);
+        let allows_all = control.may_send(Priority::Normal);
+        self.waiting.iter().filter(move |waiting| {
+            allows_all || (allows_urgent && waiting.open.instance.origin == Origin::Urgent)
+        })
     }
 
-    pub fn next_due(&self) -> Option<Instant> {
-        self.allowed().map(|(_, (due, _))| *due).min()
+    pub fn next_due_at(&self) -> Option<Instant> {
+        self.allowed().map(|waiting| waiting.due_at).min()
     }
 
-    pub fn is_due(&self) -> bool {
-        self.next_due().is_some_and(|due| due <= Instant::now())
+    pub fn is_any_due(&self) -> bool {
+        self.next_due_at().is_some_and(|at| at <= Instant::now())
     }
 
-    /// One that has yet to read the table waits until the others have made room in the queue.
-    pub fn take_due(&mut self, others_running: bool) -> Option<Instance> {
-        let needs_room = |open: &OpenInstance| !open.has_read;
-        let due = self
-            .allowed()
-            .filter(|(_, (due, _))| *due <= Instant::now());
-        if self.ordered {
-            let (place, _) = due.min_by_key(|(_, (_, open))| open.instance.id)?;
-            return Some(self.waiting.remove(place).1.instance);
+    /// Returns the instance to restart now, if there is one.
+    pub fn pick(&self, is_another_restarting: bool) -> Option<Instance> {
+        let now = Instant::now();
+        let due = self.allowed().filter(|waiting| waiting.due_at <= now);
+        let due = due.map(|waiting| &waiting.open);
+        // In order, later instances may be waiting for earlier ones, so the oldest goes first.
+        if self.context.relay.is_ordered() {
+            return Some(due.min_by_key(|open| open.instance.id)?.instance.clone());
         }
-        let (place, (_, open)) = due.min_by_key(|(_, (_, open))| needs_room(open))?;
-        (!needs_room(open) || !others_running).then(|| self.waiting.remove(place).1.instance)
+        // One that has yet to read the table waits until the others have made room in the queue.
+        let next = due.min_by_key(|open| !open.has_read)?;
+        (next.has_read || !is_another_restarting).then(|| next.instance.clone())
     }
 
-    /// How many wait because they failed, and not for a sending window.
-    pub fn failed(&self) -> usize {
-        self.waiting
-            .iter()
-            .filter(|(_, open)| open.instance.failures > 0 || open.due_in_ms <= 0)
+    /// Counts the instances that wait because they failed, and not for a sending window.
+    pub fn count_failed(&self) -> usize {
+        let open = self.waiting.iter().map(|waiting| &waiting.open);
+        open.filter(|open| open.instance.failures > 0 || open.due_in_ms <= 0)
             .count()
     }
 }

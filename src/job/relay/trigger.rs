@@ -1,54 +1,91 @@
-//! When a job takes on new rows: by polling, at the fires of a schedule, in one pass, or from its results.
+//! When a master takes on new messages, and which.
 
 use std::time::Instant;
 
 use chrono::{DateTime, Utc};
 
+use super::cycles::CyclePlan;
+use super::mode::RunMode;
 use super::replay::ReplayBacklog;
 use crate::error::Result;
 use crate::job::fires;
 use crate::job::fires::Fires;
 use crate::job::launch::Launch;
-use crate::message::{Key, Message};
-use crate::relay::{ReadRequest, Reader, Relay};
-use crate::repository::{Lease, Origin, Parameters, instance, schedule};
+use crate::message::{Key, Priority};
+use crate::relay::{ReadRequest, RelayContext};
+use crate::repository::{Origin, Parameters, instance, schedule};
 
-pub(crate) enum Trigger {
+pub(super) enum Trigger {
     /// Nothing new is taken on.
     Done,
-    /// Through the backlog, up to the last key that was waiting when the pass began.
+    /// A one-shot command goes through the backlog once, up to the last key that was waiting when
+    /// it began.
     Pass {
         through: Option<Key>,
+        /// Whether another pass follows, for rows whose keys were held during this one.
+        again: bool,
     },
+    /// The next pass begins once no cycle is running, so that as few keys as possible are held.
+    BetweenPasses,
     Poll {
         at: Instant,
     },
     Schedule(Box<Fires>),
-    Instance(Box<Launch>),
+    Instance(Parameters),
     Replay(Box<ReplayBacklog>),
 }
 
-pub(crate) enum Found {
-    /// An instance to run, with its messages if a poll found them.
-    Work(Launch, Option<Vec<Message>>),
+pub(super) enum NewWork {
+    Cycle(Box<CyclePlan>),
     Nothing,
     QueueFull,
 }
 
+impl From<Option<CyclePlan>> for NewWork {
+    fn from(plan: Option<CyclePlan>) -> Self {
+        plan.map_or(Self::Nothing, |plan| Self::Cycle(Box::new(plan)))
+    }
+}
+
 impl Trigger {
-    /// A daemon's trigger.
-    pub fn standing(relay: &Relay, lease: &Lease) -> Result<Self> {
-        let settings = &relay.settings;
-        let Some(schedule) = &settings.schedule else {
-            return Ok(Self::Poll { at: Instant::now() });
-        };
-        Ok(Self::Schedule(
-            Fires::resume(lease, schedule, settings.timezone.get(), settings.misfire)?.into(),
-        ))
+    /// Returns the trigger for the rows that are not urgent.
+    pub fn of_mode(mode: &RunMode, context: &RelayContext<'_>) -> Result<Self> {
+        let settings = &context.relay.settings;
+        Ok(match (mode, &settings.schedule) {
+            (RunMode::Serve, None) => Self::Poll { at: Instant::now() },
+            (RunMode::Serve, Some(schedule)) => {
+                let zone = settings.timezone.get();
+                let fires = Fires::resume(context.lease, schedule, zone, settings.misfire)?;
+                Self::Schedule(Box::new(fires))
+            }
+            (RunMode::Drain | RunMode::Sample { .. }, _) => Self::first_pass(),
+            (RunMode::Instance(parameters), _) => Self::Instance(parameters.clone()),
+            (RunMode::RestartFailed | RunMode::CommandsOnly, _) => Self::Done,
+        })
     }
 
-    /// Rows may have arrived, or a fire's time has come.
-    pub fn ring(&mut self) {
+    pub fn first_pass() -> Self {
+        Self::Pass {
+            through: None,
+            again: false,
+        }
+    }
+
+    pub fn polls(&self) -> bool {
+        matches!(self, Self::Pass { .. } | Self::Poll { .. })
+    }
+
+    /// Has a one-shot command go through the table once more. A daemon does so anyway.
+    pub fn add_pass(&mut self) {
+        match self {
+            Self::Pass { again, .. } => *again = true,
+            Self::Done => *self = Self::BetweenPasses,
+            _ => {}
+        }
+    }
+
+    /// Notes that rows may have arrived, or that the time of a fire has come.
+    pub fn wake(&mut self) {
         match self {
             Self::Poll { at } => *at = Instant::now(),
             Self::Schedule(fires) => fires.look_at_the_clock(),
@@ -56,114 +93,104 @@ impl Trigger {
         }
     }
 
-    /// When it next wants to look for work, if it knows.
+    /// Returns when to look for work next, if that is known.
     pub fn due_at(&self, now: Instant) -> Option<Instant> {
         match self {
-            Self::Done => None,
-            Self::Schedule(fires) => fires.due.map(|_| now),
             Self::Poll { at } => Some(*at),
-            Self::Replay(replaying) if replaying.is_exhausted() => None,
-            _ => Some(now),
+            Self::Pass { .. } | Self::Instance(_) => Some(now),
+            Self::Schedule(fires) if fires.due.is_some() => Some(now),
+            Self::Replay(backlog) if !backlog.is_exhausted() => Some(now),
+            Self::Schedule(_) | Self::Replay(_) | Self::BetweenPasses | Self::Done => None,
         }
     }
 
     pub fn look(
         &mut self,
-        relay: &Relay,
-        lease: &Lease,
-        reader: &Reader,
-        want: ReadRequest<'_>,
-    ) -> Result<Found> {
-        let poll = match self {
-            Self::Done => return Ok(Found::Nothing),
-            Self::Instance(_) => {
-                let Self::Instance(launch) = std::mem::replace(self, Self::Done) else {
-                    unreachable!()
-                };
-                // A cancel may have run it since.
-                let launch = if launch.instance.is_new {
-                    *launch
-                } else {
-                    Launch::named(lease, launch.parameters, launch.instance.origin)?
-                };
-                return Ok(Found::Work(launch, None));
+        context: &RelayContext<'_>,
+        request: ReadRequest<'_>,
+    ) -> Result<NewWork> {
+        let RelayContext { relay, lease, .. } = *context;
+        match self {
+            Self::Done | Self::BetweenPasses => Ok(NewWork::Nothing),
+            Self::Instance(parameters) => {
+                let launch = Launch::named(lease, parameters.clone(), Origin::User)?;
+                *self = Self::Done;
+                Ok(Some(CyclePlan::of_launch(launch)).into())
             }
-            Self::Schedule(fires) => {
-                return fires
-                    .take_due()
-                    .map_or(Ok(Found::Nothing), |fire| launch_fire(lease, fire));
-            }
-            Self::Replay(replaying) => {
-                return cycle(
-                    lease,
-                    Origin::Replay,
-                    replaying.take(&relay.settings, lease, want.room)?,
-                );
+            Self::Schedule(fires) => match fires.take_due() {
+                Some(fire) => Ok(plan_fire(context, fire)?.into()),
+                None => Ok(NewWork::Nothing),
+            },
+            Self::Replay(backlog) => {
+                let messages = backlog.take(&relay.settings, lease, request.limit)?;
+                Ok(CyclePlan::of_messages(context, Origin::Replay, messages)?.into())
             }
             Self::Poll { at } => {
                 let started = Instant::now();
-                let Some(poll) = reader.poll(relay, lease, want)? else {
-                    return Ok(Found::QueueFull);
-                };
-                *at = if poll.more {
-                    started
-                } else {
-                    started + relay.settings.poll_interval
-                };
-                poll
+                let polled = poll(context, request)?;
+                *at = started;
+                if polled.reached_end {
+                    *at += relay.settings.poll_interval;
+                }
+                Ok(polled.work)
             }
-            Self::Pass { through } => {
+            Self::Pass { through, again } => {
                 if through.is_none() {
                     *through = relay.source.last_key()?;
                 }
-                let Some(poll) = reader.poll(
-                    relay,
-                    lease,
-                    ReadRequest {
-                        through: through.as_ref(),
-                        ..want
-                    },
-                )?
-                else {
-                    return Ok(Found::QueueFull);
-                };
-                if !poll.more {
-                    *self = Self::Done;
+                let through = through.as_ref();
+                let polled = poll(context, ReadRequest { through, ..request })?;
+                if polled.reached_end {
+                    *self = if *again {
+                        Self::BetweenPasses
+                    } else {
+                        Self::Done
+                    };
                 }
-                poll
+                Ok(polled.work)
             }
-        };
-        cycle(
-            lease,
-            if want.urgent == Some(true) {
-                Origin::Urgent
-            } else {
-                Origin::Poll
-            },
-            poll.messages,
-        )
+        }
     }
 }
 
-fn cycle(lease: &Lease, origin: Origin, messages: Vec<Message>) -> Result<Found> {
-    Ok(if messages.is_empty() {
-        Found::Nothing
-    } else {
-        Found::Work(Launch::cycle(lease, origin)?, Some(messages))
+struct Polled {
+    work: NewWork,
+    reached_end: bool,
+}
+
+fn poll(context: &RelayContext<'_>, request: ReadRequest<'_>) -> Result<Polled> {
+    let queue_full = Polled {
+        work: NewWork::QueueFull,
+        reached_end: false,
+    };
+    // A cycle that reads the whole table has the reader for as long as that takes.
+    let Some(mut reader) = context.reader.try_lock() else {
+        return Ok(queue_full);
+    };
+    let Some(page) = reader.poll(context.relay, context.lease, request, Instant::now())? else {
+        return Ok(queue_full);
+    };
+    context.lease.node().note_stranded(reader.stranded());
+    let origin = match request.priority {
+        Some(Priority::Urgent) => Origin::Urgent,
+        _ => Origin::Poll,
+    };
+    Ok(Polled {
+        reached_end: page.more_after.is_none(),
+        work: CyclePlan::of_messages(context, origin, page.messages)?.into(),
     })
 }
 
-fn launch_fire(lease: &Lease, fire: DateTime<Utc>) -> Result<Found> {
+/// A fire whose instance exists has been served, perhaps by an earlier master.
+fn plan_fire(context: &RelayContext<'_>, fire: DateTime<Utc>) -> Result<Option<CyclePlan>> {
+    let lease = context.lease;
     let parameters = Parameters::new([fires::parameter(fire)?])?;
     if instance::find(lease.repository(), lease.job(), &parameters)?.is_some() {
         schedule::set_served(lease, fire)?;
-        return Ok(Found::Nothing);
+        return Ok(None);
     }
-    Ok(Found::Work(
-        Launch {
-            fire: Some(fire),
-            ..Launch::named(lease, parameters, Origin::Schedule)?
-        },
-        None,
-    ))
+    Ok(Some(CyclePlan::of_launch(Launch {
+        fire: Some(fire),
+        ..Launch::named(lease, parameters, Origin::Schedule)?
+    })))
 }
