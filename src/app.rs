@@ -1,260 +1,120 @@
-//! The library's entry point.
+//! [`Pitcher`], where a program that uses the library begins.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-use prometheus::IntCounter;
-
-use crate::admin::Admin;
 use crate::broker::Broker;
 use crate::config::Config;
-use crate::daemon::{StuckAlert, serve, worker};
-use crate::error::Result;
-use crate::gateway::{Dispatcher, Gateway};
-use crate::job::{FlowRun, Launch, Master, RunMode, Summary, flow, launch, lease};
-use crate::message::Key;
-use crate::metrics::Metrics;
-use crate::relay::{Observer, Relay};
-use crate::repository::{Origin, Parameters, Repository, instance};
-use crate::source::{Scan, Source};
-use crate::stop::{OutagePolicy, Stop};
-
-/// How far a run has come, for a progress bar.
-#[derive(Clone)]
-pub(crate) struct Meter {
-    ended: Vec<IntCounter>,
-    total: Arc<AtomicU64>,
-}
-
-impl Meter {
-    /// How many messages have ended, and how many rows were waiting at the start.
-    pub fn read(&self) -> (u64, u64) {
-        (
-            self.ended.iter().map(IntCounter::get).sum(),
-            self.total.load(Ordering::Relaxed),
-        )
-    }
-}
+use crate::daemon;
+use crate::daemon::stuck_alert;
+use crate::error::{Error, Result, suggest};
+use crate::gateway::Gateway;
+use crate::job::flow::FlowRun;
+use crate::job::{Flow, Resources, Summary, run};
+use crate::repository::{Parameters, Repository};
+use crate::source::Source;
+use crate::stop::Stop;
 
 /// Runs the jobs of one config.
+///
+/// A run can fail in two ways. It returns an error if it could not start, and a [`Summary`] with an
+/// `error` if it left work undone. [`Summary::into_result`] turns the second into the first.
 #[derive(Clone)]
 pub struct Pitcher {
-    pub(crate) config: Arc<Config>,
-    pub(crate) stop: Stop,
-    /// For a sub-job, whose `stop` is its parent's step's: that of the process.
-    pub(crate) outer_stop: Option<Stop>,
-    pub(crate) meter: Option<Meter>,
-    pub(crate) metrics: Metrics,
-    pub(crate) own_sources: HashMap<String, Arc<dyn Source>>,
-    pub(crate) own_gateways: HashMap<String, Arc<dyn Gateway>>,
-    pub(crate) code: HashMap<String, flow::Code>,
-    /// Jobs that share a gateway share its limits.
-    pub(crate) dispatchers: Arc<Mutex<HashMap<String, Dispatcher>>>,
-    pub(crate) broker: Arc<Mutex<Option<Arc<dyn Broker>>>>,
+    pub(crate) resources: Resources,
+}
+
+/// The settings of `[gateways.NAME]` that a [`Gateway`] of your own has to act on itself.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct GatewayConfig {
+    /// The `url`.
+    pub url: String,
+    /// The `receipt_secret`, which a call with receipts has to prove that it knows.
+    pub receipt_secret: Option<String>,
 }
 
 impl Pitcher {
     /// Connects to nothing until it is asked to run.
     pub fn new(config: Config) -> Self {
         Self {
-            config: Arc::new(config),
-            stop: Stop::default(),
-            outer_stop: None,
-            meter: None,
-            metrics: Metrics::default(),
-            own_sources: HashMap::new(),
-            own_gateways: HashMap::new(),
-            code: HashMap::new(),
-            dispatchers: Arc::default(),
-            broker: Arc::default(),
+            resources: Resources::new(config, run_to_its_end),
         }
     }
 
     /// Has `job` read from `source`. Its config then needs no `[jobs.NAME.source]`.
     pub fn with_source(mut self, job: &str, source: impl Source + 'static) -> Self {
-        self.own_sources.insert(job.to_owned(), Arc::new(source));
+        let sources = &mut self.resources.own_sources;
+        sources.insert(job.to_owned(), Arc::new(source));
         self
     }
 
     /// Has `gateway` build the requests and judge the replies of `[gateways.NAME]`, whose limits,
     /// rules and TLS settings still hold.
     pub fn with_gateway(mut self, name: &str, gateway: impl Gateway + 'static) -> Self {
-        self.own_gateways.insert(name.to_owned(), Arc::new(gateway));
+        self.resources.gateways.add_own(name, Arc::new(gateway));
         self
     }
 
     /// Has the workers hear of their work through `broker`. The config then needs no `[broker]`.
-    pub fn with_broker(self, broker: impl Broker + 'static) -> Self {
-        Self {
-            broker: Arc::new(Mutex::new(Some(Arc::new(broker)))),
-            ..self
-        }
+    pub fn with_broker(mut self, broker: impl Broker + 'static) -> Self {
+        self.resources.set_own_broker(Arc::new(broker));
+        self
     }
 
-    /// Asking this for a stop lets the requests in flight finish, and ends the run.
+    /// Adds a job of steps, after the jobs that it runs. Workers must add the same.
+    pub fn with_flow(mut self, flow: Flow) -> Result<Self> {
+        let (name, code) = flow.add_to(Arc::make_mut(&mut self.resources.config))?;
+        self.resources.flow_code.insert(name, code);
+        Ok(self)
+    }
+
+    /// Returns what the config says about `[gateways.NAME]`, for building a [`Gateway`] of your own.
+    pub fn gateway_config(&self, name: &str) -> Result<GatewayConfig> {
+        let gateways = &self.resources.config.gateways;
+        let Some(settings) = gateways.get(name) else {
+            let known = suggest(name, gateways.keys().map(String::as_str));
+            return Err(Error::Usage(format!(
+                "there is no [gateways.{name}]. {known}"
+            )));
+        };
+        Ok(GatewayConfig {
+            url: settings.url.0.to_string(),
+            receipt_secret: settings.receipt_secret.clone(),
+        })
+    }
+
+    /// Returns the stop of all its runs. A request for it lets the requests in flight finish first.
     pub fn stop(&self) -> &Stop {
-        &self.stop
-    }
-
-    /// Has runs count their backlog first, and report their progress.
-    pub(crate) fn meter(&mut self) -> Meter {
-        let ended = self
-            .config
-            .jobs
-            .keys()
-            .flat_map(|job| self.metrics.outcomes(job))
-            .collect();
-        self.meter
-            .get_or_insert(Meter {
-                ended,
-                total: Arc::default(),
-            })
-            .clone()
+        self.resources.stop()
     }
 
     /// Connects to the repository, to read its history.
     pub fn repository(&self) -> Result<Repository> {
-        Repository::open(&self.config.repository, &self.one_shot())
+        self.resources.repository()
     }
 
     /// Runs a job as `pitcher run-job` does. A job of steps may be handed to the workers.
     pub fn run_job(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
-        self.run(job, parameters, false)
+        run_job(&self.resources, job, parameters, false)
     }
 
     /// As [`Self::run_job`], but waits for the workers.
     pub fn run_job_to_its_end(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
-        self.run(job, parameters, true)
-    }
-
-    /// Sends the first `rows` waiting rows of a relay, and restarts nothing.
-    pub(crate) fn run_sample(&self, job: &str, rows: usize, observer: Observer) -> Result<Summary> {
-        let (mut relay, repository) = self.connect(job)?;
-        relay.observer = Some(observer);
-        lease::once(&repository, job, &self.stop, |lease| {
-            Master::run(&relay, lease, RunMode::Sample(rows))
-        })
-    }
-
-    pub(crate) fn connect(&self, job: &str) -> Result<(Relay, Repository)> {
-        let mut relay = self.relay(self.config.job(job)?, &self.one_shot())?;
-        let repository = self.repository()?;
-        self.attach(&mut relay, &repository)?;
-        Ok((relay, repository))
-    }
-
-    pub(crate) fn run(&self, job: &str, parameters: &Parameters, wait: bool) -> Result<Summary> {
-        if let Some(flow) = self.config.flows.get(job) {
-            return FlowRun::new(self, flow, &self.repository()?)?.run(parameters, None, wait);
-        }
-        let result = self.run_relay(job, parameters);
-        StuckAlert::default().look(&Admin::new(self), self.config.job(job)?, false);
-        result
-    }
-
-    pub(crate) fn run_relay(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
-        let (relay, repository) = self.connect(job)?;
-        if !parameters.as_slice().is_empty() {
-            launch::refuse_if_complete(&repository, job, parameters)?;
-        }
-        relay
-            .source
-            .warnings()?
-            .iter()
-            .for_each(|warning| log::warn!("{job}: {warning}"));
-        if let Some(meter) = &self.meter {
-            meter
-                .total
-                .fetch_add(relay.source.count()?, Ordering::Relaxed);
-        }
-        lease::once(&repository, job, &self.stop, |lease| {
-            let goal = match parameters.as_slice() {
-                [] => RunMode::Drain,
-                _ => RunMode::Instance(
-                    Launch::named(lease, parameters.clone(), Origin::User)?.into(),
-                ),
-            };
-            let summary = Master::run(&relay, lease, goal)?;
-            if summary.error.is_none() {
-                serve::prune_briefly(lease, &self.config.retention);
-            }
-            Ok(summary)
-        })
+        run_to_its_end(&self.resources, job, parameters)
     }
 
     /// Restarts every failed, stopped or crashed instance of `job` now, the oldest first.
     pub fn restart_failed(&self, job: &str) -> Result<Summary> {
-        if let Some(flow) = self.config.flows.get(job) {
-            return FlowRun::new(self, flow, &self.repository()?)?.restart_failed(false);
-        }
-        let (settings, repository) = (self.config.job(job)?, self.repository()?);
-        if instance::all_open(&repository, job)?.is_empty() {
-            return Ok(Summary::new(job));
-        }
-        let mut relay = self.relay(settings, &self.one_shot())?;
-        self.attach(&mut relay, &repository)?;
-        lease::once(&repository, job, &self.stop, |lease| {
-            Master::run(&relay, lease, RunMode::Restart)
-        })
+        run::restart_failed(&self.resources, job)
     }
 
     /// Takes steps and messages from the broker until a stop.
     pub fn work(&self) -> Result<()> {
-        worker::Worker::run(self)
+        daemon::work(&self.resources)
     }
 
-    /// The same jobs, under a stop of their own.
-    pub(crate) fn until(&self, stop: Stop) -> Self {
-        Self {
-            stop,
-            outer_stop: self.outer_stop.clone().or(Some(self.stop.clone())),
-            ..self.clone()
-        }
-    }
-
-    /// Whether this is a sub-job that was told to stop, in a process that goes on.
-    pub(crate) fn is_cut_short(&self) -> bool {
-        self.stop.is_requested()
-            && self
-                .outer_stop
-                .as_ref()
-                .is_some_and(|outer| !outer.is_requested())
-    }
-
-    /// Whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
-    /// That is how a `job` step waits for a relay that a daemon holds.
-    pub(crate) fn has_relayed(
-        &self,
-        job: &str,
-        backlog: &mut Option<(Relay, Option<Key>)>,
-    ) -> Result<bool> {
-        let Some(settings) = self.config.jobs.get(job) else {
-            return Ok(false);
-        };
-        let (relay, last) = match backlog {
-            Some(known) => known,
-            None => {
-                let relay = self.relay(settings, &self.one_shot())?;
-                let last = relay.source.last_key()?;
-                backlog.insert((relay, last))
-            }
-        };
-        let scan = Scan {
-            after: None,
-            through: last.as_ref(),
-            rows: 1,
-            bytes: 1,
-            urgent: None,
-            outside_window: false,
-            from_end: false,
-            is_held: &|_| false,
-        };
-        Ok(last.is_none() || relay.source.read(&scan)?.rows.is_empty())
-    }
-
-    /// Polls and fires every job until a stop, standing by where another node is master. It does not listen on `[server]`.
+    /// Polls and fires every job until a stop, and stands by where another node is master. It does
+    /// not listen on `[server]`; for that, use `cli::main_with`.
     ///
     /// ```no_run
     /// let pitcher = pitcher::Pitcher::new(pitcher::Config::load("pitcher.toml")?);
@@ -266,18 +126,30 @@ impl Pitcher {
     /// # Ok::<(), pitcher::Error>(())
     /// ```
     pub fn serve(&self) -> Result<()> {
-        serve::serve(self)
+        daemon::serve(&self.resources)
     }
+}
 
-    pub(crate) fn metrics(&self) -> &Metrics {
-        &self.metrics
-    }
+fn run_to_its_end(resources: &Resources, job: &str, parameters: &Parameters) -> Result<Summary> {
+    run_job(resources, job, parameters, true)
+}
 
-    pub(crate) fn config(&self) -> &Config {
-        &self.config
+fn run_job(
+    resources: &Resources,
+    job: &str,
+    parameters: &Parameters,
+    waits_for_workers: bool,
+) -> Result<Summary> {
+    if let Some(flow) = resources.config.flows.get(job) {
+        let repository = resources.repository()?;
+        return FlowRun::new(resources, flow, &repository)?.run(
+            parameters,
+            None,
+            waits_for_workers,
+        );
     }
-
-    pub(crate) fn one_shot(&self) -> OutagePolicy {
-        OutagePolicy::one_shot(self.stop.clone())
-    }
+    let settings = resources.config.job(job)?;
+    let result = run::relay(resources, job, parameters);
+    stuck_alert::look_after_run(resources, settings);
+    result
 }

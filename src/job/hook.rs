@@ -14,7 +14,7 @@ use crate::config::{Config, ConfigLocation, GatewaySettings, Hook};
 use crate::error::{Error, Result};
 use crate::gateway;
 use crate::logs::Traffic;
-use crate::step::run_command;
+use crate::step::task::run_command;
 use crate::stop::Stop;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -81,7 +81,7 @@ pub(crate) fn call(config: &Config, hook: &Hook, event: &HookEvent<'_>) -> Resul
             .header("webhook-signature", format!("v1,{signature}"))
             .body(body.clone().into_bytes());
         let request = request.map_err(|error| Error::Failed(error.to_string()))?;
-        let status = gateway::send_once(&settings, request, Instant::now() + TIMEOUT)
+        let status = gateway::http::send_once(&settings, request, Instant::now() + TIMEOUT)
             .map(|reply| reply.status);
         traffic.iter().for_each(|traffic| {
             traffic.listener(event.job, event.kind, status.as_ref().ok().copied())

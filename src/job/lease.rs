@@ -1,49 +1,60 @@
-//! Getting a job's lease, and keeping it while work runs.
+//! Getting a lease, and renewing it while work runs.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
+use crate::repository;
 use crate::repository::{Acquire, Lease, Node, Repository, preflight};
 use crate::stop::Stop;
 
-/// How often a node that wants the lease looks at it.
-const LOOK: Duration = Duration::from_millis(200);
-/// After an outage of the repository, how long a standby leaves its master to renew.
+/// A node that wants a lease looks at it this often.
+const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+/// After an outage of the repository, a standby gives its master this long to renew.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// For a one-shot command: waits until a held lease is renewed, which refuses, or runs out.
-pub(crate) fn once<T>(
+/// Returns the name of the lease that a daemon holds for a job of steps. It covers only the
+/// schedule, so that the job can still be run and restarted by hand.
+pub(crate) fn of_schedule(job: &str) -> String {
+    format!("@schedule-{job}")
+}
+
+/// Runs `work` under the job's lease, for a one-shot command. If another process holds the lease,
+/// this waits to see whether the lease runs out, and fails if it is renewed instead.
+pub(crate) fn with_lease<T>(
     repository: &Repository,
     job: &str,
     stop: &Stop,
     work: impl FnOnce(&Lease) -> Result<T>,
 ) -> Result<T> {
-    let (node, mut first_seen) = (&Node::this_process(), None);
+    let node = Node::this_process();
+    let mut first_seen = None;
     loop {
-        let holder = match crate::repository::lease::acquire(repository, job, job, node)? {
+        let holder = match repository::lease::acquire(repository, job, job, &node)? {
             Acquire::Won(lease) => return hold(&lease, work),
             Acquire::Held(holder) => holder,
         };
-        if first_seen.is_none() {
-            log::info!(
-                "{job}: held by {}; waiting to see whether that process is alive",
-                holder.name
-            );
+        match &first_seen {
+            None => {
+                log::info!(
+                    "{job}: held by {}; waiting to see whether that process is alive",
+                    holder.name
+                );
+                first_seen = Some(holder);
+            }
+            Some(first) if *first != holder => {
+                let reason = format!("job `{job}` is running on {}", holder.name);
+                return Err(Error::RunningElsewhere(reason));
+            }
+            Some(_) => {}
         }
-        if *first_seen.get_or_insert_with(|| holder.clone()) != holder {
-            return Err(Error::RunningElsewhere(format!(
-                "job `{job}` is running on {}",
-                holder.name
-            )));
-        }
-        if !stop.sleep(LOOK) {
+        if !stop.sleep(LOOK_INTERVAL) {
             return Err(Error::Stopped);
         }
     }
 }
 
-/// For a daemon: stands by until the lease is free.
+/// Waits as a standby until the lease `name` is free, and takes it. This is for a daemon.
 pub(crate) fn stand_by(
     repository: &Repository,
     name: &str,
@@ -52,57 +63,51 @@ pub(crate) fn stand_by(
 ) -> Result<Lease> {
     // A standby that could not take over must say so now, and not on the day that it is needed.
     preflight::check_writable(repository)?;
-    let node = &Node::this_process();
-    let (mut master, mut last_beat) = (None, None::<Instant>);
-    let mut bid_from = Instant::now();
+    let node = Node::this_process();
+    let mut master = String::new();
+    let mut next_heartbeat_at = Instant::now();
+    let mut may_take_over_at = Instant::now();
     loop {
-        match crate::repository::lease::other_holder(repository, name, node) {
+        match repository::lease::other_holder(repository, name, &node) {
             Ok(Some(holder)) => {
-                if master.replace(holder.name.clone()).as_ref() != Some(&holder.name) {
-                    log::info!("{job}: standing by; the master is {}", holder.name);
+                if holder.name != master {
+                    master = holder.name;
+                    log::info!("{job}: standing by; the master is {master}");
                 }
-                if last_beat.is_none_or(|at| at.elapsed() >= repository.heartbeat()) {
-                    last_beat = crate::repository::lease::beat_as_standby(repository, name, node)
-                        .ok()
-                        .map(|()| Instant::now());
+                if Instant::now() >= next_heartbeat_at
+                    && repository::lease::beat_as_standby(repository, name, &node).is_ok()
+                {
+                    next_heartbeat_at = Instant::now() + repository.heartbeat();
                 }
             }
-            Ok(None) if Instant::now() < bid_from => {}
+            Ok(None) if Instant::now() < may_take_over_at => {}
             Ok(None) => {
                 if let Acquire::Won(lease) =
-                    crate::repository::lease::acquire(repository, name, job, node)?
+                    repository::lease::acquire(repository, name, job, &node)?
                 {
                     return Ok(lease);
                 }
             }
-            // The master could not renew either. If it lives, it has outcomes to commit.
-            Err(Error::Unavailable(_)) => bid_from = Instant::now() + GRACE,
+            // The master could not renew either. If it is alive, it has outcomes to commit.
+            Err(Error::Unavailable(_)) => may_take_over_at = Instant::now() + GRACE,
             Err(error) => return Err(error),
         }
-        if !stop.sleep(LOOK) {
+        if !stop.sleep(LOOK_INTERVAL) {
             // A row that stays behind expires by itself.
-            let _ = crate::repository::lease::leave(repository, name, node);
+            let _ = repository::lease::leave(repository, name, &node);
             return Err(Error::Stopped);
         }
     }
 }
 
-/// Renews `lease` while `work` runs, and then frees it.
+/// Renews `lease` on another thread while `work` runs, and then releases it.
 pub(crate) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> Result<T> {
     let done = Stop::default();
     let result = thread::scope(|scope| {
-        scope.spawn(|| {
-            let interval = lease.repository().heartbeat();
-            let mut pause = interval;
-            while done.sleep(pause) && lease.check().is_ok() {
-                pause = if lease.renew().is_ok() {
-                    interval
-                } else {
-                    LOOK.min(interval)
-                };
-            }
-        });
         let _done = done.on_drop();
+        thread::Builder::new()
+            .name("lease".to_owned())
+            .spawn_scoped(scope, || keep_renewing(lease, &done))?;
         work(lease)
     });
     if let Err(error) = lease.release() {
@@ -112,4 +117,15 @@ pub(crate) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> 
         );
     }
     result
+}
+
+fn keep_renewing(lease: &Lease, done: &Stop) {
+    let interval = lease.repository().heartbeat();
+    let mut pause = interval;
+    while done.sleep(pause) && lease.check().is_ok() {
+        pause = match lease.renew() {
+            Ok(()) => interval,
+            Err(_) => LOOK_INTERVAL.min(interval),
+        };
+    }
 }

@@ -1,26 +1,30 @@
-//! Launching, restarting and scheduling jobs.
+//! Launching and restarting jobs.
 //!
-//! - An instance is a job's name and its identifying parameters. Once complete it never runs again.
-//! - Only the holder of a job's lease launches it, so an execution that a new holder finds running
-//!   has crashed. It is failed, and restarted like any other failure.
-//! - `run-job`, `restart-failed` and `serve` are one [`Master`] with different goals.
+//! - An instance is a job's name and its identifying parameters. Once it is complete, it never runs
+//!   again.
+//! - Only the holder of a job's lease launches the job. So an execution that a new holder finds
+//!   running has crashed. It is marked as failed, and restarted like any other failure.
+//! - A relay is run by a master (`relay`), and a job of steps by whoever ends one of its steps
+//!   (`flow`).
 
-pub(crate) mod execute;
+pub(crate) mod execution;
 mod fires;
 pub(crate) mod flow;
 pub(crate) mod hook;
-pub(crate) mod launch;
+mod launch;
 pub(crate) mod lease;
+mod meter;
+pub(crate) mod pruning;
 pub(crate) mod relay;
 mod resources;
+pub(crate) mod run;
 mod summary;
+mod wiring;
 
 pub(crate) use self::fires::Fires;
-pub(crate) use self::flow::{
-    Finding, FlowRun, MOST_STEPS, log_failures_of_fires, require_names_of_fires,
-};
+pub(crate) use self::flow::{Finding, FlowRun};
 pub use self::flow::{Finish, Flow, StepSpec};
-pub(crate) use self::hook::HookEvent;
-pub(crate) use self::launch::Launch;
-pub(crate) use self::relay::{CYCLE, LONG_STALL_TIMEOUT, Master, ReplayBacklog, RunMode};
+pub(crate) use self::meter::Meter;
+pub(crate) use self::relay::{Inbox, ReplayBacklog, RunMode};
+pub(crate) use self::resources::Resources;
 pub use self::summary::Summary;

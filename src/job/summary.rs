@@ -41,6 +41,14 @@ fn as_text<S: Serializer>(error: &Option<Error>, out: S) -> Result<S::Ok, S::Err
 }
 
 impl Summary {
+    /// Returns the summary, or its `error` if the run left work undone.
+    pub fn into_result(self) -> crate::Result<Self> {
+        match self.error {
+            Some(error) => Err(error),
+            None => Ok(self),
+        }
+    }
+
     pub(crate) fn new(job: &str) -> Self {
         Self {
             job: job.to_owned(),
@@ -63,7 +71,7 @@ impl Summary {
     }
 }
 
-/// As in `2998 sent, 2 rejected`.
+/// Returns a text such as `2998 sent, 2 rejected`.
 pub(crate) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> String {
     let mut parts: Vec<_> = messages
         .iter()

@@ -281,3 +281,17 @@ fn an_empty_phone_number_is_rejected_as_empty() {
         }
     }
 }
+
+#[test]
+fn a_condition_on_a_decimal_is_refused_since_its_zero_is_text() {
+    let world = World::new(Kind::Sqlite);
+    world
+        .source
+        .run("ALTER TABLE send_request ADD fee DECIMAL(10, 2) DEFAULT 0");
+    world.insert([1]);
+    world.gateway_is("body = { text = '{% if fee %}pay{% else %}free{% endif %}' }");
+    assert_has(&world.run("run-job pitch", 2), &["fee != 0"]);
+    world.gateway_is("body = { text = '{% if fee != 0 %}pay{% else %}free{% endif %}' }");
+    world.run("run-job pitch", 0);
+    assert_eq!(world.gateway.requests()[0].json()["text"], "free");
+}

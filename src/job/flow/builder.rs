@@ -6,10 +6,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Code;
+use super::FlowCode;
 use super::listeners::Finish;
-use crate::app::Pitcher;
-use crate::config::{ConfigLocation, FlowSettings, Mode, StepSettings};
+use crate::config::{Config, ConfigLocation, FlowSettings, Mode, StepSettings};
 use crate::error::Result;
 use crate::step::Step;
 
@@ -32,7 +31,7 @@ pub struct Flow {
     name: String,
     settings: Value,
     steps: Vec<StepSpec>,
-    code: Code,
+    code: FlowCode,
 }
 
 /// One step of a [`Flow`].
@@ -50,7 +49,7 @@ impl Flow {
             name: name.to_owned(),
             settings: json!({}),
             steps: Vec::new(),
-            code: Code::default(),
+            code: FlowCode::default(),
         }
     }
 
@@ -81,6 +80,42 @@ impl Flow {
     pub fn listener(mut self, listener: impl Fn(&Finish<'_>) + Send + Sync + 'static) -> Self {
         self.code.listeners.push(Arc::new(listener));
         self
+    }
+
+    /// Adds the job to `config`, and returns its name and its code.
+    pub(crate) fn add_to(self, config: &mut Config) -> Result<(String, FlowCode)> {
+        fn read<T: DeserializeOwned>(settings: Value, location: &ConfigLocation) -> Result<T> {
+            serde_json::from_value(settings).map_err(|cause| location.error(cause))
+        }
+        let Flow {
+            name,
+            settings,
+            steps,
+            mut code,
+        } = self;
+        let location = ConfigLocation::default().child(&name);
+        if config.job_names().any(|known| known == name) {
+            return Err(location.error("there is a job of this name already"));
+        }
+        let mut settings: FlowSettings = read(settings, &location)?;
+        for StepSpec {
+            settings: step,
+            mode,
+            own,
+        } in steps
+        {
+            let step = StepSettings {
+                mode,
+                is_own: own.is_some(),
+                ..read(step, &location)?
+            };
+            code.steps.extend(own.map(|own| (step.name.clone(), own)));
+            settings.steps.push(step);
+        }
+        settings.settle(&name, location, &config.folder)?;
+        config.flows.insert(name.clone(), settings);
+        config.check_sub_jobs(&mut vec![&name])?;
+        Ok((name, code))
     }
 }
 
@@ -142,46 +177,5 @@ impl StepSpec {
     pub fn set(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.settings[key] = value.into();
         self
-    }
-}
-
-impl Pitcher {
-    /// Adds a job of steps, after the jobs that it runs. Workers must add the same.
-    pub fn with_flow(mut self, flow: Flow) -> Result<Self> {
-        fn read<T: DeserializeOwned>(settings: Value, location: &ConfigLocation) -> Result<T> {
-            serde_json::from_value(settings).map_err(|cause| location.error(cause))
-        }
-        let Flow {
-            name,
-            settings,
-            steps,
-            mut code,
-        } = flow;
-        let location = ConfigLocation::default().child(&name);
-        if self.config.job_names().any(|known| known == name) {
-            return Err(location.error("there is a job of this name already"));
-        }
-        let mut settings: FlowSettings = read(settings, &location)?;
-        for StepSpec {
-            settings: step,
-            mode,
-            own,
-        } in steps
-        {
-            let step = StepSettings {
-                mode,
-                is_own: own.is_some(),
-                ..read(step, &location)?
-            };
-            code.steps.extend(own.map(|own| (step.name.clone(), own)));
-            settings.steps.push(step);
-        }
-        settings.settle(&name, location, &self.config.folder)?;
-        Arc::make_mut(&mut self.config)
-            .flows
-            .insert(name.clone(), settings);
-        self.config.check_sub_jobs(&mut vec![&name])?;
-        self.code.insert(name, code);
-        Ok(self)
     }
 }

@@ -8,12 +8,12 @@ use uuid::Uuid;
 
 use super::program::Obstacle;
 use super::{launching, names, program};
-use crate::app::Pitcher;
 use crate::config::{
     Config, ConfigLocation, FlowSettings, GatewaySettings, Hook, Mode, StepSettings,
 };
 use crate::db::{Connection, DatabaseUrl, Objection, ObjectionKind, Role, Trial};
 use crate::error::{Error, Result};
+use crate::job::Resources;
 use crate::repository::Parameters;
 use crate::step::task;
 use crate::template::{Template, Variables};
@@ -128,8 +128,8 @@ pub(crate) fn require_names_of_fires(config: &Config) -> Result<()> {
 
 /// Logs what would fail a job's next fire. The daemon goes on, because a file or a server can be
 /// mended before then, and the other jobs must run. It does not wait for servers to answer either.
-pub(crate) fn log_failures_of_fires(pitcher: &Pitcher, job: &str) {
-    let Some(flow) = pitcher
+pub(crate) fn log_failures_of_fires(resources: &Resources, job: &str) {
+    let Some(flow) = resources
         .config
         .flows
         .get(job)
@@ -137,7 +137,7 @@ pub(crate) fn log_failures_of_fires(pitcher: &Pitcher, job: &str) {
     else {
         return;
     };
-    let (config, flow) = (pitcher.config.clone(), flow.clone());
+    let (config, flow) = (resources.config.clone(), flow.clone());
     thread::spawn(move || {
         let children = config
             .with_sub_steps(&flow.steps)
@@ -198,7 +198,7 @@ fn check_names(config: &Config, flow: &FlowSettings, parameters: &Parameters) ->
 }
 
 fn check_host(settings: &GatewaySettings) -> Option<Finding> {
-    let error = gateway::check_connection(settings).err()?;
+    let error = gateway::http::check_connection(settings).err()?;
     Some(Finding::Failure(
         error.about(&settings.location.to_string()),
     ))

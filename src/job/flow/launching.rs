@@ -10,7 +10,7 @@ use crate::config::FlowSettings;
 use crate::error::{Error, Result};
 use crate::job::launch::Launch;
 use crate::job::summary::Summary;
-use crate::job::{fires, launch, lease};
+use crate::job::{fires, launch, lease, pruning};
 use crate::relay::CycleCounts;
 use crate::repository::{
     BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters, instance, record,
@@ -80,10 +80,10 @@ impl FlowRun<'_> {
 
     /// Ends a failed or stopped instance for good. `id` is its last execution.
     pub fn abandon(&self, id: i64) -> Result<()> {
-        lease::once(
+        lease::with_lease(
             self.repository,
             &self.flow.name,
-            &self.pitcher.stop,
+            self.resources.stop(),
             |lease| {
                 let open = instance::open_of_execution(self.repository, &self.flow.name, id)?;
                 let Launch {
@@ -115,8 +115,8 @@ impl FlowRun<'_> {
         wait: bool,
         choose: impl FnOnce(&Lease) -> Result<Launch>,
     ) -> Result<()> {
-        let (job, stop, started) = (&self.flow.name, &self.pitcher.stop, Instant::now());
-        let id = lease::once(self.repository, job, stop, |lease| {
+        let (job, stop, started) = (&self.flow.name, self.resources.stop(), Instant::now());
+        let id = lease::with_lease(self.repository, job, stop, |lease| {
             // The lease does not cover an execution that was handed over.
             for open in instance::all_open(self.repository, job)? {
                 if let Err(running @ Error::RunningElsewhere(_)) =
@@ -126,7 +126,7 @@ impl FlowRun<'_> {
                 }
             }
             let id = self.start(lease, choose(lease)?)?;
-            crate::daemon::serve::prune_briefly(lease, &self.pitcher.config.retention);
+            pruning::prune_briefly(lease, &self.resources.config.retention);
             Ok(id)
         })?;
         let mut execution = self.load(id)?;
@@ -149,7 +149,7 @@ impl FlowRun<'_> {
 
     /// Finds a misspelt parameter before the first step, and not at the last.
     fn check_names(&self, given: &Parameters, parameters: &Parameters) -> Result<()> {
-        let config = &self.pitcher.config;
+        let config = &self.resources.config;
         if let Some(missing) = names::missing(config, self.flow, parameters).first() {
             return Err(missing.error(&format!(
                 "Add it to `params`, or give {}=VALUE",

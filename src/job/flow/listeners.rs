@@ -90,8 +90,8 @@ impl FlowRun<'_> {
             run.exit_message
         );
         for listener in self
-            .pitcher
-            .code
+            .resources
+            .flow_code
             .get(job)
             .iter()
             .flat_map(|code| &code.listeners)
@@ -114,7 +114,7 @@ impl FlowRun<'_> {
             data: serde_json::json!(finish),
         };
         for hook in on_finish.iter().chain(on_failure.iter().filter(|_| failed)) {
-            if let Err(error) = hook::call(&self.pitcher.config, hook, &event) {
+            if let Err(error) = hook::call(&self.resources.config, hook, &event) {
                 log::error!("{subject}: its listener failed: {error}");
             }
         }

@@ -10,6 +10,7 @@
 
 mod builder;
 mod checking;
+mod code;
 mod launching;
 mod listeners;
 mod names;
@@ -18,7 +19,7 @@ mod program;
 mod running;
 mod sub_job;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -26,36 +27,27 @@ pub use self::builder::{Flow, StepSpec};
 pub(crate) use self::checking::{
     Finding, check_flow, check_listeners, log_failures_of_fires, require_names_of_fires,
 };
+pub(crate) use self::code::FlowCode;
 pub use self::listeners::Finish;
 use self::plan::Next;
 use super::launch::Launch;
-use super::{execute, lease};
-use crate::app::Pitcher;
+use super::{execution, lease};
 use crate::broker;
 use crate::broker::Broker;
 use crate::config::{FlowSettings, Mode};
 use crate::error::{Error, Result};
+use crate::job::Resources;
 use crate::repository::{
     BatchStatus, Counter, ExecutionFilter, JobExecution, Lease, Repository, Retry, Ticket, history,
     ids, instance, record, ticket,
 };
-use crate::step::Step;
 
 /// How many steps one process runs at a time, not counting those that only wait for another job.
 pub(crate) const MOST_STEPS: usize = 16;
 
-type Listener = Arc<dyn Fn(&Finish<'_>) + Send + Sync>;
-
-/// What a program adds to a job in Rust.
-#[derive(Clone, Default)]
-pub(crate) struct Code {
-    steps: HashMap<String, Arc<dyn Step>>,
-    listeners: Vec<Listener>,
-}
-
 /// One job of steps, as this process takes part in it.
 pub(crate) struct FlowRun<'a> {
-    pub pitcher: &'a Pitcher,
+    pub resources: &'a Resources,
     pub flow: &'a FlowSettings,
     pub repository: &'a Repository,
     pub broker: Option<Arc<dyn Broker>>,
@@ -63,15 +55,15 @@ pub(crate) struct FlowRun<'a> {
 
 impl<'a> FlowRun<'a> {
     pub fn new(
-        pitcher: &'a Pitcher,
+        resources: &'a Resources,
         flow: &'a FlowSettings,
         repository: &'a Repository,
     ) -> Result<Self> {
         Ok(Self {
-            pitcher,
+            resources,
             flow,
             repository,
-            broker: pitcher.broker(repository)?,
+            broker: resources.broker()?,
         })
     }
 
@@ -81,7 +73,7 @@ impl<'a> FlowRun<'a> {
         let id = ids::next(self.repository, &[Counter::Execution])?[0];
         launch
             .history
-            .insert(0, execute::new_execution(lease, &launch, id));
+            .insert(0, execution::new_execution(lease, &launch, id));
         let (tickets, retry) = self.plan(&mut launch.history)?;
         let writes = record::ticket_inserts(
             self.repository,
@@ -108,7 +100,7 @@ impl<'a> FlowRun<'a> {
         let handed_over = self.broker.is_some();
         let mut tickets = Vec::new();
         let stopping = executions[0].run.status == BatchStatus::Stopping
-            || !handed_over && self.pitcher.stop.is_requested();
+            || !handed_over && self.resources.stop().is_requested();
         match plan::next(self.flow, executions, handed_over, stopping) {
             Next::Start(positions) if positions.is_empty() => {}
             Next::Start(positions) => {
@@ -118,7 +110,7 @@ impl<'a> FlowRun<'a> {
                     .map(|position| &self.flow.steps[position])
                     .zip(ids)
                 {
-                    let mut step = execute::new_step(executions, &settings.name, step_id);
+                    let mut step = execution::new_step(executions, &settings.name, step_id);
                     step.run.status = BatchStatus::Starting;
                     executions[0].steps.push(step);
                     tickets.extend(handed_over.then_some((
@@ -131,10 +123,10 @@ impl<'a> FlowRun<'a> {
                 }
             }
             Next::End(error) => {
-                execute::end(&mut executions[0].run, error.as_ref());
+                execution::end(&mut executions[0].run, error.as_ref());
                 return Ok((
                     tickets,
-                    execute::retry(executions.len() as u32 - 1, error.as_ref()),
+                    execution::retry(executions.len() as u32 - 1, error.as_ref()),
                 ));
             }
         }
@@ -198,7 +190,7 @@ impl<'a> FlowRun<'a> {
                 execution_id,
                 step_id,
             },
-        ) = next.filter(|_| !self.pitcher.stop.is_requested())
+        ) = next.filter(|_| !self.resources.stop().is_requested())
         {
             let Some(lease) = ticket::claim(self.repository, ticket, &self.flow.name)? else {
                 break;

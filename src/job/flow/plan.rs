@@ -2,7 +2,7 @@
 
 use crate::config::{FlowSettings, Mode};
 use crate::error::Error;
-use crate::job::execute::{has_finished, tries};
+use crate::job::execution::{has_finished, tries};
 use crate::repository::{BatchStatus, JobExecution};
 
 #[derive(Debug)]

@@ -10,7 +10,7 @@ use super::sub_job::SubJob;
 use crate::backoff::Backoff;
 use crate::config::StepSettings;
 use crate::error::{Error, Result};
-use crate::job::execute;
+use crate::job::execution;
 use crate::repository::{BatchStatus, JobExecution, Lease, Run, record};
 use crate::step::{CommandStep, HttpStep, SqlStep, Step, StepRun};
 use crate::stop::Stop;
@@ -71,19 +71,19 @@ impl FlowRun<'_> {
         };
         let unknown = || Error::Failed("this process's config has no such step".to_owned());
         let asked = record::watch_stop(self.repository, execution);
-        let is_stopping = || self.pitcher.stop.is_requested() || *asked.get();
+        let is_stopping = || self.resources.stop().is_requested() || *asked.get();
         let result = settings
             .ok_or_else(unknown)
             .and_then(|settings| self.with_retries(settings, &mut run, &is_stopping));
         // Workers start a stopped step again. That is right after a lapse or a shutdown, and only then.
         let error = result.err().map(|error| match error {
             Error::LeaseLapsed if self.broker.is_some() => Error::Stopped,
-            Error::Stopped if self.broker.is_some() && self.pitcher.is_cut_short() => {
+            Error::Stopped if self.broker.is_some() && self.resources.is_stopped_by_parent() => {
                 Error::Failed("its parent's step ended it".to_owned())
             }
             error => error,
         });
-        execute::end(&mut step.run, error.as_ref());
+        execution::end(&mut step.run, error.as_ref());
         record::step(lease, execution.id, &mut step)?;
         settings.inspect(|settings| self.step_ended(settings, execution, &step));
         Ok(())
@@ -95,7 +95,7 @@ impl FlowRun<'_> {
         run: &mut StepRun<'_>,
         is_stopping: Flag<'_>,
     ) -> Result<()> {
-        let (step, stop) = (self.build(settings)?, &self.pitcher.stop);
+        let (step, stop) = (self.build(settings)?, self.resources.stop());
         let mut failures = 0;
         loop {
             match self.within_limits(&*step, settings.timeout, run, is_stopping) {
@@ -115,7 +115,7 @@ impl FlowRun<'_> {
                     run.context().insert("retries".to_owned(), failures.into());
                     let again_at = Instant::now() + RETRY.after(failures);
                     while Instant::now() < again_at && !is_stopping() {
-                        stop.park(again_at.saturating_duration_since(Instant::now()));
+                        stop.sleep(Duration::from_millis(20));
                     }
                 }
                 result => return result,
@@ -167,8 +167,8 @@ impl FlowRun<'_> {
 
     fn build(&self, settings: &StepSettings) -> Result<Arc<dyn Step + '_>> {
         let own = self
-            .pitcher
-            .code
+            .resources
+            .flow_code
             .get(&self.flow.name)
             .and_then(|code| code.steps.get(&settings.name));
         Ok(match (own, &settings.http, &settings.job) {
@@ -177,7 +177,7 @@ impl FlowRun<'_> {
                 Arc::new(HttpStep::new(call, settings.timeout, &self.flow.location))
             }
             (.., Some(job)) => Arc::new(SubJob {
-                pitcher: self.pitcher,
+                resources: self.resources,
                 job: job.clone(),
             }),
             _ if settings.sql.is_empty() => Arc::new(CommandStep {
@@ -188,7 +188,7 @@ impl FlowRun<'_> {
                 let url = settings
                     .url
                     .as_ref()
-                    .unwrap_or(&self.pitcher.config.repository.url)
+                    .unwrap_or(&self.resources.config.repository.url)
                     .clone();
                 Arc::new(SqlStep {
                     url,

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use crate::app::Pitcher;
 use crate::error::{Error, Result};
+use crate::job::Resources;
+use crate::message::Key;
+use crate::relay::Relay;
 use crate::repository::{
     BatchStatus, ExecutionFilter, JobExecution, Parameter, Parameters, instance,
 };
+use crate::source::Scan;
 use crate::step::{Step, StepRun};
 
 const LOOK: Duration = Duration::from_millis(200);
@@ -14,7 +17,7 @@ const LOOK: Duration = Duration::from_millis(200);
 const TRY: &str = "try";
 
 pub(super) struct SubJob<'a> {
-    pub pitcher: &'a Pitcher,
+    pub resources: &'a Resources,
     pub job: String,
 }
 
@@ -46,8 +49,8 @@ impl Step for SubJob<'_> {
 impl SubJob<'_> {
     /// A sub-job on the workers outlives whoever waited for it. Taking that wait over must not restart it.
     fn follow(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
-        let config = &self.pitcher.config;
-        if !self.pitcher.has_broker() || !config.flows.contains_key(&self.job) {
+        let config = &self.resources.config;
+        if !self.resources.has_broker() || !config.flows.contains_key(&self.job) {
             return Ok(());
         }
         let (repository, execution_id) = (run.lease.repository(), run.execution_id);
@@ -89,12 +92,12 @@ impl SubJob<'_> {
     }
 
     fn launch(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
-        let (pitcher, mut backlog) = (self.pitcher.until(run.stop.clone()), None);
+        let (resources, mut backlog) = (self.resources.for_sub_job(run.stop.clone()), None);
         loop {
-            let summary = match pitcher.run_job_to_its_end(&self.job, parameters) {
+            let summary = match (resources.run_sub_job)(&resources, &self.job, parameters) {
                 Err(Error::AlreadyComplete(_)) => return Ok(()),
                 Err(Error::RunningElsewhere(_))
-                    if pitcher.has_relayed(&self.job, &mut backlog)? =>
+                    if has_relayed(&resources, &self.job, &mut backlog)? =>
                 {
                     return Ok(());
                 }
@@ -118,4 +121,41 @@ impl SubJob<'_> {
             };
         }
     }
+}
+
+/// The rows that a relay had waiting when a step began to wait for it.
+struct RelayBacklog {
+    relay: Relay,
+    last_key: Option<Key>,
+}
+
+/// Returns whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
+/// That is how a step waits for a relay whose master is a daemon.
+fn has_relayed(
+    resources: &Resources,
+    job: &str,
+    backlog: &mut Option<RelayBacklog>,
+) -> Result<bool> {
+    if !resources.config.jobs.contains_key(job) {
+        return Ok(false);
+    }
+    let backlog = match backlog {
+        Some(known) => known,
+        None => {
+            let relay = resources.relay(job)?;
+            let last_key = relay.source.last_key()?;
+            backlog.insert(RelayBacklog { relay, last_key })
+        }
+    };
+    let scan = Scan {
+        after: None,
+        through: backlog.last_key.as_ref(),
+        rows: 1,
+        bytes: 1,
+        urgent: None,
+        outside_window: false,
+        from_end: false,
+        is_held: &|_| false,
+    };
+    Ok(backlog.last_key.is_none() || backlog.relay.source.read(&scan)?.rows.is_empty())
 }

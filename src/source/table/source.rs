@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use super::checks::{indexes, startup, warnings};
 use super::claim::Claim;
+use super::column::CellFormat;
 use super::fan_out::FanOut;
 use super::neighbours::Neighbours;
-use super::read::{self, EditRules, Narrowing, PageReader, RowComparer, RowLocking, WaitingRows};
+use super::read;
+use super::read::{EditRules, Narrowing, PageReader, RowComparer, RowLocking, WaitingRows};
 use super::remove::{Mark, OnResult, Remover, RollbackSupport};
 use super::schema::TableSchema;
 use super::times::{RowTimes, SourceClock};
@@ -196,6 +198,7 @@ impl Source for Table {
     fn false_as_text(&self, name: &str) -> Result<Option<String>> {
         let columns = self.fan_out.message_columns(&self.schema);
         match columns.iter().rfind(|column| column.name == name) {
+            Some(column) if column.format == CellFormat::Decimal => Ok(Some("0".to_owned())),
             Some(column) => {
                 self.schema
                     .dialect
