@@ -1,8 +1,13 @@
 //! The processes that run until they are stopped: `serve` and `worker`.
 
+mod chunk_work;
+mod flow_job;
+mod handle;
+mod relay_job;
 mod scheduler;
-pub(crate) mod serve;
-mod stuck_alert;
-pub(crate) mod worker;
+mod serve;
+pub(crate) mod stuck_alert;
+mod worker;
 
-pub(crate) use self::stuck_alert::StuckAlert;
+pub(crate) use self::serve::serve;
+pub(crate) use self::worker::work;

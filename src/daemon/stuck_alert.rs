@@ -1,98 +1,131 @@
-//! A relay's `on_failure`: called once when the relay has been stuck for `stuck_after`.
+//! A relay's `on_failure`, which is called once when the relay has been stuck for `stuck_after`.
 
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use crate::admin::{Admin, Trouble};
-use crate::app::Pitcher;
-use crate::config::JobSettings;
-use crate::job::{HookEvent, hook};
+use crate::config::{Hook, JobSettings};
+use crate::error::Result;
+use crate::job::hook::HookEvent;
+use crate::job::{Resources, hook};
 use crate::privacy;
 use crate::repository::alarm;
 
-/// Every node keeps watch, since a relay that is stuck may have no master.
-pub(crate) fn post(pitcher: &Pitcher) {
-    for job in pitcher
-        .config
-        .jobs
-        .values()
-        .filter(|job| job.on_failure.is_some())
-    {
-        let (admin, job, mut stuck_alert) =
-            (Admin::new(pitcher), job.clone(), StuckAlert::default());
+/// Every node watches every relay, since one that is stuck may have no master.
+pub(super) fn watch_all(resources: &Resources) -> Result<()> {
+    for job in resources.config.jobs.values() {
+        let Some(mut alert) = StuckAlert::new(resources, job) else {
+            continue;
+        };
         let interval = (job.stuck_after / 4).min(Duration::from_secs(15));
         // The job gets one interval to start before the first look.
-        let mut is_first = true;
-        pitcher.stop.spawn_until_requested(interval, move || {
-            if !std::mem::take(&mut is_first) {
-                stuck_alert.look(&admin, &job, true);
+        let mut has_waited = false;
+        let look = move || {
+            if std::mem::replace(&mut has_waited, true) {
+                alert.look_in_daemon();
             }
-        });
+        };
+        resources
+            .stop()
+            .repeat_in_background("stuck-alert", interval, look)?;
+    }
+    Ok(())
+}
+
+/// Looks once, for `run-job`. It cannot tell how long a trouble has lasted, and expects no master.
+pub(crate) fn look_after_run(resources: &Resources, job: &JobSettings) {
+    let Some(mut alert) = StuckAlert::new(resources, job) else {
+        return;
+    };
+    let mut troubles = alert.admin.health(&job.name);
+    troubles.retain(|trouble| *trouble != Trouble::NoMaster);
+    if troubles.is_empty() {
+        alert.clear();
+    } else if let Some(trouble) = troubles.iter().find(|trouble| shows_its_age(trouble)) {
+        alert.raise(trouble);
     }
 }
 
-#[derive(Default)]
-pub(crate) struct StuckAlert {
+/// Returns whether the trouble itself proves that it has lasted, as an old message does.
+fn shows_its_age(trouble: &Trouble) -> bool {
+    matches!(trouble, Trouble::Stuck(_) | Trouble::Unsent(_))
+}
+
+struct StuckAlert {
+    admin: Admin,
+    job: JobSettings,
+    hook: Hook,
     troubled_since: Option<Instant>,
-    /// For when the repository, which remembers this for all nodes, is what is away.
-    has_called: bool,
+    /// The repository remembers this for all nodes, but it may be what is away.
+    is_raised: bool,
 }
 
 impl StuckAlert {
-    fn forget(&mut self, admin: &Admin, job: &JobSettings) {
-        self.has_called = false;
-        let _ = admin
-            .repository()
-            .and_then(|repository| alarm::clear(&repository, &job.name));
+    fn new(resources: &Resources, job: &JobSettings) -> Option<Self> {
+        Some(Self {
+            hook: job.on_failure.clone()?,
+            admin: Admin::new(resources),
+            job: job.clone(),
+            troubled_since: None,
+            is_raised: false,
+        })
     }
 
-    pub fn look(&mut self, admin: &Admin, job: &JobSettings, is_serving: bool) {
-        let Some(hook) = &job.on_failure else { return };
-        let mut troubles = admin.health(&job.name);
-        troubles.retain(|trouble| is_serving || *trouble != Trouble::NoMaster);
+    fn look_in_daemon(&mut self) {
+        let troubles = self.admin.health(&self.job.name);
         if troubles.is_empty() {
             self.troubled_since = None;
-            return self.forget(admin, job);
+            return self.clear();
         }
         let lasted = self
             .troubled_since
             .get_or_insert_with(Instant::now)
             .elapsed();
-        // An old message is proof enough, once a heartbeat has had time to tell of a relay that just resumed.
-        let is_settled =
-            !is_serving || lasted > admin.config().repository.lease.min(Duration::from_secs(5));
+        // A relay that has just resumed has old messages, and needs a heartbeat to show that it moves.
+        let lease = self.admin.config().repository.lease;
+        let has_had_heartbeat = lasted > lease.min(Duration::from_secs(5));
         let counts = |trouble: &&Trouble| {
-            lasted >= job.stuck_after
-                || is_settled && matches!(trouble, Trouble::Stuck(_) | Trouble::Unsent(_))
+            lasted >= self.job.stuck_after || (has_had_heartbeat && shows_its_age(trouble))
         };
-        let Some(trouble) = troubles.iter().find(counts) else {
+        if let Some(trouble) = troubles.iter().find(counts) {
+            self.raise(trouble);
+        }
+    }
+
+    fn raise(&mut self, trouble: &Trouble) {
+        if std::mem::replace(&mut self.is_raised, true) {
             return;
-        };
-        if std::mem::replace(&mut self.has_called, true)
-            || !admin
-                .repository()
-                .and_then(|repository| alarm::raise(&repository, &job.name))
-                .unwrap_or(true)
-        {
+        }
+        let job = &self.job.name;
+        let is_first_node = self
+            .admin
+            .repository()
+            .and_then(|repository| alarm::raise(&repository, job));
+        if let Ok(false) = is_first_node {
             return;
         }
         let reason = privacy::clean(&trouble.to_string());
-        log::error!("{}: stuck: {reason}", job.name);
+        log::error!("{job}: stuck: {reason}");
         let event = HookEvent {
             kind: "relay.stuck",
-            job: &job.name,
+            job,
             status: "STUCK",
             step: None,
             execution_id: None,
-            data: json!({ "job": job.name, "reason": reason }),
+            data: json!({ "job": job, "reason": reason }),
         };
-        if let Err(error) = hook::call(admin.config(), hook, &event) {
-            log::error!(
-                "{}: its listener failed, and will be called again: {error}",
-                job.name
-            );
-            self.forget(admin, job);
+        if let Err(error) = hook::call(self.admin.config(), &self.hook, &event) {
+            log::error!("{job}: its listener failed, and will be called again: {error}");
+            self.clear();
+        }
+    }
+
+    fn clear(&mut self) {
+        self.is_raised = false;
+        if let Ok(repository) = self.admin.repository() {
+            // If this fails, the next look clears it.
+            let _ = alarm::clear(&repository, &self.job.name);
         }
     }
 }
