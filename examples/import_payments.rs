@@ -73,5 +73,6 @@ fn main() -> Result<()> {
         Pitcher::new(Config::load("pitcher.toml")?).with_flow(flow(input.into(), spool.into()))?;
     let summary = pitcher.run_job("import", &Parameters::default())?;
     println!("{summary}");
-    summary.error.map_or(Ok(()), Err)
+    summary.into_result()?;
+    Ok(())
 }

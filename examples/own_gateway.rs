@@ -1,15 +1,19 @@
-//! A `Gateway` of your own, for a service that takes a line of text and answers `OK` or `ERR`.
+//! pitcher's whole command line with a `Gateway` of your own, for a service that takes a line of text
+//! and answers `OK` or `ERR`.
 //!
-//! `cargo run --example own_gateway -- pitcher.toml URL` runs the job `pitch` with it in place of
-//! `[gateways.main]`. pitcher still does the concurrency, the retries and the pauses.
+//! `cargo run --example own_gateway -- serve` uses it in the place of `[gateways.main]`, and so does
+//! every other command. pitcher still does the concurrency, the retries and the pauses. The service
+//! posts each receipt to `/receipts/main` as `SECRET MESSAGE_ID STATE`.
+
+use std::process::ExitCode;
 
 use pitcher::http::Request;
-use pitcher::{
-    Config, Gateway, Judgement, Message, Parameters, Pitcher, Reply, Result, Unbuilt, Verdict,
-};
+use pitcher::{BadCall, Gateway, Judgement, Message, Receipt, Reply, Unbuilt, Verdict};
+use subtle::ConstantTimeEq;
 
 pub struct LineProtocol {
     pub url: String,
+    pub receipt_secret: Option<String>,
 }
 
 #[derive(serde::Deserialize)]
@@ -32,26 +36,40 @@ impl Gateway for LineProtocol {
     }
 
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {
-        Judgement::All(
-            match (Verdict::of_status(reply.status), reply.text().as_ref()) {
-                (Verdict::Sent, "OK") => Verdict::Sent,
-                (Verdict::Sent, "ERR no credit") => Verdict::Refused,
-                (Verdict::Sent, text) if text.starts_with("ERR") => Verdict::Rejected,
-                (Verdict::Sent, _) => Verdict::Unreadable,
-                (verdict, _) => verdict,
-            },
-        )
+        let verdict = match (Verdict::of_status(reply.status), reply.text().as_ref()) {
+            (Verdict::Sent, "OK") => Verdict::Sent,
+            (Verdict::Sent, "ERR no credit") => Verdict::Refused,
+            (Verdict::Sent, text) if text.starts_with("ERR") => Verdict::Rejected,
+            (Verdict::Sent, _) => Verdict::Unreadable,
+            (verdict, _) => verdict,
+        };
+        Judgement::All(verdict)
+    }
+
+    fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        let line = String::from_utf8_lossy(call.body());
+        let [secret, id, state] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return Err(BadCall::Unreadable);
+        };
+        let expected = self.receipt_secret.as_ref().ok_or(BadCall::NotAuthentic)?;
+        if !bool::from(secret.as_bytes().ct_eq(expected.as_bytes())) {
+            return Err(BadCall::NotAuthentic);
+        }
+        Ok(vec![Receipt {
+            message_id: id.parse().map_err(|_| BadCall::Unreadable)?,
+            delivered: state == "DELIVERED",
+            detail: state.to_owned(),
+        }])
     }
 }
 
-fn main() -> Result<()> {
-    let [_, config, url] = &Vec::from_iter(std::env::args())[..] else {
-        return Err(pitcher::Error::Usage(
-            "usage: own_gateway CONFIG URL".to_owned(),
-        ));
-    };
-    let pitcher =
-        Pitcher::new(Config::load(config)?).with_gateway("main", LineProtocol { url: url.clone() });
-    println!("{}", pitcher.run_job("pitch", &Parameters::default())?);
-    Ok(())
+fn main() -> ExitCode {
+    pitcher::cli::main_with(|pitcher| {
+        let config = pitcher.gateway_config("main")?;
+        let gateway = LineProtocol {
+            url: config.url,
+            receipt_secret: config.receipt_secret,
+        };
+        Ok(pitcher.with_gateway("main", gateway))
+    })
 }

@@ -106,6 +106,8 @@ fn main() -> Result<()> {
         ));
     };
     let pitcher = Pitcher::new(Config::load(config)?).with_source("pitch", Spool(folder.into()));
-    println!("{}", pitcher.run_job("pitch", &Parameters::default())?);
+    let summary = pitcher.run_job("pitch", &Parameters::default())?;
+    println!("{summary}");
+    summary.into_result()?;
     Ok(())
 }

@@ -1,18 +1,16 @@
 //! Trying a config out, without sending.
 
-use ureq::http::Request;
-
 use super::Admin;
 use crate::config::{FlowSettings, JobSettings};
 use crate::error::Result;
 use crate::job::{Finding, flow};
 use crate::message::Message;
-use crate::relay::Waiting;
+use crate::relay::waiting_messages;
 use crate::repository::TicketKind;
 use crate::source::Table;
 
 /// A message's request, or why it would be rejected.
-type Built = Result<Request<Vec<u8>>, String>;
+type Built = Result<Vec<String>, String>;
 
 impl Admin {
     /// The requests that the first few waiting rows would make.
@@ -20,18 +18,14 @@ impl Admin {
         self.with_relay(job, |relay| {
             let build = |message: &Message| {
                 message.row.defect.as_deref().map_or(Ok(()), Err)?;
-                let outlet = &relay.outlets.all[relay.outlets.route(message)?];
-                outlet
-                    .protocol
-                    .gateway
-                    .request(&[message])
-                    .map_err(|cause| cause.to_string())
+                let route = &relay.router.routes[relay.router.pick(message)?];
+                route.transport.preview(message)
             };
             let with_request = |message| {
                 let request = build(&message);
                 (message, request)
             };
-            Waiting::messages(relay.clone())
+            waiting_messages(relay)
                 .take(limit)
                 .map(|message| message.map(with_request))
                 .collect()
@@ -39,11 +33,7 @@ impl Admin {
     }
 
     pub fn table(&self, job: &str) -> Result<Table> {
-        Table::open(
-            self.config().job(job)?,
-            &self.pitcher.one_shot(),
-            self.config().repository.lease,
-        )
+        self.resources.table(self.config().job(job)?)
     }
 
     pub fn check_steps(&self, job: &FlowSettings) -> Vec<Finding> {
@@ -61,7 +51,7 @@ impl Admin {
 
     /// Subscribes, and takes nothing.
     pub fn reach_broker(&self) -> Result<()> {
-        let broker = self.pitcher.broker(&self.repository()?)?;
+        let broker = self.resources.broker()?;
         broker
             .iter()
             .try_for_each(|broker| broker.subscribe(TicketKind::Step.name()).map(drop))

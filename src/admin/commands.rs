@@ -10,7 +10,8 @@ use uuid::Uuid;
 use super::Admin;
 use crate::config::Retention;
 use crate::error::{Error, Result};
-use crate::job::{FlowRun, Master, ReplayBacklog, RunMode, Summary, lease};
+use crate::job::relay::master;
+use crate::job::{FlowRun, Inbox, ReplayBacklog, RunMode, Summary, lease, run};
 use crate::repository::{
     Acquire, ExecutionFilter, JobExecution, Node, OperatorCommand, Replay, audit, chunk, instance,
     pause_among, prune, record, streak,
@@ -91,7 +92,7 @@ impl Admin {
     }
 
     pub fn prune(&self, job: &str, operator: &str, retention: &Retention) -> Result<usize> {
-        let go_on = || !self.pitcher.stop.is_requested();
+        let go_on = || !self.resources.stop().is_requested();
         self.audited(
             &CommandRequest {
                 job,
@@ -177,13 +178,11 @@ impl Admin {
         };
         match directive.action {
             OperatorCommand::Abandon { execution } => {
-                FlowRun::new(&self.pitcher, flow, &repository)?
+                FlowRun::new(&self.resources, flow, &repository)?
                     .abandon(execution)
                     .map(|()| 0)
             }
-            OperatorCommand::Restart => self
-                .pitcher
-                .restart_failed(directive.job)
+            OperatorCommand::Restart => run::restart_failed(&self.resources, directive.job)
                 .map(|summary| summary.executions.len()),
             OperatorCommand::Stop => {
                 let last = ExecutionFilter {
@@ -225,7 +224,9 @@ impl Admin {
                         summary,
                     });
                 }
-                _ if summary.is_some() || !self.pitcher.stop.sleep(Duration::from_millis(20)) => {
+                _ if summary.is_some()
+                    || !self.resources.stop().sleep(Duration::from_millis(20)) =>
+                {
                     let cause = summary
                         .and_then(|summary| summary.error)
                         .map(|error| format!("{error}. "));
@@ -237,7 +238,14 @@ impl Admin {
                 crate::repository::lease::acquire(&repository, job, job, &node)?
             {
                 let led = lease::hold(&lease, |lease| {
-                    Master::run(&self.pitcher.connect(job)?.0, lease, RunMode::Obey)
+                    let relay = self.resources.relay(job)?;
+                    master::run(
+                        &self.resources,
+                        &relay,
+                        lease,
+                        &RunMode::CommandsOnly,
+                        &Inbox::new(),
+                    )
                 });
                 summary =
                     Some(led.map_err(|error| Error::Failed(format!("{error}. {LEFT_OPEN}")))?);

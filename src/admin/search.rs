@@ -13,7 +13,7 @@ use crate::config::JobSettings;
 use crate::error::Result;
 use crate::message::{Key, Message, Status, time_of};
 use crate::privacy::mask;
-use crate::relay::{Relay, Waiting};
+use crate::relay::{Relay, waiting_messages};
 use crate::repository::{
     Overview, QueuedChunk, Repository, ResultFilter, chunk, overview, pause_among,
 };
@@ -266,7 +266,7 @@ impl Finder<'_> {
             Some((view.filter(|_| !held.contains(&message.row.key))?, message))
         };
         let found =
-            Waiting::messages(searched).filter_map(|message| message.map(sight).transpose());
+            waiting_messages(&searched).filter_map(|message| message.map(sight).transpose());
         let (mut found, messages): (Vec<_>, Vec<_>) =
             found.take(self.search.limit).collect::<Result<_>>()?;
         if !messages.is_empty() {

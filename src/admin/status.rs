@@ -7,12 +7,12 @@ use serde::{Serialize, Serializer};
 
 use super::Admin;
 use crate::config::{FlowSettings, JobSettings};
-use crate::daemon::serve;
 use crate::error::Result;
-use crate::gateway::GatewayStatus;
+use crate::gateway::{GatewayStatus, HealthLevel};
+use crate::job::lease;
 use crate::repository::{
-    CRASHED, Interrupted, NodeView, Overview, Pause, Repository, Streak, overview, pause_among,
-    throughput,
+    CRASHED, Interrupted, NodeView, Overview, Pause, Repository, Streak, Throughput, overview,
+    pause_among, throughput,
 };
 
 const LONGEST_WAIT_FOR_WORKER: Duration = Duration::from_secs(60);
@@ -119,8 +119,12 @@ impl Admin {
     /// `max_age` is how long a message may wait and how late a poll may be, if not the job's `stuck_after`.
     pub fn status(&self, job: &str, max_age: Option<Duration>) -> Result<JobStatus> {
         let repository = self.repository()?;
-        let overview = overview::load(&repository, job, &serve::schedule_lease(job))?;
-        let last_minute = throughput::load(&repository, job, 60_000, 1)?[0];
+        let overview = overview::load(&repository, job, &lease::of_schedule(job))?;
+        let spans = throughput::load(&repository, job, 2000, 30)?;
+        let last_minute = Throughput {
+            sent: spans.iter().map(|span| span.sent).sum(),
+            failed: spans.iter().map(|span| span.failed).sum(),
+        };
         let master = overview.nodes.iter().find(|node| node.role == "master");
         let pause = pause_among(&overview.instructions);
         let relay = self.config().jobs.get(job);
@@ -158,6 +162,7 @@ impl Admin {
                     .map(Trouble::Warning),
             );
             judge_streaks(&mut status, &overview.streaks, max_age);
+            status.troubles.extend(mostly_unsent(last_minute, &spans));
         } else if let Some(flow) = self.config().flows.get(job) {
             judge_flow(
                 &mut status,
@@ -279,10 +284,25 @@ fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) 
             .iter_mut()
             .filter(|gateway| gateway.name == streak.gateway && gateway.failure.is_none())
         {
-            "failing".clone_into(&mut gateway.state);
+            gateway.state = HealthLevel::Failing;
             gateway.failure = Some(streak.last_reason.clone());
         }
     }
+}
+
+/// The brake misses a gateway that accepts a message now and then, and this does not. `spans` are
+/// the parts of the last minute, so that the trouble ends as soon as most messages are sent again.
+fn mostly_unsent(last_minute: Throughput, spans: &[Throughput]) -> Option<Trouble> {
+    let Throughput { sent, failed } = last_minute;
+    let latest = spans.iter().rfind(|span| **span != Throughput::default())?;
+    // With only a few sent, the failures are one streak that has just ended, and not a mixture.
+    let is_mixed = sent >= 5 && failed >= Streak::SUSPICIOUS as i64;
+    (is_mixed && failed > sent * 2 && latest.failed > latest.sent).then(|| {
+        Trouble::Warning(format!(
+            "most of its messages end unsent: {failed} of {} in the last minute. See `pitcher messages`",
+            sent + failed
+        ))
+    })
 }
 
 fn judge_flow(
@@ -319,13 +339,7 @@ fn gateways(overview: &Overview) -> Vec<GatewayStatus> {
         .iter()
         .filter_map(|node| serde_json::from_str::<Vec<GatewayStatus>>(&node.gateways).ok());
     let mut all: Vec<GatewayStatus> = reports.flatten().collect();
-    let rank = |state: &str| {
-        ["failing", "slowed", "ok"]
-            .iter()
-            .position(|known| *known == state)
-            .unwrap_or(3)
-    };
-    all.sort_by_key(|gateway| (gateway.name.clone(), rank(&gateway.state)));
+    all.sort_by_key(|gateway| (gateway.name.clone(), gateway.state));
     all.dedup_by(|a, b| a.name == b.name);
     all
 }

@@ -9,6 +9,7 @@ use uuid::Uuid;
 
 use super::terminal::{Consent, Output};
 use crate::admin::Search;
+use crate::error::Result;
 use crate::repository::{BatchStatus, Flavour, Parameter, Replay};
 
 const EXIT_CODES: &str = "\

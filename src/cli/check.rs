@@ -123,7 +123,7 @@ pub(super) fn run(admin: &Admin) -> Result<()> {
     for (name, settings) in &config.gateways {
         list.tick(
             &format!("gateway {name}"),
-            gateway::check_connection(settings),
+            gateway::http::check_connection(settings),
             |()| format!("{:?} takes connections", settings.url),
         );
     }

@@ -54,7 +54,7 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
         )
     };
     let trial = Config::parse(&config(&quoted(gateway), "", &quoted(source)), file)?;
-    let found = Admin::new(&Pitcher::new(trial)).table("pitch")?;
+    let found = Admin::new(&Pitcher::new(trial).resources).table("pitch")?;
     let columns = found.columns();
     let column = |words: &[&str]| {
         columns

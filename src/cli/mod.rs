@@ -30,8 +30,15 @@ use crate::{logs, repository};
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    main_with(Ok)
+}
+
+/// As [`main`], for a program with parts of its own. Once the config is loaded, `customise` adds them
+/// with [`Pitcher::with_gateway`] and its like. Every command, the dashboard and the receipts then
+/// work with those parts. Call this first in the program's `main`, before any thread starts.
+pub fn main_with(customise: impl Fn(Pitcher) -> Result<Pitcher>) -> ExitCode {
     crate::system::share_heaps();
-    match execute(Arguments::parse()) {
+    match execute(Arguments::parse(), customise) {
         Ok(()) | Err(Error::Stopped) => ExitCode::SUCCESS,
         Err(error) => {
             complain(&error);
@@ -40,15 +47,15 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn execute(arguments: Arguments) -> Result<()> {
+fn execute(arguments: Arguments, customise: impl Fn(Pitcher) -> Result<Pitcher>) -> Result<()> {
     let load = || {
         let config = Config::load(&arguments.config)?;
         logs::init(&config.logs, |line| {
             BAR.suspend(|| _ = std::io::stderr().write_all(line))
         })?;
-        Ok::<_, Error>(Pitcher::new(config))
+        customise(Pitcher::new(config))
     };
-    let admin = || load().map(|pitcher| Admin::new(&pitcher));
+    let admin = || load().map(|pitcher| Admin::new(&pitcher.resources));
     match arguments.command {
         Command::RunJob {
             job,
@@ -72,7 +79,9 @@ fn execute(arguments: Arguments) -> Result<()> {
             })
         }
         Command::RestartFailed { job, output } => run::restart_failed(load()?, job, output),
-        Command::Serve => run::until_stopped(&load()?, crate::server::serve),
+        Command::Serve => {
+            run::until_stopped(&load()?, |pitcher| crate::server::serve(&pitcher.resources))
+        }
         Command::Worker => run::until_stopped(&load()?, Pitcher::work),
 
         Command::Status {

@@ -23,7 +23,7 @@ fn operator() -> String {
 }
 
 fn direct(admin: &Admin, job: &str, action: OperatorCommand) -> Result<Done> {
-    stop_on_signal(admin.pitcher().stop())?;
+    stop_on_signal(admin.resources().stop())?;
     admin.carry_out(&CommandRequest {
         job,
         operator: &operator(),
@@ -177,7 +177,7 @@ pub(super) fn prune(admin: &Admin, job: Option<&str>, ages: &Ages, consent: Cons
         return Ok(());
     }
     consent.to(&format!("remove {}", plans.join(", ")))?;
-    stop_on_signal(admin.pitcher().stop())?;
+    stop_on_signal(admin.resources().stop())?;
     due.into_iter().try_for_each(|job| {
         admin
             .prune(job, &operator(), &retention)

@@ -77,7 +77,7 @@ fn statuses(all: &[JobStatus]) -> String {
                 status
                     .gateways
                     .iter()
-                    .map(|gateway| format!("{} {}", gateway.name, gateway.state)),
+                    .map(|gateway| format!("{} {}", gateway.name, gateway.state.name())),
             )
             .join(", "),
         ]

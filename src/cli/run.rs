@@ -11,7 +11,7 @@ use signal_hook::iterator::Signals;
 use super::terminal::{BAR, Output, complain};
 use crate::app::Pitcher;
 use crate::error::Result;
-use crate::job::Summary;
+use crate::job::{Meter, Summary};
 use crate::stop::Stop;
 
 pub(super) fn once(
@@ -33,7 +33,14 @@ pub(super) fn restart_failed(
 ) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
     let jobs = job.map_or_else(
-        || pitcher.config().job_names().map(str::to_owned).collect(),
+        || {
+            pitcher
+                .resources
+                .config
+                .job_names()
+                .map(str::to_owned)
+                .collect()
+        },
         |job| vec![job],
     );
     let (mut summaries, mut errors) = (Vec::new(), Vec::new());
@@ -91,14 +98,19 @@ pub(super) fn with_progress<T>(pitcher: &mut Pitcher, work: impl FnOnce(&Pitcher
     if !std::io::stderr().is_terminal() {
         return work(pitcher);
     }
-    let (meter, done) = (pitcher.meter(), Stop::default());
+    let resources = &mut pitcher.resources;
+    let meter = resources
+        .meter
+        .get_or_insert_with(|| Meter::new(&resources.config, &resources.metrics))
+        .clone();
+    let done = Stop::default();
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} messages, {eta} left");
     BAR.set_style(style.expect("a valid template"));
     thread::scope(|scope| {
         scope.spawn(|| {
             while done.sleep(Duration::from_millis(100)) {
-                let (ended, total) = meter.read();
+                let (ended, total) = (meter.ended(), meter.backlog());
                 if BAR.is_hidden() && total.max(ended) > 0 {
                     BAR.reset();
                     BAR.set_draw_target(ProgressDrawTarget::stderr());

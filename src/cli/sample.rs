@@ -13,8 +13,8 @@ use crate::message::{Ended, Status};
 
 pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> {
     let (config, privacy) = (
-        pitcher.config().clone(),
-        pitcher.config().job(job)?.privacy.clone(),
+        pitcher.resources.config.clone(),
+        pitcher.resources.config.job(job)?.privacy.clone(),
     );
     let show = move |ended: Ended<'_>| {
         let Ended {
@@ -36,7 +36,7 @@ pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> 
         // This is not logged, because the log's files hold no reply.
         BAR.suspend(|| _ = writeln!(std::io::stderr(), "{}", one_line(&line)));
     };
-    pitcher.run_sample(job, rows, Arc::new(show))
+    crate::job::run::sample(&pitcher.resources, job, rows, Arc::new(show))
 }
 
 fn acceptance(config: &Config, gateway: &str) -> &'static str {

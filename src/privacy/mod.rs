@@ -11,6 +11,7 @@ mod contacts;
 mod decoded;
 mod job;
 
+pub(crate) use self::censor::Censor;
 pub(crate) use self::cleaning::{clean, clean_json};
 pub(crate) use self::contacts::{add_region, mask};
 pub(crate) use self::job::{Privacy, Redaction};

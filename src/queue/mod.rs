@@ -9,5 +9,5 @@ mod chunk;
 mod format;
 mod progress;
 
-pub(crate) use self::chunk::{Chunk, JournalEntry};
+pub(crate) use self::chunk::{Chunk, JournalEntry, MessageRef};
 pub(crate) use self::progress::{Event, Progress, Tries};

@@ -55,3 +55,5 @@ pub(crate) use search::{ResultFilter, StoredResult};
 pub(crate) use streak::Streak;
 pub(crate) use ticket::{Ticket, TicketKind, TicketState};
 pub(crate) use writes::Writes;
+
+pub(crate) use self::throughput::Throughput;

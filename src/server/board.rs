@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::admin::{Admin, JobStatus};
-use crate::app::Pitcher;
 use crate::error::{Error, Result};
+use crate::job::Resources;
 use crate::privacy;
 
 /// The other threads stay free for receipts, even while a source hangs.
@@ -27,10 +27,10 @@ pub(super) struct Board {
 }
 
 impl Board {
-    pub fn new(pitcher: &Pitcher) -> Self {
+    pub fn new(resources: &Resources) -> Self {
         let calls = Arc::new(Semaphore::new(MOST_CALLS));
         Self {
-            admin: Admin::new(pitcher),
+            admin: Admin::new(resources),
             statuses: Mutex::default(),
             calls,
             restarts: Mutex::default(),

@@ -18,24 +18,25 @@ use self::board::Board;
 use self::guard::Guard;
 pub(crate) use self::listener::listen;
 use self::receipts::Receipts;
-use crate::app::Pitcher;
+use crate::daemon;
 use crate::error::Result;
+use crate::job::Resources;
 
 /// Serves the jobs, and takes calls meanwhile.
-pub(crate) fn serve(pitcher: &Pitcher) -> Result<()> {
-    let Some(settings) = &pitcher.config().server else {
-        return pitcher.serve();
+pub(crate) fn serve(resources: &Resources) -> Result<()> {
+    let Some(settings) = &resources.config.server else {
+        return daemon::serve(resources);
     };
-    let receipts = Arc::new(Receipts::new(pitcher)?);
+    let receipts = Arc::new(Receipts::new(resources)?);
     // Each has its own, so that a slow search never holds up a health check.
-    let [board, monitors] = [(); 2].map(|()| Arc::new(Board::new(pitcher)));
+    let [board, monitors] = [(); 2].map(|()| Arc::new(Board::new(resources)));
     let routes = api::routes()
         .route(
             "/metrics",
             get(monitoring::metrics).with_state(monitors.clone()),
         )
         .route_layer(middleware::from_fn_with_state(
-            Arc::new(Guard::new(pitcher.config(), settings)),
+            Arc::new(Guard::new(&resources.config, settings)),
             guard::admit,
         ))
         .route("/healthz", get(monitoring::health).with_state(monitors))
@@ -49,9 +50,9 @@ pub(crate) fn serve(pitcher: &Pitcher) -> Result<()> {
         .layer(middleware::map_response(guard::harden));
     let address = listen(settings.listen, routes).map_err(|error| error.about("server.listen"))?;
     log::info!("listening on http://{address}");
-    let stop = pitcher.stop().clone();
+    let stop = resources.stop().clone();
     thread::spawn(move || receipts.apply_early_ones(&stop));
-    let served = pitcher.serve();
+    let served = daemon::serve(resources);
     board.await_restarts();
     served
 }

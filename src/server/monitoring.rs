@@ -85,7 +85,7 @@ const OF_JOBS: [(&str, &str, Reading); 7] = [
 ];
 
 fn gather(board: &Board) -> prometheus::Result<Registry> {
-    let (registry, counted) = (Registry::new(), board.admin.pitcher().metrics());
+    let (registry, counted) = (Registry::new(), &board.admin.resources().metrics);
     registry.register(Box::new(counted.messages.clone()))?;
     registry.register(Box::new(counted.requests.clone()))?;
     let gauge = |name: &str, help: &str, labels: &[&str]| {

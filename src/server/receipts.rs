@@ -10,9 +10,9 @@ use axum::http::request::Parts;
 use axum::http::{Request, StatusCode};
 
 use crate::admin::Admin;
-use crate::app::Pitcher;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway};
+use crate::job::Resources;
 use crate::logs::Traffic;
 use crate::message::Receipt;
 use crate::repository::receipt;
@@ -36,8 +36,8 @@ pub(super) async fn take(
 }
 
 impl Receipts {
-    pub fn new(pitcher: &Pitcher) -> Result<Self> {
-        let (config, mut gateways) = (pitcher.config(), HashMap::new());
+    pub fn new(resources: &Resources) -> Result<Self> {
+        let (config, mut gateways) = ((&resources.config), HashMap::new());
         for (name, settings) in &config.gateways {
             // Receipts need no body, and a gateway may get its own only from a job.
             let from_job = || {
@@ -49,11 +49,11 @@ impl Receipts {
             };
             let mut settings = settings.clone();
             settings.body = settings.body.or_else(from_job);
-            gateways.insert(name.clone(), pitcher.gateway(&settings)?);
+            gateways.insert(name.clone(), resources.gateways.protocol(&settings)?);
         }
         Ok(Self {
             gateways,
-            admin: Admin::new(pitcher),
+            admin: Admin::new(resources),
             traffic: Traffic::open(&config.logs)?,
         })
     }

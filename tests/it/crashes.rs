@@ -42,6 +42,7 @@ fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
         let running = format!(
             "BATCH_STEP_EXECUTION WHERE STATUS = 'STARTED' AND STEP_EXECUTION_ID > {earlier}"
         );
+        let requests_before = world.gateway.count();
         // A polling cycle commits its `read` in one piece, so only a named instance dies in it.
         let mut run = world.spawn(&format!(
             "run-job pitch {}",
@@ -58,9 +59,13 @@ fn kill_in_every_step(world: &World) -> (i64, Vec<Instant>) {
         {
             std::thread::sleep(Duration::from_micros(500));
         }
-        std::thread::sleep(Duration::from_micros(
-            random.u64(0..if *target == "dispatch" { 200_000 } else { 2000 }),
-        ));
+        if round == 1 {
+            // At least one kill must come while requests are under way.
+            world.gateway.await_count(requests_before + 1);
+        } else {
+            let longest = if *target == "dispatch" { 200_000 } else { 2000 };
+            std::thread::sleep(Duration::from_micros(random.u64(0..longest)));
+        }
         run.kill();
         world.gateway.await_disconnected();
         kills.push(Instant::now());

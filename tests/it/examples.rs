@@ -314,10 +314,68 @@ fn a_gateway_of_ones_own_is_used() {
         "main",
         own_gateway::LineProtocol {
             url: world.gateway.url(),
+            receipt_secret: None,
         },
     );
     pitcher.run_job("pitch", &Parameters::default()).unwrap();
     assert_eq!(world.stored("status"), ["SENT", "REJECTED", "SENT"]);
+}
+
+#[test]
+fn a_gateway_of_ones_own_can_be_tested_alone() {
+    use pitcher::{Gateway, Judgement, Message, Reply, Row, Verdict};
+    let gateway = own_gateway::LineProtocol {
+        url: "http://127.0.0.1/".to_owned(),
+        receipt_secret: None,
+    };
+    let row = Row::new([].into_iter().collect(), r#"{"phone":"010","msg":"hi"}"#);
+    let message = Message::new(row);
+    let request = gateway.request(&[&message]).unwrap();
+    assert!(request.body().ends_with(b" \"010\" \"hi\"\n"));
+    let judgement = gateway.judge(&Reply::new(200, "ERR no credit"), &[&message]);
+    assert!(matches!(judgement, Judgement::All(Verdict::Refused)));
+}
+
+#[test]
+fn a_program_with_its_own_gateway_has_every_command_and_takes_a_receipt() {
+    let binary =
+        std::path::Path::new(env!("CARGO_BIN_EXE_pitcher")).with_file_name("examples/own_gateway");
+    assert!(
+        binary.exists(),
+        "run `cargo build --examples`, or `cargo test` with no --test"
+    );
+    let world = World::new(Kind::Sqlite);
+    let program = |arguments: &str| {
+        let mut command = Command::new(&binary);
+        command
+            .args(arguments.split(' '))
+            .current_dir(&world.folder);
+        world.start(command)
+    };
+    let address = format!("127.0.0.1:{}", Server::unused_port());
+    world.set("server", &format!("listen = '{address}'"));
+    world.gateway_is("receipt_secret = 'a-long-enough-secret'");
+    world.gateway.answer_all(Answer::ok().body("OK"));
+    world.insert([1]);
+    program("check").exits(0);
+    assert_has(
+        &program("run-job pitch --dry-run").exits(0),
+        &[r#""code 1""#],
+    );
+
+    let _daemon = program("serve");
+    world.await_drained();
+    let id = world.gateway.requests()[0].body[..36].to_owned();
+    let report = |secret: &str| {
+        let call = agent().post(format!("http://{address}/receipts/main"));
+        let answer = call.send(format!("{secret} {id} DELIVERED")).unwrap();
+        answer.status().as_u16()
+    };
+    assert_eq!(
+        [report("a-guess"), report("a-long-enough-secret")],
+        [403, 200]
+    );
+    assert_has(&program("messages --key 1").exits(0), &["DELIVERED"]);
 }
 
 #[test]
