@@ -235,7 +235,8 @@ impl GatewayState {
             }),
             None => self.health.forget_check(),
         }
-        // The queue is gone if its step could not commit. The intents then stand for this request.
+        // The queue is gone if its step could not commit. The journal then still has the
+        // intents, so a restart takes these messages as possibly sent.
         let is_its_queue = |queue: &&mut SendQueue| queue.id == request.queue_id;
         let Some(queue) = self.queues.iter_mut().find(is_its_queue) else {
             return;
@@ -254,14 +255,14 @@ impl GatewayState {
     /// Adds to `outcomes` what the queue has for its step.
     pub fn collect(&mut self, id: u64, now: Now, outcomes: &mut Outcomes) {
         let position = self.position_of(id);
-        self.let_repeat_probe(position, now);
+        self.probe_with_lone_repeat(position, now);
         let allowance = self.allowance(position, now.instant);
         self.queues[position].collect(&self.health, allowance, now, outcomes);
     }
 
-    /// A repeat waits until another message has got through. With no other to try, the repeat has
-    /// to be a probe itself, which it can be only while the gateway is in doubt.
-    fn let_repeat_probe(&mut self, position: usize, now: Now) {
+    /// A repeat waits until another message has got through. If there is no other to try, this
+    /// marks the gateway as in doubt, so that the repeat goes out as a probe after a health check.
+    fn probe_with_lone_repeat(&mut self, position: usize, now: Now) {
         let Some(repeat) = self.queues[position].first_repeat() else {
             return;
         };

@@ -114,7 +114,7 @@ impl Brake {
         }
     }
 
-    /// Returns the key behind which the next trial goes on through the table.
+    /// Returns the key after which the next trial goes on through the table.
     pub fn trial_cursor(&self) -> Option<Key> {
         self.streaks()
             .into_iter()

@@ -83,8 +83,8 @@ impl Order {
         }
     }
 
-    /// Keeps all later instances waiting until [`Self::has_joined`] is called for this one.
-    pub fn expect(&self, instance_id: i64, origin: Origin, has_read: bool) {
+    /// Keeps all later instances waiting until [`Self::mark_joined`] is called for this one.
+    pub fn register(&self, instance_id: i64, origin: Origin, has_read: bool) {
         let highest = match origin {
             Origin::Poll | Origin::Replay => Priority::Normal,
             Origin::Urgent | Origin::Schedule | Origin::User => Priority::Urgent,
@@ -96,11 +96,11 @@ impl Order {
         }
     }
 
-    pub fn has_read(&self, instance_id: i64) {
+    pub fn mark_read(&self, instance_id: i64) {
         self.lines.lock().reading.remove(&instance_id);
     }
 
-    pub fn has_joined(&self, instance_id: i64) {
+    pub fn mark_joined(&self, instance_id: i64) {
         self.lines.lock().joining.remove(&instance_id);
     }
 
@@ -293,7 +293,7 @@ mod tests {
     #[test]
     fn a_later_instance_waits_for_an_earlier_one_that_has_not_joined_or_has_failed() {
         let (order, now) = (by_phone(), Instant::now());
-        order.expect(1, Origin::Poll, true);
+        order.register(1, Origin::Poll, true);
         let mut later = OrderGate::new(Some(&order), 2, now);
         later.join(&to("a"), at(0));
         later.join(&to("b"), at(1));
@@ -301,7 +301,7 @@ mod tests {
 
         // The earlier instance joins and then fails, so its gate is gone and its message stays.
         OrderGate::new(Some(&order), 1, now).join(&to("a"), at(0));
-        order.has_joined(1);
+        order.mark_joined(1);
         assert_eq!(later.take_due(now), [at(1)]);
         let minute = Duration::from_secs(60);
         assert_eq!(later.take_due(now + minute), []);
@@ -314,7 +314,7 @@ mod tests {
     #[test]
     fn an_urgent_message_overtakes_the_others_of_its_value() {
         let (order, now) = (by_phone(), Instant::now());
-        order.expect(1, Origin::Poll, true);
+        order.register(1, Origin::Poll, true);
         OrderGate::new(Some(&order), 1, now).join(&to("a"), at(0));
         let mut urgent = to("a");
         urgent.row.urgent = true;
@@ -326,9 +326,9 @@ mod tests {
     #[test]
     fn nothing_is_read_before_an_earlier_instance_has_read_all_its_rows() {
         let order = by_phone();
-        order.expect(1, Origin::Schedule, false);
+        order.register(1, Origin::Schedule, false);
         assert!(order.may_read(1) && !order.may_read(2));
-        order.has_read(1);
+        order.mark_read(1);
         assert!(order.may_read(2));
     }
 }

@@ -12,7 +12,7 @@ use crate::message::{Key, Message, Priority};
 use crate::queue::{Chunk, Progress};
 use crate::repository::{Lease, QueuedChunk, chunk};
 
-/// In a long backlog, the reader looks this often for rows that committed behind its cursor.
+/// In a long backlog, the reader looks this often for rows that committed late, before its cursor.
 const LOOK_BEHIND_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The job's queue as it is stored, from which the reader learns which keys are held.
@@ -37,6 +37,8 @@ pub(crate) struct Reader {
     held: Arc<HeldKeys>,
     /// Whether `held` has every key that the stored queue has.
     has_all_keys: bool,
+    /// The held rows that are being cancelled. They must not use up the room for urgent rows.
+    cancelling: usize,
     scanner: Scanner,
     normal: PollCursor,
     urgent: PollCursor,
@@ -53,6 +55,7 @@ impl Reader {
         Self {
             held,
             has_all_keys: false,
+            cancelling: 0,
             scanner: Scanner::default(),
             normal: PollCursor::default(),
             urgent: PollCursor::default(),
@@ -64,7 +67,7 @@ impl Reader {
         self.scanner.stranded.as_deref()
     }
 
-    /// Reads the rows behind `after` that are not held, and holds them.
+    /// Reads the rows that follow `after` that are not held, and holds them.
     pub fn read(
         &mut self,
         relay: &Relay,
@@ -74,6 +77,11 @@ impl Reader {
         let page = self.scan(relay, after, request)?;
         self.hold(&page.messages);
         Ok(page)
+    }
+
+    /// Leaves this many of the held rows out of the queue's size, while they are being cancelled.
+    pub fn set_cancelling(&mut self, rows: usize) {
+        self.cancelling = rows;
     }
 
     /// As [`Self::read`], but keeps no key in memory, so that a backlog of any size fits. The
@@ -102,7 +110,7 @@ impl Reader {
         }
         let mut request = request.with_rows(rows);
         let cursor = self.cursor(request);
-        // In key order, a row that committed behind the cursor must come before any ahead of it.
+        // With `ordered`, a row that committed late must go before those that follow the cursor.
         let after = cursor.after.clone().filter(|_| !relay.is_ordered());
         let looks_behind = cursor
             .looked_behind_at
@@ -121,7 +129,9 @@ impl Reader {
                 ..request
             };
             behind = self.read(relay, None, half)?.messages;
+            let size: usize = behind.iter().map(Message::size).sum();
             request.limit.rows = rows.saturating_sub(behind.len());
+            request.limit.bytes = request.limit.bytes.saturating_sub(size);
         }
         let mut page = self.read(relay, after, request)?;
         page.messages.splice(..0, behind);
@@ -130,7 +140,7 @@ impl Reader {
     }
 
     /// Reads a few rows to try while the brake is engaged. A fifth of them are the newest, and the
-    /// others are those behind `after`, so that each row gets its chance over several trials.
+    /// others follow `after`, so that each row gets its chance over several trials.
     pub fn read_trial(
         &mut self,
         relay: &Relay,
@@ -234,7 +244,7 @@ impl Reader {
         if relay.source.has_urgent() && request.priority != Some(Priority::Urgent) {
             most -= most.div_ceil(10).min(most - 1);
         }
-        Ok(most.saturating_sub(self.held.count()))
+        Ok((most + self.cancelling).saturating_sub(self.held.count()))
     }
 
     fn cursor(&mut self, request: ReadRequest<'_>) -> &mut PollCursor {

@@ -69,7 +69,7 @@ impl ReadRequest<'_> {
 
 pub(crate) struct ReadPage {
     pub messages: Vec<Message>,
-    /// The key behind which the next page starts, unless the stretch has ended.
+    /// The key after which the next page starts, unless the stretch has ended.
     pub more_after: Option<Key>,
 }
 
@@ -83,7 +83,7 @@ pub(super) struct Scanner {
 }
 
 impl Scanner {
-    /// Reads the rows behind `after` until the request's limit is reached.
+    /// Reads the rows that follow `after` until the request's limit is reached.
     pub fn scan(
         &mut self,
         relay: &Relay,

@@ -35,7 +35,7 @@ impl CycleStep for CancelStep {
         if let Some(order) = order {
             // The messages that are left join their lines again when the instance is restarted.
             order.forget(cycle.instance_id);
-            order.expect(cycle.instance_id, cycle.origin, !self.has_unread);
+            order.register(cycle.instance_id, cycle.origin, !self.has_unread);
         }
         for number in cycle.chunk_numbers()? {
             take_from_workers(cycle, number)?;
@@ -82,10 +82,10 @@ impl CancelStep {
                 let tries = chunk.progress[index].tries_after_crash();
                 let outcome = tries.outcome(Status::Cancelled, reason, micros_now());
                 chunk.record(index, Event::Ended(outcome));
-                counters.read += 1;
                 cycle.count(counters, chunk, index);
             }
         }
+        counters.read += cancelled.len();
         for index in withdrawn {
             chunk.record(index, Event::Removed);
         }

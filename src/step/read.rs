@@ -39,7 +39,7 @@ impl CycleStep for ReadStep {
     fn run(&self, cycle: &mut Cycle<'_>, execution: &mut StepExecution) -> Result<()> {
         queue_all_rows(cycle.context, cycle.instance_id, execution)?;
         if let Some(order) = &cycle.context.order {
-            order.has_read(cycle.instance_id);
+            order.mark_read(cycle.instance_id);
         }
         Ok(())
     }
@@ -62,7 +62,7 @@ fn queue_all_rows(
         ));
     }
 
-    // A restart goes on behind the last row that was queued.
+    // A restart goes on after the last row that was queued.
     let mut is_urgent_pass = relay.source.has_urgent();
     let mut after = None;
     let mut next_number = 0;

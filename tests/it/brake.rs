@@ -296,3 +296,16 @@ fn a_gateway_that_rejects_most_messages_fails_the_check_until_it_recovers() {
         check().0
     });
 }
+
+#[test]
+fn the_brake_gives_no_row_back_whose_batch_a_rule_rejected() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("batch = 4\nsuccess = \"body.code == '000'\"");
+    world.job_is("redact = 'msg'");
+    world.insert(1..=600);
+    world.run("run-job pitch", 1);
+    world.gateway_is("success = \"body.code == '0000'\"");
+    world.run("run-job pitch", 0);
+    // Halving a batch repeats its messages, but never under a new id.
+    assert!(world.gateway.repeats(1..=600) > 0);
+}

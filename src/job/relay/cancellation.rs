@@ -11,7 +11,7 @@ use super::execute::{Executed, Purpose};
 use crate::error::{Error, Result};
 use crate::job::launch::Launch;
 use crate::message::{Key, Priority};
-use crate::relay::{CycleCounts, ReadLimit, ReadRequest, Relay, RelayContext};
+use crate::relay::{ReadLimit, ReadRequest, Relay, RelayContext};
 use crate::repository::{
     BatchStatus, Instance, OpenInstance, Origin, Retry, Writes, instance, record,
 };
@@ -26,7 +26,7 @@ pub(super) struct Cancellation {
     matching: Option<MatchingRows>,
     /// The instance of the cycle that is running.
     current: Option<Instance>,
-    /// The number of messages that have ended.
+    /// The number of messages that the command has ended.
     pub cancelled: usize,
     /// Why some of their rows could not be removed.
     pub removal_error: Option<Error>,
@@ -113,22 +113,16 @@ impl Cancellation {
     }
 
     /// An error means that the master cannot go on.
-    pub fn note_ended(
-        &mut self,
-        context: &RelayContext<'_>,
-        executed: Executed,
-        counts: &CycleCounts,
-    ) -> Result<()> {
+    pub fn note_ended(&mut self, context: &RelayContext<'_>, executed: Executed) -> Result<()> {
         let Executed {
             mut execution,
             error,
         } = executed;
-        self.cancelled += counts.outcomes.values().sum::<u64>() as usize;
+        context.reader.lock().set_cancelling(0);
+        let step = execution.steps.iter().find(|step| step.name == "cancel");
+        self.cancelled += step.map_or(0, |step| step.counters.read);
         let earlier_instance = self.current.take();
-        let has_cancelled = execution
-            .steps
-            .iter()
-            .all(|step| step.name != "cancel" || step.run.status != BatchStatus::Failed);
+        let has_cancelled = step.is_none_or(|step| step.run.status != BatchStatus::Failed);
         if let Some(error) = &error
             && (self.matching.is_none() || !has_cancelled)
         {
@@ -164,6 +158,7 @@ impl MatchingRows {
                 ..ReadRequest::new(ReadLimit::CYCLE, Some(priority))
             };
             let page = reader.read(&self.relay, self.after.take(), request)?;
+            reader.set_cancelling(page.messages.len());
             self.after = page.more_after;
             if self.after.is_none() {
                 self.priority = (priority == Priority::Urgent).then_some(Priority::Normal);

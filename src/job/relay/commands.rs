@@ -12,7 +12,7 @@ use super::replay::ReplayBacklog;
 use super::restarts::Restarts;
 use super::trigger::Trigger;
 use crate::error::{Error, Result};
-use crate::relay::{CycleCounts, RelayContext};
+use crate::relay::RelayContext;
 use crate::repository::{
     OpenCommand, OperatorCommand, Origin, Pause, audit, instance, pause_among,
 };
@@ -62,7 +62,7 @@ impl<'a> CommandRunner<'a> {
         if self.cancelling.is_some() {
             return self.advance_cancellation(cycles);
         }
-        // What sends comes after what could keep it from sending.
+        // A cancel, an abandon or a stop goes first, since it may keep a replay or restart from sending.
         all_open.sort_by_key(|open| {
             matches!(
                 open.command,
@@ -112,9 +112,9 @@ impl<'a> CommandRunner<'a> {
         Ok(CommandProgress::Waiting)
     }
 
-    pub fn note_cancel_ended(&mut self, executed: Executed, counts: &CycleCounts) -> Result<()> {
+    pub fn note_cancel_ended(&mut self, executed: Executed) -> Result<()> {
         match &mut self.cancelling {
-            Some((_, cancellation)) => cancellation.note_ended(self.context, executed, counts),
+            Some((_, cancellation)) => cancellation.note_ended(self.context, executed),
             None => Ok(()),
         }
     }
@@ -248,7 +248,8 @@ impl<'a> CommandRunner<'a> {
 
     /// `pitcher stop` ends the replays if there are any, and otherwise a one-shot run.
     fn stop_is_for_replays(&self, all_open: &[OpenCommand]) -> Result<bool> {
-        // It stays so if the replays end by themselves while the master waits for their cycles.
+        // Sending is suspended only if an earlier call chose to stop the replays. That choice stands,
+        // even if they have ended by themselves since.
         if self.context.control.is_suspended() {
             return Ok(true);
         }

@@ -48,10 +48,17 @@ impl CyclePlan {
         if messages.is_empty() {
             return Ok(None);
         }
-        Ok(Some(Self {
-            messages: Some(messages),
-            ..Self::of_launch(Launch::cycle(context.lease, origin)?)
-        }))
+        match Launch::cycle(context.lease, origin) {
+            Ok(launch) => Ok(Some(Self {
+                messages: Some(messages),
+                ..Self::of_launch(launch)
+            })),
+            Err(error) => {
+                // No cycle will ever settle these rows.
+                context.held_keys.release(&messages);
+                Err(error)
+            }
+        }
     }
 }
 
@@ -132,7 +139,7 @@ impl<'scope, 'env> RunningCycles<'scope, 'env> {
         if instance.is_new
             && let Some(order) = &self.context.order
         {
-            order.expect(instance.id, instance.origin, messages.is_some());
+            order.register(instance.id, instance.origin, messages.is_some());
         }
 
         let mut cycle = Cycle::new(self.context, instance.id, instance.origin);

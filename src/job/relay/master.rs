@@ -50,7 +50,8 @@ pub(crate) fn run(
         stop,
         inbox.control_notifier(),
     )?;
-    // `abandon` is the way on where the old settings can no longer work.
+    // `abandon` is how an operator clears rows that were queued under other settings of the source,
+    // so it must work although those settings differ.
     if mode.has_own_work() || !only_abandons(&control.open_commands()) {
         source_change::adopt(&relay.settings, lease)?;
     }
@@ -111,7 +112,7 @@ struct Master<'scope, 'env> {
     /// These two have an entry for each [`Stream`].
     triggers: [Trigger; 3],
     backpressures: [Backpressure<'env>; 3],
-    /// This is `None` where the rows are picked for the master, as by a fire or `--limit`.
+    /// This is `None` if the master does not poll freely, as with a schedule, parameters or `--limit`.
     trials: Option<Trials>,
     was_brake_engaged: bool,
     /// How many more messages it may take on.
@@ -132,7 +133,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         let open = instance::all_open(lease.repository(), lease.job())?;
         if let Some(order) = &context.order {
             for open in open.iter().filter(|open| !open.has_dispatched) {
-                order.expect(open.instance.id, open.instance.origin, open.has_read);
+                order.register(open.instance.id, open.instance.origin, open.has_read);
             }
         }
         let restarts = Restarts::new(context, mode, open);
@@ -346,7 +347,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         }
         // The cycles that the brake has caught are about to give their rows back.
         let is_busy = !relay.can_skip_routes() && self.cycles.iter().any(|cycle| !cycle.is_restart);
-        // In order, the rows that are queued come first, and their restart is the trial.
+        // With `ordered`, the rows that are queued come first, and their restart is the trial.
         let has_queued = relay.is_ordered()
             && (!self.cycles.is_empty() || self.restarts.next_due_at().is_some());
         let backpressure = &mut self.backpressures[Stream::Normal as usize];
@@ -500,7 +501,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
             Some(_) => Ending::Failed,
         };
         if cycle.is_cancel {
-            self.commands.note_cancel_ended(executed, &report.counts)?;
+            self.commands.note_cancel_ended(executed)?;
         } else {
             log_cycle(&executed, &report.counts);
             self.summary
@@ -522,7 +523,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         match result {
             Err(error) if self.mode.is_daemon() || summary.cycles.is_empty() => return Err(error),
             Err(error) => summary.fail(error),
-            // What is left was left on purpose.
+            // The job is paused or stopping, so unfinished work is not an error.
             Ok(_) if !context.control.may_send(Priority::Normal) => {
                 summary.paused = self.commands.is_paused();
                 let is_incomplete = matches!(self.mode, RunMode::Instance(_))

@@ -166,7 +166,7 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
         if self.unopened.is_empty()
             && let Some(order) = &self.context.order
         {
-            order.has_joined(self.cycle.instance_id);
+            order.mark_joined(self.cycle.instance_id);
         }
         for message in self.gate.take_due(Instant::now()) {
             self.submit_unless_braked(message);
@@ -374,6 +374,11 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
     }
 
     fn defer(&mut self, route: usize, message: MessageRef) {
+        // If the rule is wrong, the message has arrived, and a trial or a new read would repeat it.
+        if self.open.progress(message).rejected_by_rule {
+            let reason = "a rule rejected it or its batch, and then the brake engaged";
+            return self.end_unsent(message, Status::Rejected, reason);
+        }
         if self.open.progress(message).intended {
             self.record(message, Event::NotStarted);
         }
@@ -413,7 +418,7 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
             return;
         }
         let deferred = self.deferred.take_all().collect();
-        // Only a poll reads a row again. In order, a later row could then be read before it.
+        // Only a poll reads a row again. With `ordered`, a later row could be read before it.
         if matches!(self.cycle.origin, Origin::Poll | Origin::Urgent) && !self.relay.is_ordered() {
             for message in self.open.whole_unsent_rows(&deferred) {
                 self.record(message, Event::Returned);
@@ -476,7 +481,7 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
     }
 
     /// Ends a message. Under the brake, one that surely was not accepted waits instead, so that its
-    /// row stays. That cannot be done in order, where it would block others, or for a replay.
+    /// row stays. With `ordered` it would block others, and a replay has no row.
     fn end(&mut self, message: MessageRef, outcome: Outcome) {
         let may_wait = matches!(
             outcome.status,

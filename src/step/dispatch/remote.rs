@@ -113,7 +113,7 @@ impl RemoteDispatch<'_, '_> {
             return Err(self.failure.take().unwrap_or_else(unexplained));
         }
         if let Some(order) = &self.cycle.context.order {
-            order.has_joined(self.cycle.instance_id);
+            order.mark_joined(self.cycle.instance_id);
         }
         Ok(())
     }
@@ -186,7 +186,8 @@ impl RemoteDispatch<'_, '_> {
         };
         let is_windowed = |index: usize| chunk.messages[index].row.windowed;
         let closed_for = (opens - Utc::now()).to_std().unwrap_or_default();
-        let all_wait = chunk.pending().into_iter().all(is_windowed);
+        let pending = chunk.pending();
+        let all_wait = !pending.is_empty() && pending.into_iter().all(is_windowed);
         all_wait.then_some(Error::OutsideWindow(closed_for))
     }
 }
