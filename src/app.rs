@@ -148,7 +148,7 @@ fn run_job(
             waits_for_workers,
         );
     }
-    let settings = resources.config.job(job)?;
+    let settings = resources.config.relay(job)?;
     let result = run::relay(resources, job, parameters);
     stuck_alert::look_after_run(resources, settings);
     result

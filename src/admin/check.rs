@@ -33,7 +33,7 @@ impl Admin {
     }
 
     pub fn table(&self, job: &str) -> Result<Table> {
-        self.resources.table(self.config().job(job)?)
+        self.resources.table(self.config().relay(job)?)
     }
 
     pub fn check_steps(&self, job: &FlowSettings) -> Vec<Finding> {

@@ -54,7 +54,7 @@ impl Admin {
     }
 
     pub fn find_replayable(&self, job: &str, replay: &Replay) -> Result<ReplayBacklog> {
-        let settings = self.config().job(job)?;
+        let settings = self.config().relay(job)?;
         if replay.status == "SENT" && replay.since.is_none() && replay.id.is_none() {
             return Err(Error::Usage(
                 "that would send every message again. Add --since or --id".to_owned(),
@@ -143,7 +143,7 @@ impl Admin {
         match directive.action {
             OperatorCommand::Pause {
                 except_urgent: true,
-            } if !self.config().job(job)?.polls_for_urgent() => {
+            } if !self.config().relay(job)?.polls_for_urgent() => {
                 return Err(Error::Usage(format!(
                     "--except-urgent needs a relay that polls, and has `urgent`. `{job}` is not paused"
                 )));
@@ -151,7 +151,7 @@ impl Admin {
             OperatorCommand::Replay(_) => {
                 let is_paused =
                     pause_among(&audit::open_commands(&self.repository()?, job)?).is_some();
-                let settings = self.config().job(job)?;
+                let settings = self.config().relay(job)?;
                 if is_paused || settings.is_outside_window() && settings.window_for.is_none() {
                     return Err(Error::Usage(format!(
                         "`{job}` is paused, or outside its window. Replay once it sends again"
@@ -160,7 +160,7 @@ impl Admin {
             }
             OperatorCommand::Pause { .. }
             | OperatorCommand::Resume
-            | OperatorCommand::Cancel { .. } => _ = self.config().job(job)?,
+            | OperatorCommand::Cancel { .. } => _ = self.config().relay(job)?,
             _ => {}
         }
         Ok(())

@@ -93,8 +93,8 @@ impl Admin {
     pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<FoundMessages> {
         let config = self.config();
         let jobs = job.map_or_else(
-            || Ok(config.jobs.values().collect()),
-            |job| config.job(job).map(|job| vec![job]),
+            || Ok(config.relays.values().collect()),
+            |job| config.relay(job).map(|job| vec![job]),
         )?;
         if let Some(job) = jobs
             .iter()
@@ -173,7 +173,7 @@ impl Finder<'_> {
     /// Why a message that has no outcome waits.
     fn hold_up(&self, message: &Message) -> String {
         let overview = &self.overview;
-        if pause_among(&overview.instructions).is_some() {
+        if pause_among(&overview.open_commands).is_some() {
             return "the job is paused".to_owned();
         }
         if message.row.windowed && self.job.is_outside_window() {
@@ -187,7 +187,7 @@ impl Finder<'_> {
             &overview.failure,
         ) {
             (Some(streak), _) => streak.to_string(),
-            (_, Some((_, error))) => error.clone(),
+            (_, Some(failure)) => failure.cause.clone(),
             _ if overview.nodes.is_empty() => "no node is running the job".to_owned(),
             _ => "its turn has not come".to_owned(),
         }
@@ -344,7 +344,7 @@ impl Finder<'_> {
             return None;
         }
         // `redact` may be newer than the result.
-        let censor = job.privacy.about(payload);
+        let censor = job.privacy.censor_for(payload);
         Some(MessageView {
             job: job.name.clone(),
             key: censor.clean(&key),

@@ -126,8 +126,8 @@ impl Admin {
             failed: spans.iter().map(|span| span.failed).sum(),
         };
         let master = overview.nodes.iter().find(|node| node.role == "master");
-        let pause = pause_among(&overview.instructions);
-        let relay = self.config().jobs.get(job);
+        let pause = pause_among(&overview.open_commands);
+        let relay = self.config().relays.get(job);
         let mut status = JobStatus {
             job: job.to_owned(),
             is_relay: relay.is_some(),
@@ -149,8 +149,11 @@ impl Admin {
             sent_last_minute: last_minute.sent,
             failed_last_minute: last_minute.failed,
             gateways: gateways(&overview),
-            failed_execution: overview.failure.as_ref().map(|(id, _)| *id),
-            last_error: overview.failure.map(|(_, error)| error),
+            failed_execution: overview
+                .failure
+                .as_ref()
+                .map(|failure| failure.execution_id),
+            last_error: overview.failure.map(|failure| failure.cause),
             troubles: Vec::new(),
         };
         if let Some(settings) = relay {

@@ -28,7 +28,7 @@ pub trait Subscription {
 }
 
 /// Publishes tickets until one fails. They are committed already, so a failure only delays them.
-pub(crate) fn offer(broker: &dyn Broker, tickets: impl IntoIterator<Item = Ticket>) {
+pub(crate) fn publish_tickets(broker: &dyn Broker, tickets: impl IntoIterator<Item = Ticket>) {
     let publish = |ticket: Ticket| broker.publish(ticket.kind().name(), &ticket.to_string());
     for ticket in tickets {
         // Each ticket gets a second try, because the connection may have died while it was idle.

@@ -9,5 +9,5 @@ mod rabbitmq;
 mod redis;
 
 pub(crate) use self::connect::open;
-pub(crate) use self::interface::offer;
+pub(crate) use self::interface::publish_tickets;
 pub use self::interface::{Broker, Subscription};

@@ -65,7 +65,8 @@ impl Checklist {
                 table.key_names().join(", ")
             )
         })?;
-        for (setting, statement) in table.missing_indexes().unwrap_or_default() {
+        for index in table.missing_indexes().unwrap_or_default() {
+            let (setting, statement) = (index.setting, index.statement);
             line(
                 "warn",
                 name,
@@ -96,7 +97,7 @@ impl Checklist {
             Err(cause) => Err(Error::Failed(format!(
                 "row {}: {}",
                 job.privacy.key_of(&message),
-                job.privacy.about(message.payload()).hide(&cause)
+                job.privacy.censor_for(message.payload()).hide(&cause)
             ))),
         });
         self.tick(name, key, |key| format!("row {key} makes a request"))
@@ -127,13 +128,13 @@ pub(super) fn run(admin: &Admin) -> Result<()> {
             |()| format!("{:?} takes connections", settings.url),
         );
     }
-    for job in config.jobs.values() {
+    for job in config.relays.values() {
         list.relay(admin, job);
         list.report(&job.name, admin.check_listener(job));
     }
     config.flows.values().for_each(|job| list.steps(admin, job));
     let relays = config
-        .jobs
+        .relays
         .values()
         .map(|job| (&job.name, &job.schedule, job.timezone));
     for (job, schedule, zone) in relays.chain(

@@ -7,7 +7,7 @@ use crate::logs::one_line;
 use crate::secret;
 
 pub(super) fn print(admin: &Admin, job: &str, limit: usize) -> Result<()> {
-    let privacy = &admin.config().job(job)?.privacy;
+    let privacy = &admin.config().relay(job)?.privacy;
     for (message, request) in admin.preview(job, limit)? {
         say(&one_line(&format!("# row {}", privacy.key_of(&message))));
         // The recipient stays whole, since its spelling is much of what a dry run is there to show.

@@ -145,7 +145,7 @@ pub(super) fn stop(admin: &Admin, target: &str) -> Result<()> {
 pub(super) fn abandon(admin: &Admin, id: i64, consent: Consent) -> Result<()> {
     let execution = admin.execution(id)?;
     let job = &execution.job;
-    if admin.config().jobs.contains_key(job) {
+    if admin.config().relays.contains_key(job) {
         consent.to(&format!(
             "cancel what is unsent of the {} message(s) that execution {id} holds",
             admin.count_queued(&execution)?

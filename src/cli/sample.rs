@@ -14,7 +14,7 @@ use crate::message::{Ended, Status};
 pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> {
     let (config, privacy) = (
         pitcher.resources.config.clone(),
-        pitcher.resources.config.job(job)?.privacy.clone(),
+        pitcher.resources.config.relay(job)?.privacy.clone(),
     );
     let show = move |ended: Ended<'_>| {
         let Ended {
@@ -22,7 +22,9 @@ pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> 
             outcome,
             gateway,
         } = ended;
-        let reply = privacy.about(message.payload()).clean(&outcome.response);
+        let reply = privacy
+            .censor_for(message.payload())
+            .clean(&outcome.response);
         let judge = if outcome.status == Status::Sent {
             acceptance(&config, gateway)
         } else {

@@ -23,15 +23,15 @@ pub struct Config {
     pub(crate) repository: RepositorySettings,
     #[serde(default)]
     pub(crate) gateways: IndexMap<String, GatewaySettings>,
-    #[serde(default)]
-    pub(crate) jobs: IndexMap<String, JobSettings>,
+    #[serde(default, rename = "jobs")]
+    pub(crate) relays: IndexMap<String, JobSettings>,
     #[serde(default)]
     pub(crate) logs: LogSettings,
     #[serde(default)]
     pub(crate) retention: Retention,
     pub(crate) server: Option<ServerSettings>,
     pub(crate) broker: Option<BrokerSettings>,
-    /// These are the jobs that have `steps`. `jobs` has only the relays.
+    /// These are the jobs that have `steps`.
     #[serde(skip)]
     pub(crate) flows: IndexMap<String, FlowSettings>,
     /// Relative paths start from this folder, which is that of the file.
@@ -95,17 +95,17 @@ impl Config {
             .map_err(|error| location.explain(&error))?;
 
         config.folder = folder.to_owned();
-        config.repository.url.anchor(folder);
+        config.repository.url.resolve_paths(folder);
         config.logs.dir = config.logs.dir.map(|dir| folder.join(dir));
         config.complete_gateways(&location.child("gateways"))?;
-        for (name, job) in &mut config.jobs {
+        for (name, job) in &mut config.relays {
             let location = location.child("jobs").child(name);
             job.validate_and_complete(name, location, folder, &config.gateways)?;
         }
         if let Some(server) = &config.server {
             server.check(&location.child("server"))?;
         }
-        overlap::find_neighbours(&mut config.jobs)?;
+        overlap::find_neighbours(&mut config.relays)?;
         config.add_flows(flows, &location.child("jobs"))?;
         Ok(config)
     }
@@ -134,7 +134,7 @@ impl Config {
         location: &ConfigLocation,
     ) -> Result<()> {
         for (name, mut flow) in flows {
-            flow.settle(&name, location.child(&name), &self.folder)?;
+            flow.validate_and_complete(&name, location.child(&name), &self.folder)?;
             if flow.schedule.is_some() || flow.has_dated_params() {
                 flow.timezone.require(&flow.location)?;
             }
@@ -148,15 +148,15 @@ impl Config {
 
     /// Returns the names of the jobs: the relays first, and then the jobs of steps.
     pub fn job_names(&self) -> impl Iterator<Item = &str> {
-        self.jobs
+        self.relays
             .keys()
             .chain(self.flows.keys())
             .map(String::as_str)
     }
 
     /// Returns the relay of this name.
-    pub(crate) fn job(&self, name: &str) -> Result<&JobSettings> {
-        self.jobs.get(name).ok_or_else(|| {
+    pub(crate) fn relay(&self, name: &str) -> Result<&JobSettings> {
+        self.relays.get(name).ok_or_else(|| {
             if self.flows.contains_key(name) {
                 return Error::Usage(format!(
                     "`{name}` is a job of steps, and this works only on a relay"
@@ -171,7 +171,7 @@ impl Config {
     pub(crate) fn jobs_named<'a>(&'a self, name: Option<&'a str>) -> Result<Vec<&'a str>> {
         match name {
             Some(name) if self.flows.contains_key(name) => Ok(vec![name]),
-            Some(name) => self.job(name).map(|_| vec![name]),
+            Some(name) => self.relay(name).map(|_| vec![name]),
             None => Ok(self.job_names().collect()),
         }
     }
@@ -203,7 +203,7 @@ impl Config {
             let Some(name) = step.job.as_deref() else {
                 continue;
             };
-            let location = flow.step_place(position);
+            let location = flow.step_location(position);
             if path.contains(&name) {
                 return Err(location.error(format!(
                     "these jobs run each other in a loop: {} -> {name}",

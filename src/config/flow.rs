@@ -167,7 +167,7 @@ impl StepSettings {
                 .error("SQL is not a template. Write :name to bind a parameter"));
         }
         if let Some(url) = &mut self.url {
-            url.anchor(folder);
+            url.resolve_paths(folder);
         }
         check_hooks(&self.on_finish, &self.on_failure, location)
     }
@@ -177,12 +177,17 @@ impl FlowSettings {
     /// These are the only names that the templates in `params` can use.
     const CLOCK_VARIABLES: [&str; 2] = ["today", "yesterday"];
 
-    pub fn step_place(&self, position: usize) -> ConfigLocation {
+    pub fn step_location(&self, position: usize) -> ConfigLocation {
         self.location.child("steps").child(&position.to_string())
     }
 
     /// Validates the job, and completes it with its name, its location and absolute paths.
-    pub fn settle(&mut self, name: &str, location: ConfigLocation, folder: &Path) -> Result<()> {
+    pub fn validate_and_complete(
+        &mut self,
+        name: &str,
+        location: ConfigLocation,
+        folder: &Path,
+    ) -> Result<()> {
         values::require_job_name(name, &location)?;
         if self.steps.is_empty() {
             return Err(location

@@ -58,7 +58,7 @@ pub(crate) struct JobSettings {
     #[serde(default)]
     pub region: Region,
     #[serde(default, deserialize_with = "redaction")]
-    pub redact: Redaction,
+    redact: Redaction,
     pub on_failure: Option<Hook>,
     #[serde(
         default = "default_stuck_after",

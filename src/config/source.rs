@@ -49,7 +49,7 @@ impl SourceSettings {
         if self.select.is_some() {
             location.refuse("columns", "`select` names the columns")?;
         }
-        self.url.anchor(folder);
+        self.url.resolve_paths(folder);
         Ok(())
     }
 

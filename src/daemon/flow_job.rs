@@ -64,7 +64,7 @@ fn lead(run: &FlowRun<'_>, scheduler: &Scheduler, lease: &Lease) -> Result<()> {
         if woken.recv_timeout(LOOK_INTERVAL).is_ok()
             && let Some(fires) = &mut fires
         {
-            fires.look_at_the_clock();
+            fires.update_due();
         }
     }
     Ok(())

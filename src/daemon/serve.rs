@@ -30,7 +30,7 @@ fn served_jobs(config: &Config) -> Vec<&str> {
         .flows
         .values()
         .filter(|flow| flow.schedule.is_some() || flow.restart == Restart::Auto);
-    let relays = config.jobs.keys();
+    let relays = config.relays.keys();
     relays
         .chain(flows.map(|flow| &flow.name))
         .map(String::as_str)

@@ -14,7 +14,7 @@ use crate::repository::alarm;
 
 /// Every node watches every relay, since one that is stuck may have no master.
 pub(super) fn watch_all(resources: &Resources) -> Result<()> {
-    for job in resources.config.jobs.values() {
+    for job in resources.config.relays.values() {
         let Some(mut alert) = StuckAlert::new(resources, job) else {
             continue;
         };

@@ -87,7 +87,7 @@ impl Worker<'_> {
         let config = &self.resources.config;
         let mut errors = Vec::new();
         for job in config
-            .jobs
+            .relays
             .values()
             .filter(|job| job.queue == Queue::Broker)
         {
@@ -157,7 +157,7 @@ impl Worker<'_> {
                 };
                 // If the repository is away, the next sweep will do.
                 let lost = ticket::unclaimed(&self.repository, kind.name(), age);
-                broker::offer(&*self.broker, lost.unwrap_or_default());
+                broker::publish_tickets(&*self.broker, lost.unwrap_or_default());
                 swept_at = Instant::now();
             }
             if let Some(ticket) = delivered.as_deref().and_then(Ticket::parse)

@@ -79,7 +79,7 @@ impl Connection {
     }
 
     /// Shortens the deadline of the statements that follow.
-    pub fn hurry(&mut self, deadline: Duration) {
+    pub fn shorten_deadline(&mut self, deadline: Duration) {
         self.deadline = self.deadline.min(deadline);
     }
 

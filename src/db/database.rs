@@ -88,7 +88,7 @@ impl Database {
     }
 
     /// Runs `work` once, and does not wait out an outage.
-    pub fn once<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+    pub fn run_once<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         self.attempt(&mut STATEMENT_DEADLINE.clone(), work)
     }
 

@@ -53,7 +53,7 @@ impl DatabaseUrl {
     }
 
     /// Makes relative paths start at `folder`.
-    pub fn anchor(&mut self, folder: &Path) {
+    pub fn resolve_paths(&mut self, folder: &Path) {
         match self {
             Self::Sqlite(path) => *path = folder.join(&*path),
             Self::Postgres(url) | Self::Mysql(url) => {

@@ -41,11 +41,11 @@ impl Fires {
             served: served.unwrap_or(now),
             due: None,
         };
-        fires.look_at_the_clock();
+        fires.update_due();
         Ok(fires)
     }
 
-    pub fn look_at_the_clock(&mut self) {
+    pub fn update_due(&mut self) {
         self.due = self
             .schedule
             .last_between(self.served, Utc::now(), self.zone);

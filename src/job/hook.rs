@@ -13,7 +13,7 @@ use crate::backoff::Backoff;
 use crate::config::{Config, ConfigLocation, GatewaySettings, Hook};
 use crate::error::{Error, Result};
 use crate::gateway;
-use crate::logs::Traffic;
+use crate::logs::TrafficLog;
 use crate::step::task::run_command;
 use crate::stop::Stop;
 
@@ -68,7 +68,7 @@ pub(crate) fn call(config: &Config, hook: &Hook, event: &HookEvent<'_>) -> Resul
     );
     let (id, traffic) = (
         format!("msg_{}", Uuid::new_v4().simple()),
-        Traffic::open(&config.logs)?,
+        TrafficLog::open(&config.logs)?,
     );
     let post = || {
         let now = Utc::now().timestamp();

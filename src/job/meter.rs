@@ -16,7 +16,7 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub fn new(config: &Config, metrics: &Metrics) -> Self {
-        let jobs = config.jobs.keys();
+        let jobs = config.relays.keys();
         Self {
             ended: jobs.flat_map(|job| metrics.outcomes(job)).collect(),
             backlog: Arc::default(),

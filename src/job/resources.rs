@@ -14,7 +14,7 @@ use crate::broker::Broker;
 use crate::config::{Config, JobSettings, Queue};
 use crate::error::Result;
 use crate::gateway::Gateways;
-use crate::logs::Traffic;
+use crate::logs::TrafficLog;
 use crate::metrics::Metrics;
 use crate::relay::Relay;
 use crate::repository::{Parameters, Repository};
@@ -133,7 +133,7 @@ impl Resources {
 
     /// Opens the job's source anew, since its table may have changed.
     pub fn relay(&self, name: &str) -> Result<Relay> {
-        let job = self.config.job(name)?;
+        let job = self.config.relay(name)?;
         let source: Arc<dyn Source> = match self.own_sources.get(name) {
             Some(own) => own.clone(),
             None => Arc::new(self.table(job)?),
@@ -154,7 +154,7 @@ impl Resources {
             router: wiring.router()?,
             settings: job.clone(),
             source,
-            traffic: Traffic::open(&self.config.logs)?.map(Arc::new),
+            traffic: TrafficLog::open(&self.config.logs)?.map(Arc::new),
             outage_policy: self.outage_policy.clone(),
             outcome_counters: self.metrics.outcomes(name),
         })

@@ -50,7 +50,7 @@ pub(crate) fn restart_failed(resources: &Resources, job: &str) -> Result<Summary
     if let Some(flow) = resources.config.flows.get(job) {
         return FlowRun::new(resources, flow, &resources.repository()?)?.restart_failed(false);
     }
-    resources.config.job(job)?;
+    resources.config.relay(job)?;
     if instance::all_open(&resources.repository()?, job)?.is_empty() {
         return Ok(Summary::new(job));
     }

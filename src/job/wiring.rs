@@ -32,7 +32,7 @@ impl Wiring<'_> {
                 continue;
             }
             // A `route` may reach any gateway, except one that is made for another job's columns.
-            let mut jobs = self.config.jobs.values();
+            let mut jobs = self.config.relays.values();
             let is_anothers = !is_named && jobs.any(|other| other.mentions(name));
             match self.route(settings) {
                 Ok(route) => routes.push(route),

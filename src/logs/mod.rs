@@ -5,4 +5,4 @@ mod logger;
 mod traffic;
 
 pub(crate) use self::logger::{init, one_line};
-pub(crate) use self::traffic::Traffic;
+pub(crate) use self::traffic::TrafficLog;

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::message::{Ended, Receipt, Status};
 use crate::privacy::mask;
 
-pub(crate) struct Traffic {
+pub(crate) struct TrafficLog {
     sent: Mutex<DailyFile>,
     failed: Mutex<DailyFile>,
     webhook: Mutex<DailyFile>,
@@ -34,7 +34,7 @@ struct OutcomeLine<'a> {
     reason: Option<&'a str>,
 }
 
-impl Traffic {
+impl TrafficLog {
     /// Returns `None` if the config asks for no files.
     pub fn open(settings: &LogSettings) -> Result<Option<Self>> {
         let open = |stem| DailyFile::open(settings, stem, "jsonl");

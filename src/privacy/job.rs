@@ -42,7 +42,7 @@ pub(crate) struct Privacy {
 
 impl Privacy {
     /// Returns the censor for text that a person may see about the message with this payload.
-    pub fn about(&self, payload: &str) -> Censor {
+    pub fn censor_for(&self, payload: &str) -> Censor {
         let mut censor = self.redacting([payload]);
         if let Some(recipient) = self.recipient_of(payload) {
             censor.add_recipient(&recipient, self.region);
@@ -125,7 +125,7 @@ impl Privacy {
         {
             return text;
         }
-        self.about(payload).clean(&text)
+        self.censor_for(payload).clean(&text)
     }
 
     pub fn recipient_of(&self, payload: &str) -> Option<String> {
@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn an_echo_loses_a_redacted_value_however_it_is_spelled() {
-        let censor = privacy("msg", "to").about(r#"{"msg":"인증 481516 K7Q2ZP"}"#);
+        let censor = privacy("msg", "to").censor_for(r#"{"msg":"인증 481516 K7Q2ZP"}"#);
         for (echo, kept) in [
             ("bad: 인증 481516 K7Q2ZP", "bad: ***"),
             (
@@ -188,9 +188,9 @@ mod tests {
 
     #[test]
     fn a_recipient_is_masked_however_it_is_spelled() {
-        let censor = privacy("msg", "to").about(r#"{"to":"Device_Token-77Ab"}"#);
+        let censor = privacy("msg", "to").censor_for(r#"{"to":"Device_Token-77Ab"}"#);
         assert_eq!(censor.hide("no device_token%2D77ab."), "no Dev****77Ab.");
-        let censor = privacy("msg", "to").about(r#"{"to":1073330002}"#);
+        let censor = privacy("msg", "to").censor_for(r#"{"to":1073330002}"#);
         assert_eq!(
             censor.hide("1073330002 or 82-10-7333-0002"),
             "10****0002 or 82-10****0002"

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::router::Router;
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::logs::Traffic;
+use crate::logs::TrafficLog;
 use crate::metrics::OutcomeCounters;
 use crate::source::{Narrowing, Source, Table};
 use crate::stop::OutagePolicy;
@@ -16,7 +16,7 @@ pub(crate) struct Relay {
     pub settings: JobSettings,
     pub source: Arc<dyn Source>,
     pub router: Router,
-    pub traffic: Option<Arc<Traffic>>,
+    pub traffic: Option<Arc<TrafficLog>>,
     pub outage_policy: OutagePolicy,
     pub outcome_counters: OutcomeCounters,
 }

@@ -8,7 +8,10 @@ use crate::error::{Error, Result};
 /// Raises the alarm for `job`. Returns false if it was raised already.
 pub(crate) fn raise(repository: &Repository, job: &str) -> Result<bool> {
     let insert = sql!("INSERT INTO pitcher_alarm (job_name) VALUES (?)", job);
-    match repository.db.once(|connection| connection.execute(&insert)) {
+    match repository
+        .db
+        .run_once(|connection| connection.execute(&insert))
+    {
         Ok(_) => Ok(true),
         Err(Error::Duplicate(_)) => Ok(false),
         Err(error) => Err(error),
@@ -19,6 +22,6 @@ pub(crate) fn clear(repository: &Repository, job: &str) -> Result<()> {
     let delete = sql!("DELETE FROM pitcher_alarm WHERE job_name = ?", job);
     repository
         .db
-        .once(|connection| connection.execute(&delete))
+        .run_once(|connection| connection.execute(&delete))
         .map(drop)
 }

@@ -24,7 +24,7 @@ pub(crate) type WatchedCommands = Arc<Watched<Vec<OpenCommand>>>;
 pub(crate) struct AuditEntry {
     pub job: String,
     #[serde(flatten)]
-    pub action: OperatorCommand,
+    pub command: OperatorCommand,
     pub operator: String,
     pub asked_at: Option<DateTime<Local>>,
     /// How many messages, executions or results the command concerned. It is `None` while the row
@@ -160,7 +160,7 @@ pub(crate) fn entries(repository: &Repository, id: Option<Uuid>) -> Result<Vec<A
         entries.push(AuditEntry {
             asked_at: time_of(row.id).map(Into::into),
             job: row.job_name,
-            action: parse(&row.detail)?,
+            command: parse(&row.detail)?,
             operator: row.operator,
             affected: row.affected,
             error: row.error.filter(|error| !error.is_empty()),

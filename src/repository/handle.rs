@@ -36,7 +36,7 @@ impl Repository {
     }
 
     /// Returns how long a lease lasts without a renewal.
-    pub(crate) fn lease(&self) -> Duration {
+    pub(crate) fn lease_duration(&self) -> Duration {
         self.lease
     }
 

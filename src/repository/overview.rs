@@ -14,15 +14,21 @@ use crate::error::Result;
 
 #[derive(Debug, Default)]
 pub(crate) struct Overview {
-    pub instructions: Vec<OpenCommand>,
+    pub open_commands: Vec<OpenCommand>,
     pub nodes: Vec<NodeView>,
     /// How many messages are read and not yet settled.
     pub queued: i64,
     /// The age of the oldest queued message, leaving out those that wait for the sending window.
     pub oldest_queued_ms: Option<i64>,
-    /// The last failed execution of an instance that is still open, and why it failed.
-    pub failure: Option<(i64, String)>,
+    pub failure: Option<LastFailure>,
     pub streaks: Vec<Streak>,
+}
+
+/// The last failed execution of an instance that is still open.
+#[derive(Debug)]
+pub(crate) struct LastFailure {
+    pub execution_id: i64,
+    pub cause: String,
 }
 
 /// A live process, in one of its roles.
@@ -76,12 +82,12 @@ pub(crate) fn load(repository: &Repository, job: &str, lease: &str) -> Result<Ov
         let chunks: Vec<ChunkAgeRow> = connection.rows(&sql!(query, job))?;
         let due = chunks.iter().filter(|chunk| !chunk.waits_for_window);
         Ok(Overview {
-            instructions: audit::select_open(connection, job)?,
+            open_commands: audit::select_open(connection, job)?,
             nodes: live_nodes(connection, job, lease)?,
             queued: chunks.iter().map(|chunk| chunk.unsettled).sum(),
             oldest_queued_ms: due.map(|chunk| chunk.age_ms.max(0)).max(),
             streaks: streak::select(connection, job)?,
-            failure: last_failure(connection, job)?.map(|row| (row.id, row.exit_message)),
+            failure: last_failure(connection, job)?,
         })
     })
 }
@@ -106,7 +112,7 @@ fn live_nodes(connection: &mut Connection, job: &str, lease: &str) -> Result<Vec
     Ok(rows.into_iter().map(view).collect())
 }
 
-fn last_failure(connection: &mut Connection, job: &str) -> Result<Option<FailureRow>> {
+fn last_failure(connection: &mut Connection, job: &str) -> Result<Option<LastFailure>> {
     let columns = FailureRow::columns(connection.dialect());
     // LOWER and `+ 0` make the planner start from the few open instances, not from all executions.
     let query = format!(
@@ -114,7 +120,11 @@ fn last_failure(connection: &mut Connection, job: &str) -> Result<Option<Failure
          JOIN BATCH_JOB_EXECUTION e ON e.JOB_INSTANCE_ID = p.job_instance_id \
          WHERE {OPEN} AND LOWER(e.STATUS) = 'failed' ORDER BY e.JOB_EXECUTION_ID + 0 DESC LIMIT 1"
     );
-    connection.row(&sql!(query, job).replanned())
+    let row: Option<FailureRow> = connection.row(&sql!(query, job).replanned())?;
+    Ok(row.map(|row| LastFailure {
+        execution_id: row.id,
+        cause: row.exit_message,
+    }))
 }
 
 /// An execution of an open instance that makes no progress, although it has not failed.

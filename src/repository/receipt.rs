@@ -55,7 +55,7 @@ pub(crate) fn apply_early(repository: &Repository) -> Result<usize> {
          WHERE (SELECT 1 FROM pitcher_result r WHERE r.message_id = w.message_id) = 1 LIMIT 1000"
     ));
     let delete = "DELETE FROM pitcher_receipt WHERE message_id = ? AND gateway = ? AND status = ?";
-    repository.db.once(|connection| {
+    repository.db.run_once(|connection| {
         let ready: Vec<ReceiptRow> = connection.rows(&query)?;
         let count = ready.len();
         for row in ready {
@@ -84,7 +84,7 @@ pub(crate) fn prune(repository: &Repository) -> Result<usize> {
     );
     repository
         .db
-        .once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
+        .run_once(|connection| connection.execute(&sql!(delete, WAIT_MILLIS)))
 }
 
 /// Gives the receipt's status to its result, even to one that ended in doubt. Returns how many

@@ -20,8 +20,8 @@ pub(super) fn add(repository: &Repository, job: &str, ended: Throughput) -> Resu
         "INSERT INTO pitcher_throughput (job_name, at_ms, sent, failed) VALUES (?, {}, ?, ?)",
         repository.db.dialect().now_millis()
     );
-    repository.reserved.once(|connection| {
-        connection.hurry(repository.lease / 3);
+    repository.reserved.run_once(|connection| {
+        connection.shorten_deadline(repository.lease / 3);
         connection
             .execute(&sql!(insert, job, ended.sent, ended.failed))
             .map(drop)

@@ -185,7 +185,7 @@ pub(crate) fn unclaimed(repository: &Repository, kind: &str, age: Duration) -> R
              ORDER BY t.published_ms LIMIT 100",
         with_holders(dialect)
     );
-    repository.db.once(|connection| {
+    repository.db.run_once(|connection| {
         let query = sql!(query, format!("@{kind}-%"), age.as_millis() as i64);
         let names: Vec<String> = connection.values(&query)?;
         for name in &names {

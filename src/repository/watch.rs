@@ -54,7 +54,7 @@ pub(super) fn start<T: PartialEq + Send + 'static>(
             thread::sleep(REFRESH_INTERVAL);
             let Some(watched) = weak.upgrade() else { break };
             let query = watched.query.lock();
-            if let Ok(new) = watched.db.once(&*query)
+            if let Ok(new) = watched.db.run_once(&*query)
                 && new != *watched.get()
             {
                 *watched.get() = new;

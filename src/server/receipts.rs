@@ -13,7 +13,7 @@ use crate::admin::Admin;
 use crate::error::Result;
 use crate::gateway::{BadCall, Gateway};
 use crate::job::Resources;
-use crate::logs::Traffic;
+use crate::logs::TrafficLog;
 use crate::message::Receipt;
 use crate::repository::receipt;
 use crate::stop::Stop;
@@ -21,7 +21,7 @@ use crate::stop::Stop;
 pub(super) struct Receipts {
     gateways: HashMap<String, Arc<dyn Gateway>>,
     admin: Admin,
-    traffic: Option<Traffic>,
+    traffic: Option<TrafficLog>,
 }
 
 pub(super) async fn take(
@@ -42,7 +42,7 @@ impl Receipts {
             // Receipts need no body, and a gateway may get its own only from a job.
             let from_job = || {
                 config
-                    .jobs
+                    .relays
                     .values()
                     .filter(|job| job.gateway == *name)
                     .find_map(|job| job.body.clone())
@@ -54,7 +54,7 @@ impl Receipts {
         Ok(Self {
             gateways,
             admin: Admin::new(resources),
-            traffic: Traffic::open(&config.logs)?,
+            traffic: TrafficLog::open(&config.logs)?,
         })
     }
 
@@ -77,10 +77,9 @@ impl Receipts {
     fn store(&self, gateway: &str, receipts: &[Receipt]) -> Result<()> {
         let repository = self.admin.repository()?;
         // The words after a receipt's code may quote the message, which is no longer at hand to compare.
-        let redacts =
-            self.admin.config().jobs.values().any(|job| {
-                !job.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some())
-            });
+        let redacts = self.admin.config().relays.values().any(|job| {
+            !job.privacy.redact.0.is_empty() && (job.mentions(gateway) || job.route.is_some())
+        });
         receipts.iter().cloned().try_for_each(|mut receipt| {
             receipt.detail.truncate(
                 receipt

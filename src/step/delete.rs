@@ -106,7 +106,7 @@ impl RowRemover<'_> {
             // A trigger or a constraint may quote the row in its error.
             let message = &chunk.messages[only.start];
             let privacy = &relay.settings.privacy;
-            let censor = privacy.about(message.payload());
+            let censor = privacy.censor_for(message.payload());
             self.first_refusal.get_or_insert_with(|| {
                 format!("row {}: {}", privacy.key_of(message), censor.hide(&cause))
             });

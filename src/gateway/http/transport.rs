@@ -83,7 +83,7 @@ impl Transport for HttpTransport {
         message: &Message,
         not_after: Instant,
     ) -> Result<(), GatewayFailure> {
-        let censor = self.privacy.about(message.payload());
+        let censor = self.privacy.censor_for(message.payload());
         let request = match self.build(&[message]) {
             Ok(request) => options_in_place_of(request),
             // A message that makes no request cannot be left in doubt, so it may be tried at once.

@@ -112,7 +112,7 @@ impl Flow {
             code.steps.extend(own.map(|own| (step.name.clone(), own)));
             settings.steps.push(step);
         }
-        settings.settle(&name, location, &config.folder)?;
+        settings.validate_and_complete(&name, location, &config.folder)?;
         config.flows.insert(name.clone(), settings);
         config.check_sub_jobs(&mut vec![&name])?;
         Ok((name, code))

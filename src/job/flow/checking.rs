@@ -11,7 +11,7 @@ use super::{launching, names, program};
 use crate::config::{
     Config, ConfigLocation, FlowSettings, GatewaySettings, Hook, Mode, StepSettings,
 };
-use crate::db::{Connection, DatabaseUrl, Objection, ObjectionKind, Role, Trial};
+use crate::db::{Connection, DatabaseUrl, Objection, ObjectionKind, Role, StatementCheck};
 use crate::error::{Error, Result};
 use crate::job::Resources;
 use crate::repository::Parameters;
@@ -49,7 +49,7 @@ pub(crate) fn check_flow(config: &Config, flow: &FlowSettings) -> Vec<Finding> {
     for (position, step) in flow.steps.iter().enumerate() {
         on_workers |= config.broker.is_some() && step.mode != Mode::Sync;
         let (location, earlier) = (
-            flow.step_place(position),
+            flow.step_location(position),
             steps_before(config, flow, position),
         );
         let check = StepCheck {
@@ -321,7 +321,7 @@ impl StepCheck<'_> {
         let mut connection = Connection::open(self.database_of(self.step), Role::Source(None))?;
         for (position, text) in self.step.sql.iter().enumerate() {
             let bound = task::bound(connection.dialect(), text, self.parameters.as_slice());
-            if let Some(objection) = (Trial { text, bound }).objection(&mut connection)? {
+            if let Some(objection) = (StatementCheck { text, bound }).objection(&mut connection)? {
                 let cause = format!("statement {}: {}", position + 1, objection.message);
                 let excuse = self.excuse_for_a_statement(position, &objection);
                 findings.push(Finding::new(

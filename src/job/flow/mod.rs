@@ -141,9 +141,9 @@ impl<'a> FlowRun<'a> {
         let (mine, others): (Vec<_>, Vec<_>) = tickets
             .into_iter()
             .partition(|(_, mode)| *mode == Mode::Sync);
-        self.broker
-            .iter()
-            .for_each(|broker| broker::offer(&**broker, others.iter().map(|(ticket, _)| *ticket)));
+        self.broker.iter().for_each(|broker| {
+            broker::publish_tickets(&**broker, others.iter().map(|(ticket, _)| *ticket))
+        });
         mine.first().map(|(ticket, _)| *ticket)
     }
 

@@ -57,7 +57,7 @@ fn missing_among<'a>(
         {
             all.push(MissingName {
                 name,
-                location: flow.step_place(position),
+                location: flow.step_location(position),
                 known: known.clone(),
             });
         }

@@ -136,7 +136,7 @@ fn has_relayed(
     job: &str,
     backlog: &mut Option<RelayBacklog>,
 ) -> Result<bool> {
-    if !resources.config.jobs.contains_key(job) {
+    if !resources.config.relays.contains_key(job) {
         return Ok(false);
     }
     let backlog = match backlog {

@@ -88,7 +88,7 @@ impl Trigger {
     pub fn wake(&mut self) {
         match self {
             Self::Poll { at } => *at = Instant::now(),
-            Self::Schedule(fires) => fires.look_at_the_clock(),
+            Self::Schedule(fires) => fires.update_due(),
             _ => {}
         }
     }

@@ -43,7 +43,7 @@ pub(crate) fn other_holder(
 ) -> Result<Option<Holder>> {
     repository
         .db
-        .once(|connection| holder(connection, job, node))
+        .run_once(|connection| holder(connection, job, node))
 }
 
 /// Takes the lease if it is free, and fails whatever its last holder left running.
@@ -105,12 +105,14 @@ fn take(
 pub(crate) fn beat_as_standby(repository: &Repository, job: &str, node: &Node) -> Result<()> {
     repository
         .db
-        .once(|connection| node.beat(connection, job, "standby", repository.lease))
+        .run_once(|connection| node.beat(connection, job, "standby", repository.lease))
 }
 
 /// Removes `node` from the live nodes of `job`, which frees the lease if it holds it.
 pub(crate) fn leave(repository: &Repository, job: &str, node: &Node) -> Result<()> {
-    repository.db.once(|connection| node.leave(connection, job))
+    repository
+        .db
+        .run_once(|connection| node.leave(connection, job))
 }
 
 fn holder(connection: &mut Connection, name: &str, node: &Node) -> Result<Option<Holder>> {

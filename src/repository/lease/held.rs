@@ -113,8 +113,8 @@ impl Lease {
         let _renewing = self.0.renewing.lock();
         let asked = Instant::now();
         let duration = self.repository().lease;
-        self.repository().reserved.once(|connection| {
-            connection.hurry(duration / 3);
+        self.repository().reserved.run_once(|connection| {
+            connection.shorten_deadline(duration / 3);
             self.fenced(connection, |connection| {
                 self.node().beat(
                     connection,
@@ -147,7 +147,7 @@ impl Lease {
         self.report_throughput();
         self.repository()
             .db
-            .once(|connection| self.node().leave(connection, &self.0.name))
+            .run_once(|connection| self.node().leave(connection, &self.0.name))
     }
 
     /// Commits `writes`, and removes this lease for good.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::checks::indexes::MissingIndex;
 use super::checks::{indexes, startup, warnings};
 use super::claim::Claim;
 use super::column::CellFormat;
@@ -161,15 +162,9 @@ impl Table {
             .collect()
     }
 
-    /// Returns each setting whose condition a poll can only test row by row, with the statement
-    /// that creates an index for it.
-    pub fn missing_indexes(&self) -> Result<Vec<(&'static str, String)>> {
-        let missing =
-            indexes::find_missing(&self.db, &self.schema, &self.settings, &self.waiting.times)?;
-        Ok(missing
-            .into_iter()
-            .map(|index| (index.setting, index.statement))
-            .collect())
+    /// Returns the indexes without which a poll can only test its conditions row by row.
+    pub fn missing_indexes(&self) -> Result<Vec<MissingIndex>> {
+        indexes::find_missing(&self.db, &self.schema, &self.settings, &self.waiting.times)
     }
 
     /// Returns the statements that make the database wake this table's reader, if it can.
@@ -273,7 +268,7 @@ impl Source for Table {
         // The caller has outcomes to commit, so this must not wait out an outage. It asks a second
         // time only in case the first connection was dead.
         let ask = || {
-            self.db.once(|connection| {
+            self.db.run_once(|connection| {
                 let is_waiting = self.waiting.condition();
                 self.comparer
                     .versions_if_unchanged(connection, &rows, &is_waiting, RowLocking::Off)

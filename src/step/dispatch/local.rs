@@ -40,7 +40,7 @@ impl CycleStep for DispatchStep {
         let privacy = &dispatch.relay.settings.privacy;
         let last_response = dispatch
             .last_response
-            .map(|(message, response)| privacy.about(message.payload()).clean(&response));
+            .map(|(message, response)| privacy.censor_for(message.payload()).clean(&response));
         report::write(dispatch.cycle, dispatch.counters, last_response, execution);
         result
     }

@@ -86,7 +86,7 @@ impl RemoteDispatch<'_, '_> {
             if self.unissued.is_empty() && !waits_to_start {
                 self.cycle.reservation = None;
             }
-            let longest_wait = self.cycle.stall_timeout + lease.repository().lease();
+            let longest_wait = self.cycle.stall_timeout + lease.repository().lease_duration();
             if !self.cycle.may_send() {
                 self.failure.get_or_insert(Error::Stopped);
             } else if !relay.outage_policy.waits_forever && moved_at.elapsed() > longest_wait {
@@ -149,7 +149,7 @@ impl RemoteDispatch<'_, '_> {
         // The worker goes by the brake as it is stored.
         context.brake.store(context.lease)?;
         ticket::issue(context.lease, ticket)?;
-        broker::offer(self.broker, [ticket]);
+        broker::publish_tickets(self.broker, [ticket]);
         self.issued.push(IssuedChunk {
             ticket,
             number,

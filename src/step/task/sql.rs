@@ -23,7 +23,7 @@ impl Step for SqlStep {
         let mut connection =
             Connection::open(&self.url, Role::Source(None)).map_err(|error| error.about(&name))?;
         connection.run_until(&run.stop)?;
-        let rows = connection.transaction(run.lease.repository().lease(), |connection| {
+        let rows = connection.transaction(run.lease.repository().lease_duration(), |connection| {
             let mut rows = 0;
             for statement in &self.statements {
                 run.check()?;

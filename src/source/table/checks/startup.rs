@@ -13,7 +13,7 @@ use crate::source::table::user_sql::enclosed;
 
 /// Fails if the job's `redact` names a column of the key.
 pub(crate) fn require_unredacted_key(job: &JobSettings, schema: &TableSchema) -> Result<()> {
-    for field in &job.redact.0 {
+    for field in &job.privacy.redact.0 {
         if schema
             .key
             .columns

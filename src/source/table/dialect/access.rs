@@ -108,7 +108,7 @@ impl ReaderLock for SessionLock {
         self.connection = db.run(|_| {
             let mut connection = db.dedicated()?;
             let is_taken = (self.take)(&mut connection, name)?;
-            connection.hurry(Duration::from_secs(2));
+            connection.shorten_deadline(Duration::from_secs(2));
             Ok(is_taken.then_some(connection))
         })?;
         Ok(self.connection.is_some())

@@ -7,14 +7,14 @@ use super::user_sql::{first_word, words};
 use crate::error::Result;
 
 /// A user's statement, in the two forms that the databases need.
-pub(crate) struct Trial<'a> {
+pub(crate) struct StatementCheck<'a> {
     /// The statement as it was written, with `:name` for each value.
     pub text: &'a str,
     /// The statement as a run would send it.
     pub bound: Sql<'a>,
 }
 
-impl Trial<'_> {
+impl StatementCheck<'_> {
     /// Returns why the database would refuse the statement. An error means that it could not be
     /// asked.
     pub fn objection(&self, connection: &mut Connection) -> Result<Option<Objection>> {
