@@ -8,8 +8,8 @@ use crate::daemon;
 use crate::daemon::stuck_alert;
 use crate::error::{Error, Result, suggest};
 use crate::gateway::Gateway;
-use crate::job::flow::FlowRun;
-use crate::job::{Flow, Resources, Summary, run};
+use crate::job::flow::{FlowRun, WaitUntil};
+use crate::job::{Flow, Resources, Summary, flow, run};
 use crate::repository::{Parameters, Repository};
 use crate::source::Source;
 use crate::stop::Stop;
@@ -95,7 +95,7 @@ impl Pitcher {
 
     /// Runs a job as `pitcher run-job` does. A job of steps may be handed to the workers.
     pub fn run_job(&self, job: &str, parameters: &Parameters) -> Result<Summary> {
-        run_job(&self.resources, job, parameters, false)
+        run_job(&self.resources, job, parameters, WaitUntil::HandedOver)
     }
 
     /// As [`Self::run_job`], but waits for the workers.
@@ -131,22 +131,19 @@ impl Pitcher {
 }
 
 fn run_to_its_end(resources: &Resources, job: &str, parameters: &Parameters) -> Result<Summary> {
-    run_job(resources, job, parameters, true)
+    run_job(resources, job, parameters, WaitUntil::Ended)
 }
 
 fn run_job(
     resources: &Resources,
     job: &str,
     parameters: &Parameters,
-    waits_for_workers: bool,
+    wait: WaitUntil,
 ) -> Result<Summary> {
-    if let Some(flow) = resources.config.flows.get(job) {
+    if let Some(settings) = resources.config.flows.get(job) {
         let repository = resources.repository()?;
-        return FlowRun::new(resources, flow, &repository)?.run(
-            parameters,
-            None,
-            waits_for_workers,
-        );
+        let run = FlowRun::new(resources, settings, &repository)?;
+        return flow::run_job(&run, parameters, None, wait);
     }
     let settings = resources.config.relay(job)?;
     let result = run::relay(resources, job, parameters);

@@ -105,7 +105,8 @@ pub(crate) enum Priority {
     Urgent,
 }
 
-/// What is sent for a row, with the id that every request for it carries. It never changes once read.
+/// What is sent for a row, with the id that every request for it carries. It never changes once
+/// read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     /// A UUIDv7.
@@ -240,9 +241,16 @@ impl Outcome {
     /// The response of a message that the application itself took back.
     pub(crate) const WITHDRAWN: &str = "its row was deleted or edited while it waited";
 
-    /// Returns the start of the response, which is in pitcher's own words. What follows may quote the message.
+    /// Returns the start of the response, which is in pitcher's own words. What follows may quote
+    /// the message.
     pub(crate) fn reason(&self) -> &str {
         self.response.split(':').next().unwrap_or_default()
+    }
+
+    /// Returns whether the message was rejected by a reply with a 2xx status. An outcome keeps that
+    /// status only in its reason.
+    pub(crate) fn is_rejected_2xx(&self) -> bool {
+        self.status == Status::Rejected && self.reason().starts_with("HTTP 2")
     }
 }
 

@@ -1,255 +1,288 @@
-//! What an operator may have done. Each leaves a row in `pitcher_audit`.
+//! Carries out an operator's commands. Each leaves a row in `pitcher_audit`.
 //!
-//! Whatever touches a relay's messages is its master's to do. The row asks the master, and where
-//! there is none, the command becomes it.
+//! Only a relay's master may touch its messages. So the master reads such a command from its row,
+//! and if the job has no master, this process becomes the master until the command is done.
 
 use std::time::Duration;
 
 use uuid::Uuid;
 
 use super::Admin;
-use crate::config::Retention;
+use crate::config::{FlowSettings, Retention};
 use crate::error::{Error, Result};
+use crate::job::flow::FlowRun;
 use crate::job::relay::master;
-use crate::job::{FlowRun, Inbox, ReplayBacklog, RunMode, Summary, lease, run};
+use crate::job::{Inbox, ReplayBacklog, RunMode, Summary, flow, lease, run};
+use crate::repository::lease::acquire;
 use crate::repository::{
-    Acquire, ExecutionFilter, JobExecution, Node, OperatorCommand, Replay, audit, chunk, instance,
-    pause_among, prune, record, streak,
+    Acquire, ExecutionFilter, JobExecution, Lease, Node, OperatorCommand, Replay, audit, chunk,
+    instance, pause_among, prune, record, streak,
 };
 use crate::source::{Narrowing, Source};
 
-/// An action on a job, and who asks for it.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const LEFT_OPEN: &str = "It is not finished, and the job's next master goes on with it";
+
+/// A command for a job, and who gives it.
 pub(crate) struct CommandRequest<'a> {
     pub job: &'a str,
     pub operator: &'a str,
-    pub action: OperatorCommand,
+    pub command: OperatorCommand,
 }
 
-/// What came of a directive.
-pub(crate) struct Done {
+pub(crate) struct CommandOutcome {
+    /// How many messages, executions or results the command concerned.
     pub affected: usize,
     /// What was sent, if this process did the sending.
     pub summary: Option<Summary>,
 }
 
-impl Admin {
-    /// How many rows a `cancel` would end.
-    pub fn count_matching(&self, job: &str, condition: &str) -> Result<u64> {
-        self.table(job)?
-            .narrowed(&Narrowing::Where(condition))?
-            .count()
-    }
+/// Returns how many rows a `cancel` would end.
+pub(crate) fn count_matching(admin: &Admin, job: &str, condition: &str) -> Result<u64> {
+    admin
+        .table(job)?
+        .narrowed(&Narrowing::Where(condition))?
+        .count()
+}
 
-    /// How many messages an `abandon` would cancel, at most.
-    pub fn count_queued(&self, execution: &JobExecution) -> Result<usize> {
-        let repository = self.repository()?;
-        let instance_id = instance::open_of_execution(&repository, &execution.job, execution.id)?
-            .instance
-            .id;
-        let chunks = chunk::all_queued(&repository, &execution.job)?.into_iter();
-        Ok(chunks
-            .filter(|chunk| chunk.instance_id == instance_id)
-            .map(|chunk| chunk.unsettled)
-            .sum())
-    }
+/// Returns how many messages an `abandon` would cancel, at most.
+pub(crate) fn count_queued(admin: &Admin, execution: &JobExecution) -> Result<usize> {
+    let repository = admin.repository()?;
+    let open = instance::open_of_execution(&repository, &execution.job, execution.id)?;
+    let chunks = chunk::all_queued(&repository, &execution.job)?;
+    let of_instance = chunks
+        .iter()
+        .filter(|chunk| chunk.instance_id == open.instance.id);
+    Ok(of_instance.map(|chunk| chunk.unsettled).sum())
+}
 
-    pub fn find_replayable(&self, job: &str, replay: &Replay) -> Result<ReplayBacklog> {
-        let settings = self.config().relay(job)?;
-        if replay.status == "SENT" && replay.since.is_none() && replay.id.is_none() {
-            return Err(Error::Usage(
-                "that would send every message again. Add --since or --id".to_owned(),
-            ));
+/// Returns the results that `replay` would send again.
+pub(crate) fn find_replayable(admin: &Admin, job: &str, replay: &Replay) -> Result<ReplayBacklog> {
+    let settings = admin.config().relay(job)?;
+    if replay.status == "SENT" && replay.since.is_none() && replay.id.is_none() {
+        return Err(Error::Usage(
+            "that would send every message again. Add --since or --id".to_owned(),
+        ));
+    }
+    if !Replay::STATUSES.contains(&replay.status.as_str()) {
+        return Err(Error::Usage(format!(
+            "only these can be replayed: {}",
+            Replay::STATUSES.join(", ")
+        )));
+    }
+    ReplayBacklog::find(&admin.repository()?, settings, replay)
+}
+
+/// Carries out a command, or waits until the job's master has.
+pub(crate) fn carry_out(admin: &Admin, request: &CommandRequest<'_>) -> Result<CommandOutcome> {
+    if is_for_master(admin, request) {
+        let id = hand_to_master(admin, request)?;
+        return await_master(admin, request.job, id);
+    }
+    let affected = audited(admin, request, || carry_out_here(admin, request))?;
+    Ok(CommandOutcome {
+        affected,
+        summary: None,
+    })
+}
+
+/// Does what [`carry_out`] does, but neither waits for the job's master nor takes its place.
+pub(crate) fn submit(admin: &Admin, request: &CommandRequest<'_>) -> Result<()> {
+    if is_for_master(admin, request) {
+        hand_to_master(admin, request)?;
+    } else {
+        carry_out(admin, request)?;
+    }
+    Ok(())
+}
+
+/// Removes the job's history that is older than `retention`, and returns how much that was.
+pub(crate) fn prune(
+    admin: &Admin,
+    job: &str,
+    operator: &str,
+    retention: &Retention,
+) -> Result<usize> {
+    let request = CommandRequest {
+        job,
+        operator,
+        command: OperatorCommand::Prune,
+    };
+    let go_on = || !admin.resources().stop().is_requested();
+    audited(admin, &request, || {
+        prune::old_history(&admin.repository()?, job, retention, go_on)
+    })
+}
+
+fn is_pause_or_resume(command: &OperatorCommand) -> bool {
+    matches!(
+        command,
+        OperatorCommand::Pause { .. } | OperatorCommand::Resume
+    )
+}
+
+/// A job of steps has no master that could be asked, and a pause or a resume needs none.
+fn is_for_master(admin: &Admin, request: &CommandRequest<'_>) -> bool {
+    !admin.config().flows.contains_key(request.job) && !is_pause_or_resume(&request.command)
+}
+
+/// Opens the command's audit row, runs `work`, and closes the row with what came of it.
+fn audited(
+    admin: &Admin,
+    request: &CommandRequest<'_>,
+    work: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    validate(admin, request)?;
+    let repository = admin.repository()?;
+    let earlier = audit::open_commands(&repository, request.job)?;
+    let id = audit::open(&repository, request.job, &request.command, request.operator)?;
+    // An earlier pause is closed after the new row is open, so that two pauses leave no gap.
+    if is_pause_or_resume(&request.command) {
+        for pause in earlier.iter().filter(|open| open.pause().is_some()) {
+            audit::close(&repository, pause.id, &Ok(0))?;
         }
-        if !Replay::STATUSES.contains(&replay.status.as_str()) {
-            return Err(Error::Usage(format!(
-                "only these can be replayed: {}",
-                Replay::STATUSES.join(", ")
-            )));
-        }
-        ReplayBacklog::find(&self.repository()?, settings, replay)
     }
-
-    /// Carries a directive out, or sees it carried out.
-    pub fn carry_out(&self, directive: &CommandRequest<'_>) -> Result<Done> {
-        match self.is_for_master(directive) {
-            true => self.await_master(directive.job, self.hand_over(directive)?),
-            false => self
-                .audited(directive, || self.do_here(directive))
-                .map(|affected| Done {
-                    affected,
-                    summary: None,
-                }),
-        }
+    let outcome = work();
+    // A pause lasts for as long as its row is open.
+    if !matches!(request.command, OperatorCommand::Pause { .. }) {
+        audit::close(&repository, id, &outcome)?;
     }
+    outcome
+}
 
-    /// As [`Self::carry_out`], for a daemon: it leaves to the job's master whatever is the master's.
-    pub fn submit(&self, directive: &CommandRequest<'_>) -> Result<()> {
-        if self.is_for_master(directive) {
-            self.hand_over(directive).map(drop)
-        } else {
-            self.carry_out(directive).map(drop)
-        }
-    }
-
-    pub fn prune(&self, job: &str, operator: &str, retention: &Retention) -> Result<usize> {
-        let go_on = || !self.resources.stop().is_requested();
-        self.audited(
-            &CommandRequest {
-                job,
-                operator,
-                action: OperatorCommand::Prune,
-            },
-            || prune::old_history(&self.repository()?, job, retention, go_on),
-        )
-    }
-
-    fn is_for_master(&self, directive: &CommandRequest<'_>) -> bool {
-        !self.config().flows.contains_key(directive.job)
-            && !matches!(
-                directive.action,
-                OperatorCommand::Pause { .. } | OperatorCommand::Resume
-            )
-    }
-
-    fn audited(
-        &self,
-        directive: &CommandRequest<'_>,
-        work: impl FnOnce() -> Result<usize>,
-    ) -> Result<usize> {
-        self.refuse_pointless(directive)?;
-        let repository = self.repository()?;
-        let earlier = audit::open_commands(&repository, directive.job)?;
-        let id = audit::open(
-            &repository,
-            directive.job,
-            &directive.action,
-            directive.operator,
-        )?;
-        if let OperatorCommand::Pause { .. } | OperatorCommand::Resume = directive.action {
-            // Only now, so that one pause follows another with no gap.
-            let mut pauses = earlier.iter().filter(|open| open.pause().is_some());
-            pauses.try_for_each(|pause| audit::close(&repository, pause.id, &Ok(0)))?;
-        }
-        let outcome = work();
-        if !matches!(directive.action, OperatorCommand::Pause { .. }) {
-            audit::close(&repository, id, &outcome)?;
-        }
-        outcome
-    }
-
-    fn refuse_pointless(&self, directive: &CommandRequest<'_>) -> Result<()> {
-        let job = directive.job;
-        self.config().jobs_named(Some(job))?;
-        match directive.action {
-            OperatorCommand::Pause {
-                except_urgent: true,
-            } if !self.config().relay(job)?.polls_for_urgent() => {
+/// Fails if the command could have no effect on the job.
+fn validate(admin: &Admin, request: &CommandRequest<'_>) -> Result<()> {
+    let config = admin.config();
+    let job = request.job;
+    config.jobs_named(Some(job))?;
+    match request.command {
+        OperatorCommand::Pause { except_urgent } => {
+            let settings = config.relay(job)?;
+            if except_urgent && !settings.polls_for_urgent() {
                 return Err(Error::Usage(format!(
                     "--except-urgent needs a relay that polls, and has `urgent`. `{job}` is not paused"
                 )));
             }
-            OperatorCommand::Replay(_) => {
-                let is_paused =
-                    pause_among(&audit::open_commands(&self.repository()?, job)?).is_some();
-                let settings = self.config().relay(job)?;
-                if is_paused || settings.is_outside_window() && settings.window_for.is_none() {
-                    return Err(Error::Usage(format!(
-                        "`{job}` is paused, or outside its window. Replay once it sends again"
-                    )));
-                }
-            }
-            OperatorCommand::Pause { .. }
-            | OperatorCommand::Resume
-            | OperatorCommand::Cancel { .. } => _ = self.config().relay(job)?,
-            _ => {}
         }
-        Ok(())
+        OperatorCommand::Replay(_) => {
+            let open_commands = audit::open_commands(&admin.repository()?, job)?;
+            let settings = config.relay(job)?;
+            let is_closed = settings.is_outside_window() && settings.window_for.is_none();
+            if pause_among(&open_commands).is_some() || is_closed {
+                return Err(Error::Usage(format!(
+                    "`{job}` is paused, or outside its window. Replay once it sends again"
+                )));
+            }
+        }
+        OperatorCommand::Resume | OperatorCommand::Cancel { .. } => {
+            config.relay(job)?;
+        }
+        _ => {}
     }
+    Ok(())
+}
 
-    /// A job of steps has no master that could be asked.
-    fn do_here(&self, directive: &CommandRequest<'_>) -> Result<usize> {
-        let repository = self.repository()?;
-        let Some(flow) = self.config().flows.get(directive.job) else {
-            return if directive.action == OperatorCommand::Resume {
-                streak::delete_all(&repository, directive.job)
-            } else {
-                Ok(0)
+fn carry_out_here(admin: &Admin, request: &CommandRequest<'_>) -> Result<usize> {
+    if let Some(settings) = admin.config().flows.get(request.job) {
+        carry_out_on_flow(admin, settings, &request.command)
+    } else if request.command == OperatorCommand::Resume {
+        // Forgetting the streaks releases the brake.
+        streak::delete_all(&admin.repository()?, request.job)
+    } else {
+        Ok(0)
+    }
+}
+
+fn carry_out_on_flow(
+    admin: &Admin,
+    settings: &FlowSettings,
+    command: &OperatorCommand,
+) -> Result<usize> {
+    let repository = admin.repository()?;
+    match command {
+        OperatorCommand::Abandon { execution } => {
+            let run = FlowRun::new(admin.resources(), settings, &repository)?;
+            flow::abandon(&run, *execution)?;
+            Ok(0)
+        }
+        OperatorCommand::Restart => {
+            let summary = run::restart_failed(admin.resources(), &settings.name)?;
+            Ok(summary.executions.len())
+        }
+        OperatorCommand::Stop => {
+            let newest = ExecutionFilter {
+                job: Some(settings.name.clone()),
+                limit: Some(1),
+                ..ExecutionFilter::default()
             };
-        };
-        match directive.action {
-            OperatorCommand::Abandon { execution } => {
-                FlowRun::new(&self.resources, flow, &repository)?
-                    .abandon(execution)
-                    .map(|()| 0)
+            match repository.executions(&newest)?.pop() {
+                Some(last) => Ok(record::request_stop(&repository, last.id)?.into()),
+                None => Ok(0),
             }
-            OperatorCommand::Restart => run::restart_failed(&self.resources, directive.job)
-                .map(|summary| summary.executions.len()),
-            OperatorCommand::Stop => {
-                let last = ExecutionFilter {
-                    job: Some(directive.job.to_owned()),
-                    limit: Some(1),
-                    ..ExecutionFilter::default()
-                };
-                repository
-                    .executions(&last)?
-                    .iter()
-                    .map(|last| record::request_stop(&repository, last.id).map(usize::from))
-                    .sum()
-            }
-            _ => Ok(0),
         }
+        _ => Ok(0),
     }
+}
 
-    fn hand_over(&self, directive: &CommandRequest<'_>) -> Result<Uuid> {
-        self.refuse_pointless(directive)?;
-        audit::open(
-            &self.repository()?,
-            directive.job,
-            &directive.action,
-            directive.operator,
-        )
-    }
+/// Opens the audit row that the job's master acts on, and returns its id.
+fn hand_to_master(admin: &Admin, request: &CommandRequest<'_>) -> Result<Uuid> {
+    validate(admin, request)?;
+    audit::open(
+        &admin.repository()?,
+        request.job,
+        &request.command,
+        request.operator,
+    )
+}
 
-    fn await_master(&self, job: &str, id: Uuid) -> Result<Done> {
-        const LEFT_OPEN: &str = "It is not finished, and the job's next master goes on with it";
-        let (repository, node, mut summary) =
-            (self.repository()?, Node::this_process(), None::<Summary>);
-        loop {
-            let entry = audit::entries(&repository, Some(id))?.pop();
-            match entry.map_or((None, None), |entry| (entry.affected, entry.error)) {
-                (_, Some(error)) => return Err(Error::Failed(error)),
-                (Some(affected), _) => {
-                    return Ok(Done {
-                        affected: affected as usize,
-                        summary,
-                    });
-                }
-                _ if summary.is_some()
-                    || !self.resources.stop().sleep(Duration::from_millis(20)) =>
-                {
-                    let cause = summary
-                        .and_then(|summary| summary.error)
-                        .map(|error| format!("{error}. "));
-                    return Err(Error::Failed(cause.unwrap_or_default() + LEFT_OPEN));
-                }
-                _ => {}
+/// Waits until the audit row `id` is closed. If the job has no master, this process takes one turn
+/// as its master.
+fn await_master(admin: &Admin, job: &str, id: Uuid) -> Result<CommandOutcome> {
+    let repository = admin.repository()?;
+    let node = Node::this_process();
+    let mut own_summary: Option<Summary> = None;
+    loop {
+        if let Some(entry) = audit::entries(&repository, Some(id))?.pop() {
+            if let Some(error) = entry.error {
+                return Err(Error::Failed(error));
             }
-            if let Acquire::Won(lease) =
-                crate::repository::lease::acquire(&repository, job, job, &node)?
-            {
-                let led = lease::hold(&lease, |lease| {
-                    let relay = self.resources.relay(job)?;
-                    master::run(
-                        &self.resources,
-                        &relay,
-                        lease,
-                        &RunMode::CommandsOnly,
-                        &Inbox::new(),
-                    )
+            if let Some(affected) = entry.affected {
+                return Ok(CommandOutcome {
+                    affected: affected as usize,
+                    summary: own_summary,
                 });
-                summary =
-                    Some(led.map_err(|error| Error::Failed(format!("{error}. {LEFT_OPEN}")))?);
             }
         }
+        if let Some(summary) = own_summary {
+            return Err(left_open(summary.error));
+        }
+        if !admin.resources().stop().sleep(POLL_INTERVAL) {
+            return Err(left_open(None));
+        }
+        if let Acquire::Won(lease) = acquire(&repository, job, job, &node)? {
+            let summary = act_as_master(admin, job, &lease);
+            own_summary = Some(summary.map_err(|error| left_open(Some(error)))?);
+        }
+    }
+}
+
+fn act_as_master(admin: &Admin, job: &str, lease: &Lease) -> Result<Summary> {
+    let resources = admin.resources();
+    lease::hold(lease, |lease| {
+        let relay = resources.relay(job)?;
+        master::run(
+            resources,
+            &relay,
+            lease,
+            &RunMode::CommandsOnly,
+            &Inbox::new(),
+        )
+    })
+}
+
+fn left_open(cause: Option<Error>) -> Error {
+    match cause {
+        Some(cause) => Error::Failed(format!("{cause}. {LEFT_OPEN}")),
+        None => Error::Failed(LEFT_OPEN.to_owned()),
     }
 }

@@ -1,4 +1,4 @@
-//! What became of a message, wherever it is now.
+//! Finds messages in the source, the queue and the results, and says what became of them.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -15,13 +15,13 @@ use crate::message::{Key, Message, Status, time_of};
 use crate::privacy::mask;
 use crate::relay::{Relay, waiting_messages};
 use crate::repository::{
-    Overview, QueuedChunk, Repository, ResultFilter, chunk, overview, pause_among,
+    Overview, Repository, ResultFilter, StoredResult, chunk, overview, pause_among, search,
 };
 use crate::source::Narrowing;
 
 const WAITING: &str = "WAITING";
 const QUEUED: &str = "QUEUED";
-/// For the few searches that no index serves.
+/// This limits the few searches of the results that no index serves.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
@@ -54,14 +54,14 @@ fn statuses() -> Vec<&'static str> {
         .collect()
 }
 
-/// The time that long ago, unless that is before all time.
+/// Returns the time that long ago, or `None` if that is before 1970.
 pub(crate) fn ago(age: Duration) -> Option<DateTime<Utc>> {
     Utc::now()
         .checked_sub_signed(chrono::TimeDelta::from_std(age).ok()?)
         .filter(|time| time.timestamp() > 0)
 }
 
-/// It holds no whole recipient, and nothing that is redacted.
+/// A message as an operator may see it, with no whole recipient and nothing that is redacted.
 #[derive(Debug, Serialize)]
 pub(crate) struct MessageView {
     pub job: String,
@@ -88,121 +88,161 @@ pub(crate) struct FoundMessages {
     pub caveats: Vec<String>,
 }
 
-impl Admin {
-    /// Searches one relay, or all.
-    pub fn find_messages(&self, job: Option<&str>, search: &Search) -> Result<FoundMessages> {
-        let config = self.config();
-        let jobs = job.map_or_else(
-            || Ok(config.relays.values().collect()),
-            |job| config.relay(job).map(|job| vec![job]),
-        )?;
-        if let Some(job) = jobs
-            .iter()
-            .find(|job| search.to.is_some() && job.recipient.is_none())
-        {
+/// Searches the relay `job`, or all relays.
+pub(crate) fn find_messages(
+    admin: &Admin,
+    job: Option<&str>,
+    search: &Search,
+) -> Result<FoundMessages> {
+    let relays = match job {
+        Some(job) => vec![admin.config().relay(job)?],
+        None => admin.config().relays.values().collect(),
+    };
+    for job in &relays {
+        if search.to.is_some() && job.recipient.is_none() {
             return Err(job.location.error(
                 "--to needs the column that holds the recipient. Set `recipient`, or name another job",
             ));
         }
-        let (repository, mut found, mut caveats) = (self.repository()?, Vec::new(), Vec::new());
-        for job in jobs {
-            let finder = Finder {
-                search,
-                job,
-                repository: &repository,
-                to: search.to.as_deref().map(|to| job.privacy.canonical(to)),
-                status: search.status.as_deref().map(str::to_uppercase),
-                overview: overview::load(&repository, &job.name, &job.name)?,
-            };
-            let mut held = HashSet::new();
-            let queued = finder.in_queue(&mut held)?;
-            if finder.wants(WAITING) && search.id.is_none() {
-                match self.with_relay(&job.name, |relay| finder.in_source(relay, &held)) {
-                    Ok(waiting) => found.extend(waiting),
-                    Err(error) => caveats.push(format!(
-                        "{}: its source was not searched: {}",
-                        job.name, error
-                    )),
-                }
-            }
-            // The results come last, so that a message on its way there is not missed.
-            let deadline = Instant::now() + LONGEST_SEARCH;
-            let stored = finder.in_results(deadline)?;
-            if Instant::now() > deadline {
-                caveats.push(format!(
-                    "{}: its older results were not searched, since that took too long. Name a key or an id",
-                    job.name
-                ));
-            }
-            if !job.save_results {
-                caveats.push(format!(
-                    "{}: it keeps no result of a message that was sent",
-                    job.name
-                ));
-            }
-            let is_stored = |one: &MessageView| {
-                !one.is_replay
-                    && stored
-                        .iter()
-                        .any(|stored| stored.message_id == one.message_id)
-            };
-            found.extend(queued.into_iter().filter(|one| !is_stored(one)));
-            found.extend(stored);
-        }
-        Ok(FoundMessages {
-            views: found,
-            caveats,
-        })
     }
+    let repository = admin.repository()?;
+    let mut found = FoundMessages::default();
+    for job in relays {
+        let job_search = JobSearch {
+            search,
+            job,
+            repository: &repository,
+            to: search.to.as_deref().map(|to| job.privacy.canonical(to)),
+            status: search.status.as_deref().map(str::to_uppercase),
+            overview: overview::load(&repository, &job.name, &job.name)?,
+        };
+        job_search.add_to(&mut found, admin)?;
+    }
+    Ok(found)
 }
 
-struct Finder<'a> {
+/// A search of one relay.
+struct JobSearch<'a> {
     search: &'a Search,
     job: &'a JobSettings,
     repository: &'a Repository,
+    /// The wanted recipient, in its canonical spelling.
     to: Option<String>,
+    /// The wanted status, in capitals.
     status: Option<String>,
     overview: Overview,
 }
 
-impl Finder<'_> {
-    fn wants(&self, status: &str) -> bool {
+/// What a search tests of a message, wherever the message is. Nothing in it is masked.
+struct SearchedMessage<'a> {
+    /// A row that is still in the source has no id.
+    id: Option<Uuid>,
+    key: &'a str,
+    payload: &'a str,
+    status: &'a str,
+}
+
+impl<'a> From<&'a StoredResult> for SearchedMessage<'a> {
+    fn from(result: &'a StoredResult) -> Self {
+        Self {
+            id: Some(result.id),
+            key: &result.key,
+            payload: &result.payload,
+            status: &result.status,
+        }
+    }
+}
+
+impl JobSearch<'_> {
+    fn add_to(&self, found: &mut FoundMessages, admin: &Admin) -> Result<()> {
+        let name = &self.job.name;
+        let mut held = HashSet::new();
+        let mut queued = self.in_queue(&mut held)?;
+        if self.wants_status(WAITING) && self.search.id.is_none() {
+            match admin.with_relay(name, |relay| self.in_source(relay, &held)) {
+                Ok(waiting) => found.views.extend(waiting),
+                Err(error) => found
+                    .caveats
+                    .push(format!("{name}: its source was not searched: {error}")),
+            }
+        }
+
+        // The results come last, so that a message on its way there is not missed.
+        let deadline = Instant::now() + LONGEST_SEARCH;
+        let results = self.in_results(deadline)?;
+        if Instant::now() > deadline {
+            found.caveats.push(format!(
+                "{name}: its older results were not searched, since that took too long. Name a key or an id"
+            ));
+        }
+        if !self.job.save_results {
+            found.caveats.push(format!(
+                "{name}: it keeps no result of a message that was sent"
+            ));
+        }
+
+        // A replay may have the id of the result that it replays, and is listed beside that.
+        let stored: HashSet<_> = results.iter().map(|result| Some(result.id)).collect();
+        queued.retain(|view| view.is_replay || !stored.contains(&view.message_id));
+        found.views.extend(queued);
+        // Masking is slow, so it is done after the search, where it does not use up the time limit.
+        found.views.extend(
+            results
+                .into_iter()
+                .map(|result| self.view_of_result(result)),
+        );
+        Ok(())
+    }
+
+    fn wants_status(&self, status: &str) -> bool {
         self.status.as_ref().is_none_or(|wanted| wanted == status)
     }
 
-    /// Why a message that has no outcome waits.
-    fn hold_up(&self, message: &Message) -> String {
+    fn wants(&self, message: &SearchedMessage<'_>) -> bool {
+        let privacy = &self.job.privacy;
+        let is_for = |wanted: &String| {
+            privacy
+                .recipient_of(message.payload)
+                .is_some_and(|to| privacy.canonical(&to) == *wanted)
+        };
+        self.wants_status(message.status)
+            && self.search.id.is_none_or(|id| Some(id) == message.id)
+            && self
+                .search
+                .key
+                .as_ref()
+                .is_none_or(|key| key == message.key)
+            && self.to.as_ref().is_none_or(is_for)
+    }
+
+    /// Returns why a message that has no outcome is still waiting.
+    fn why_waiting(&self, message: &Message) -> String {
         let overview = &self.overview;
         if pause_among(&overview.open_commands).is_some() {
-            return "the job is paused".to_owned();
-        }
-        if message.row.windowed && self.job.is_outside_window() {
-            return "the sending window is closed".to_owned();
-        }
-        match (
-            overview
-                .streaks
-                .iter()
-                .find(|streak| streak.engages_brake()),
-            &overview.failure,
-        ) {
-            (Some(streak), _) => streak.to_string(),
-            (_, Some(failure)) => failure.cause.clone(),
-            _ if overview.nodes.is_empty() => "no node is running the job".to_owned(),
-            _ => "its turn has not come".to_owned(),
+            "the job is paused".to_owned()
+        } else if message.row.windowed && self.job.is_outside_window() {
+            "the sending window is closed".to_owned()
+        } else if let Some(streak) = overview
+            .streaks
+            .iter()
+            .find(|streak| streak.engages_brake())
+        {
+            streak.to_string()
+        } else if let Some(failure) = &overview.failure {
+            failure.cause.clone()
+        } else if overview.nodes.is_empty() {
+            "no node is running the job".to_owned()
+        } else {
+            "its turn has not come".to_owned()
         }
     }
 
-    /// Also gathers the keys of the rows that are queued.
+    /// Returns the wanted messages of the queue, and adds the key of every queued row to `held`.
     fn in_queue(&self, held: &mut HashSet<Key>) -> Result<Vec<MessageView>> {
-        let mut found = Vec::new();
-        for QueuedChunk {
-            instance_id,
-            number,
-            ..
-        } in chunk::all_queued(self.repository, &self.job.name)?
-        {
-            let Some(chunk) = chunk::load(self.repository, instance_id, number)? else {
+        let mut views = Vec::new();
+        for queued in chunk::all_queued(self.repository, &self.job.name)? {
+            let Some(chunk) = chunk::load(self.repository, queued.instance_id, queued.number)?
+            else {
                 continue;
             };
             held.extend(
@@ -210,81 +250,82 @@ impl Finder<'_> {
                     .unsettled_rows()
                     .map(|message| message.row.key.clone()),
             );
-            let unrecorded = chunk
-                .messages
-                .iter()
-                .zip(&chunk.progress)
-                .filter(|(_, progress)| !progress.recorded);
-            let views = unrecorded.filter_map(|(message, progress)| {
-                let (status, detail) = match (&progress.outcome, &progress.last_response) {
-                    (Some(outcome), _) => (outcome.status.name(), outcome.response.to_string()),
-                    (_, Some(response)) => (
-                        QUEUED,
-                        format!("{}; it was told: {response}", self.hold_up(message)),
-                    ),
-                    _ => (QUEUED, self.hold_up(message)),
-                };
-                let view = self.sight(
-                    Some(message.id),
-                    message.row.key.to_string(),
-                    message.payload(),
-                    status,
-                    &detail,
-                )?;
-                Some(MessageView {
-                    is_replay: message.replay_of().is_some(),
-                    ..view
-                })
-            });
-            found.extend(views.take(self.search.limit - found.len()));
-        }
-        Ok(found)
-    }
-
-    fn in_source(&self, relay: &Relay, held: &HashSet<Key>) -> Result<Vec<MessageView>> {
-        let recipient = self
-            .job
-            .recipient
-            .as_ref()
-            .zip(self.to.as_deref())
-            .map(|(column, to)| (column.name(), to));
-        let searched = match self.job.source {
-            Some(_) => relay.narrowed(&Narrowing::Search {
-                key: self.search.key.as_deref(),
-                recipient,
-            })?,
-            None => relay.clone(),
-        };
-        let sight = |message: Message| {
-            let view = self.sight(
-                None,
-                message.row.key.to_string(),
-                message.payload(),
-                WAITING,
-                &self.hold_up(&message),
-            );
-            Some((view.filter(|_| !held.contains(&message.row.key))?, message))
-        };
-        let found =
-            waiting_messages(&searched).filter_map(|message| message.map(sight).transpose());
-        let (mut found, messages): (Vec<_>, Vec<_>) =
-            found.take(self.search.limit).collect::<Result<_>>()?;
-        if !messages.is_empty() {
-            for (view, is_due) in found
-                .iter_mut()
-                .zip(relay.source.still_there(&Vec::from_iter(&messages))?)
-            {
-                if !is_due {
-                    "its `send_at` has not come, or it does not match `where`"
-                        .clone_into(&mut view.detail);
+            for (message, progress) in chunk.messages.iter().zip(&chunk.progress) {
+                if views.len() == self.search.limit {
+                    break;
                 }
+                let searched = SearchedMessage {
+                    id: Some(message.id),
+                    key: &message.row.key.to_string(),
+                    payload: message.payload(),
+                    status: match &progress.outcome {
+                        Some(outcome) => outcome.status.name(),
+                        None => QUEUED,
+                    },
+                };
+                if progress.recorded || !self.wants(&searched) {
+                    continue;
+                }
+                let detail = if let Some(outcome) = &progress.outcome {
+                    outcome.response.to_string()
+                } else if let Some(response) = &progress.last_response {
+                    format!("{}; it was told: {response}", self.why_waiting(message))
+                } else {
+                    self.why_waiting(message)
+                };
+                views.push(MessageView {
+                    is_replay: message.replay_of().is_some(),
+                    ..self.view(&searched, &detail)
+                });
             }
         }
-        Ok(found)
+        Ok(views)
     }
 
-    fn in_results(&self, deadline: Instant) -> Result<Vec<MessageView>> {
-        let mut found = Vec::new();
+    /// Returns the wanted rows of the source, leaving out those that are `held` in the queue.
+    fn in_source(&self, relay: &Relay, held: &HashSet<Key>) -> Result<Vec<MessageView>> {
+        let column = self.job.recipient.as_ref().map(|column| column.name());
+        let narrowing = Narrowing::Search {
+            key: self.search.key.as_deref(),
+            recipient: column.zip(self.to.as_deref()),
+        };
+        let narrowed = match self.job.source {
+            Some(_) => relay.narrowed(&narrowing)?,
+            None => relay.clone(),
+        };
+        let mut waiting = waiting_messages(&narrowed);
+        let mut views = Vec::new();
+        let mut messages = Vec::new();
+        while views.len() < self.search.limit
+            && let Some(message) = waiting.next()
+        {
+            let message = message?;
+            let searched = SearchedMessage {
+                id: None,
+                key: &message.row.key.to_string(),
+                payload: message.payload(),
+                status: WAITING,
+            };
+            if !held.contains(&message.row.key) && self.wants(&searched) {
+                views.push(self.view(&searched, &self.why_waiting(&message)));
+                messages.push(message);
+            }
+        }
+        if messages.is_empty() {
+            return Ok(views);
+        }
+        // The narrowed source also finds rows that a poll would pass over.
+        let are_due = relay.source.still_there(&Vec::from_iter(&messages))?;
+        for (view, is_due) in views.iter_mut().zip(are_due) {
+            if !is_due {
+                view.detail = "its `send_at` has not come, or it does not match `where`".to_owned();
+            }
+        }
+        Ok(views)
+    }
+
+    /// Returns the wanted results that are found by `deadline`, the newest first.
+    fn in_results(&self, deadline: Instant) -> Result<Vec<StoredResult>> {
         let filter = ResultFilter {
             id: self.search.id,
             key: self.search.key.as_deref(),
@@ -294,70 +335,50 @@ impl Finder<'_> {
             deadline: Some(deadline),
             ..ResultFilter::default()
         };
-        crate::repository::search::each_result(
-            self.repository,
-            &self.job.name,
-            &filter,
-            |result| {
-                let detail = [result.response, result.receipt].join(" ");
-                let view = self.sight(
-                    Some(result.id),
-                    result.key,
-                    &result.payload,
-                    &result.status,
-                    detail.trim(),
-                );
-                found.extend(view.map(|view| MessageView {
-                    is_replay: result.is_replay,
-                    no_replay: result.no_replay,
-                    ..view
-                }));
-                if found.len() < self.search.limit {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                }
-            },
-        )?;
-        found.truncate(self.search.limit);
-        Ok(found)
+        let mut results = Vec::new();
+        search::each_result(self.repository, &self.job.name, &filter, |result| {
+            if self.wants(&SearchedMessage::from(&result)) {
+                results.push(result);
+            }
+            if results.len() < self.search.limit {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            }
+        })?;
+        results.truncate(self.search.limit);
+        Ok(results)
     }
 
-    /// `None` unless the search is for this message.
-    fn sight(
-        &self,
-        id: Option<Uuid>,
-        key: String,
-        payload: &str,
-        status: &str,
-        detail: &str,
-    ) -> Option<MessageView> {
-        let (search, job) = (self.search, self.job);
-        if !self.wants(status)
-            || search.id.is_some_and(|wanted| Some(wanted) != id)
-            || search.key.as_ref().is_some_and(|wanted| *wanted != key)
-        {
-            return None;
+    fn view_of_result(&self, result: StoredResult) -> MessageView {
+        let detail = format!("{} {}", result.response, result.receipt);
+        let view = self.view(&SearchedMessage::from(&result), detail.trim());
+        MessageView {
+            is_replay: result.is_replay,
+            no_replay: result.no_replay,
+            ..view
         }
-        let to = job.privacy.recipient_of(payload);
-        if self.to.is_some() && to.as_deref().map(|to| job.privacy.canonical(to)) != self.to {
-            return None;
-        }
-        // `redact` may be newer than the result.
-        let censor = job.privacy.censor_for(payload);
-        Some(MessageView {
-            job: job.name.clone(),
-            key: censor.clean(&key),
-            message_id: id,
-            read_at: id.and_then(time_of).map(Into::into),
-            status: status.to_owned(),
+    }
+
+    /// Masks a message for showing. A result is masked too, because `redact` may have been set
+    /// after it was stored.
+    fn view(&self, message: &SearchedMessage<'_>, detail: &str) -> MessageView {
+        let privacy = &self.job.privacy;
+        let to = privacy.recipient_of(message.payload);
+        let censor = privacy.censor_for(message.payload);
+        MessageView {
+            job: self.job.name.clone(),
+            key: censor.clean(message.key),
+            message_id: message.id,
+            read_at: message.id.and_then(time_of).map(Into::into),
+            status: message.status.to_owned(),
             detail: censor.clean(detail),
             is_replay: false,
             no_replay: None,
             payload: to
                 .is_some()
-                .then(|| censor.clean(&job.privacy.redacted(payload))),
+                .then(|| censor.clean(&privacy.redacted(message.payload))),
             to: to.as_deref().map(mask),
-        })
+        }
     }
 }

@@ -1,11 +1,10 @@
-//! Whether a job is well.
+//! Works out how a job is doing, and what troubles it has.
 
-use std::fmt;
 use std::time::Duration;
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use super::Admin;
+use super::{Admin, Trouble};
 use crate::config::{FlowSettings, JobSettings};
 use crate::error::Result;
 use crate::gateway::{GatewayStatus, HealthLevel};
@@ -24,7 +23,7 @@ pub(crate) struct JobStatus {
     pub paused: bool,
     /// Whether urgent rows go out during the pause.
     pub except_urgent: bool,
-    /// Whether a pause can let them.
+    /// Whether the job has urgent rows that a pause could let through.
     pub has_urgent: bool,
     pub master: Option<String>,
     pub nodes: Vec<NodeView>,
@@ -43,236 +42,171 @@ pub(crate) struct JobStatus {
     pub troubles: Vec<Trouble>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Trouble {
-    Paused,
-    NoMaster,
-    NotPolling,
-    /// A message has waited this long, and the relay is failing or getting nothing through.
-    Stuck(Duration),
-    /// A message has waited this long behind others.
-    Late(Duration),
-    /// Its messages end unsent, and none is accepted.
-    Unsent(String),
-    Unreachable(String),
-    NoWorker,
-    /// A job of steps was stopped in this execution, and has not been restarted.
-    Stopped(i64),
-    Failed(String),
-    /// Rows still go out, but something in the source needs a person.
-    Warning(String),
-}
-
-impl fmt::Display for Trouble {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let waited = |age| {
-            format!(
-                "a message has waited for over {}",
-                humantime::format_duration(age)
-            )
-        };
-        match self {
-            Self::Paused => write!(out, "it is paused"),
-            Self::NoMaster => write!(out, "no node is its master"),
-            Self::NotPolling => write!(out, "its master is not polling"),
-            Self::Stuck(age) => write!(out, "{}, and is stuck", waited(*age)),
-            Self::Late(age) => write!(out, "{} behind others", waited(*age)),
-            Self::Unreachable(cause) => write!(out, "{cause}"),
-            Self::NoWorker => write!(out, "no worker takes its steps. Start `pitcher worker`"),
-            Self::Stopped(id) => write!(
-                out,
-                "execution {id} was stopped. Run `pitcher restart-failed`, or `pitcher abandon {id}`"
-            ),
-            Self::Warning(text) | Self::Unsent(text) => write!(out, "{text}"),
-            Self::Failed(cause) => write!(out, "it failed: {cause}"),
-        }
-    }
-}
-
-impl Serialize for Trouble {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(self)
-    }
-}
-
 impl JobStatus {
-    /// The troubles that show a relay that cannot get on, although nobody asked it to stop.
+    /// Returns the troubles that keep a relay from sending, although nobody asked it to stop.
     pub fn faults(&self) -> impl Iterator<Item = &Trouble> {
-        let is_fault = |trouble: &&Trouble| {
-            matches!(
-                trouble,
-                Trouble::NoMaster
-                    | Trouble::NotPolling
-                    | Trouble::Stuck(_)
-                    | Trouble::Unsent(_)
-                    | Trouble::Unreachable(_)
-            )
-        };
         self.troubles
             .iter()
-            .filter(is_fault)
-            .filter(|_| self.is_relay)
+            .filter(|trouble| self.is_relay && trouble.is_fault())
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.faults().next().is_none()
     }
 }
 
-impl Admin {
-    /// `max_age` is how long a message may wait and how late a poll may be, if not the job's `stuck_after`.
-    pub fn status(&self, job: &str, max_age: Option<Duration>) -> Result<JobStatus> {
-        let repository = self.repository()?;
-        let overview = overview::load(&repository, job, &lease::of_schedule(job))?;
-        let spans = throughput::load(&repository, job, 2000, 30)?;
-        let last_minute = Throughput {
-            sent: spans.iter().map(|span| span.sent).sum(),
-            failed: spans.iter().map(|span| span.failed).sum(),
-        };
-        let master = overview.nodes.iter().find(|node| node.role == "master");
-        let pause = pause_among(&overview.open_commands);
-        let relay = self.config().relays.get(job);
-        let mut status = JobStatus {
-            job: job.to_owned(),
-            is_relay: relay.is_some(),
-            paused: pause.is_some(),
-            except_urgent: pause == Some(Pause::ExceptUrgent),
-            has_urgent: relay.is_some_and(JobSettings::polls_for_urgent),
-            master: master.map(|node| node.name.clone()),
-            last_poll_ms_ago: master
-                .filter(|_| relay.is_some_and(|relay| relay.schedule.is_none()))
-                .map(|node| node.polled_ms_ago),
-            nodes: overview
-                .nodes
-                .chunk_by(|a, b| (&a.role, &a.name) == (&b.role, &b.name))
-                .map(|same| same[0].clone())
-                .collect(),
-            backlog: None,
-            queued: overview.queued,
-            oldest_wait_ms: overview.oldest_queued_ms,
-            sent_last_minute: last_minute.sent,
-            failed_last_minute: last_minute.failed,
-            gateways: gateways(&overview),
-            failed_execution: overview
-                .failure
-                .as_ref()
-                .map(|failure| failure.execution_id),
-            last_error: overview.failure.map(|failure| failure.cause),
-            troubles: Vec::new(),
-        };
-        if let Some(settings) = relay {
-            let max_age = max_age.unwrap_or(settings.stuck_after);
-            self.judge_relay(&mut status, settings, &repository, max_age);
-            status.troubles.extend(
-                master
-                    .and_then(|node| node.stranded.clone())
-                    .map(Trouble::Warning),
-            );
-            judge_streaks(&mut status, &overview.streaks, max_age);
-            status.troubles.extend(mostly_unsent(last_minute, &spans));
-        } else if let Some(flow) = self.config().flows.get(job) {
-            judge_flow(
-                &mut status,
-                flow,
-                &repository,
-                max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER),
-            )?;
+/// Returns how `job` is doing. `max_age` takes the place of the job's `stuck_after`, which is how
+/// long a message may wait and how late a poll may be.
+pub(crate) fn of_job(admin: &Admin, job: &str, max_age: Option<Duration>) -> Result<JobStatus> {
+    let repository = admin.repository()?;
+    let overview = overview::load(&repository, job, &lease::of_schedule(job))?;
+    // Thirty spans of two seconds make up the last minute.
+    let spans = throughput::load(&repository, job, 2000, 30)?;
+    let last_minute = Throughput {
+        sent: spans.iter().map(|span| span.sent).sum(),
+        failed: spans.iter().map(|span| span.failed).sum(),
+    };
+    let master = overview.nodes.iter().find(|node| node.role == "master");
+    let pause = pause_among(&overview.open_commands);
+    let relay = admin.config().relays.get(job);
+    let polls = relay.is_some_and(|relay| relay.schedule.is_none());
+    let mut nodes = overview.nodes.clone();
+    nodes.dedup_by(|a, b| a.role == b.role && a.name == b.name);
+    let mut status = JobStatus {
+        job: job.to_owned(),
+        is_relay: relay.is_some(),
+        paused: pause.is_some(),
+        except_urgent: pause == Some(Pause::ExceptUrgent),
+        has_urgent: relay.is_some_and(JobSettings::polls_for_urgent),
+        master: master.map(|node| node.name.clone()),
+        last_poll_ms_ago: match master {
+            Some(master) if polls => Some(master.polled_ms_ago),
+            _ => None,
+        },
+        nodes,
+        backlog: None,
+        queued: overview.queued,
+        oldest_wait_ms: overview.oldest_queued_ms,
+        sent_last_minute: last_minute.sent,
+        failed_last_minute: last_minute.failed,
+        gateways: gateways(&overview),
+        failed_execution: overview
+            .failure
+            .as_ref()
+            .map(|failure| failure.execution_id),
+        last_error: overview.failure.map(|failure| failure.cause),
+        troubles: Vec::new(),
+    };
+    if let Some(settings) = relay {
+        let max_age = max_age.unwrap_or(settings.stuck_after);
+        judge_relay(admin, &mut status, settings, &repository, max_age);
+        if let Some(master) = master
+            && let Some(reason) = &master.stranded
+        {
+            status.troubles.push(Trouble::Warning(reason.clone()));
         }
-        Ok(status)
+        judge_streaks(&mut status, &overview.streaks, max_age);
+        status.troubles.extend(mostly_unsent(last_minute, &spans));
+    } else if let Some(flow) = admin.config().flows.get(job) {
+        let max_age = max_age.unwrap_or(LONGEST_WAIT_FOR_WORKER);
+        judge_flow(&mut status, flow, &repository, max_age)?;
+    }
+    Ok(status)
+}
+
+/// Returns what keeps a relay from sending. A repository that does not answer counts too.
+pub(crate) fn faults(admin: &Admin, job: &str) -> Vec<Trouble> {
+    match of_job(admin, job, None) {
+        Ok(status) => status.faults().cloned().collect(),
+        Err(error) => vec![Trouble::Unreachable(error.to_string())],
+    }
+}
+
+fn is_over(millis: Option<i64>, limit: Duration) -> bool {
+    millis.is_some_and(|millis| millis as f64 > limit.as_secs_f64() * 1000.0)
+}
+
+/// Adds the backlog of a relay's source to `status`, and the troubles that follow from its ages.
+fn judge_relay(
+    admin: &Admin,
+    status: &mut JobStatus,
+    settings: &JobSettings,
+    repository: &Repository,
+    max_age: Duration,
+) {
+    // The time for which the window was closed does not count as waiting.
+    if let Some(open_for) = settings.since_window_opened()
+        && let Some(waited) = &mut status.oldest_wait_ms
+    {
+        *waited = (*waited).min(open_for.as_millis() as i64);
+    }
+    let is_moving = status.gateways.iter().any(|gateway| {
+        gateway
+            .last_pass_ms_ago
+            .is_some_and(|ago| u128::from(ago) < max_age.as_millis())
+    });
+    // Only a queued message can be stuck, so this is decided before the source's age is added.
+    let is_stuck =
+        is_over(status.oldest_wait_ms, max_age) && (status.last_error.is_some() || !is_moving);
+    let backlog = admin.backlog(&status.job);
+    if let Ok(backlog) = &backlog {
+        let in_source = backlog.oldest_wait.map(|age| age.as_millis() as i64);
+        status.backlog = Some(backlog.rows);
+        status.oldest_wait_ms = status.oldest_wait_ms.max(in_source);
     }
 
-    /// What keeps a relay from getting on.
-    pub fn health(&self, job: &str) -> Vec<Trouble> {
-        match self.status(job, None) {
-            Ok(status) => status.faults().cloned().collect(),
-            Err(error) => vec![Trouble::Unreachable(error.to_string())],
-        }
+    if status.paused {
+        status.troubles.push(Trouble::Paused);
     }
-
-    /// How many rows are waiting, and how long the oldest has.
-    pub fn backlog(&self, job: &str) -> Result<(u64, Option<Duration>)> {
-        self.with_relay(job, |relay| {
-            Ok((relay.source.count()?, relay.source.oldest_wait()?))
-        })
+    if status.master.is_none() {
+        status.troubles.push(Trouble::NoMaster);
     }
-
-    /// What a person should mend in a relay's source before it does harm.
-    pub fn source_warnings(&self, job: &str) -> Result<Vec<String>> {
-        self.with_relay(job, |relay| relay.source.warnings())
-    }
-
-    fn judge_relay(
-        &self,
-        status: &mut JobStatus,
-        settings: &JobSettings,
-        repository: &Repository,
-        max_age: Duration,
-    ) {
-        let is_over = |millis: Option<i64>, limit: Duration| {
-            millis.is_some_and(|millis| millis as f64 > limit.as_secs_f64() * 1000.0)
-        };
-        if let Some(open_for) = settings.since_window_opened() {
-            status.oldest_wait_ms = status
-                .oldest_wait_ms
-                .map(|waited| waited.min(open_for.as_millis() as i64));
-        }
-        let is_moving = status.gateways.iter().any(|gateway| {
-            gateway
-                .last_pass_ms_ago
-                .is_some_and(|ago| u128::from(ago) < max_age.as_millis())
+    if is_cut_off(status, max_age) {
+        status.troubles.push(Trouble::Stuck(max_age));
+    } else if is_late(status, settings, max_age) {
+        status.troubles.push(if is_stuck {
+            Trouble::Stuck(max_age)
+        } else if status.master.is_none() {
+            Trouble::Unattended(max_age)
+        } else {
+            Trouble::Late(max_age)
         });
-        let is_stuck =
-            is_over(status.oldest_wait_ms, max_age) && (status.last_error.is_some() || !is_moving);
-        let backlog = self.backlog(&status.job);
-        if let Ok((rows, oldest)) = backlog {
-            status.backlog = Some(rows);
-            status.oldest_wait_ms = status
-                .oldest_wait_ms
-                .max(oldest.map(|age| age.as_millis() as i64));
-        }
-        // The ages leave out the rows that wait for the window, but a source of one's own knows of no window.
-        let should_send =
-            !status.paused && (settings.window_for.is_some() || !settings.is_outside_window());
-        let poll_limit = max_age.saturating_add(settings.poll_interval + repository.heartbeat());
-        // Between the fires of a schedule, rows are meant to wait.
-        let is_late = is_over(status.oldest_wait_ms, max_age)
-            && (settings.schedule.is_none() || status.queued > 0);
-        // A pause or a window may let some rows through, and the age of the others says nothing about those.
-        let is_cut_off = status.queued > 0
-            && (!status.paused || status.except_urgent)
-            && status
-                .gateways
-                .iter()
-                .any(|gateway| is_over(Some(gateway.failing_ms as i64), max_age));
-        status.troubles = Vec::from_iter(
-            [
-                status.paused.then_some(Trouble::Paused),
-                status.master.is_none().then_some(Trouble::NoMaster),
-                (should_send && is_late || is_cut_off).then_some(if is_stuck || is_cut_off {
-                    Trouble::Stuck(max_age)
-                } else {
-                    Trouble::Late(max_age)
-                }),
-                (!status.paused && !is_moving && is_over(status.last_poll_ms_ago, poll_limit))
-                    .then_some(Trouble::NotPolling),
-                backlog
-                    .err()
-                    .map(|error| Trouble::Unreachable(error.to_string())),
-            ]
-            .into_iter()
-            .flatten(),
-        );
-        // A source that is away is among the troubles already.
-        if status.backlog.is_some() {
-            match self.source_warnings(&status.job) {
-                Ok(warnings) => status
-                    .troubles
-                    .extend(warnings.into_iter().map(Trouble::Warning)),
-                Err(error) => status
-                    .troubles
-                    .push(Trouble::Unreachable(error.to_string())),
-            }
-        }
+    }
+    let poll_limit = max_age.saturating_add(settings.poll_interval + repository.heartbeat());
+    if !status.paused && !is_moving && is_over(status.last_poll_ms_ago, poll_limit) {
+        status.troubles.push(Trouble::NotPolling);
+    }
+    match backlog.and_then(|_| admin.source_warnings(&status.job)) {
+        Ok(warnings) => status
+            .troubles
+            .extend(warnings.into_iter().map(Trouble::Warning)),
+        Err(error) => status
+            .troubles
+            .push(Trouble::Unreachable(error.to_string())),
     }
 }
 
-/// A gateway that only rejects works, as far as its sender can tell. This says otherwise.
+/// Returns whether a message that should have been sent has waited for longer than `max_age`.
+fn is_late(status: &JobStatus, settings: &JobSettings, max_age: Duration) -> bool {
+    // A table leaves the rows that wait for the window out of its age, but a program's own source
+    // knows of no window.
+    let is_closed = settings.window_for.is_none() && settings.is_outside_window();
+    // Between the fires of a schedule, rows are meant to wait.
+    let is_between_fires = settings.schedule.is_some() && status.queued <= 0;
+    !status.paused && !is_closed && !is_between_fires && is_over(status.oldest_wait_ms, max_age)
+}
+
+/// Returns whether messages are queued while a gateway has failed for longer than `max_age`. This
+/// covers the rows that a pause or a window lets through, of which the oldest age says nothing.
+fn is_cut_off(status: &JobStatus, max_age: Duration) -> bool {
+    let may_send = !status.paused || status.except_urgent;
+    let has_failed_long =
+        |gateway: &GatewayStatus| is_over(Some(gateway.failing_ms as i64), max_age);
+    status.queued > 0 && may_send && status.gateways.iter().any(has_failed_long)
+}
+
+/// Reports the streaks of unsent messages, and shows their gateways as failing. To its senders, a
+/// gateway that rejects every message looks as if it works.
 fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) {
     let is_trouble = |streak: &&Streak| {
         streak.engages_brake()
@@ -293,7 +227,7 @@ fn judge_streaks(status: &mut JobStatus, streaks: &[Streak], max_age: Duration) 
     }
 }
 
-/// The brake misses a gateway that accepts a message now and then, and this does not. `spans` are
+/// Reports a gateway that accepts a message only now and then, which the brake misses. `spans` are
 /// the parts of the last minute, so that the trouble ends as soon as most messages are sent again.
 fn mostly_unsent(last_minute: Throughput, spans: &[Throughput]) -> Option<Trouble> {
     let Throughput { sent, failed } = last_minute;
@@ -317,25 +251,25 @@ fn judge_flow(
     for interrupted in overview::interrupted(repository, &flow.name)? {
         match interrupted {
             Interrupted::Crashed(id) => {
-                (status.failed_execution, status.last_error) =
-                    (Some(id), Some(format!("it crashed: {CRASHED}")))
+                status.failed_execution = Some(id);
+                status.last_error = Some(format!("it crashed: {CRASHED}"));
             }
             Interrupted::Stopped(id) => status.troubles.push(Trouble::Stopped(id)),
         }
     }
-    status
-        .troubles
-        .extend(status.last_error.clone().map(Trouble::Failed));
-    status
-        .troubles
-        .extend((flow.schedule.is_some() && status.master.is_none()).then_some(Trouble::NoMaster));
-    status.troubles.extend(
-        overview::lacks_worker(repository, &flow.name, max_age)?.then_some(Trouble::NoWorker),
-    );
+    if let Some(error) = &status.last_error {
+        status.troubles.push(Trouble::Failed(error.clone()));
+    }
+    if flow.schedule.is_some() && status.master.is_none() {
+        status.troubles.push(Trouble::NoMaster);
+    }
+    if overview::lacks_worker(repository, &flow.name, max_age)? {
+        status.troubles.push(Trouble::NoWorker);
+    }
     Ok(())
 }
 
-/// What the nodes say of each gateway. Where workers disagree, the worse word stands.
+/// Returns what the nodes report of each gateway. Where they disagree, the worse report is taken.
 fn gateways(overview: &Overview) -> Vec<GatewayStatus> {
     let reports = overview
         .nodes

@@ -258,6 +258,7 @@ pub(super) struct Ages {
 }
 
 fn age(text: &str) -> Result<Duration, humantime::DurationError> {
-    const BEFORE_ALL: Duration = Duration::from_secs(100 * 365 * 86_400);
-    humantime::parse_duration(text).map(|age| age.min(BEFORE_ALL))
+    // A longer age could overflow when it is taken from the present time.
+    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+    humantime::parse_duration(text).map(|age| age.min(LONGEST))
 }

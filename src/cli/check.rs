@@ -1,155 +1,225 @@
 //! `check`. It goes on after a fault, so that one run shows them all.
 
 use chrono::Utc;
+use chrono_tz::Tz;
 
 use super::terminal::{age, say};
-use crate::admin::Admin;
-use crate::config::{FlowSettings, JobSettings};
+use crate::admin::{Admin, check};
+use crate::config::{FlowSettings, JobSettings, Schedule};
 use crate::error::{Error, Result};
 use crate::gateway;
-use crate::job::Finding;
+use crate::job::{Finding, flow};
 use crate::logs::one_line;
 use crate::repository::preflight;
 
+pub(super) fn run(admin: &Admin) -> Result<()> {
+    let config = admin.config();
+    let mut list = Checklist::default();
+    ok("config", &format!("{} job(s)", config.job_names().count()));
+    let writable = admin
+        .repository()
+        .and_then(|repository| preflight::check_writable(&repository));
+    list.record("repository", writable, &config.repository.url.to_string());
+    if let Some(broker) = &config.broker {
+        list.record("broker", check::reach_broker(admin), &format!("{broker:?}"));
+    }
+    for (name, settings) in &config.gateways {
+        let connected = gateway::http::check_connection(settings);
+        let note = format!("{:?} takes connections", settings.url);
+        list.record(&format!("gateway {name}"), connected, &note);
+    }
+    for job in config.relays.values() {
+        if let Err(error) = check_relay(admin, job) {
+            list.fail(&job.name, error);
+        }
+        if let Some(finding) = flow::check_relay_hook(config, job) {
+            list.report(&job.name, finding);
+        }
+    }
+    for job in config.flows.values() {
+        check_steps(admin, job, &mut list);
+    }
+    for job in config.relays.values() {
+        show_fires(&job.name, job.schedule.as_ref(), job.timezone.get());
+    }
+    for job in config.flows.values() {
+        show_fires(&job.name, job.schedule.as_ref(), job.timezone.get());
+    }
+    list.first_error.map_or(Ok(()), Err)
+}
+
+/// Prints the failures, and keeps the first for the exit code.
 #[derive(Default)]
 struct Checklist {
     first_error: Option<Error>,
+}
+
+impl Checklist {
+    fn fail(&mut self, subject: &str, error: Error) {
+        line("FAIL", subject, &error.to_string());
+        self.first_error.get_or_insert(error);
+    }
+
+    fn record(&mut self, subject: &str, result: Result<()>, note_if_ok: &str) {
+        match result {
+            Ok(()) => ok(subject, note_if_ok),
+            Err(error) => self.fail(subject, error),
+        }
+    }
+
+    fn report(&mut self, job: &str, finding: Finding) {
+        match finding {
+            Finding::Failure(error) => self.fail(job, error),
+            Finding::Warning(warning) => warn(job, &warning),
+        }
+    }
+}
+
+fn ok(subject: &str, note: &str) {
+    line("ok", subject, note);
+}
+
+fn warn(subject: &str, note: &str) {
+    line("warn", subject, note);
 }
 
 fn line(mark: &str, subject: &str, note: &str) {
     say(&one_line(&format!("{mark:<5} {subject}: {note}")));
 }
 
-impl Checklist {
-    fn tick<T>(
-        &mut self,
-        subject: &str,
-        result: Result<T>,
-        note: impl FnOnce(&T) -> String,
-    ) -> Option<T> {
-        match &result {
-            Ok(value) => line("ok", subject, &note(value)),
-            Err(error) => line("FAIL", subject, &error.to_string()),
-        }
-        result
-            .map_err(|error| _ = self.first_error.get_or_insert(error))
-            .ok()
+/// Stops at the first failure, because each of these checks needs those before it to pass.
+fn check_relay(admin: &Admin, job: &JobSettings) -> Result<()> {
+    let name = &job.name;
+    let has_table = !admin.resources().own_sources.contains_key(name);
+    if has_table {
+        check_table(admin, name)?;
+    } else {
+        ok(name, "it reads from this program's own source");
     }
-
-    fn report(&mut self, job: &str, findings: Vec<Finding>) {
-        for finding in findings {
-            match finding {
-                Finding::Failure(error) => _ = self.tick(job, Err(error), |()| String::new()),
-                Finding::Warning(warning) => line("warn", job, &warning),
-            }
-        }
+    for warning in admin.source_warnings(name)? {
+        warn(name, &warning);
     }
-
-    fn steps(&mut self, admin: &Admin, job: &FlowSettings) {
-        let findings = admin.check_steps(job);
-        if findings.is_empty() {
-            line(
-                "ok",
-                &job.name,
-                &format!("its {} step(s) can start", job.steps.len()),
-            );
+    let backlog = admin.backlog(name)?;
+    let rows = backlog.rows;
+    let note = match backlog.oldest_wait {
+        _ if rows == 0 => "no row waits, so none tries the templates".to_owned(),
+        Some(oldest) => format!("{rows} row(s) wait, the oldest for {}", age(oldest)),
+        None if has_table => {
+            format!("{rows} row(s) wait. Name a `created_at` column to see how long")
         }
-        self.report(&job.name, findings);
+        None => format!("{rows} row(s) wait"),
+    };
+    ok(name, &note);
+    if let Some(first) = check::preview(admin, name, 1)?.pop() {
+        let key = job.privacy.key_of(&first.message);
+        if let Err(cause) = first.request {
+            let censor = job.privacy.censor_for(first.message.payload());
+            return Err(Error::Failed(format!("row {key}: {}", censor.hide(&cause))));
+        }
+        ok(name, &format!("row {key} makes a request"));
     }
+    Ok(())
+}
 
-    fn relay(&mut self, admin: &Admin, job: &JobSettings) -> Option<()> {
-        let name = &job.name;
-        let table = self.tick(name, admin.table(name), |table| {
-            format!(
-                "its table and grants will do, and its key is {}",
-                table.key_names().join(", ")
-            )
-        })?;
-        for index in table.missing_indexes().unwrap_or_default() {
-            let (setting, statement) = (index.setting, index.statement);
-            line(
-                "warn",
-                name,
-                &format!(
-                    "no index serves `{setting}`, so each poll may read the whole table. Try: {statement}"
-                ),
-            );
-        }
-        match admin.source_warnings(name) {
-            Ok(warnings) => warnings
-                .iter()
-                .for_each(|warning| line("warn", name, warning)),
-            Err(error) => self.tick(name, Err(error), |()| String::new())?,
-        }
-        self.tick(name, admin.backlog(name), |backlog| match backlog {
-            (0, _) => "no row waits, so none tries the templates".to_owned(),
-            (rows, Some(oldest)) => format!("{rows} row(s) wait, the oldest for {}", age(*oldest)),
-            (rows, None) => {
-                format!("{rows} row(s) wait. Name a `created_at` column to see how long")
-            }
-        })?;
-        let built = admin
-            .preview(name, 1)
-            .map(|mut first| first.pop())
-            .transpose()?;
-        let key = built.and_then(|(message, request)| match request {
-            Ok(_) => Ok(job.privacy.key_of(&message)),
-            Err(cause) => Err(Error::Failed(format!(
-                "row {}: {}",
-                job.privacy.key_of(&message),
-                job.privacy.censor_for(message.payload()).hide(&cause)
-            ))),
-        });
-        self.tick(name, key, |key| format!("row {key} makes a request"))
-            .map(drop)
+fn check_table(admin: &Admin, job: &str) -> Result<()> {
+    let table = admin.table(job)?;
+    let key = table.key_names().join(", ");
+    ok(
+        job,
+        &format!("its table and grants will do, and its key is {key}"),
+    );
+    for index in table.missing_indexes().unwrap_or_default() {
+        let note = format!(
+            "no index serves `{}`, so each poll may read the whole table. Try: {}",
+            index.setting, index.statement
+        );
+        warn(job, &note);
+    }
+    Ok(())
+}
+
+fn check_steps(admin: &Admin, job: &FlowSettings, list: &mut Checklist) {
+    let findings = flow::check_flow(admin.config(), job);
+    if findings.is_empty() {
+        ok(
+            &job.name,
+            &format!("its {} step(s) can start", job.steps.len()),
+        );
+    }
+    for finding in findings {
+        list.report(&job.name, finding);
     }
 }
 
-pub(super) fn run(admin: &Admin) -> Result<()> {
-    let (config, mut list) = (admin.config(), Checklist::default());
-    line(
-        "ok",
-        "config",
-        &format!("{} job(s)", config.job_names().count()),
-    );
-    let writable = admin
-        .repository()
-        .and_then(|repository| preflight::check_writable(&repository));
-    list.tick("repository", writable, |()| {
-        config.repository.url.to_string()
-    });
-    if let Some(broker) = &config.broker {
-        list.tick("broker", admin.reach_broker(), |()| format!("{broker:?}"));
-    }
-    for (name, settings) in &config.gateways {
-        list.tick(
-            &format!("gateway {name}"),
-            gateway::http::check_connection(settings),
-            |()| format!("{:?} takes connections", settings.url),
+fn show_fires(job: &str, schedule: Option<&Schedule>, zone: Tz) {
+    if let Some(schedule) = schedule {
+        ok(
+            job,
+            &format!("it fires at {}", schedule.upcoming(Utc::now(), zone)),
         );
     }
-    for job in config.relays.values() {
-        list.relay(admin, job);
-        list.report(&job.name, admin.check_listener(job));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::{Config, Ended, Key, KeyPart, Message, Page, Permit, Pitcher, Row, Scan, Source};
+
+    struct OneRow;
+
+    fn key() -> Key {
+        [KeyPart::Int(1)].into_iter().collect()
     }
-    config.flows.values().for_each(|job| list.steps(admin, job));
-    let relays = config
-        .relays
-        .values()
-        .map(|job| (&job.name, &job.schedule, job.timezone));
-    for (job, schedule, zone) in relays.chain(
-        config
-            .flows
-            .values()
-            .map(|job| (&job.name, &job.schedule, job.timezone)),
-    ) {
-        schedule.iter().for_each(|schedule| {
-            line(
-                "ok",
-                job,
-                &format!("it fires at {}", schedule.upcoming(Utc::now(), zone.get())),
-            )
-        });
+
+    impl Source for OneRow {
+        fn columns(&self) -> Vec<String> {
+            vec!["msg".to_owned()]
+        }
+
+        fn read(&self, scan: &Scan<'_>) -> Result<Page> {
+            let mut page = Page::default();
+            if scan.after.is_none() {
+                page.rows
+                    .push(Row::new(key(), r#"{"msg":"hello"}"#.to_owned()));
+            }
+            Ok(page)
+        }
+
+        fn last_key(&self) -> Result<Option<Key>> {
+            Ok(Some(key()))
+        }
+
+        fn count(&self) -> Result<u64> {
+            Ok(1)
+        }
+
+        fn still_there(&self, messages: &[&Message]) -> Result<Vec<bool>> {
+            Ok(vec![true; messages.len()])
+        }
+
+        fn remove(&self, _: &[Ended<'_>], _: &Permit) -> Result<()> {
+            panic!("a check removes nothing")
+        }
     }
-    list.first_error.map_or(Ok(()), Err)
+
+    #[test]
+    fn a_programs_own_source_needs_no_table_and_its_first_row_is_tried() {
+        let folder = tempfile::tempdir().unwrap();
+        let gateway = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = gateway.local_addr().unwrap();
+        let check = |template: &str| {
+            let text = format!(
+                "[gateways.main]\nurl = 'http://{address}'\nbody = {{ text = '{template}' }}\n\
+                 [jobs.pitch]\ngateway = 'main'"
+            );
+            let config = Config::parse(&text, &folder.path().join("pitcher.toml")).unwrap();
+            let pitcher = Pitcher::new(config).with_source("pitch", OneRow);
+            run(&Admin::new(&pitcher.resources))
+        };
+        check("{{ msg }}").unwrap();
+        let error = check("{{ msg | e164 }}").unwrap_err().to_string();
+        assert!(error.starts_with("row 1: "), "{error}");
+    }
 }

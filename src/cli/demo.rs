@@ -56,10 +56,10 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     let command = |line: &str, work: &dyn Fn(&Pitcher) -> Result<Summary>| {
         say(&format!("   $ pitcher {line}"));
         let result = run::with_progress(&mut Pitcher::new(Config::load(&file)?), work);
-        result
-            .iter()
-            .for_each(|summary| say(&format!("   {summary}")));
-        if let Some(error) = result.map_or_else(Some, |summary| summary.error) {
+        if let Ok(summary) = &result {
+            say(&format!("   {summary}"));
+        }
+        if let Err(error) = result.and_then(Summary::into_result) {
             say(&format!("   error: {error} (exit {})", error.exit_code()));
         }
         Ok::<_, Error>(())
@@ -78,13 +78,13 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
         "\n2. It inserts 1,000 more, and the gateway goes down after 400. The rest stay in the table.",
     );
     insert(1000)?;
-    gateway.state.allowance.store(400, Ordering::SeqCst);
+    gateway.counts.allowance.store(400, Ordering::SeqCst);
     command("run-job pitch batch=notices", &|pitcher| {
         pitcher.run_job("pitch", &notices)
     })?;
 
     say("\n3. The gateway is back. The restart sends only what was not sent.");
-    gateway.state.allowance.store(i64::MAX, Ordering::SeqCst);
+    gateway.counts.allowance.store(i64::MAX, Ordering::SeqCst);
     command("restart-failed", &|pitcher| pitcher.restart_failed("pitch"))?;
 
     say("\n4. A finished run never runs again.");
@@ -96,15 +96,13 @@ pub(super) fn run(folder: Option<PathBuf>) -> Result<()> {
     let executions = Pitcher::new(Config::load(&file)?)
         .repository()?
         .executions(&ExecutionFilter::default())?;
-    history::overview(&executions)
-        .lines()
-        .for_each(|line| say(&format!("   {line}")));
+    for line in history::overview(&executions).lines() {
+        say(&format!("   {line}"));
+    }
 
     let left = app.number(&crate::db::sql!("SELECT COUNT(*) FROM send_request"))?;
-    let (accepted, folder) = (
-        gateway.state.accepted.load(Ordering::SeqCst),
-        folder.display(),
-    );
+    let accepted = gateway.counts.accepted.load(Ordering::SeqCst);
+    let folder = folder.display();
     say(&format!(
         "\nThe gateway accepted {accepted} messages, and {left} rows are left. To go on from here:\n   \
          cd {folder}\n   \
@@ -132,6 +130,7 @@ pub(super) fn serve_gateway(folder: &Path) -> Result<()> {
     }
 }
 
+/// Returns an empty folder to work in: `folder`, or else a new temporary one.
 fn scratch(folder: Option<PathBuf>) -> Result<PathBuf> {
     let Some(folder) = folder else {
         return Ok(tempfile::Builder::new()
@@ -151,10 +150,10 @@ fn scratch(folder: Option<PathBuf>) -> Result<PathBuf> {
 
 struct FakeGateway {
     address: String,
-    state: Arc<State>,
+    counts: Arc<FakeGatewayCounts>,
 }
 
-struct State {
+struct FakeGatewayCounts {
     /// How many more messages it takes before it goes down.
     allowance: AtomicI64,
     accepted: AtomicU64,
@@ -162,21 +161,21 @@ struct State {
 
 impl FakeGateway {
     fn start(port: u16) -> Result<Self> {
-        let state = Arc::new(State {
+        let counts = Arc::new(FakeGatewayCounts {
             allowance: AtomicI64::new(i64::MAX),
             accepted: AtomicU64::new(0),
         });
-        let shared = state.clone();
+        let shared = counts.clone();
         let routes =
             Router::new().fallback(move |body: Bytes| std::future::ready(shared.answer(&body)));
         Ok(Self {
             address: server::listen(([127, 0, 0, 1], port).into(), routes)?.to_string(),
-            state,
+            counts,
         })
     }
 }
 
-impl State {
+impl FakeGatewayCounts {
     fn answer(&self, body: &[u8]) -> Response {
         let row: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
         if self.allowance.fetch_sub(1, Ordering::SeqCst) <= 0 {

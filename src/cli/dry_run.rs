@@ -1,26 +1,27 @@
 //! `run-job --dry-run`.
 
 use super::terminal::{say, say_verbatim};
-use crate::admin::Admin;
+use crate::admin::check::RequestPreview;
+use crate::admin::{Admin, check};
 use crate::error::Result;
 use crate::logs::one_line;
 use crate::secret;
 
 pub(super) fn print(admin: &Admin, job: &str, limit: usize) -> Result<()> {
     let privacy = &admin.config().relay(job)?.privacy;
-    for (message, request) in admin.preview(job, limit)? {
+    for RequestPreview { message, request } in check::preview(admin, job, limit)? {
         say(&one_line(&format!("# row {}", privacy.key_of(&message))));
         // The recipient stays whole, since its spelling is much of what a dry run is there to show.
         let censor = privacy.redacting([message.payload()]);
         let lines = request.unwrap_or_else(|cause| vec![format!("no request: {cause}")]);
-        lines
-            .iter()
-            .for_each(|line| say_verbatim(&one_line(&secret::mask(&censor.hide(line)))));
+        for line in &lines {
+            say_verbatim(&one_line(&secret::mask(&censor.hide(line))));
+        }
         say("");
     }
     say(&format!(
         "{job}: {} row(s) wait. Nothing was sent.",
-        admin.backlog(job)?.0
+        admin.backlog(job)?.rows
     ));
     Ok(())
 }

@@ -1,14 +1,16 @@
 //! `executions` and `show`.
 
 use super::terminal::{Output, table};
-use crate::admin::Admin;
+use crate::admin::{Admin, executions};
 use crate::error::Result;
 use crate::logs::one_line;
 use crate::repository::{Context, ExecutionFilter, JobExecution, Run};
 
 pub(super) fn list(admin: &Admin, filter: &ExecutionFilter, output: Output) -> Result<()> {
-    let executions = admin.executions(filter)?;
+    let executions = executions::list(admin, filter)?;
     if executions.is_empty() {
+        // A job that has left the config may still have a history, so its name is checked only
+        // here.
         admin.config().jobs_named(filter.job.as_deref())?;
     }
     output.print(executions.as_slice(), overview);
@@ -16,7 +18,7 @@ pub(super) fn list(admin: &Admin, filter: &ExecutionFilter, output: Output) -> R
 }
 
 pub(super) fn show(admin: &Admin, id: i64, output: Output) -> Result<()> {
-    output.print(&admin.execution(id)?, details);
+    output.print(&executions::by_id(admin, id)?, details);
     Ok(())
 }
 
@@ -77,7 +79,9 @@ fn details(execution: &JobExecution) -> String {
         ),
         format!("Started:   {}", started(run)),
     ];
-    lines.extend(run.end_time.map(|_| format!("Took:      {}", took(run))));
+    if run.end_time.is_some() {
+        lines.push(format!("Took:      {}", took(run)));
+    }
     lines.extend(execution.parameters.as_slice().iter().map(|parameter| {
         let note = if parameter.identifying {
             ""
@@ -89,10 +93,12 @@ fn details(execution: &JobExecution) -> String {
             parameter.name, parameter.value, parameter.class
         )
     }));
-    lines
-        .extend((!run.context.is_empty()).then(|| format!("Context:   {}", context(&run.context))));
-    lines
-        .extend((!run.exit_message.is_empty()).then(|| format!("Error:     {}", run.exit_message)));
+    if !run.context.is_empty() {
+        lines.push(format!("Context:   {}", context(&run.context)));
+    }
+    if !run.exit_message.is_empty() {
+        lines.push(format!("Error:     {}", run.exit_message));
+    }
     let header = [
         "STEP", "STATUS", "TOOK", "READ", "WRITTEN", "SKIPPED", "FILTERED", "COMMITS", "CONTEXT",
     ];

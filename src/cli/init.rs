@@ -1,4 +1,4 @@
-//! `init`.
+//! `init`, which writes a first config from a real table.
 
 use std::fs::File;
 use std::io::Write;
@@ -13,15 +13,21 @@ use crate::logs::one_line;
 use crate::secret;
 use crate::source::Source;
 
-/// Words in a column's name, the setting that they suggest, and what it does.
-const GUESSES: [(&[&str], &str, &str); 4] = [
-    (
-        &["stat", "flag"],
-        "where = \"COLUMN = 0\"",
-        "send only these rows; `mark` updates them instead of deleting",
-    ),
-    (
-        &[
+/// A setting that is suggested for a column with one of `words` in its name.
+struct Suggestion {
+    words: &'static [&'static str],
+    setting: &'static str,
+    meaning: &'static str,
+}
+
+const SUGGESTIONS: [Suggestion; 4] = [
+    Suggestion {
+        words: &["stat", "flag"],
+        setting: "where = \"COLUMN = 0\"",
+        meaning: "send only these rows; `mark` updates them instead of deleting",
+    },
+    Suggestion {
+        words: &[
             "send_at",
             "senddate",
             "send_date",
@@ -29,19 +35,19 @@ const GUESSES: [(&[&str], &str, &str); 4] = [
             "reserve",
             "request_time",
         ],
-        "send_at = \"COLUMN\"",
-        "not before this time",
-    ),
-    (
-        &["expire"],
-        "expires_at = \"COLUMN\"",
-        "not after this time",
-    ),
-    (
-        &["creat", "reg_d", "regd", "insert", "request_d", "req_d"],
-        "created_at = \"COLUMN\"",
-        "tells `status` how long a row has waited",
-    ),
+        setting: "send_at = \"COLUMN\"",
+        meaning: "not before this time",
+    },
+    Suggestion {
+        words: &["expire"],
+        setting: "expires_at = \"COLUMN\"",
+        meaning: "not after this time",
+    },
+    Suggestion {
+        words: &["creat", "reg_d", "regd", "insert", "request_d", "req_d"],
+        setting: "created_at = \"COLUMN\"",
+        meaning: "tells `status` how long a row has waited",
+    },
 ];
 const RECIPIENT_WORDS: [&str; 5] = ["phone", "mobile", "recipient", "receiver", "dest"];
 
@@ -53,8 +59,8 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
             quoted(table)
         )
     };
-    let trial = Config::parse(&config(&quoted(gateway), "", &quoted(source)), file)?;
-    let found = Admin::new(&Pitcher::new(trial).resources).table("pitch")?;
+    let draft = Config::parse(&config(&quoted(gateway), "", &quoted(source)), file)?;
+    let found = Admin::new(&Pitcher::new(draft).resources).table("pitch")?;
     let columns = found.columns();
     let column = |words: &[&str]| {
         columns
@@ -63,12 +69,12 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
     };
 
     let mut variables = Vec::new();
-    let mut without_secrets = |url: &str, variable: &'static str| match has_secret(url) {
-        true => {
-            variables.push(variable);
-            format!("\"${{{variable}}}\"")
+    let mut without_secrets = |url: &str, variable: &'static str| {
+        if !has_secret(url) {
+            return quoted(url);
         }
-        false => quoted(url),
+        variables.push(variable);
+        format!("\"${{{variable}}}\"")
     };
     let recipient = column(&RECIPIENT_WORDS)
         .map(|name| format!("recipient = {}\n", quoted(name)))
@@ -86,33 +92,31 @@ pub(super) fn write(file: &Path, source: &str, table: &str, gateway: &str) -> Re
         "# key = {}  # the default\n",
         serde_json::Value::from(found.key_names())
     );
-    for (words, line, meaning) in GUESSES {
-        text.extend(column(words).map(|name| {
-            format!(
-                "# {}  # {meaning}\n",
-                line.replace("COLUMN", &one_line(name))
-            )
-        }));
+    for suggestion in SUGGESTIONS {
+        if let Some(name) = column(suggestion.words) {
+            let setting = suggestion.setting.replace("COLUMN", &one_line(name));
+            text += &format!("# {setting}  # {}\n", suggestion.meaning);
+        }
     }
-    let cannot = |error| {
+    let cannot_create = |error| {
         Error::Usage(format!(
             "{}: {error}. Name a new file with --config",
             file.display()
         ))
     };
     File::create_new(file)
-        .map_err(cannot)?
+        .map_err(cannot_create)?
         .write_all(text.as_bytes())?;
     say(&format!(
         "Wrote {}. As it stands, it would send and delete {} rows.",
         file.display(),
         found.count()?
     ));
-    variables.iter().for_each(|variable| {
+    for variable in variables {
         say(&format!(
             "Set {variable}: that URL holds a secret, so it is not in the file."
-        ))
-    });
+        ));
+    }
     say("Next: pitcher check, and pitcher run-job pitch --dry-run");
     Ok(())
 }

@@ -1,16 +1,17 @@
-//! The commands that change what a job does. Those that send or destroy in bulk count first, and ask.
+//! The commands that change what a job does. Those that send or destroy in bulk count first, and
+//! ask.
 
 use chrono::Utc;
 
 use super::arguments::{Ages, ReplayFilter};
 use super::run::stop_on_signal;
 use super::terminal::{Consent, say};
-use crate::admin::{Admin, CommandRequest, Done, ago};
+use crate::admin::{Admin, CommandOutcome, CommandRequest, ago, commands, executions};
 use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
-use crate::repository::{OperatorCommand, Replay, prune};
+use crate::repository::{OperatorCommand, Pause, Replay, prune};
 
-/// Who the audit row names.
+/// Returns the user and the host that the audit row names.
 fn operator() -> String {
     let user = ["SUDO_USER", "USER", "LOGNAME"]
         .into_iter()
@@ -22,41 +23,45 @@ fn operator() -> String {
     )
 }
 
-fn direct(admin: &Admin, job: &str, action: OperatorCommand) -> Result<Done> {
+fn carry_out(admin: &Admin, job: &str, command: OperatorCommand) -> Result<CommandOutcome> {
     stop_on_signal(admin.resources().stop())?;
-    admin.carry_out(&CommandRequest {
-        job,
-        operator: &operator(),
-        action,
-    })
+    commands::carry_out(
+        admin,
+        &CommandRequest {
+            job,
+            operator: &operator(),
+            command,
+        },
+    )
 }
 
-pub(super) fn pause(admin: &Admin, job: &str, except_urgent: bool) -> Result<()> {
-    direct(admin, job, OperatorCommand::Pause { except_urgent })?;
-    say(&format!(
-        "{job} is paused{}",
-        if except_urgent {
-            ", except for its urgent rows"
-        } else {
-            ""
-        }
-    ));
+pub(super) fn pause(admin: &Admin, job: &str, pause: Pause) -> Result<()> {
+    let except_urgent = pause == Pause::ExceptUrgent;
+    carry_out(admin, job, OperatorCommand::Pause { except_urgent })?;
+    let exception = if except_urgent {
+        ", except for its urgent rows"
+    } else {
+        ""
+    };
+    say(&format!("{job} is paused{exception}"));
     Ok(())
 }
 
 pub(super) fn resume(admin: &Admin, job: &str) -> Result<()> {
-    direct(admin, job, OperatorCommand::Resume).map(|_| say(&format!("{job} is resumed")))
+    carry_out(admin, job, OperatorCommand::Resume)?;
+    say(&format!("{job} is resumed"));
+    Ok(())
 }
 
 pub(super) fn cancel(admin: &Admin, job: &str, condition: String, consent: Consent) -> Result<()> {
-    let rows = admin.count_matching(job, &condition)?;
+    let rows = commands::count_matching(admin, job, &condition)?;
     if rows == 0 {
         say(&format!("{job}: no waiting row matches"));
         return Ok(());
     }
-    consent.to(&format!("cancel {rows} row(s) of {job}"))?;
-    let done = direct(admin, job, OperatorCommand::Cancel { condition })?;
-    say(&format!("{job}: {} message(s) cancelled", done.affected));
+    consent.ask(&format!("cancel {rows} row(s) of {job}"))?;
+    let outcome = carry_out(admin, job, OperatorCommand::Cancel { condition })?;
+    say(&format!("{job}: {} message(s) cancelled", outcome.affected));
     Ok(())
 }
 
@@ -81,11 +86,10 @@ pub(super) fn replay(
         again,
         response,
     };
-    let found = admin.find_replayable(job, &replay)?;
-    found
-        .skipped
-        .iter()
-        .for_each(|(reason, count)| say(&format!("{job}: {count} left out: {reason}")));
+    let found = commands::find_replayable(admin, job, &replay)?;
+    for (reason, count) in &found.skipped {
+        say(&format!("{job}: {count} left out: {reason}"));
+    }
     if found.left() == 0 {
         say(&format!("{job}: nothing to replay"));
         return Ok(());
@@ -95,74 +99,78 @@ pub(super) fn replay(
     } else {
         ""
     };
-    consent.to(&format!(
+    consent.ask(&format!(
         "send {} {} message(s) of {job} again{caution}",
         found.left(),
         replay.status
     ))?;
-    let Done { affected, summary } = direct(admin, job, OperatorCommand::Replay(replay))?;
+    let CommandOutcome { affected, summary } =
+        carry_out(admin, job, OperatorCommand::Replay(replay))?;
     say(&format!("{job}: {affected} message(s) replayed"));
-    summary
-        .inspect(|summary| say(&summary.to_string()))
-        .and_then(|summary| summary.error)
-        .map_or(Ok(()), Err)
-}
-
-pub(super) fn stop(admin: &Admin, target: &str) -> Result<()> {
-    let job = match target
-        .parse()
-        .ok()
-        .filter(|_| admin.config().job_names().all(|job| job != target))
-    {
-        None => target.to_owned(),
-        Some(id) => match admin.execution(id)? {
-            execution if execution.run.status.is_running() => execution.job,
-            execution => {
-                return Err(Error::Usage(format!(
-                    "execution {id} is {}, and not running",
-                    execution.run.status.name()
-                )));
-            }
-        },
-    };
-    let restarts = admin
-        .config()
-        .flows
-        .get(&job)
-        .is_some_and(|flow| flow.restart == Restart::Auto);
-    say(
-        &match direct(admin, &job, OperatorCommand::Stop)?.affected {
-            0 => format!("{job} is not running"),
-            _ if restarts => {
-                format!("{job} is stopping. It has restart = \"auto\", so `serve` will resume it")
-            }
-            _ => format!("{job} is stopping"),
-        },
-    );
+    if let Some(summary) = summary {
+        say(&summary.to_string());
+        summary.into_result()?;
+    }
     Ok(())
 }
 
+pub(super) fn stop(admin: &Admin, target: &str) -> Result<()> {
+    let job = job_to_stop(admin, target)?;
+    let flow = admin.config().flows.get(&job);
+    let restarts = flow.is_some_and(|flow| flow.restart == Restart::Auto);
+    let outcome = carry_out(admin, &job, OperatorCommand::Stop)?;
+    let state = if outcome.affected == 0 {
+        "is not running"
+    } else if restarts {
+        "is stopping. It has restart = \"auto\", so `serve` will resume it"
+    } else {
+        "is stopping"
+    };
+    say(&format!("{job} {state}"));
+    Ok(())
+}
+
+/// Returns the job that `target` names, either by its name or by the id of its running execution.
+fn job_to_stop(admin: &Admin, target: &str) -> Result<String> {
+    let is_job = admin.config().job_names().any(|job| job == target);
+    let id = match target.parse() {
+        Ok(id) if !is_job => id,
+        _ => return Ok(target.to_owned()),
+    };
+    let execution = executions::by_id(admin, id)?;
+    if !execution.run.status.is_running() {
+        let status = execution.run.status.name();
+        return Err(Error::Usage(format!(
+            "execution {id} is {status}, and not running"
+        )));
+    }
+    Ok(execution.job)
+}
+
 pub(super) fn abandon(admin: &Admin, id: i64, consent: Consent) -> Result<()> {
-    let execution = admin.execution(id)?;
+    let execution = executions::by_id(admin, id)?;
     let job = &execution.job;
     if admin.config().relays.contains_key(job) {
-        consent.to(&format!(
+        consent.ask(&format!(
             "cancel what is unsent of the {} message(s) that execution {id} holds",
-            admin.count_queued(&execution)?
+            commands::count_queued(admin, &execution)?
         ))?;
     }
-    direct(admin, job, OperatorCommand::Abandon { execution: id })
-        .map(|_| say(&format!("the instance of execution {id} is abandoned")))
+    carry_out(admin, job, OperatorCommand::Abandon { execution: id })?;
+    say(&format!("the instance of execution {id} is abandoned"));
+    Ok(())
 }
 
 pub(super) fn prune(admin: &Admin, job: Option<&str>, ages: &Ages, consent: Consent) -> Result<()> {
-    let usual = admin.config().retention;
+    let configured = admin.config().retention;
     let retention = Retention {
-        cycles: ages.cycles.or(usual.cycles),
-        instances: ages.instances.or(usual.instances),
-        results: ages.results.or(usual.results),
+        cycles: ages.cycles.or(configured.cycles),
+        instances: ages.instances.or(configured.instances),
+        results: ages.results.or(configured.results),
     };
-    let (repository, mut due, mut plans) = (admin.repository()?, Vec::new(), Vec::new());
+    let repository = admin.repository()?;
+    let mut due = Vec::new();
+    let mut plans = Vec::new();
     for job in admin.config().jobs_named(job)? {
         let (instances, results) = prune::expired(&repository, job, &retention)?;
         if instances + results > 0 {
@@ -176,11 +184,11 @@ pub(super) fn prune(admin: &Admin, job: Option<&str>, ages: &Ages, consent: Cons
         say("nothing is old enough");
         return Ok(());
     }
-    consent.to(&format!("remove {}", plans.join(", ")))?;
+    consent.ask(&format!("remove {}", plans.join(", ")))?;
     stop_on_signal(admin.resources().stop())?;
-    due.into_iter().try_for_each(|job| {
-        admin
-            .prune(job, &operator(), &retention)
-            .map(|total| say(&format!("{job}: {total} removed")))
-    })
+    for job in due {
+        let removed = commands::prune(admin, job, &operator(), &retention)?;
+        say(&format!("{job}: {removed} removed"));
+    }
+    Ok(())
 }

@@ -3,33 +3,41 @@
 use std::time::Duration;
 
 use super::terminal::{Output, age, table};
-use crate::admin::{Admin, JobStatus, MessageView, Search};
+use crate::admin::{Admin, JobStatus, MessageView, Search, search, status};
 use crate::error::{Error, Result};
 use crate::logs::one_line;
+
+/// What `status` does if a job has a trouble.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OnTrouble {
+    Report,
+    Fail,
+}
 
 pub(super) fn status(
     admin: &Admin,
     job: Option<&str>,
-    check: bool,
+    on_trouble: OnTrouble,
     max_age: Option<Duration>,
     output: Output,
 ) -> Result<()> {
     let jobs = admin.config().jobs_named(job)?;
     let all = jobs
         .iter()
-        .map(|job| admin.status(job, max_age))
+        .map(|job| status::of_job(admin, job, max_age))
         .collect::<Result<Vec<_>>>()?;
-    output.print(all.as_slice(), statuses);
-    match all
-        .iter()
-        .find_map(|status| Some((&status.job, status.troubles.first()?)))
-    {
-        Some((job, trouble)) if check => Err(Error::Failed(format!("{job}: {trouble}"))),
-        _ => Ok(()),
+    output.print(all.as_slice(), status_table);
+    if on_trouble == OnTrouble::Fail {
+        for status in &all {
+            if let Some(trouble) = status.troubles.first() {
+                return Err(Error::Failed(format!("{}: {trouble}", status.job)));
+            }
+        }
     }
+    Ok(())
 }
 
-fn statuses(all: &[JobStatus]) -> String {
+fn status_table(all: &[JobStatus]) -> String {
     let age = |millis: Option<i64>| {
         millis
             .map(|millis| age(Duration::from_millis(millis.max(0) as u64)))
@@ -82,27 +90,31 @@ fn statuses(all: &[JobStatus]) -> String {
             .join(", "),
         ]
     });
-    let notes = all.iter().flat_map(|status| {
-        let gateways = status.gateways.iter().filter_map(|gateway| {
-            Some(format!(
-                "gateway {}: {}",
-                gateway.name,
-                gateway.failure.as_ref()?
-            ))
-        });
-        let error = status
-            .failed_execution
-            .zip(status.last_error.as_ref())
-            .filter(|_| status.is_relay);
-        let notes = status
-            .troubles
-            .iter()
-            .map(ToString::to_string)
-            .chain(gateways)
-            .chain(error.map(|(id, error)| format!("execution {id} failed: {error}")));
-        notes.map(|note| format!("\n{}: {}", status.job, one_line(&note)))
-    });
-    table(header, rows) + &notes.collect::<String>()
+    let mut text = table(header, rows);
+    for status in all {
+        for note in notes(status) {
+            text += &format!("\n{}: {}", status.job, one_line(&note));
+        }
+    }
+    text
+}
+
+/// Returns the lines about a job that go below the table.
+fn notes(status: &JobStatus) -> Vec<String> {
+    let mut notes: Vec<_> = status.troubles.iter().map(ToString::to_string).collect();
+    for gateway in &status.gateways {
+        if let Some(failure) = &gateway.failure {
+            notes.push(format!("gateway {}: {failure}", gateway.name));
+        }
+    }
+    // The failure of a job of steps is among its troubles already.
+    if status.is_relay
+        && let Some(id) = status.failed_execution
+        && let Some(error) = &status.last_error
+    {
+        notes.push(format!("execution {id} failed: {error}"));
+    }
+    notes
 }
 
 pub(super) fn messages(
@@ -111,35 +123,34 @@ pub(super) fn messages(
     search: &Search,
     output: Output,
 ) -> Result<()> {
-    let found = admin.find_messages(job, search)?;
-    output.print(found.views.as_slice(), views);
-    found
-        .caveats
-        .iter()
-        .for_each(|caveat| log::warn!("{caveat}"));
+    let found = search::find_messages(admin, job, search)?;
+    output.print(found.views.as_slice(), message_table);
+    for caveat in &found.caveats {
+        log::warn!("{caveat}");
+    }
     Ok(())
 }
 
-fn views(found: &[MessageView]) -> String {
+fn message_table(found: &[MessageView]) -> String {
     if found.is_empty() {
         return "no such message was found".to_owned();
     }
-    let row = |one: &MessageView| {
-        let note = match one.no_replay.as_deref() {
+    let row = |view: &MessageView| {
+        let note = match view.no_replay.as_deref() {
             Some("replayed") => " (replayed)",
-            _ if one.is_replay => " (a replay)",
+            _ if view.is_replay => " (a replay)",
             _ => "",
         };
         [
-            one.job.clone(),
-            one.key.clone(),
-            one.message_id.map(|id| id.to_string()).unwrap_or_default(),
-            one.read_at
+            view.job.clone(),
+            view.key.clone(),
+            view.message_id.map(|id| id.to_string()).unwrap_or_default(),
+            view.read_at
                 .map(|time| time.format("%Y-%m-%d %H:%M:%S").to_string())
                 .unwrap_or_default(),
-            one.to.clone().unwrap_or_default(),
-            one.status.clone() + note,
-            one.detail.chars().take(200).collect(),
+            view.to.clone().unwrap_or_default(),
+            view.status.clone() + note,
+            view.detail.chars().take(200).collect(),
         ]
     };
     table(

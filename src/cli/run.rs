@@ -22,30 +22,26 @@ pub(super) fn once(
     stop_on_signal(pitcher.stop())?;
     let summary = with_progress(&mut pitcher, run)?;
     output.print(&summary, Summary::to_string);
-    summary.error.map_or(Ok(()), Err)
+    summary.into_result()?;
+    Ok(())
 }
 
-/// One job's trouble does not keep the others from their restart.
+/// Restarts `job`, or every job. One job's trouble does not keep the others from their restart.
 pub(super) fn restart_failed(
     mut pitcher: Pitcher,
     job: Option<String>,
     output: Output,
 ) -> Result<()> {
     stop_on_signal(pitcher.stop())?;
-    let jobs = job.map_or_else(
-        || {
-            pitcher
-                .resources
-                .config
-                .job_names()
-                .map(str::to_owned)
-                .collect()
-        },
-        |job| vec![job],
-    );
-    let (mut summaries, mut errors) = (Vec::new(), Vec::new());
+    let config = pitcher.resources.config.clone();
+    let jobs = match &job {
+        Some(job) => vec![job.as_str()],
+        None => config.job_names().collect(),
+    };
+    let mut summaries = Vec::new();
+    let mut errors = Vec::new();
     for job in jobs {
-        match with_progress(&mut pitcher, |pitcher| pitcher.restart_failed(&job)) {
+        match with_progress(&mut pitcher, |pitcher| pitcher.restart_failed(job)) {
             Ok(summary) => {
                 errors.extend(summary.error.clone());
                 summaries.push(summary);
@@ -62,7 +58,10 @@ pub(super) fn restart_failed(
         });
     }
     let last = errors.pop();
-    errors.iter().for_each(complain);
+    // The caller prints the last error, and takes the exit code from it.
+    for error in &errors {
+        complain(error);
+    }
     last.map_or(Ok(()), Err)
 }
 
@@ -73,8 +72,10 @@ pub(super) fn until_stopped(pitcher: &Pitcher, daemon: fn(&Pitcher) -> Result<()
     Ok(())
 }
 
+/// Has the first SIGINT or SIGTERM request `stop`, and the second end the process.
 pub(super) fn stop_on_signal(stop: &Stop) -> Result<()> {
-    let (mut signals, stop) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, stop.clone());
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let stop = stop.clone();
     thread::spawn(move || {
         for signal in &mut signals {
             // A terminal that closes sends this, and so do tools that rotate logs.
@@ -94,6 +95,7 @@ pub(super) fn stop_on_signal(stop: &Stop) -> Result<()> {
     Ok(())
 }
 
+/// Runs `work`, and shows a progress bar meanwhile if standard error is a terminal.
 pub(super) fn with_progress<T>(pitcher: &mut Pitcher, work: impl FnOnce(&Pitcher) -> T) -> T {
     if !std::io::stderr().is_terminal() {
         return work(pitcher);
@@ -110,12 +112,13 @@ pub(super) fn with_progress<T>(pitcher: &mut Pitcher, work: impl FnOnce(&Pitcher
     thread::scope(|scope| {
         scope.spawn(|| {
             while done.sleep(Duration::from_millis(100)) {
-                let (ended, total) = (meter.ended(), meter.backlog());
-                if BAR.is_hidden() && total.max(ended) > 0 {
+                let ended = meter.ended();
+                let total = meter.backlog().max(ended);
+                if BAR.is_hidden() && total > 0 {
                     BAR.reset();
                     BAR.set_draw_target(ProgressDrawTarget::stderr());
                 }
-                BAR.set_length(total.max(ended));
+                BAR.set_length(total);
                 BAR.set_position(ended);
             }
             BAR.finish_and_clear();

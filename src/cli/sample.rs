@@ -1,21 +1,20 @@
-//! `run-job --limit`, which is how a new config is tried. It shows each reply, and how that was judged.
+//! `run-job --limit`, which is how a new config is tried. It shows each reply, and how that was
+//! judged.
 
 use std::io::Write;
 use std::sync::Arc;
 
 use super::terminal::BAR;
 use crate::app::Pitcher;
-use crate::config::{Config, GatewayKind};
+use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
 use crate::job::Summary;
 use crate::logs::one_line;
 use crate::message::{Ended, Status};
 
 pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> {
-    let (config, privacy) = (
-        pitcher.resources.config.clone(),
-        pitcher.resources.config.relay(job)?.privacy.clone(),
-    );
+    let config = pitcher.resources.config.clone();
+    let privacy = config.relay(job)?.privacy.clone();
     let show = move |ended: Ended<'_>| {
         let Ended {
             message,
@@ -25,13 +24,13 @@ pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> 
         let reply = privacy
             .censor_for(message.payload())
             .clean(&outcome.response);
-        let judge = if outcome.status == Status::Sent {
-            acceptance(&config, gateway)
-        } else {
-            ""
+        let grounds = match config.gateways.get(gateway) {
+            Some(settings) if outcome.status == Status::Sent => why_accepted(settings),
+            Some(settings) if outcome.is_rejected_2xx() => why_rejected(settings),
+            _ => "",
         };
         let line = format!(
-            "row {}: {} at gateway {gateway}{judge}: {reply}",
+            "row {}: {} at gateway {gateway}{grounds}: {reply}",
             privacy.key_of(message),
             outcome.status.name()
         );
@@ -41,12 +40,26 @@ pub(super) fn run(pitcher: &Pitcher, job: &str, rows: usize) -> Result<Summary> 
     crate::job::run::sample(&pitcher.resources, job, rows, Arc::new(show))
 }
 
-fn acceptance(config: &Config, gateway: &str) -> &'static str {
-    match config.gateways.get(gateway) {
-        Some(settings) if settings.success.is_some() => ", by its `success` rule",
-        Some(settings) if settings.kind == GatewayKind::Http => {
-            ", by its 2xx status alone, as it has no `success` rule"
-        }
-        _ => ", by the vendor's code",
+fn why_accepted(settings: &GatewaySettings) -> &'static str {
+    if settings.success.is_some() {
+        ", by its `success` rule"
+    } else if settings.kind == GatewayKind::Http {
+        ", by its 2xx status alone, as it has no `success` rule"
+    } else {
+        ", by the vendor's code"
+    }
+}
+
+/// Returns what can have rejected a message although the reply's status was a 2xx.
+fn why_rejected(settings: &GatewaySettings) -> &'static str {
+    let is_vendor = settings.kind != GatewayKind::Http;
+    match (&settings.success, &settings.reject) {
+        (None, None) if is_vendor => ", by the vendor's code",
+        // Only a program's own `Gateway` rejects a 2xx with no rule.
+        (None, None) => "",
+        _ if is_vendor => ", by the vendor's code, or by its `success` or `reject` rule",
+        (Some(_), None) => ", by its `success` rule",
+        (None, Some(_)) => ", by its `reject` rule",
+        (Some(_), Some(_)) => ", by its `success` or `reject` rule",
     }
 }

@@ -1,4 +1,5 @@
-//! Printing and asking. Results go to standard output; logs, progress and questions to standard error.
+//! Printing and asking. Results go to standard output; logs, progress and questions to standard
+//! error.
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -11,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::logs::one_line;
 use crate::privacy;
 
-/// Log lines go round the progress bar. It is hidden unless a run shows it.
+/// The progress bar, which is hidden unless a run shows it. It is global, because the logger has to
+/// clear it before writing a line.
 pub(super) static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 #[derive(Clone, Copy, clap::Args)]
@@ -41,14 +43,14 @@ pub(super) struct Consent {
 
 impl Consent {
     /// Fails unless the operator agrees to `plan`.
-    pub fn to(self, plan: &str) -> Result<()> {
-        let question = if self.yes { "\n" } else { " Go on? [y/N] " };
-        let _ = write!(std::io::stderr(), "This will {}.{question}", one_line(plan));
-        let answer = if self.yes {
-            Some("y".to_owned())
-        } else {
-            std::io::stdin().lines().next().transpose()?
-        };
+    pub fn ask(self, plan: &str) -> Result<()> {
+        let plan = one_line(plan);
+        if self.yes {
+            let _ = writeln!(std::io::stderr(), "This will {plan}.");
+            return Ok(());
+        }
+        let _ = write!(std::io::stderr(), "This will {plan}. Go on? [y/N] ");
+        let answer = std::io::stdin().lines().next().transpose()?;
         match answer.unwrap_or_default().trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),
             _ => Err(Error::Usage(
@@ -58,11 +60,13 @@ impl Consent {
     }
 }
 
+/// Prints `text` with its secrets and contact details masked.
 pub(super) fn say(text: &str) {
     say_verbatim(&privacy::clean(text));
 }
 
-/// For a script, or a text that is already as it may leave. A closed pipe, as after `| head`, is no reason to fail.
+/// Prints a script, or a text that is masked already. A closed pipe, as after `| head`, is no
+/// reason to fail.
 pub(super) fn say_verbatim(text: &str) {
     let _ = writeln!(std::io::stdout(), "{text}");
 }
@@ -85,13 +89,13 @@ pub(super) fn table<const N: usize>(
         rows.into_iter()
             .map(|row| row.map(|cell| one_line(&privacy::clean(&cell)))),
     );
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt()
 }
 
-/// To the second.
+/// Formats an age in whole seconds.
 pub(super) fn age(age: Duration) -> String {
     humantime::format_duration(Duration::from_secs(age.as_secs())).to_string()
 }

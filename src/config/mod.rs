@@ -34,4 +34,5 @@ pub(crate) use self::sections::{
     BrokerSettings, LogSettings, RepositorySettings, Retention, ServerSettings,
 };
 pub(crate) use self::source::{Neighbour, Relation, SourceSettings, is_word_break, words};
+pub(crate) use self::web_url::WebUrl;
 pub(crate) use self::window::WindowState;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::scheduler::Scheduler;
 use crate::config::{FlowSettings, Restart};
 use crate::error::{Error, Result};
-use crate::job::flow::FlowRun;
-use crate::job::{Fires, Resources, lease};
+use crate::job::flow::{FlowRun, RestartScope, WaitUntil};
+use crate::job::{Fires, Resources, flow, lease};
 use crate::repository::{Lease, Parameters, schedule};
 use crate::stop::Stop;
 
@@ -56,7 +56,7 @@ fn lead(run: &FlowRun<'_>, scheduler: &Scheduler, lease: &Lease) -> Result<()> {
             serve_due_fire(run, fires, lease)?;
         }
         if flow.restart == Restart::Auto && !stop.is_requested() {
-            match run.restart_failed(true) {
+            match flow::restart_failed(run, RestartScope::Due) {
                 Ok(_) | Err(Error::RunningElsewhere(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -72,7 +72,12 @@ fn lead(run: &FlowRun<'_>, scheduler: &Scheduler, lease: &Lease) -> Result<()> {
 
 fn serve_due_fire(run: &FlowRun<'_>, fires: &mut Fires, lease: &Lease) -> Result<()> {
     let Some(fire) = fires.due else { return Ok(()) };
-    match run.run(&Parameters::default(), Some(fire), false) {
+    match flow::run_job(
+        run,
+        &Parameters::default(),
+        Some(fire),
+        WaitUntil::HandedOver,
+    ) {
         Ok(_) | Err(Error::AlreadyComplete(_)) => {
             fires.take_due();
             schedule::set_served(lease, fire)

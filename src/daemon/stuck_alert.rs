@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::admin::{Admin, Trouble};
+use crate::admin::{Admin, Trouble, status};
 use crate::config::{Hook, JobSettings};
 use crate::error::Result;
 use crate::job::hook::HookEvent;
@@ -38,7 +38,7 @@ pub(crate) fn look_after_run(resources: &Resources, job: &JobSettings) {
     let Some(mut alert) = StuckAlert::new(resources, job) else {
         return;
     };
-    let mut troubles = alert.admin.health(&job.name);
+    let mut troubles = status::faults(&alert.admin, &job.name);
     troubles.retain(|trouble| *trouble != Trouble::NoMaster);
     if troubles.is_empty() {
         alert.clear();
@@ -73,7 +73,7 @@ impl StuckAlert {
     }
 
     fn look_in_daemon(&mut self) {
-        let troubles = self.admin.health(&self.job.name);
+        let troubles = status::faults(&self.admin, &self.job.name);
         if troubles.is_empty() {
             self.troubled_since = None;
             return self.clear();

@@ -16,7 +16,7 @@ use crate::broker::Broker;
 use crate::config::Queue;
 use crate::error::{Error, Result};
 use crate::job::Resources;
-use crate::job::flow::{FlowRun, MOST_STEPS};
+use crate::job::flow::{self, FlowRun, MOST_STEPS};
 use crate::repository::{Repository, Ticket, TicketKind, preflight, ticket};
 
 const MOST_CHUNKS: usize = 32;
@@ -213,7 +213,8 @@ impl Worker<'_> {
         // A step that only waits for another job must not keep that job's steps from running.
         let busy = Mutex::new(Some(busy));
         let on_waiting = || drop(busy.lock().take());
-        FlowRun::new(self.resources, flow, &self.repository)?.work_on(ticket, on_waiting)
+        let run = FlowRun::new(self.resources, flow, &self.repository)?;
+        flow::work_on(&run, ticket, on_waiting)
     }
 }
 

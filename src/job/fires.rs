@@ -1,4 +1,4 @@
-//! Which fire of a schedule is due. Fires that pile up become one.
+//! Tracks which fire of a schedule is due. Of several that pile up, only the last is served.
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use chrono_tz::Tz;
@@ -10,14 +10,18 @@ use crate::repository::{Lease, Parameter, schedule};
 pub(crate) struct Fires {
     schedule: Schedule,
     zone: Tz,
+    /// Every fire up to this time has been served or skipped.
     served: DateTime<Utc>,
     pub due: Option<DateTime<Utc>>,
 }
 
 impl Fires {
-    /// Deals with a fire that was missed while no node was master.
+    /// Goes on from the last fire that was served. `misfire` says what becomes of a fire that was
+    /// missed while no node was master.
     pub fn resume(lease: &Lease, schedule: &Schedule, zone: Tz, misfire: Misfire) -> Result<Self> {
-        let (now, job, stored) = (Utc::now(), lease.job(), schedule::served(lease)?);
+        let now = Utc::now();
+        let job = lease.job();
+        let stored = schedule::served(lease)?;
         let missed = stored.and_then(|served| schedule.last_between(served, now, zone));
         if let Some(fire) = missed {
             let plan = if misfire == Misfire::Skip {
@@ -30,15 +34,19 @@ impl Fires {
                 fire.with_timezone(&zone)
             );
         }
-        let served = stored.filter(|_| missed.is_none() || misfire == Misfire::Once);
-        if served.is_none() {
-            schedule::set_served(lease, now)?;
-        }
+        let skips_fire = missed.is_some() && misfire == Misfire::Skip;
+        let served = match stored {
+            Some(served) if !skips_fire => served,
+            _ => {
+                schedule::set_served(lease, now)?;
+                now
+            }
+        };
         log::info!("{job}: fires next at {}", schedule.upcoming(now, zone));
         let mut fires = Self {
             schedule: schedule.clone(),
             zone,
-            served: served.unwrap_or(now),
+            served,
             due: None,
         };
         fires.update_due();
@@ -51,13 +59,15 @@ impl Fires {
             .last_between(self.served, Utc::now(), self.zone);
     }
 
+    /// Returns the fire that is due, and counts it as served.
     pub fn take_due(&mut self) -> Option<DateTime<Utc>> {
         self.served = self.due.take()?;
         Some(self.served)
     }
 }
 
-/// A fire is keyed by its time, so it has one instance however many nodes see it.
+/// Returns the parameter that names a fire by its time, so that the fire has one instance however
+/// many nodes see it.
 pub(crate) fn parameter(fire: DateTime<Utc>) -> Result<Parameter> {
     Parameter::new(
         "scheduled_at",

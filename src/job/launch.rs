@@ -1,4 +1,4 @@
-//! Spring Batch's rules for whether an instance may run.
+//! Decides whether an instance may run, by Spring Batch's rules.
 
 use chrono::{DateTime, Utc};
 
@@ -19,7 +19,7 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// A new cycle. Its number is its instance's id, so no other can have it.
+    /// Returns a new cycle. Its number is the id of its instance, so no other cycle can have it.
     pub fn cycle(lease: &Lease, origin: Origin) -> Result<Self> {
         let instance = new_instance(lease, origin)?;
         let parameters =
@@ -32,7 +32,7 @@ impl Launch {
         })
     }
 
-    /// The instance that `parameters` name, new or not.
+    /// Returns the instance that `parameters` name, and makes it if there is none.
     pub fn named(lease: &Lease, parameters: Parameters, origin: Origin) -> Result<Self> {
         match instance::find(lease.repository(), lease.job(), &parameters)? {
             Some(instance) => Ok(Self {
@@ -48,46 +48,45 @@ impl Launch {
         }
     }
 
-    /// Another execution of `instance`, with the parameters of its last.
+    /// Prepares another execution of `instance`, with the parameters of its last one.
     pub fn restart(repository: &Repository, instance: Instance) -> Result<Self> {
         let filter = ExecutionFilter {
             instance_id: Some(instance.id),
             ..ExecutionFilter::default()
         };
         let history = repository.executions(&filter)?;
-        // A finished execution outranks a running one, which may be a crash not yet found.
-        let mut refusals: Vec<Error> = history.iter().filter_map(refusal).collect();
-        refusals.sort_by_key(|refusal| !matches!(refusal, Error::AlreadyComplete(_)));
-        match refusals.into_iter().next() {
-            Some(refusal) => Err(refusal),
-            None => {
-                let parameters = history
-                    .first()
-                    .map(|last| last.parameters.clone())
-                    .unwrap_or_default();
-                Ok(Self {
-                    instance,
-                    parameters,
-                    history,
-                    fire: None,
-                })
-            }
+        // "Complete" is reported before "running", which may be a crash that nobody has found yet.
+        let refusals = history.iter().filter_map(refusal);
+        if let Some(refusal) =
+            refusals.min_by_key(|error| !matches!(error, Error::AlreadyComplete(_)))
+        {
+            return Err(refusal);
         }
+        let parameters = match history.first() {
+            Some(last) => last.parameters.clone(),
+            None => Parameters::default(),
+        };
+        Ok(Self {
+            instance,
+            parameters,
+            history,
+            fire: None,
+        })
     }
 }
 
-/// Answers without waiting for the job's lease.
+/// Fails if the instance that `parameters` name is complete. It does not wait for the job's lease.
 pub(crate) fn refuse_if_complete(
     repository: &Repository,
     job: &str,
     parameters: &Parameters,
 ) -> Result<()> {
-    match instance::find(repository, job, parameters)?
-        .map(|instance| Launch::restart(repository, instance))
+    if let Some(instance) = instance::find(repository, job, parameters)?
+        && let Err(complete @ Error::AlreadyComplete(_)) = Launch::restart(repository, instance)
     {
-        Some(Err(complete @ Error::AlreadyComplete(_))) => Err(complete),
-        _ => Ok(()),
+        return Err(complete);
     }
+    Ok(())
 }
 
 fn new_instance(lease: &Lease, origin: Origin) -> Result<Instance> {
@@ -100,6 +99,7 @@ fn new_instance(lease: &Lease, origin: Origin) -> Result<Instance> {
     })
 }
 
+/// Returns why `execution` keeps its instance from running again, if it does.
 fn refusal(execution: &JobExecution) -> Option<Error> {
     let statuses = || {
         execution

@@ -22,7 +22,7 @@ mod summary;
 mod wiring;
 
 pub(crate) use self::fires::Fires;
-pub(crate) use self::flow::{Finding, FlowRun};
+pub(crate) use self::flow::Finding;
 pub use self::flow::{Finish, Flow, StepSpec};
 pub(crate) use self::meter::Meter;
 pub(crate) use self::relay::{Inbox, ReplayBacklog, RunMode};

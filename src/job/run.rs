@@ -1,10 +1,10 @@
 //! The one-shot ways to run a job: `run-job` and `restart-failed`.
 
-use super::flow::FlowRun;
+use super::flow::{FlowRun, RestartScope};
 use super::relay::{Inbox, RunMode, master};
 use super::resources::Resources;
 use super::summary::Summary;
-use super::{launch, lease, pruning};
+use super::{flow, launch, lease, pruning};
 use crate::error::Result;
 use crate::relay::Observer;
 use crate::repository::{Parameters, instance};
@@ -47,8 +47,10 @@ pub(crate) fn sample(
 
 /// Restarts every failed, stopped or crashed instance of `job` now, the oldest first.
 pub(crate) fn restart_failed(resources: &Resources, job: &str) -> Result<Summary> {
-    if let Some(flow) = resources.config.flows.get(job) {
-        return FlowRun::new(resources, flow, &resources.repository()?)?.restart_failed(false);
+    if let Some(settings) = resources.config.flows.get(job) {
+        let repository = resources.repository()?;
+        let run = FlowRun::new(resources, settings, &repository)?;
+        return flow::restart_failed(&run, RestartScope::All);
     }
     resources.config.relay(job)?;
     if instance::all_open(&resources.repository()?, job)?.is_empty() {

@@ -22,7 +22,8 @@ pub struct Summary {
     pub messages: BTreeMap<Status, u64>,
     /// How many messages were taken on and are still to be sent.
     pub unsent: usize,
-    /// For a job of steps: each execution's id and status. One that is `STARTED` is with the workers.
+    /// For a job of steps: each execution's id and status. One that is `STARTED` is with the
+    /// workers.
     pub executions: Vec<(i64, BatchStatus)>,
     /// Whether an operator has paused the job.
     pub paused: bool,
@@ -64,6 +65,7 @@ impl Summary {
         self.unsent += counts.unsent + counts.returned;
     }
 
+    /// Keeps the first error. A stop is not a failure.
     pub(crate) fn fail(&mut self, error: Error) {
         if !error.is_stop() {
             self.error.get_or_insert(error);
@@ -77,7 +79,9 @@ pub(crate) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> Strin
         .iter()
         .map(|(status, count)| format!("{count} {}", status.name().to_lowercase()))
         .collect();
-    parts.extend((unsent > 0).then(|| format!("{unsent} unsent")));
+    if unsent > 0 {
+        parts.push(format!("{unsent} unsent"));
+    }
     if parts.is_empty() {
         "no messages".to_owned()
     } else {
@@ -87,52 +91,41 @@ pub(crate) fn outcomes(messages: &BTreeMap<Status, u64>, unsent: usize) -> Strin
 
 impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.cycles.is_empty() && self.paused {
-            return write!(out, "{}: paused", self.job);
-        }
+        let job = &self.job;
         if self.cycles.is_empty() {
-            return write!(
-                out,
-                "{}: nothing {}",
-                self.job,
-                if self.error.is_some() {
-                    "was sent"
-                } else {
-                    "to do"
-                }
-            );
+            let text = if self.paused {
+                "paused"
+            } else if self.error.is_some() {
+                "nothing was sent"
+            } else {
+                "nothing to do"
+            };
+            return write!(out, "{job}: {text}");
         }
         if !self.executions.is_empty() {
-            let line = |(id, status): &(i64, BatchStatus)| match status.is_running() {
-                true => format!("{}: execution {id} is handed to the workers", self.job),
-                false => format!("{}: execution {id} {}", self.job, status.name()),
-            };
-            return out.write_str(
-                &self
-                    .executions
-                    .iter()
-                    .map(line)
-                    .collect::<Vec<_>>()
-                    .join("\n"),
-            );
+            let mut lines = Vec::new();
+            for (id, status) in &self.executions {
+                let state = if status.is_running() {
+                    "is handed to the workers"
+                } else {
+                    status.name()
+                };
+                lines.push(format!("{job}: execution {id} {state}"));
+            }
+            return out.write_str(&lines.join("\n"));
         }
-        let plural = |count: u64| if count == 1 { "cycle" } else { "cycles" };
-        let cycles = self.cycles.iter().map(|(status, count)| {
-            format!(
-                "{count} {} {}",
-                plural(*count),
-                status.name().to_lowercase()
-            )
-        });
-        let rate = self.messages.values().sum::<u64>() as f64 / self.seconds;
-        let (cycles, outcomes) = (
-            cycles.collect::<Vec<_>>().join(", "),
-            outcomes(&self.messages, self.unsent),
-        );
+        let mut cycles = Vec::new();
+        for (status, count) in &self.cycles {
+            let noun = if *count == 1 { "cycle" } else { "cycles" };
+            cycles.push(format!("{count} {noun} {}", status.name().to_lowercase()));
+        }
+        let cycles = cycles.join(", ");
+        let outcomes = outcomes(&self.messages, self.unsent);
+        let seconds = self.seconds;
+        let rate = self.messages.values().sum::<u64>() as f64 / seconds;
         write!(
             out,
-            "{}: {cycles}; {outcomes} in {:.2}s ({rate:.0}/s)",
-            self.job, self.seconds
+            "{job}: {cycles}; {outcomes} in {seconds:.2}s ({rate:.0}/s)"
         )
     }
 }

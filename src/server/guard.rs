@@ -1,7 +1,8 @@
 //! Who may use the dashboard's data and the metrics.
 //!
-//! There is no cookie, so a browser lends another site no credentials. With no token, a request must
-//! come straight to a loopback name and from no other origin. The pages themselves hold no data.
+//! There is no cookie, so a browser lends another site no credentials. With no token, a request
+//! must come straight to a loopback name and from no other origin. The pages themselves hold no
+//! data.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,9 +16,12 @@ use subtle::ConstantTimeEq;
 use crate::config::{Config, ServerSettings};
 
 pub(super) enum Guard {
+    /// A request has to carry this bearer token.
     Token(String),
+    /// A request has to come straight from this machine.
     Loopback,
-    /// A proxy brings receipts in from outside, and its requests may look like any from this machine.
+    /// No request is let in, because a proxy brings receipts in from outside, and its requests may
+    /// look like any from this machine.
     Closed,
 }
 
@@ -34,6 +38,7 @@ impl Guard {
         }
     }
 
+    /// Returns the answer to a request that is not let in, or `None` if it is.
     fn refusal(&self, headers: &HeaderMap) -> Option<(StatusCode, &'static str)> {
         let text = |name: &str| {
             headers
@@ -74,7 +79,8 @@ impl Guard {
     }
 }
 
-/// Any other name may be one that a site has pointed at this machine.
+/// Returns whether `host` is `localhost` or a loopback address. Any other name may be one that a
+/// hostile site has pointed at this machine.
 fn is_loopback(host: &str) -> bool {
     let Ok(authority) = host.parse::<axum::http::uri::Authority>() else {
         return false;
@@ -97,8 +103,9 @@ pub(super) async fn admit(
     }
 }
 
-/// Keeps a browser from framing, guessing at or storing an answer, and from running any script but ours.
-pub(super) async fn harden(mut response: Response) -> Response {
+/// Keeps a browser from framing, guessing at or storing an answer, and from running any script but
+/// ours.
+pub(super) async fn add_security_headers(mut response: Response) -> Response {
     const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'; require-trusted-types-for 'script'";
     for (name, value) in [
         (header::CONTENT_SECURITY_POLICY, POLICY),

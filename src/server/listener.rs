@@ -6,9 +6,10 @@ use axum::Router;
 
 use crate::error::{Error, Result};
 
-/// Handlers block on the databases. The dashboard takes only a few of these.
+/// Handlers block on the databases, so they run on these threads. Most are left for receipts.
 const BLOCKING_THREADS: usize = 12;
 
+/// Starts to serve `routes`, and returns the address, which has the real port if 0 was asked for.
 pub(crate) fn listen(address: SocketAddr, routes: Router) -> Result<SocketAddr> {
     let listener = TcpListener::bind(address)
         .map_err(|error| Error::Failed(format!("cannot listen on {address}: {error}")))?;

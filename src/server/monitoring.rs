@@ -7,103 +7,101 @@ use axum::http::{StatusCode, header};
 use axum::response::Response;
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
-use super::board::Board;
+use super::backend::Backend;
 use crate::admin::JobStatus;
 use crate::error::Error;
 use crate::repository::Node;
 
-/// It needs no token, so it says nothing but yes or no.
-pub(super) async fn health(State(board): State<Arc<Board>>) -> Response {
-    board
-        .answer(|board| {
-            Ok(
-                match board
-                    .statuses()
-                    .is_ok_and(|all| all.iter().all(|status| status.faults().next().is_none()))
-                {
-                    true => (StatusCode::OK, "ok\n"),
-                    false => (
-                        StatusCode::SERVICE_UNAVAILABLE,
-                        "not ok; see `pitcher status`\n",
-                    ),
-                },
-            )
-        })
-        .await
+/// Answers only yes or no, because it needs no token.
+pub(super) async fn health(State(backend): State<Arc<Backend>>) -> Response {
+    let work = |backend: &Arc<Backend>| match backend.statuses() {
+        Ok(all) if all.iter().all(JobStatus::is_healthy) => Ok((StatusCode::OK, "ok\n")),
+        _ => Ok((
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not ok; see `pitcher status`\n",
+        )),
+    };
+    backend.answer(work).await
 }
 
-pub(super) async fn metrics(State(board): State<Arc<Board>>) -> Response {
-    board
-        .answer(|board| {
-            let text =
-                gather(board).and_then(|registry| TextEncoder.encode_to_string(&registry.gather()));
-            Ok((
-                [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
-                text.map_err(|error| Error::Failed(error.to_string()))?,
-            ))
-        })
-        .await
+pub(super) async fn metrics(State(backend): State<Arc<Backend>>) -> Response {
+    let work = |backend: &Arc<Backend>| {
+        let text = gather(backend)
+            .and_then(|registry| TextEncoder.encode_to_string(&registry.gather()))
+            .map_err(|error| Error::Failed(error.to_string()))?;
+        Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+    };
+    backend.answer(work).await
 }
 
-type Reading = fn(&JobStatus) -> Option<f64>;
+struct JobGauge {
+    name: &'static str,
+    help: &'static str,
+    /// Returns the value, or `None` for a job that has none.
+    read: fn(&JobStatus) -> Option<f64>,
+}
 
-const OF_JOBS: [(&str, &str, Reading); 7] = [
-    ("backlog_rows", "Rows that are due in the source.", |job| {
-        Some(job.backlog? as f64)
-    }),
-    (
-        "queued_messages",
-        "Messages that are read and not settled.",
-        |job| job.is_relay.then_some(job.queued as f64),
-    ),
-    (
-        "oldest_wait_seconds",
-        "How long the oldest message has waited.",
-        |job| {
+const JOB_GAUGES: [JobGauge; 7] = [
+    JobGauge {
+        name: "backlog_rows",
+        help: "Rows that are due in the source.",
+        read: |job| Some(job.backlog? as f64),
+    },
+    JobGauge {
+        name: "queued_messages",
+        help: "Messages that are read and not settled.",
+        read: |job| job.is_relay.then_some(job.queued as f64),
+    },
+    JobGauge {
+        name: "oldest_wait_seconds",
+        help: "How long the oldest message has waited.",
+        read: |job| {
             job.is_relay
-                .then(|| job.oldest_wait_ms.unwrap_or(0) as f64 / 1000.0)
+                .then_some(job.oldest_wait_ms.unwrap_or(0) as f64 / 1000.0)
         },
-    ),
-    (
-        "last_poll_age_seconds",
-        "How long ago the master polled.",
-        |job| Some(job.last_poll_ms_ago? as f64 / 1000.0),
-    ),
-    ("paused", "Whether an operator has paused it.", |job| {
-        job.is_relay.then_some(job.paused.into())
-    }),
-    (
-        "healthy",
-        "Whether it gets on, as /healthz judges.",
-        |job| job.is_relay.then_some(job.faults().next().is_none().into()),
-    ),
-    (
-        "failed",
-        "Whether an instance has failed and is still open.",
-        |job| Some(job.last_error.is_some().into()),
-    ),
+    },
+    JobGauge {
+        name: "last_poll_age_seconds",
+        help: "How long ago the master polled.",
+        read: |job| Some(job.last_poll_ms_ago? as f64 / 1000.0),
+    },
+    JobGauge {
+        name: "paused",
+        help: "Whether an operator has paused it.",
+        read: |job| job.is_relay.then_some(job.paused.into()),
+    },
+    JobGauge {
+        name: "healthy",
+        help: "Whether it gets on, as /healthz judges.",
+        read: |job| job.is_relay.then_some(job.is_healthy().into()),
+    },
+    JobGauge {
+        name: "failed",
+        help: "Whether an instance has failed and is still open.",
+        read: |job| Some(job.last_error.is_some().into()),
+    },
 ];
 
-fn gather(board: &Board) -> prometheus::Result<Registry> {
-    let (registry, counted) = (Registry::new(), &board.admin.resources().metrics);
+fn gather(backend: &Backend) -> prometheus::Result<Registry> {
+    let registry = Registry::new();
+    let counted = &backend.admin.resources().metrics;
     registry.register(Box::new(counted.messages.clone()))?;
     registry.register(Box::new(counted.requests.clone()))?;
     let gauge = |name: &str, help: &str, labels: &[&str]| {
         let gauge = GaugeVec::new(Opts::new(name, help).namespace("pitcher"), labels)?;
         registry.register(Box::new(gauge.clone())).map(|()| gauge)
     };
-    let statuses = board.statuses();
+    let statuses = backend.statuses();
     gauge("repository_up", "Whether the repository answers.", &[])?
         .with_label_values::<&str>(&[])
         .set(statuses.is_ok().into());
     let statuses = statuses.unwrap_or_default();
-    for (name, help, read) in OF_JOBS {
+    for JobGauge { name, help, read } in JOB_GAUGES {
         let gauge = gauge(name, help, &["job_name"])?;
-        for (status, value) in statuses
-            .iter()
-            .filter_map(|status| Some((status, read(status)?)))
-        {
-            gauge.with_label_values(&[&status.job]).set(value);
+        for status in &statuses {
+            if let Some(value) = read(status) {
+                gauge.with_label_values(&[&status.job]).set(value);
+            }
         }
     }
     let roles = gauge(
@@ -116,27 +114,22 @@ fn gather(board: &Board) -> prometheus::Result<Registry> {
         "Whether it is not taking messages.",
         &["job_name", "gateway"],
     )?;
-    let this = Node::this_process().label();
-    for JobStatus {
-        job,
-        nodes,
-        gateways,
-        ..
-    } in &statuses
-    {
+    let this_node = Node::this_process().label();
+    for status in &statuses {
+        let job = status.job.as_str();
         for role in ["master", "standby"] {
-            roles.with_label_values(&[job, role]).set(
-                nodes
-                    .iter()
-                    .any(|node| node.name == this && node.role == role)
-                    .into(),
-            );
+            let has_role = status
+                .nodes
+                .iter()
+                .any(|node| node.name == this_node && node.role == role);
+            roles.with_label_values(&[job, role]).set(has_role.into());
         }
-        gateways.iter().for_each(|gateway| {
+        for gateway in &status.gateways {
+            let is_failing = gateway.failure.is_some();
             failing
                 .with_label_values(&[job, &gateway.name])
-                .set(gateway.failure.is_some().into())
-        });
+                .set(is_failing.into());
+        }
     }
     Ok(registry)
 }

@@ -28,6 +28,7 @@ mod examples;
 mod flows;
 mod http;
 mod launch;
+mod layout;
 mod leaks;
 mod lost_rows;
 mod misreads;

@@ -181,6 +181,23 @@ fn a_sample_shows_each_reply_and_how_it_was_judged() {
 }
 
 #[test]
+fn a_sample_names_the_rule_that_rejected_a_2xx() {
+    for (rule, name) in [
+        ("success = \"body.code == 'OK'\"", "success"),
+        ("reject = \"body.code == 'E1'\"", "reject"),
+    ] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(rule);
+        world
+            .gateway
+            .answer_all(Answer::ok().body(r#"{"code":"E1"}"#));
+        world.insert(1..=1);
+        let line = format!("row 1: REJECTED at gateway main, by its `{name}` rule: HTTP 200");
+        assert_has(&world.run("run-job pitch --limit 1", 0), &[&line]);
+    }
+}
+
+#[test]
 fn messages_that_only_seemed_accepted_are_replayed_by_their_response() {
     let world = World::new(Kind::Sqlite);
     world.gateway.answer(|request| {

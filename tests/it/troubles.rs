@@ -166,3 +166,19 @@ fn a_panic_in_one_job_ends_the_daemon_with_exit_code_1() {
         (1, "job `second` panicked")
     );
 }
+
+#[test]
+fn with_no_master_a_message_is_not_said_to_wait_behind_others() {
+    let world = World::new(Kind::Sqlite);
+    world
+        .source
+        .run("ALTER TABLE send_request ADD COLUMN made TEXT DEFAULT '2020-01-01 00:00:00'");
+    world.source_is("created_at = 'made'");
+    world.insert(1..=1);
+    let status = world.run("status --max-age 1s", 0);
+    assert_has(
+        &status,
+        &["no node is its master", "has waited for over 1s"],
+    );
+    assert!(!status.contains("behind others"), "{status}");
+}

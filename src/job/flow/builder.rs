@@ -6,8 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::FlowCode;
-use super::listeners::Finish;
+use super::code::{Finish, FlowCode};
 use crate::config::{Config, ConfigLocation, FlowSettings, Mode, StepSettings};
 use crate::error::Result;
 use crate::step::Step;
@@ -43,7 +42,7 @@ pub struct StepSpec {
 }
 
 impl Flow {
-    /// A job with no steps yet.
+    /// Returns a job with no steps yet.
     pub fn new(name: &str) -> Self {
         Self {
             name: name.to_owned(),
@@ -65,7 +64,7 @@ impl Flow {
         self
     }
 
-    /// Has `serve` fire it.
+    /// Has `serve` launch the job at the times of the cron expression.
     pub fn schedule(self, cron: &str) -> Self {
         self.set("schedule", cron)
     }
@@ -109,7 +108,9 @@ impl Flow {
                 is_own: own.is_some(),
                 ..read(step, &location)?
             };
-            code.steps.extend(own.map(|own| (step.name.clone(), own)));
+            if let Some(own) = own {
+                code.steps.insert(step.name.clone(), own);
+            }
             settings.steps.push(step);
         }
         settings.validate_and_complete(&name, location, &config.folder)?;
@@ -128,7 +129,7 @@ impl StepSpec {
         }
     }
 
-    /// A step of your own.
+    /// Returns a step that runs your own code.
     pub fn new(name: &str, step: impl Step + 'static) -> Self {
         Self {
             own: Some(Arc::new(step)),
@@ -136,39 +137,40 @@ impl StepSpec {
         }
     }
 
-    /// A program and its arguments, which are templates.
+    /// Returns a step that runs a program. The program and its arguments are templates.
     pub fn command<'a>(name: &str, arguments: impl IntoIterator<Item = &'a str>) -> Self {
         Self::named(name).set("command", Value::from_iter(arguments))
     }
 
-    /// Statements to run in one transaction on the database at `url`.
+    /// Returns a step that runs statements in one transaction on the database at `url`.
     pub fn sql<'a>(name: &str, url: &str, statements: impl IntoIterator<Item = &'a str>) -> Self {
         Self::named(name)
             .set("url", url)
             .set("sql", Value::from_iter(statements))
     }
 
-    /// One request. `call` has a `url`, and perhaps `method`, `headers`, `body` and `success`.
+    /// Returns a step that makes one request. `call` has a `url`, and perhaps `method`, `headers`,
+    /// `body` and `success`.
     pub fn http(name: &str, call: Value) -> Self {
         Self::named(name).set("http", call)
     }
 
-    /// Another job.
+    /// Returns a step that runs another job.
     pub fn job(name: &str, job: &str) -> Self {
         Self::named(name).set("job", job)
     }
 
-    /// Who runs it, and when the next starts.
+    /// Sets which process runs the step, and whether the next step waits for it.
     pub fn mode(self, mode: Mode) -> Self {
         Self { mode, ..self }
     }
 
-    /// How long each try may take.
+    /// Sets how long each try may take.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.set("timeout", humantime::format_duration(timeout).to_string())
     }
 
-    /// How often it is tried again within one execution.
+    /// Sets how often the step is tried again within one execution.
     pub fn retries(self, retries: u32) -> Self {
         self.set("retries", retries)
     }

@@ -1,243 +1,223 @@
-//! Which instance of a job of steps runs: for `run-job`, for `restart-failed` and at a fire.
+//! Chooses which instance of a job of steps runs: for `run-job`, for `restart-failed` and at a
+//! fire.
 
 use std::time::{Duration, Instant};
 
-use chrono::{DateTime, Days, Utc};
-use uuid::Uuid;
+use chrono::{DateTime, Utc};
 
-use super::{FlowRun, names};
-use crate::config::FlowSettings;
+use super::run::FlowRun;
+use super::{advancing, names, parameters};
 use crate::error::{Error, Result};
 use crate::job::launch::Launch;
 use crate::job::summary::Summary;
-use crate::job::{fires, launch, lease, pruning};
+use crate::job::{launch, lease, pruning};
 use crate::relay::CycleCounts;
 use crate::repository::{
-    BatchStatus, ExecutionFilter, Lease, Origin, Parameter, Parameters, instance, record,
+    BatchStatus, ExecutionFilter, JobExecution, Lease, Origin, Parameter, Parameters, Retry,
+    instance, record,
 };
-use crate::template::{Template, Variables};
 
-impl FlowRun<'_> {
-    /// With `wait`, follows an execution that was handed to the workers until it ends.
-    pub fn run(
-        &self,
-        given: &Parameters,
-        fire: Option<DateTime<Utc>>,
-        wait: bool,
-    ) -> Result<Summary> {
-        let (job, parameters) = (&self.flow.name, parameters(self.flow, given, fire)?);
-        self.check_names(given, &parameters)?;
-        let is_named = !parameters.as_slice().is_empty();
-        if is_named {
-            launch::refuse_if_complete(self.repository, job, &parameters)?;
-        }
-        let mut summary = Summary::new(job);
-        // A fire never runs an instance a second time: restarting is a decision of its own.
-        if fire.is_some() && instance::find(self.repository, job, &parameters)?.is_some() {
-            return Ok(summary);
-        }
-        // Only a fire that is named by its time alone may be pruned: a finished day must stay refused.
-        let origin = if fire.is_some() && self.flow.params.is_empty() {
-            Origin::Schedule
-        } else {
-            Origin::User
-        };
-        self.launch(&mut summary, wait, |lease| {
-            if !is_named {
-                return self.last_or_next(lease);
-            }
-            // A sub-job's `params` keep the values of its first day.
-            if is_sub_job(given)
-                && let Some(instance) = instance::find(self.repository, job, &parameters)?
-            {
-                return Launch::restart(self.repository, instance);
-            }
-            Launch::named(lease, parameters, origin)
-        })?;
-        Ok(summary)
-    }
-
-    pub fn restart_failed(&self, only_due: bool) -> Result<Summary> {
-        let mut summary = Summary::new(&self.flow.name);
-        for open in instance::all_open(self.repository, &self.flow.name)?
-            .into_iter()
-            .filter(|open| !only_due || open.due_in_ms <= 0)
-        {
-            let restart =
-                |lease: &Lease| match Launch::restart(self.repository, open.instance.clone()) {
-                    Err(complete @ Error::AlreadyComplete(_)) => {
-                        instance::forget(lease, open.instance.id).and(Err(complete))
-                    }
-                    launch => launch,
-                };
-            match self.launch(&mut summary, false, restart) {
-                Err(Error::AlreadyComplete(_)) => {}
-                result => result?,
-            }
-        }
-        Ok(summary)
-    }
-
-    /// Ends a failed or stopped instance for good. `id` is its last execution.
-    pub fn abandon(&self, id: i64) -> Result<()> {
-        lease::with_lease(
-            self.repository,
-            &self.flow.name,
-            self.resources.stop(),
-            |lease| {
-                let open = instance::open_of_execution(self.repository, &self.flow.name, id)?;
-                let Launch {
-                    instance,
-                    mut history,
-                    ..
-                } = Launch::restart(self.repository, open.instance)?;
-                if history[0].id != id {
-                    return Err(Error::Usage(format!(
-                        "execution {} came after it. Abandon that one",
-                        history[0].id
-                    )));
-                }
-                history[0].run.status = BatchStatus::Abandoned;
-                record::execution(
-                    lease,
-                    &instance,
-                    &mut history[0],
-                    Default::default(),
-                    Default::default(),
-                )
-            },
-        )
-    }
-
-    fn launch(
-        &self,
-        summary: &mut Summary,
-        wait: bool,
-        choose: impl FnOnce(&Lease) -> Result<Launch>,
-    ) -> Result<()> {
-        let (job, stop, started) = (&self.flow.name, self.resources.stop(), Instant::now());
-        let id = lease::with_lease(self.repository, job, stop, |lease| {
-            // The lease does not cover an execution that was handed over.
-            for open in instance::all_open(self.repository, job)? {
-                if let Err(running @ Error::RunningElsewhere(_)) =
-                    Launch::restart(self.repository, open.instance)
-                {
-                    return Err(running);
-                }
-            }
-            let id = self.start(lease, choose(lease)?)?;
-            pruning::prune_briefly(lease, &self.resources.config.retention);
-            Ok(id)
-        })?;
-        let mut execution = self.load(id)?;
-        while wait
-            && execution.run.status.is_running()
-            && stop.sleep(
-                (started.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1)),
-            )
-        {
-            execution = self.load(id)?;
-        }
-        summary.add(execution.run.status, &CycleCounts::default());
-        summary.executions.push((id, execution.run.status));
-        summary.seconds += started.elapsed().as_secs_f64();
-        if execution.run.status == BatchStatus::Failed {
-            summary.fail(Error::Failed(execution.run.exit_message));
-        }
-        Ok(())
-    }
-
-    /// Finds a misspelt parameter before the first step, and not at the last.
-    fn check_names(&self, given: &Parameters, parameters: &Parameters) -> Result<()> {
-        let config = &self.resources.config;
-        if let Some(missing) = names::missing(config, self.flow, parameters).first() {
-            return Err(missing.error(&format!(
-                "Add it to `params`, or give {}=VALUE",
-                missing.name
-            )));
-        }
-        match names::refuse_unused(config, self.flow, given) {
-            // An instance that exists can be restarted, whatever the config says of its names by now.
-            Err(unused)
-                if !is_sub_job(given)
-                    && instance::find(self.repository, &self.flow.name, parameters)?.is_none() =>
-            {
-                Err(unused)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn last_or_next(&self, lease: &Lease) -> Result<Launch> {
-        let job = &self.flow.name;
-        let last = self
-            .repository
-            .executions(&ExecutionFilter {
-                job: Some(job.clone()),
-                limit: Some(1),
-                ..ExecutionFilter::default()
-            })?
-            .pop();
-        let own = instance::all_open(self.repository, job)?;
-        if let Some(last) = last
-            .filter(|last| matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped))
-            && own.iter().any(|open| open.instance.id == last.instance_id)
-        {
-            return Launch::named(lease, last.parameters, Origin::User);
-        }
-        let mut run_id = instance::last_run_id(self.repository, job)?;
-        loop {
-            run_id += 1;
-            let parameters =
-                Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
-            if instance::find(self.repository, job, &parameters)?.is_none() {
-                return Launch::named(lease, parameters, Origin::User);
-            }
-        }
-    }
+/// When a launch returns, if the workers run its execution.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum WaitUntil {
+    HandedOver,
+    Ended,
 }
 
-/// The job's `params` on the day of `fire`, or else today, and what was `given` over them.
-pub(super) fn parameters(
-    flow: &FlowSettings,
+/// Which of the failed, stopped or crashed instances are restarted.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RestartScope {
+    All,
+    /// Only those whose back-off has passed are restarted.
+    Due,
+}
+
+/// Runs the instance that `given` and the job's `params` name.
+pub(crate) fn run_job(
+    run: &FlowRun<'_>,
     given: &Parameters,
     fire: Option<DateTime<Utc>>,
-) -> Result<Parameters> {
-    let today = fire
-        .unwrap_or_else(Utc::now)
-        .with_timezone(&flow.timezone.get())
-        .date_naive();
-    let clock =
-        serde_json::json!({ "today": today, "yesterday": today - Days::new(1) }).to_string();
-    let variables: Variables = flow.params.values().flat_map(Template::variables).collect();
-    let fields = variables.over(&clock, Uuid::nil());
-    let mut all = given.as_slice().to_vec();
-    // A sub-job is named by its parent alone.
-    let identifying = !is_sub_job(given);
-    for (name, template) in flow
-        .params
-        .iter()
-        .filter(|(name, _)| given.as_slice().iter().all(|one| one.name != **name))
-    {
-        let value = template
-            .render(&fields)
-            .map_err(|cause| flow.location.child("params").error(cause))?;
-        all.push(Parameter {
-            identifying,
-            ..Parameter::new(name, &value, "string")?
-        });
+    wait: WaitUntil,
+) -> Result<Summary> {
+    let job = &run.flow.name;
+    let parameters = parameters::of_launch(run.flow, given, fire)?;
+    check_names(run, given, &parameters)?;
+    let is_named = !parameters.as_slice().is_empty();
+    if is_named {
+        launch::refuse_if_complete(run.repository, job, &parameters)?;
     }
-    all.extend(
-        fire.filter(|_| flow.params.is_empty())
-            .map(fires::parameter)
-            .transpose()?,
-    );
-    Parameters::new(all)
+    let mut summary = Summary::new(job);
+    // A fire does not restart an instance that has failed. The `restart` setting decides that.
+    if fire.is_some() && instance::find(run.repository, job, &parameters)?.is_some() {
+        return Ok(summary);
+    }
+    // Only an instance that its fire's time names is pruned like a cycle. One that names a day is
+    // kept, so that the day cannot run twice.
+    let origin = if fire.is_some() && run.flow.params.is_empty() {
+        Origin::Schedule
+    } else {
+        Origin::User
+    };
+    launch_chosen(run, &mut summary, wait, |lease| {
+        if !is_named {
+            return last_failed_or_next(run, lease);
+        }
+        // A restarted sub-job keeps the values that its `params` had on its first day.
+        if parameters::are_of_sub_job(given)
+            && let Some(instance) = instance::find(run.repository, job, &parameters)?
+        {
+            return Launch::restart(run.repository, instance);
+        }
+        Launch::named(lease, parameters, origin)
+    })?;
+    Ok(summary)
 }
 
-fn is_sub_job(given: &Parameters) -> bool {
-    given
-        .as_slice()
-        .iter()
-        .any(|parameter| parameter.name == names::PARENT)
+/// Restarts the job's open instances, the oldest first.
+pub(crate) fn restart_failed(run: &FlowRun<'_>, restarts: RestartScope) -> Result<Summary> {
+    let mut summary = Summary::new(&run.flow.name);
+    for open in instance::all_open(run.repository, &run.flow.name)? {
+        if restarts == RestartScope::Due && open.due_in_ms > 0 {
+            continue;
+        }
+        let restart = |lease: &Lease| {
+            let launch = Launch::restart(run.repository, open.instance.clone());
+            if let Err(Error::AlreadyComplete(_)) = launch {
+                instance::forget(lease, open.instance.id)?;
+            }
+            launch
+        };
+        match launch_chosen(run, &mut summary, WaitUntil::HandedOver, restart) {
+            Ok(()) | Err(Error::AlreadyComplete(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(summary)
+}
+
+/// Ends a failed or stopped instance for good. `id` is its last execution.
+pub(crate) fn abandon(run: &FlowRun<'_>, id: i64) -> Result<()> {
+    let job = &run.flow.name;
+    lease::with_lease(run.repository, job, run.resources.stop(), |lease| {
+        let open = instance::open_of_execution(run.repository, job, id)?;
+        let mut launch = Launch::restart(run.repository, open.instance)?;
+        let last = &mut launch.history[0];
+        if last.id != id {
+            return Err(Error::Usage(format!(
+                "execution {} came after it. Abandon that one",
+                last.id
+            )));
+        }
+        last.run.status = BatchStatus::Abandoned;
+        record::execution(
+            lease,
+            &launch.instance,
+            last,
+            Retry::default(),
+            Default::default(),
+        )
+    })
+}
+
+/// Takes the job's lease, runs the instance that `choose` returns, and adds it to `summary`.
+fn launch_chosen(
+    run: &FlowRun<'_>,
+    summary: &mut Summary,
+    wait: WaitUntil,
+    choose: impl FnOnce(&Lease) -> Result<Launch>,
+) -> Result<()> {
+    let started = Instant::now();
+    let id = lease::with_lease(
+        run.repository,
+        &run.flow.name,
+        run.resources.stop(),
+        |lease| {
+            refuse_if_running(run)?;
+            let id = advancing::start(run, lease, choose(lease)?)?;
+            pruning::prune_briefly(lease, &run.resources.config.retention);
+            Ok(id)
+        },
+    )?;
+    let execution = match wait {
+        WaitUntil::HandedOver => run.load_execution(id)?,
+        WaitUntil::Ended => await_end(run, id, started)?,
+    };
+    summary.add(execution.run.status, &CycleCounts::default());
+    summary.executions.push((id, execution.run.status));
+    summary.seconds += started.elapsed().as_secs_f64();
+    if execution.run.status == BatchStatus::Failed {
+        summary.fail(Error::Failed(execution.run.exit_message));
+    }
+    Ok(())
+}
+
+/// Fails if the workers still run an execution. Holding the job's lease does not rule that out.
+fn refuse_if_running(run: &FlowRun<'_>) -> Result<()> {
+    for open in instance::all_open(run.repository, &run.flow.name)? {
+        if let Err(running @ Error::RunningElsewhere(_)) =
+            Launch::restart(run.repository, open.instance)
+        {
+            return Err(running);
+        }
+    }
+    Ok(())
+}
+
+/// Returns the execution once it has ended, or as it stands when this process is stopped.
+fn await_end(run: &FlowRun<'_>, id: i64, started: Instant) -> Result<JobExecution> {
+    loop {
+        let execution = run.load_execution(id)?;
+        let pause =
+            (started.elapsed() / 20).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        if !execution.run.status.is_running() || !run.resources.stop().sleep(pause) {
+            return Ok(execution);
+        }
+    }
+}
+
+/// Finds a misspelt parameter before the first step runs, and not at the step that uses it.
+fn check_names(run: &FlowRun<'_>, given: &Parameters, parameters: &Parameters) -> Result<()> {
+    let config = &run.resources.config;
+    if let Some(missing) = names::missing(config, run.flow, parameters).first() {
+        let fix = format!("Add it to `params`, or give {}=VALUE", missing.name);
+        return Err(missing.error(&fix));
+    }
+    // An instance that exists can be restarted, even if the config has stopped using its names.
+    if let Err(unused) = names::refuse_unused(config, run.flow, given)
+        && !parameters::are_of_sub_job(given)
+        && instance::find(run.repository, &run.flow.name, parameters)?.is_none()
+    {
+        return Err(unused);
+    }
+    Ok(())
+}
+
+/// Chooses the instance for a launch with no parameters. That is the last one if it failed or was
+/// stopped, and otherwise a new one with the next `run.id`.
+fn last_failed_or_next(run: &FlowRun<'_>, lease: &Lease) -> Result<Launch> {
+    let job = &run.flow.name;
+    let newest = ExecutionFilter {
+        job: Some(job.clone()),
+        limit: Some(1),
+        ..ExecutionFilter::default()
+    };
+    let last = run.repository.executions(&newest)?.pop();
+    let all_open = instance::all_open(run.repository, job)?;
+    if let Some(last) = last
+        && matches!(last.run.status, BatchStatus::Failed | BatchStatus::Stopped)
+        && all_open
+            .iter()
+            .any(|open| open.instance.id == last.instance_id)
+    {
+        return Launch::named(lease, last.parameters, Origin::User);
+    }
+    let mut run_id = instance::last_run_id(run.repository, job)?;
+    loop {
+        run_id += 1;
+        let parameters =
+            Parameters::new([Parameter::new(names::RUN_ID, &run_id.to_string(), "long")?])?;
+        if instance::find(run.repository, job, &parameters)?.is_none() {
+            return Launch::named(lease, parameters, Origin::User);
+        }
+    }
 }

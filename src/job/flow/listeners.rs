@@ -1,122 +1,103 @@
-//! Telling others that a step or a job has ended. A listener that fails changes nothing.
+//! Tells the log, the listeners and the hooks that a step or a job has ended. A listener or a hook
+//! that fails does not change how it ended.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use serde::Serialize;
-
-use super::FlowRun;
+use super::code::Finish;
+use super::run::FlowRun;
 use crate::config::{Hook, StepSettings};
 use crate::job::hook;
 use crate::job::hook::HookEvent;
-use crate::repository::{BatchStatus, JobExecution, Parameters, Run, StepExecution};
+use crate::repository::{BatchStatus, JobExecution, StepExecution};
 
-/// A step or a job that has ended.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct Finish<'a> {
-    /// The job's name.
-    pub job: &'a str,
-    /// The job execution's id.
-    pub execution_id: i64,
-    /// The step's name, or `None` for the job itself.
-    pub step: Option<&'a str>,
-    /// How it ended.
-    pub status: BatchStatus,
-    /// Why it did not complete.
-    pub exit_message: &'a str,
-    /// The job's parameters.
-    pub parameters: &'a Parameters,
+pub(super) fn job_ended(run: &FlowRun<'_>, execution: &JobExecution) {
+    let flow = run.flow;
+    notify(
+        run,
+        &finish_of(execution),
+        flow.on_finish.as_ref(),
+        flow.on_failure.as_ref(),
+    );
 }
 
-impl FlowRun<'_> {
-    pub(super) fn job_ended(&self, execution: &JobExecution) {
-        self.tell(
-            [&self.flow.on_finish, &self.flow.on_failure],
-            execution,
-            None,
-            &execution.run,
-        );
-    }
+pub(super) fn step_ended(
+    run: &FlowRun<'_>,
+    settings: &StepSettings,
+    execution: &JobExecution,
+    step: &StepExecution,
+) {
+    let finish = Finish {
+        step: Some(&step.name),
+        status: step.run.status,
+        exit_message: &step.run.exit_message,
+        ..finish_of(execution)
+    };
+    notify(
+        run,
+        &finish,
+        settings.on_finish.as_ref(),
+        settings.on_failure.as_ref(),
+    );
+}
 
-    pub(super) fn step_ended(
-        &self,
-        settings: &StepSettings,
-        execution: &JobExecution,
-        step: &StepExecution,
-    ) {
-        self.tell(
-            [&settings.on_finish, &settings.on_failure],
-            execution,
-            Some(&step.name),
-            &step.run,
-        );
+fn finish_of(execution: &JobExecution) -> Finish<'_> {
+    Finish {
+        job: &execution.job,
+        execution_id: execution.id,
+        step: None,
+        status: execution.run.status,
+        exit_message: &execution.run.exit_message,
+        parameters: &execution.parameters,
     }
+}
 
-    fn tell(
-        &self,
-        [on_finish, on_failure]: [&Option<Hook>; 2],
-        execution: &JobExecution,
-        step: Option<&str>,
-        run: &Run,
-    ) {
-        let JobExecution {
-            job,
-            id,
-            parameters,
-            ..
-        } = execution;
-        let finish = Finish {
-            job,
-            execution_id: *id,
-            step,
-            status: run.status,
-            exit_message: &run.exit_message,
-            parameters,
-        };
-        let failed = run.status == BatchStatus::Failed;
-        let subject = format!(
-            "{job} {parameters}{}",
-            step.map(|step| format!(" step {step}")).unwrap_or_default()
-        );
-        let level = if failed {
-            log::Level::Warn
-        } else {
-            log::Level::Info
-        };
-        log::log!(
-            level,
-            "{subject} {} (execution {id}) {}",
-            run.status.name(),
-            run.exit_message
-        );
-        for listener in self
-            .resources
-            .flow_code
-            .get(job)
-            .iter()
-            .flat_map(|code| &code.listeners)
-        {
-            // The panic has been printed.
-            let _ = catch_unwind(AssertUnwindSafe(|| listener(&finish)));
+fn notify(
+    run: &FlowRun<'_>,
+    finish: &Finish<'_>,
+    on_finish: Option<&Hook>,
+    on_failure: Option<&Hook>,
+) {
+    let has_failed = finish.status == BatchStatus::Failed;
+    let status = finish.status.name();
+    let mut subject = format!("{} {}", finish.job, finish.parameters);
+    if let Some(step) = finish.step {
+        subject += &format!(" step {step}");
+    }
+    let level = if has_failed {
+        log::Level::Warn
+    } else {
+        log::Level::Info
+    };
+    log::log!(
+        level,
+        "{subject} {status} (execution {}) {}",
+        finish.execution_id,
+        finish.exit_message
+    );
+
+    if let Some(code) = run.code() {
+        for listener in &code.listeners {
+            // A panic needs no report here, because the panic hook prints it.
+            let _ = catch_unwind(AssertUnwindSafe(|| listener(finish)));
         }
-        let status = run.status.name();
-        let kind = format!(
-            "{}.{}",
-            if step.is_some() { "step" } else { "job" },
-            status.to_lowercase()
-        );
-        let event = HookEvent {
-            kind: &kind,
-            job,
-            step,
-            status,
-            execution_id: Some(*id),
-            data: serde_json::json!(finish),
-        };
-        for hook in on_finish.iter().chain(on_failure.iter().filter(|_| failed)) {
-            if let Err(error) = hook::call(&self.resources.config, hook, &event) {
-                log::error!("{subject}: its listener failed: {error}");
-            }
+    }
+
+    let scope = if finish.step.is_some() { "step" } else { "job" };
+    let event = HookEvent {
+        kind: &format!("{scope}.{}", status.to_lowercase()),
+        job: finish.job,
+        step: finish.step,
+        status,
+        execution_id: Some(finish.execution_id),
+        data: serde_json::json!(finish),
+    };
+    let mut hooks = Vec::from_iter(on_finish);
+    if has_failed {
+        hooks.extend(on_failure);
+    }
+    for hook in hooks {
+        if let Err(error) = hook::call(&run.resources.config, hook, &event) {
+            log::error!("{subject}: its listener failed: {error}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The names of parameters: those that a job's steps use, against those that a launch gives.
+//! Compares the names of the parameters that a job's steps use with those that a launch gives.
 
 use crate::config::{Config, ConfigLocation, FlowSettings, StepSettings};
 use crate::error::{Error, Result, suggest};
@@ -26,7 +26,15 @@ impl MissingName<'_> {
     }
 }
 
-/// What the steps of `flow` and of its sub-jobs would lack in a run with `parameters`.
+pub(super) fn is_given(parameters: &Parameters, name: &str) -> bool {
+    parameters
+        .as_slice()
+        .iter()
+        .any(|parameter| parameter.name == name)
+}
+
+/// Returns the names that the steps of `flow` and of its sub-jobs would lack in a run with
+/// `parameters`.
 pub(super) fn missing<'a>(
     config: &'a Config,
     flow: &'a FlowSettings,
@@ -38,7 +46,7 @@ pub(super) fn missing<'a>(
         parameters
             .as_slice()
             .iter()
-            .map(|one| one.name.as_str())
+            .map(|parameter| parameter.name.as_str())
             .collect(),
     )
 }
@@ -74,8 +82,8 @@ fn missing_among<'a>(
     all
 }
 
-/// Refuses an identifying parameter that nothing uses. It is most likely a misspelt one of `params`,
-/// and the job would then run with that one's default, as a new instance.
+/// Refuses an identifying parameter that nothing uses. It is most likely a misspelt one of
+/// `params`, and the job would then run with that one's default, as a new instance.
 pub(super) fn refuse_unused(
     config: &Config,
     flow: &FlowSettings,
@@ -96,25 +104,23 @@ pub(super) fn refuse_unused(
     known.extend(steps.iter().flat_map(|step| step.parameter_names()));
     known.sort_unstable();
     known.dedup();
-    // Such a step may use any name, so only one that looks like a slip is refused.
+    // A step that sees every parameter may use any name. Then a name is refused only if it looks
+    // like a misspelling of one of `params` that was not given.
     let takes_any = steps
         .iter()
         .copied()
         .any(StepSettings::sees_every_parameter);
-    let is_slip = |name: &str| {
-        let mut left_out = flow
-            .params
-            .keys()
-            .filter(|key| given.as_slice().iter().all(|one| one.name != **key));
+    let is_misspelt = |name: &str| {
+        let mut left_out = flow.params.keys().filter(|key| !is_given(given, key));
         left_out.any(|key| strsim::osa_distance(&key.to_lowercase(), &name.to_lowercase()) <= 1)
     };
     let names = given
         .as_slice()
         .iter()
-        .filter(|one| one.identifying)
-        .map(|one| one.name.as_str());
+        .filter(|parameter| parameter.identifying)
+        .map(|parameter| parameter.name.as_str());
     let mut unused = names.filter(|name| *name != RUN_ID && !known.contains(name));
-    match unused.find(|name| !takes_any || is_slip(name)) {
+    match unused.find(|name| !takes_any || is_misspelt(name)) {
         Some(name) => Err(Error::Usage(format!(
             "{} has no parameter `{name}`. {} To run a finished instance again, add {RUN_ID}=2",
             flow.name,

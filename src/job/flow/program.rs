@@ -1,24 +1,27 @@
-//! Whether a command could start, found out without starting it.
+//! Finds out whether a command could start, without starting it.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// Programs whose first argument, unless it is an option, is a script.
+const MISSING: &str = "does not exist. Relative paths start at the config file's folder";
+
+/// The first argument of these programs is a script, unless it is an option.
 const INTERPRETERS: [&str; 9] = [
     "sh", "bash", "dash", "python", "python3", "perl", "ruby", "node", "php",
 ];
 
 /// Why a command could not start.
 pub(super) enum Obstacle {
-    /// Something about a file that the command names by its path.
+    /// Something is wrong with a file that the command names by its path.
     File(String),
-    /// A program that is not on the `PATH`.
+    /// The program is not on the `PATH`.
     NotInstalled(String),
 }
 
-/// `arguments` are the command's first few, and `folder` is where it would run.
+/// Returns why the command could not start. `arguments` are the command's first few, and `folder`
+/// is where it would run.
 pub(super) fn obstacle(arguments: &[String], folder: &Path) -> Option<Obstacle> {
     let program = arguments.first()?;
     if program.contains('/') {
@@ -26,24 +29,24 @@ pub(super) fn obstacle(arguments: &[String], folder: &Path) -> Option<Obstacle> 
             return Some(Obstacle::File(format!("`{program}` {fault}")));
         }
     } else if !is_on_path(program, folder) {
-        let fix = match folder.join(program).is_file() {
-            true => format!("Write ./{program} for the one in the config's folder"),
-            false => "Install it, or give its path".to_owned(),
+        let fix = if folder.join(program).is_file() {
+            format!("Write ./{program} for the one in the config's folder")
+        } else {
+            "Install it, or give its path".to_owned()
         };
         return Some(Obstacle::NotInstalled(format!(
             "`{program}` is not on the PATH. {fix}"
         )));
     }
     let is_interpreter = INTERPRETERS.contains(&program.rsplit('/').next()?);
-    let script = arguments
-        .get(1)
-        .filter(|script| is_interpreter && !script.starts_with('-'))?;
+    let script = arguments.get(1)?;
+    if !is_interpreter || script.starts_with('-') {
+        return None;
+    }
     // A bare word may be a subcommand, as in `node inspect`.
     let is_missing = script.contains(['/', '.']) && !folder.join(script).exists();
     is_missing.then(|| Obstacle::File(format!("`{script}` {MISSING}")))
 }
-
-const MISSING: &str = "does not exist. Relative paths start at the config file's folder";
 
 fn is_on_path(program: &str, folder: &Path) -> bool {
     // This is the C library's default, which cron's and systemd's paths include.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::names;
 use crate::error::{Error, Result};
 use crate::job::Resources;
 use crate::message::Key;
@@ -12,8 +13,9 @@ use crate::repository::{
 use crate::source::Scan;
 use crate::step::{Step, StepRun};
 
-const LOOK: Duration = Duration::from_millis(200);
-/// In the context: the parent's execution, and the sub-job's last execution before this try.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// This key of the step's context stores two ids: that of the parent's execution, and that of the
+/// sub-job's last execution before the current try.
 const TRY: &str = "try";
 
 pub(super) struct SubJob<'a> {
@@ -24,20 +26,21 @@ pub(super) struct SubJob<'a> {
 impl Step for SubJob<'_> {
     fn run(&self, run: &mut StepRun<'_>) -> Result<()> {
         let parent = format!("{}/{}/{}", run.lease.job(), run.instance_id, run.step.name);
-        // These only pass values down, so a change of day between two tries makes no second instance.
-        let inherited = run
-            .parameters
-            .as_slice()
-            .iter()
-            .filter(|parameter| parameter.name != "parent");
-        let inherited = inherited.map(|parameter| Parameter {
-            identifying: false,
-            ..parameter.clone()
-        });
-        let parameters =
-            Parameters::new(inherited.chain([Parameter::new("parent", &parent, "string")?]))?;
+        // The inherited parameters do not identify the instance, so that a change of day between
+        // two tries does not make a second one.
+        let mut all = Vec::new();
+        for parameter in run.parameters.as_slice() {
+            if parameter.name != names::PARENT {
+                all.push(Parameter {
+                    identifying: false,
+                    ..parameter.clone()
+                });
+            }
+        }
+        all.push(Parameter::new(names::PARENT, &parent, "string")?);
+        let parameters = Parameters::new(all)?;
         let result = self
-            .follow(run, &parameters)
+            .await_workers(run, &parameters)
             .and_then(|()| self.launch(run, &parameters));
         if matches!(result, Err(Error::Failed(_))) {
             run.context().remove(TRY);
@@ -47,13 +50,15 @@ impl Step for SubJob<'_> {
 }
 
 impl SubJob<'_> {
-    /// A sub-job on the workers outlives whoever waited for it. Taking that wait over must not restart it.
-    fn follow(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
+    /// Waits for an execution of the sub-job that the workers run. Such an execution outlives the
+    /// process that waited for it, and the process that takes this step over must not restart it.
+    fn await_workers(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
         let config = &self.resources.config;
         if !self.resources.has_broker() || !config.flows.contains_key(&self.job) {
             return Ok(());
         }
-        let (repository, execution_id) = (run.lease.repository(), run.execution_id);
+        let repository = run.lease.repository();
+        let execution_id = run.execution_id;
         let last = || -> Result<Option<JobExecution>> {
             let Some(instance) = instance::find(repository, &self.job, parameters)? else {
                 return Ok(None);
@@ -72,7 +77,12 @@ impl SubJob<'_> {
             .and_then(|known| known[1].as_i64());
         let before = match known {
             Some(before) => before,
-            None => last()?.map_or(0, |last| last.id - i64::from(last.run.status.is_running())),
+            None => match last()? {
+                // An execution that still runs counts as a part of this try.
+                Some(last) if last.run.status.is_running() => last.id - 1,
+                Some(last) => last.id,
+                None => 0,
+            },
         };
         run.context()
             .insert(TRY.to_owned(), [execution_id, before].into());
@@ -85,14 +95,15 @@ impl SubJob<'_> {
                         self.job, last.exit_message
                     )));
                 }
-                Some(last) if last.status.is_running() && run.stop.sleep(LOOK) => {}
+                Some(last) if last.status.is_running() && run.stop.sleep(POLL_INTERVAL) => {}
                 _ => return run.check(),
             }
         }
     }
 
     fn launch(&self, run: &mut StepRun<'_>, parameters: &Parameters) -> Result<()> {
-        let (resources, mut backlog) = (self.resources.for_sub_job(run.stop.clone()), None);
+        let resources = self.resources.for_sub_job(run.stop.clone());
+        let mut backlog = None;
         loop {
             let summary = match (resources.run_sub_job)(&resources, &self.job, parameters) {
                 Err(Error::AlreadyComplete(_)) => return Ok(()),
@@ -101,8 +112,8 @@ impl SubJob<'_> {
                 {
                     return Ok(());
                 }
-                Err(Error::RunningElsewhere(_)) if run.stop.sleep(LOOK) => {
-                    self.follow(run, parameters)?;
+                Err(Error::RunningElsewhere(_)) if run.stop.sleep(POLL_INTERVAL) => {
+                    self.await_workers(run, parameters)?;
                     continue;
                 }
                 Err(Error::RunningElsewhere(_)) => return Err(Error::Stopped),
@@ -129,8 +140,8 @@ struct RelayBacklog {
     last_key: Option<Key>,
 }
 
-/// Returns whether `job` is a relay whose rows, up to the last that the first call saw, are all gone.
-/// That is how a step waits for a relay whose master is a daemon.
+/// Returns whether `job` is a relay whose rows, up to the last that the first call saw, are all
+/// gone. That is how a step waits for a relay whose master is a daemon.
 fn has_relayed(
     resources: &Resources,
     job: &str,

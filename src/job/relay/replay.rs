@@ -12,16 +12,18 @@ use crate::config::JobSettings;
 use crate::error::{Error, Result};
 use crate::message::{KeyPart, Message, Original, Row, Status};
 use crate::relay::ReadLimit;
-use crate::repository::{Lease, Replay, Repository, ResultFilter, StoredResult};
+use crate::repository::{Lease, Replay, Repository, ResultFilter, StoredResult, search};
 
-/// Their ids are kept in memory.
+/// A replay is limited, because the ids of its results are kept in memory.
 const MOST_RESULTS: usize = 1_000_000;
 const RESULTS_A_QUERY: usize = 500;
 
+/// The results that a replay has yet to queue.
 pub(crate) struct ReplayBacklog {
     replay: Replay,
-    /// The ids that are left, the newest first: those that the sending window applies to, and the others.
+    /// The ids that are left and that the sending window applies to, the newest first.
     windowed: Vec<Uuid>,
+    /// The other ids that are left, the newest first.
     any_hour: Vec<Uuid>,
     /// How many are left out, by reason.
     pub skipped: BTreeMap<String, usize>,
@@ -37,39 +39,42 @@ impl ReplayBacklog {
             skipped: BTreeMap::new(),
             queued: 0,
         };
-        let (is_closed, wanted) = (
-            job.is_outside_window() && job.window_for.is_some(),
-            replay.response.as_deref(),
-        );
-        crate::repository::search::each_result(
-            repository,
-            &job.name,
-            &ResultFilter {
-                brief: wanted.is_none(),
-                ..filter(replay)
-            },
-            |result| {
-                let obstacle = obstacle(replay, &result)
-                    .or((is_closed && !result.any_hour).then_some("outside the sending window"));
-                match obstacle {
-                    _ if wanted.is_some_and(|text| !result.response.contains(text)) => {}
-                    Some(reason) => *found.skipped.entry(reason.to_owned()).or_default() += 1,
-                    None if result.any_hour => found.any_hour.push(result.id),
-                    None => found.windowed.push(result.id),
-                }
-                if found.left() > MOST_RESULTS {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                }
-            },
-        )?;
+        let is_closed = job.is_outside_window() && job.window_for.is_some();
+        let filter = ResultFilter {
+            brief: replay.response.is_none(),
+            ..filter(replay)
+        };
+        search::each_result(repository, &job.name, &filter, |result| {
+            if let Some(text) = &replay.response
+                && !result.response.contains(text)
+            {
+                return ControlFlow::Continue(());
+            }
+            if let Some(reason) = obstacle(replay, &result) {
+                found.skip(reason);
+            } else if result.any_hour {
+                found.any_hour.push(result.id);
+            } else if is_closed {
+                found.skip("outside the sending window");
+            } else {
+                found.windowed.push(result.id);
+            }
+            if found.left() > MOST_RESULTS {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        })?;
         if found.left() > MOST_RESULTS {
             return Err(Error::Usage(
                 "that is over 1,000,000 results. Start with a shorter --since".to_owned(),
             ));
         }
         Ok(found)
+    }
+
+    fn skip(&mut self, reason: &str) {
+        *self.skipped.entry(reason.to_owned()).or_default() += 1;
     }
 
     pub fn left(&self) -> usize {
@@ -80,7 +85,7 @@ impl ReplayBacklog {
         self.left() == 0
     }
 
-    /// Whether any of those that are left may be sent now.
+    /// Returns whether any of those that are left may be sent now.
     pub(crate) fn has_due(&self, job: &JobSettings) -> bool {
         !self.any_hour.is_empty() || !self.windowed.is_empty() && !job.is_outside_window()
     }
@@ -88,47 +93,48 @@ impl ReplayBacklog {
     /// Takes up to `count` of the ids that may be sent now, the oldest first.
     fn take_ids(&mut self, job: &JobSettings, count: usize) -> Vec<Uuid> {
         let is_open = !job.is_outside_window();
-        let next = || match (
-            self.windowed.last().filter(|_| is_open),
-            self.any_hour.last(),
-        ) {
-            (Some(windowed), other) if other.is_none_or(|other| windowed < other) => {
-                self.windowed.pop()
-            }
-            _ => self.any_hour.pop(),
-        };
-        std::iter::from_fn(next).take(count).collect()
+        let mut ids = Vec::new();
+        while ids.len() < count {
+            let windowed_is_next = match (self.windowed.last(), self.any_hour.last()) {
+                (Some(windowed), Some(any_hour)) => windowed < any_hour,
+                (Some(_), None) => true,
+                (None, _) => false,
+            };
+            let list = if is_open && windowed_is_next {
+                &mut self.windowed
+            } else {
+                &mut self.any_hour
+            };
+            let Some(id) = list.pop() else { break };
+            ids.push(id);
+        }
+        ids
     }
 
-    /// The next messages, the oldest first.
+    /// Takes the next messages that may be sent now, the oldest first.
     pub(crate) fn take(
         &mut self,
         job: &JobSettings,
         lease: &Lease,
-        room: ReadLimit,
+        limit: ReadLimit,
     ) -> Result<Vec<Message>> {
-        let (mut messages, mut bytes) = (Vec::new(), 0);
-        while messages.len() < room.rows && bytes < room.bytes && self.has_due(job) {
-            // The first few show how large they are.
-            let fitting =
-                (room.bytes - bytes) / (bytes + (1 << 20)).div_ceil(messages.len() + 1) + 1;
-            let wanted = (room.rows - messages.len())
+        let mut messages = Vec::new();
+        let mut bytes = 0;
+        while messages.len() < limit.rows && bytes < limit.bytes && self.has_due(job) {
+            // The estimate starts at a megabyte, and nears the true average as results are read.
+            let estimated_size = (bytes + (1 << 20)).div_ceil(messages.len() + 1);
+            let fitting = (limit.bytes - bytes) / estimated_size + 1;
+            let wanted = (limit.rows - messages.len())
                 .min(fitting)
                 .min(RESULTS_A_QUERY);
             let ids = self.take_ids(job, wanted);
-            // A receipt may have changed a status since the search.
-            for result in crate::repository::search::by_ids(
-                lease.repository(),
-                lease.job(),
-                &filter(&self.replay),
-                &ids,
-            )? {
+            // The filter is applied again, because a receipt may have changed a status meanwhile.
+            let filter = filter(&self.replay);
+            for result in search::by_ids(lease.repository(), lease.job(), &filter, &ids)? {
                 bytes += result.payload.len();
-                messages.extend(
-                    obstacle(&self.replay, &result)
-                        .is_none()
-                        .then(|| message(&self.replay, result)),
-                );
+                if obstacle(&self.replay, &result).is_none() {
+                    messages.push(message(&self.replay, result));
+                }
             }
         }
         self.queued += messages.len();
@@ -152,27 +158,31 @@ fn filter(replay: &Replay) -> ResultFilter<'_> {
     }
 }
 
+/// Returns why `result` cannot be replayed, if it cannot.
 fn obstacle<'a>(replay: &Replay, result: &'a StoredResult) -> Option<&'a str> {
-    let has_expired =
-        expiry(replay, result).is_some_and(|expiry| expiry <= Utc::now().timestamp_micros());
-    result
-        .no_replay
-        .as_deref()
-        .or((result.is_replay && !replay.again)
-            .then_some("from an earlier replay, which needs --again"))
-        .or(has_expired.then_some("expired"))
+    if let Some(reason) = &result.no_replay {
+        Some(reason)
+    } else if result.is_replay && !replay.again {
+        Some("from an earlier replay, which needs --again")
+    } else if expiry(replay, result).is_some_and(|at| at <= Utc::now().timestamp_micros()) {
+        Some("expired")
+    } else {
+        None
+    }
 }
 
-/// In microseconds since 1970. Whoever asks for the expired results wants them sent all the same.
+/// Returns when the new message expires, in microseconds since 1970. It does not expire if the
+/// operator asked for the expired results.
 fn expiry(replay: &Replay, result: &StoredResult) -> Option<i64> {
-    result
-        .expires_ms
-        .filter(|_| replay.status != Status::Expired.name())
-        .map(|millis| millis.saturating_mul(1000))
+    if replay.status == Status::Expired.name() {
+        return None;
+    }
+    Some(result.expires_ms?.saturating_mul(1000))
 }
 
 fn message(replay: &Replay, result: StoredResult) -> Message {
-    let (expires_at, windowed) = (expiry(replay, &result), !result.any_hour);
+    let expires_at = expiry(replay, &result);
+    let windowed = !result.any_hour;
     let row = Row::new(
         [KeyPart::Text(result.key.into())].into_iter().collect(),
         result.payload,

@@ -1,7 +1,7 @@
 //! Refuses a change to the settings that decide what a row reads as, while rows are queued.
 //!
-//! A queued row is removed only if it still reads the same. Under other settings a row that was sent would
-//! look edited, and go out again as a new message.
+//! A queued row is removed only if it still reads the same. Under other settings a row that was
+//! sent would look edited, and go out again as a new message.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ use crate::config::JobSettings;
 use crate::error::Result;
 use crate::repository::{Lease, Repository, chunk, source_settings};
 
-/// For a job's master, which stores the settings once no row of the earlier ones is queued.
+/// Stores the job's settings for its master. Fails if rows are queued that other settings read.
 pub(crate) fn adopt(job: &JobSettings, lease: &Lease) -> Result<()> {
     match check(job, lease.repository())? {
         Some(new) => source_settings::store(lease, &new),
@@ -17,7 +17,8 @@ pub(crate) fn adopt(job: &JobSettings, lease: &Lease) -> Result<()> {
     }
 }
 
-/// Returns the job's settings if they are not the stored ones, and may take their place.
+/// Returns the job's settings if they differ from the stored ones. Fails if they cannot take their
+/// place yet, because rows are queued.
 pub(crate) fn check(job: &JobSettings, repository: &Repository) -> Result<Option<Value>> {
     let Some(settings) = reading_settings(job) else {
         return Ok(None);
@@ -49,6 +50,7 @@ pub(crate) fn check(job: &JobSettings, repository: &Repository) -> Result<Option
     )))
 }
 
+/// Returns the settings that decide what a row reads as, or `None` if the job has no table.
 fn reading_settings(job: &JobSettings) -> Option<Value> {
     let source = job.source.as_ref()?;
     let unless_empty = |names: &[String]| (!names.is_empty()).then(|| names.to_vec());

@@ -9,25 +9,30 @@ use crate::config::{ConfigLocation, Format, GatewaySettings, HttpCall, Method};
 use crate::error::{Error, Result};
 use crate::gateway::{Judgement, Verdict};
 use crate::message::{Message, Row};
+use crate::template::Document;
 use crate::{gateway, privacy};
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many characters of the reply are kept in the step's context.
+const LONGEST_RESPONSE: usize = 1000;
 
-pub(crate) struct HttpStep(GatewaySettings);
+pub(crate) struct HttpStep {
+    settings: GatewaySettings,
+}
 
 impl HttpStep {
     pub fn new(call: &HttpCall, timeout: Option<Duration>, location: &ConfigLocation) -> Self {
         let mut settings =
-            GatewaySettings::for_call(&call.url, timeout.unwrap_or(USUAL_TIMEOUT), location);
-        (settings.method, settings.headers) = (call.method, call.headers.clone());
-        (settings.body, settings.success) = (call.body.clone(), call.success.clone());
+            GatewaySettings::for_call(&call.url, timeout.unwrap_or(DEFAULT_TIMEOUT), location);
+        settings.method = call.method;
+        settings.headers = call.headers.clone();
+        settings.body = call.body.clone();
+        settings.success = call.success.clone();
         if call.method == Some(Method::Get) {
             settings.format = Format::Query;
-            settings
-                .body
-                .get_or_insert(crate::template::Document::Table(Vec::new()));
+            settings.body.get_or_insert(Document::Table(Vec::new()));
         }
-        Self(settings)
+        Self { settings }
     }
 }
 
@@ -42,7 +47,7 @@ impl Step for HttpStep {
             run.step.name
         );
         message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
-        let gateway = gateway::http::build(&self.0, None)?;
+        let gateway = gateway::http::build(&self.settings, None)?;
         let request = gateway
             .request(&[&message])
             .map_err(|cause| Error::Failed(cause.to_string()))?;
@@ -51,11 +56,11 @@ impl Step for HttpStep {
             .permit()
             .deadline(Instant::now())
             .ok_or(Error::LeaseLapsed)?;
-        let reply = gateway::http::send_once(&self.0, request, not_after)?;
+        let reply = gateway::http::send_once(&self.settings, request, not_after)?;
         let text: String = privacy::clean(&reply.text())
             .chars()
             .filter(|character| *character != '\0')
-            .take(1000)
+            .take(LONGEST_RESPONSE)
             .collect();
         run.context().extend([
             ("status".to_owned(), reply.status.into()),
@@ -65,7 +70,7 @@ impl Step for HttpStep {
             Judgement::All(Verdict::Sent) => Ok(()),
             _ => Err(Error::Failed(format!(
                 "{:?} answered HTTP {}, which is not a success",
-                self.0.url, reply.status
+                self.settings.url, reply.status
             ))),
         }
     }
