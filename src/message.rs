@@ -240,6 +240,8 @@ pub struct Outcome {
 impl Outcome {
     /// The response of a message that the application itself took back.
     pub(crate) const WITHDRAWN: &str = "its row was deleted or edited while it waited";
+    /// The response of a message that an operator cancelled before it was due.
+    pub(crate) const NOT_DUE: &str = "an operator cancelled it before its `send_at`";
 
     /// Returns the start of the response, which is in pitcher's own words. What follows may quote
     /// the message.

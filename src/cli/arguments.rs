@@ -241,6 +241,9 @@ pub(super) struct ReplayFilter {
     /// Also those that an earlier replay ended with
     #[arg(long)]
     pub again: bool,
+    /// Also those that were cancelled before their `send_at`. They are sent at once
+    #[arg(long)]
+    pub early: bool,
 }
 
 /// Each stands in for the key of `[retention]` with its name.

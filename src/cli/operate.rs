@@ -9,6 +9,7 @@ use super::terminal::{Consent, say};
 use crate::admin::{Admin, CommandOutcome, CommandRequest, ago, commands, executions};
 use crate::config::{Restart, Retention};
 use crate::error::{Error, Result};
+use crate::job::relay::is_replaying;
 use crate::repository::{OperatorCommand, Pause, Replay, prune};
 
 /// Returns the user and the host that the audit row names.
@@ -57,11 +58,17 @@ pub(super) fn cancel(admin: &Admin, job: &str, condition: String, consent: Conse
     let rows = commands::count_matching(admin, job, &condition)?;
     if rows == 0 {
         say(&format!("{job}: no waiting row matches"));
-        return Ok(());
+    } else {
+        consent.ask(&format!("cancel {rows} row(s) of {job}"))?;
+        let outcome = carry_out(admin, job, OperatorCommand::Cancel { condition })?;
+        say(&format!("{job}: {} message(s) cancelled", outcome.affected));
     }
-    consent.ask(&format!("cancel {rows} row(s) of {job}"))?;
-    let outcome = carry_out(admin, job, OperatorCommand::Cancel { condition })?;
-    say(&format!("{job}: {} message(s) cancelled", outcome.affected));
+    if is_replaying(&admin.repository()?, job)? {
+        return Err(Error::Failed(format!(
+            "a replay is under way, and `cancel` does not reach its messages, which have no rows. \
+             `pitcher stop {job}` ends it"
+        )));
+    }
     Ok(())
 }
 
@@ -76,6 +83,7 @@ pub(super) fn replay(
         since,
         id,
         again,
+        early,
         response,
     } = filter;
     let replay = Replay {
@@ -84,6 +92,7 @@ pub(super) fn replay(
         since: since.and_then(ago),
         ended_by: Utc::now(),
         again,
+        early,
         response,
     };
     let found = commands::find_replayable(admin, job, &replay)?;

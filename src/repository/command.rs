@@ -34,12 +34,18 @@ pub(crate) struct Replay {
     pub ended_by: DateTime<Utc>,
     /// Whether the results of an earlier replay count.
     pub again: bool,
+    /// Whether to send the messages that were cancelled before their `send_at`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub early: bool,
     /// Text that a result's response must contain.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub response: Option<String>,
 }
 
 impl Replay {
+    /// The `no_replay` of a message that was cancelled before its `send_at`.
+    pub const SCHEDULED: &str = "scheduled";
+
     /// The statuses that can be replayed. `SENT` is for messages that a gateway only seemed to
     /// accept. A `DELIVERED` message would surely be doubled.
     pub const STATUSES: [&str; 7] = [

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use super::command::Replay;
 use super::lease::Lease;
 use super::lookup::{LookupEntries, Term};
 use super::{chunk, replay};
@@ -130,6 +131,8 @@ fn no_replay(ended: &Ended<'_>, is_redacted: bool) -> Option<&'static str> {
         Some("unsendable")
     } else if ended.outcome.response.starts_with(Outcome::WITHDRAWN) {
         Some("withdrawn")
+    } else if &*ended.outcome.response == Outcome::NOT_DUE {
+        Some(Replay::SCHEDULED)
     } else {
         None
     }

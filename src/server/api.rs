@@ -152,6 +152,7 @@ async fn replayable(State(backend): BackendState, Json(query): Json<MessagesQuer
         ended_by: chrono::Utc::now(),
         // An operator who picks one message wants it sent, even if it comes from an earlier replay.
         again: query.id.is_some(),
+        early: false,
         response: None,
     };
     let job = query.job.unwrap_or_default();

@@ -77,7 +77,22 @@ impl CancelStep {
             let source = &*cycle.context.relay.source;
             withdrawn = keep_waiting_in(source, chunk, &mut others)?;
         }
-        for (indices, reason) in [(&cancelled, BY_OPERATOR), (&withdrawn, Outcome::WITHDRAWN)] {
+        // A replay must not send early what was scheduled. Rows that were queued before were due.
+        let relay = cycle.context.relay;
+        let has_send_at = relay
+            .settings
+            .source
+            .as_ref()
+            .is_some_and(|source| source.send_at.is_some());
+        let mut not_due = Vec::new();
+        if has_send_at && !cycle.is_restart {
+            not_due = keep_waiting_in(&*relay.source, chunk, &mut cancelled)?;
+        }
+        for (indices, reason) in [
+            (&cancelled, BY_OPERATOR),
+            (&not_due, Outcome::NOT_DUE),
+            (&withdrawn, Outcome::WITHDRAWN),
+        ] {
             for &index in indices {
                 let tries = chunk.progress[index].tries_after_crash();
                 let outcome = tries.outcome(Status::Cancelled, reason, micros_now());
@@ -85,7 +100,7 @@ impl CancelStep {
                 cycle.count(counters, chunk, index);
             }
         }
-        counters.read += cancelled.len();
+        counters.read += cancelled.len() + not_due.len();
         for index in withdrawn {
             chunk.record(index, Event::Removed);
         }

@@ -355,3 +355,36 @@ fn prune_asks_and_removes_only_what_is_old(kind: Kind) {
             .has("pitcher_audit WHERE action = 'prune' AND affected = 6")
     );
 }
+
+#[test]
+fn undoing_a_cancel_sends_nothing_before_its_time() {
+    let world = World::new(Kind::Sqlite);
+    world.source.run("ALTER TABLE send_request ADD due TEXT");
+    world.source_is("send_at = 'due'");
+    world.insert(1..=2);
+    world
+        .source
+        .run("UPDATE send_request SET due = '2099-01-01 00:00:00' WHERE id = 2");
+    assert_has(&world.cancel("id > 0", 0), &["2 message(s) cancelled"]);
+    assert_has(
+        &world.run("replay pitch --status cancelled --yes", 0),
+        &["1 left out", "--early"],
+    );
+    world.gateway.assert_once([1]);
+    world.run("replay pitch --status cancelled --early --yes", 0);
+    world.gateway.assert_once([1, 2]);
+}
+
+#[test]
+fn a_cancel_says_that_it_does_not_reach_a_replay() {
+    let world = World::new(Kind::Sqlite);
+    world.insert(1..=3);
+    world.cancel("id > 0", 0);
+    world
+        .gateway
+        .answer_all(Answer::status(503).header("retry-after", "60"));
+    world.run("replay pitch --status cancelled --yes", 1);
+    assert_has(&world.cancel("id > 0", 1), &["pitcher stop pitch"]);
+    world.run("stop pitch", 0);
+    world.cancel("id > 0", 0);
+}

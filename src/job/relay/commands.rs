@@ -8,7 +8,7 @@ use super::cancellation::Cancellation;
 use super::cycles::{CyclePlan, RunningCycles};
 use super::execute::Executed;
 use super::mode::RunMode;
-use super::replay::ReplayBacklog;
+use super::replay::{ReplayBacklog, is_replaying};
 use super::restarts::Restarts;
 use super::trigger::Trigger;
 use crate::error::{Error, Result};
@@ -71,7 +71,7 @@ impl<'a> CommandRunner<'a> {
         });
         for open in &all_open {
             match &open.command {
-                OperatorCommand::Stop if !self.stop_is_for_replays(&all_open)? => {
+                OperatorCommand::Stop if !self.stop_is_for_replays()? => {
                     self.stop_run(open.id)?;
                 }
                 OperatorCommand::Cancel { .. }
@@ -247,19 +247,14 @@ impl<'a> CommandRunner<'a> {
     }
 
     /// `pitcher stop` ends the replays if there are any, and otherwise a one-shot run.
-    fn stop_is_for_replays(&self, all_open: &[OpenCommand]) -> Result<bool> {
+    fn stop_is_for_replays(&self) -> Result<bool> {
         // Sending is suspended only if an earlier call chose to stop the replays. That choice stands,
         // even if they have ended by themselves since.
         if self.context.control.is_suspended() {
             return Ok(true);
         }
         let lease = self.context.lease;
-        let instances = instance::all_open(lease.repository(), lease.job())?;
-        let is_replay = |open: &OpenCommand| matches!(open.command, OperatorCommand::Replay(_));
-        Ok(all_open.iter().any(is_replay)
-            || instances
-                .iter()
-                .any(|open| open.instance.origin == Origin::Replay))
+        is_replaying(lease.repository(), lease.job())
     }
 
     fn stop_run(&mut self, id: Uuid) -> Result<()> {

@@ -20,4 +20,4 @@ mod trigger;
 
 pub(crate) use self::inbox::Inbox;
 pub(crate) use self::mode::RunMode;
-pub(crate) use self::replay::ReplayBacklog;
+pub(crate) use self::replay::{ReplayBacklog, is_replaying};

@@ -12,7 +12,10 @@ use crate::config::JobSettings;
 use crate::error::{Error, Result};
 use crate::message::{KeyPart, Message, Original, Row, Status};
 use crate::relay::ReadLimit;
-use crate::repository::{Lease, Replay, Repository, ResultFilter, StoredResult, search};
+use crate::repository::{
+    Lease, OpenCommand, OpenInstance, OperatorCommand, Origin, Replay, Repository, ResultFilter,
+    StoredResult, audit, instance, search,
+};
 
 /// A replay is limited, because the ids of its results are kept in memory.
 const MOST_RESULTS: usize = 1_000_000;
@@ -160,7 +163,12 @@ fn filter(replay: &Replay) -> ResultFilter<'_> {
 
 /// Returns why `result` cannot be replayed, if it cannot.
 fn obstacle<'a>(replay: &Replay, result: &'a StoredResult) -> Option<&'a str> {
-    if let Some(reason) = &result.no_replay {
+    let is_scheduled = result.no_replay.as_deref() == Some(Replay::SCHEDULED);
+    if is_scheduled && !replay.early {
+        Some("cancelled before its `send_at`; --early sends it at once")
+    } else if let Some(reason) = &result.no_replay
+        && !is_scheduled
+    {
         Some(reason)
     } else if result.is_replay && !replay.again {
         Some("from an earlier replay, which needs --again")
@@ -203,4 +211,14 @@ fn message(replay: &Replay, result: StoredResult) -> Message {
         message.id = result.id;
     }
     message
+}
+
+/// Returns whether the job has a replay that is not done, or a cycle of one that has not finished.
+pub(crate) fn is_replaying(repository: &Repository, job: &str) -> Result<bool> {
+    let is_replay = |open: &OpenCommand| matches!(open.command, OperatorCommand::Replay(_));
+    let is_its_cycle = |open: &OpenInstance| open.instance.origin == Origin::Replay;
+    Ok(audit::open_commands(repository, job)?.iter().any(is_replay)
+        || instance::all_open(repository, job)?
+            .iter()
+            .any(is_its_cycle))
 }
