@@ -19,6 +19,12 @@ CREATE TABLE IF NOT EXISTS pitcher_source (
   settings TEXT NOT NULL
 ) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
 
+-- For each gateway with a rate, the time up to which nodes have reserved it, in microseconds since 1970.
+CREATE TABLE IF NOT EXISTS pitcher_rate (
+  gateway VARCHAR(100) NOT NULL PRIMARY KEY,
+  reserved_until_us BIGINT NOT NULL
+) ENGINE = InnoDB DEFAULT CHARSET = utf8mb4 COLLATE = utf8mb4_bin;
+
 -- A replay needs to know when a message expires, and whether the sending window leaves it alone (any_hour = 1).
 -- MySQL has no ADD COLUMN IF NOT EXISTS.
 SET @ddl = IF(EXISTS (SELECT 1 FROM information_schema.COLUMNS

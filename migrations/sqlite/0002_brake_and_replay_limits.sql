@@ -19,6 +19,12 @@ CREATE TABLE IF NOT EXISTS pitcher_source (
   settings TEXT NOT NULL
 );
 
+-- For each gateway with a rate, the time up to which nodes have reserved it, in microseconds since 1970.
+CREATE TABLE IF NOT EXISTS pitcher_rate (
+  gateway VARCHAR(100) NOT NULL PRIMARY KEY,
+  reserved_until_us INTEGER NOT NULL
+);
+
 -- A replay needs to know when a message expires, and whether the sending window leaves it alone (any_hour = 1).
 ALTER TABLE pitcher_result ADD COLUMN expires_ms INTEGER;
 ALTER TABLE pitcher_result ADD COLUMN any_hour INTEGER;

@@ -1,59 +1,86 @@
-//! One gateway as the jobs see it. Every job and cycle that sends through it shares its limits.
+//! One gateway as one job sees it. All jobs that send through it share its senders and its limits.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use prometheus::Histogram;
-
 use super::health::GatewayStatus;
 use super::sender::SenderPool;
-use super::state::{GatewayLoad, GatewayState};
+use super::share::{GatewayLoad, JobShare};
+use super::state::GatewayState;
 use crate::clock::Now;
 use crate::config::GatewaySettings;
+use crate::error::Result;
 use crate::message::Priority;
 
 #[derive(Clone)]
-pub(crate) struct Dispatcher(Arc<SenderPool>);
+pub(crate) struct Dispatcher {
+    pool: Arc<SenderPool>,
+    /// The job's index among those of the gateway.
+    pub(super) job: usize,
+}
 
 impl Dispatcher {
-    pub(super) fn new(settings: &GatewaySettings, latency: Histogram) -> Self {
-        Self(SenderPool::new(settings, latency))
+    pub(super) fn new(pool: Arc<SenderPool>, job: &str) -> Self {
+        let job = pool.with_state(|state, now| state.join(job, now.instant));
+        Self { pool, job }
     }
 
     pub(super) fn with_state<T>(&self, work: impl FnOnce(&mut GatewayState, Now) -> T) -> T {
-        self.0.with_state(work)
+        self.pool.with_state(work)
+    }
+
+    pub(super) fn with_share<T>(&self, work: impl FnOnce(&mut JobShare, Now) -> T) -> T {
+        self.with_state(|state, now| work(state.share(self.job), now))
     }
 
     pub fn settings(&self) -> &GatewaySettings {
-        &self.0.settings
+        &self.pool.settings
     }
 
     pub fn status(&self) -> GatewayStatus {
-        self.with_state(|state, now| state.health.status(&self.settings().name, now.instant))
+        self.with_share(|share, now| share.health.status(&self.settings().name, now.instant))
     }
 
     pub fn load(&self, priority: Priority) -> GatewayLoad {
-        self.with_state(|state, _| state.load(priority))
-    }
-
-    /// Returns how long `rate` keeps the next request waiting.
-    pub fn rate_delay(&self) -> Duration {
-        self.with_state(|state, now| state.rate_allows_at - now.instant)
+        self.with_share(|share, _| share.load(priority))
     }
 
     /// Has the first requests be probes, because an earlier process left a message in doubt at
     /// `since`. It changes nothing once a request of this process has got through.
     pub fn assume_doubt(&self, since: Instant) {
-        self.with_state(|state, now| {
-            if state.health.last_success_at().is_none() {
-                state.health.assume_doubt(since, now.instant);
+        self.with_share(|share, now| {
+            if share.health.last_success_at().is_none() {
+                share.health.assume_doubt(since, now.instant);
             }
         });
     }
 
-    /// Counts `messages` in the gateway's load until the reservation is dropped.
+    /// Gets more slots of the gateway's `rate`, if it is short of them. `reserve` takes how long they
+    /// last, and returns how long it is until the first.
+    pub(super) fn top_up_rate(
+        &self,
+        reserve: impl FnOnce(Duration) -> Result<Duration>,
+    ) -> Result<()> {
+        let Some(rate) = self.settings().rate else {
+            return Ok(());
+        };
+        let count = self.with_state(|state, now| state.start_reserving(self.job, now.instant));
+        if count == 0 {
+            return Ok(());
+        }
+        let delay = reserve(Duration::from_secs_f64(count as f64 / rate));
+        self.with_state(|state, now| {
+            let first_at = delay.as_ref().ok().map(|delay| now.instant + *delay);
+            if let Some(slots) = &mut state.rate {
+                slots.finish_reserving(count, first_at);
+            }
+        });
+        delay.map(drop)
+    }
+
+    /// Counts `messages` in the job's load until the reservation is dropped.
     pub fn reserve(&self, messages: usize, priority: Priority) -> Reservation {
-        self.with_state(|state, _| *state.reserved(priority) += messages);
+        self.with_share(|share, _| *share.reserved(priority) += messages);
         Reservation {
             dispatcher: self.clone(),
             messages,
@@ -72,6 +99,6 @@ pub(crate) struct Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.dispatcher
-            .with_state(|state, _| *state.reserved(self.priority) -= self.messages);
+            .with_share(|share, _| *share.reserved(self.priority) -= self.messages);
     }
 }

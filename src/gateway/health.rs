@@ -1,4 +1,4 @@
-//! What the replies so far say about a gateway: whether to send, how fast, and whose fault a
+//! What its replies to one job say about a gateway: whether to send, how fast, and whose fault a
 //! failure is.
 //!
 //! After any failure the gateway gets only probes, which are single requests with growing gaps.
@@ -260,6 +260,19 @@ impl Health {
         }
     }
 
+    pub fn paused_until(&self) -> Instant {
+        self.paused_until
+    }
+
+    pub fn pause_until(&mut self, time: Instant) {
+        self.paused_until = self.paused_until.max(time);
+    }
+
+    /// Returns when a request last left doubt, if none has got through since.
+    pub fn doubt_at(&self) -> Option<Instant> {
+        Some(self.doubt()?.at)
+    }
+
     /// Returns whether the next request must be a health check.
     pub fn needs_check(&self, now: Instant) -> bool {
         self.doubt().is_some_and(|doubt| {
@@ -445,7 +458,7 @@ impl Health {
             .max(sample.started + self.probe_gap())
             .max(now + Backoff::PROBE.first);
         if let Some(wait) = sample.failure.retry_after {
-            self.paused_until = self.paused_until.max(now + wait);
+            self.pause_until(now + wait);
         }
     }
 

@@ -1,21 +1,24 @@
 //! Sending messages through gateways. Nothing here knows SQL.
 //!
 //! - A `Transport` makes one request, and says what the reply means for each message.
-//! - A `Dispatcher` has one gateway's sender threads, limits and health. All jobs share it.
+//! - A `Dispatcher` is one job's handle on a gateway, whose senders and limits all jobs share.
 //! - A [`SendSession`] is what one `dispatch` step sees. It submits messages, collects what became
 //!   of them, commits that, and acknowledges the commit.
 //!
-//! The decisions are in `state`, `send_queue`, `pending` and `health`, which take the time as an
-//! argument and have no threads.
+//! The decisions are in `state`, `share`, `rate`, `send_queue`, `pending` and `health`, which take
+//! the time as an argument and have no threads.
 
 mod dispatcher;
 mod health;
 pub(crate) mod http;
+mod limits;
 mod pending;
+mod rate;
 mod route;
 mod send_queue;
 mod sender;
 mod session;
+mod share;
 #[cfg(test)]
 mod simulation;
 mod state;
@@ -29,5 +32,5 @@ pub(crate) use self::pending::PendingMessage;
 pub(crate) use self::route::{Gateways, Route};
 pub(crate) use self::send_queue::SendEvent;
 pub(crate) use self::session::SendSession;
-pub(crate) use self::state::GatewayLoad;
+pub(crate) use self::share::GatewayLoad;
 pub use self::verdict::{Judgement, Verdict};

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use super::dispatcher::Dispatcher;
 use super::http;
 use super::http::{Clients, Gateway, HttpTransport};
+use super::sender::SenderPool;
 use super::transport::Transport;
-use crate::config::GatewaySettings;
+use crate::config::{GatewaySettings, JobSettings};
 use crate::error::Result;
 use crate::metrics::Metrics;
-use crate::privacy::Privacy;
 
 /// A gateway as one job uses it: with the job's own `body`, and the limits that all jobs share.
 #[derive(Clone)]
@@ -41,7 +41,7 @@ pub(crate) struct Gateways {
 
 #[derive(Clone)]
 struct StartedGateway {
-    dispatcher: Dispatcher,
+    senders: Arc<SenderPool>,
     clients: Arc<Clients>,
 }
 
@@ -59,14 +59,14 @@ impl Gateways {
     pub fn route(
         &self,
         settings: &GatewaySettings,
-        privacy: &Privacy,
+        job: &JobSettings,
         metrics: &Metrics,
     ) -> Result<Route> {
         let mut started = self.started.lock();
         if !started.contains_key(&settings.name) {
             let gateway = StartedGateway {
                 clients: Arc::new(Clients::new(settings)?),
-                dispatcher: Dispatcher::new(settings, metrics.latency(&settings.name)),
+                senders: SenderPool::new(settings, metrics.latency(&settings.name)),
             };
             started.insert(settings.name.clone(), gateway);
         }
@@ -74,12 +74,12 @@ impl Gateways {
         let transport = HttpTransport {
             gateway: self.protocol(settings)?,
             clients: gateway.clients,
-            privacy: privacy.clone(),
+            privacy: job.privacy.clone(),
             rejects_by_rule: settings.success.is_some() || settings.reject.is_some(),
         };
         Ok(Route {
             transport: Arc::new(transport),
-            dispatcher: gateway.dispatcher,
+            dispatcher: Dispatcher::new(gateway.senders, &job.name),
         })
     }
 }

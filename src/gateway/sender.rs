@@ -10,7 +10,8 @@ use prometheus::Histogram;
 use smallvec::SmallVec;
 
 use super::pending::PendingMessage;
-use super::state::{GatewayState, NextSend, SenderTask, StartedRequest, Turn};
+use super::share::{SenderTask, StartedRequest};
+use super::state::{GatewayState, NextSend, Turn};
 use super::transport::{Answer, Attempt, Basis, GatewayFailure, PANICKED, SenderConnection};
 use super::verdict::Verdict;
 use crate::clock::Now;
@@ -88,15 +89,23 @@ impl SenderPool {
                 Some(SenderTask::Send(request)) => {
                     self.wake_sender(&mut locked, now.instant);
                     let (attempt, ended) = MutexGuard::unlocked(&mut locked, || {
-                        self.send(&mut connection, &request, turn.not_after)
+                        self.send(&mut connection, &request, turn.request.not_after)
                     });
-                    locked.gateway.finish_request(request, attempt, ended);
+                    locked
+                        .gateway
+                        .finish_request(turn.job, request, attempt, ended);
                 }
                 Some(SenderTask::CheckHealth(pending, transport)) => {
                     let result = MutexGuard::unlocked(&mut locked, || {
-                        transport.check_health(&mut connection, pending.message(), turn.not_after)
+                        transport.check_health(
+                            &mut connection,
+                            pending.message(),
+                            turn.request.not_after,
+                        )
                     });
-                    locked.gateway.finish_check(result, Instant::now());
+                    locked
+                        .gateway
+                        .finish_check(turn.job, result, Instant::now());
                 }
                 None => {}
             }

@@ -13,7 +13,7 @@ use super::pending::PendingMessage;
 use super::route::Route;
 use super::send_queue::{Outcomes, QueueOwner, SendQueue};
 use crate::clock::Now;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::message::Priority;
 use crate::queue::MessageRef;
 use crate::stop::{OutagePolicy, Permit};
@@ -73,7 +73,7 @@ impl<'a> SendSession<'a> {
         };
         for (key, id) in &self.queue_ids {
             let dispatcher = &self.routes[key.route].dispatcher;
-            dispatcher.with_state(|state, now| state.collect(*id, now, &mut outcomes));
+            dispatcher.with_share(|share, now| share.collect(*id, now, &mut outcomes));
         }
         outcomes
     }
@@ -96,11 +96,23 @@ impl<'a> SendSession<'a> {
                         stop: self.outage_policy.stop.clone(),
                         wake: self.wake.clone(),
                     };
-                    state.open_queue(owner, now.instant)
+                    state.open_queue(route.dispatcher.job, owner, now.instant)
                 });
-                state.queue(*id).submit(messages);
+                state.submit(route.dispatcher.job, *id, messages, now.instant);
             });
         }
+    }
+
+    /// Gets slots for each gateway with a `rate` that is short of them. `reserve` takes the gateway's
+    /// name and how long the slots last, and returns how long it is until the first.
+    pub fn top_up_rates(&self, reserve: impl Fn(&str, Duration) -> Result<Duration>) -> Result<()> {
+        for key in self.queue_ids.keys() {
+            let route = &self.routes[key.route];
+            route
+                .dispatcher
+                .top_up_rate(|length| reserve(route.name(), length))?;
+        }
+        Ok(())
     }
 
     /// Sleeps until a queue has something for the step, but for `limit` at most.
@@ -137,14 +149,14 @@ impl<'a> SendSession<'a> {
     pub fn close_stalled(&mut self, timeout: Duration) {
         for (key, id) in &self.queue_ids {
             let route = &self.routes[key.route];
-            route.dispatcher.with_state(|state, now| {
-                if state.is_stalled(*id, timeout, self.outage_policy, now.instant) {
-                    let summary = &state.health.last_failure().summary;
+            route.dispatcher.with_share(|share, now| {
+                if share.is_stalled(*id, timeout, self.outage_policy, now.instant) {
+                    let summary = &share.health.last_failure().summary;
                     let cause = format!("{}: {summary}", health::label(route.settings()));
                     self.stalled
                         .entry(key.route)
                         .or_insert(Error::Unavailable(cause));
-                    state.queue(*id).close(now.instant);
+                    share.queue(*id).close(now.instant);
                 }
             });
         }
@@ -158,7 +170,7 @@ impl<'a> SendSession<'a> {
     fn for_each_queue(&self, mut work: impl FnMut(&mut SendQueue, Now)) {
         for (key, id) in &self.queue_ids {
             let dispatcher = &self.routes[key.route].dispatcher;
-            dispatcher.with_state(|state, now| work(state.queue(*id), now));
+            dispatcher.with_share(|share, now| work(share.queue(*id), now));
         }
     }
 }
@@ -167,7 +179,7 @@ impl Drop for SendSession<'_> {
     fn drop(&mut self) {
         for (key, id) in &self.queue_ids {
             let dispatcher = &self.routes[key.route].dispatcher;
-            dispatcher.with_state(|state, _| state.remove_queue(*id));
+            dispatcher.with_state(|state, _| state.remove_queue(dispatcher.job, *id));
         }
     }
 }

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::pending::PendingMessage;
 use super::send_queue::{Outcomes, QueueOwner};
-use super::state::{GatewayState, NextSend, SenderTask, StartedRequest};
+use super::share::{SenderTask, StartedRequest};
+use super::state::{GatewayState, NextSend};
 use super::transport::{Answer, Attempt, Basis, GatewayFailure, SenderConnection, Transport};
 use super::verdict::Verdict;
 use crate::clock::Now;
@@ -67,9 +68,13 @@ struct Simulation {
     /// This is all that outlives a crash.
     journal: Vec<JournalEntry>,
     state: GatewayState,
+    /// The job and the queue that the methods act on.
+    job: usize,
     queue: u64,
+    /// This stands for the repository's record of `rate`.
+    reserved_until: Instant,
     permit: Permit,
-    in_flight: Vec<(StartedRequest, Reaction)>,
+    in_flight: Vec<(usize, StartedRequest, Reaction)>,
     checks: usize,
     /// These count for each message.
     requests: Vec<u32>,
@@ -90,7 +95,9 @@ impl Simulation {
             now,
             chunk: Chunk::new(1, 0, 0, (0..count as i64).map(message).collect()),
             journal: Vec::new(),
+            job: 0,
             queue: 0,
+            reserved_until: now.instant,
             permit,
             in_flight: Vec::new(),
             checks: 0,
@@ -111,19 +118,51 @@ impl Simulation {
             stop: Stop::default(),
             wake: mpsc::sync_channel(1).0,
         };
-        self.state.open_queue(owner, self.now.instant)
+        self.state.open_queue(self.job, owner, self.now.instant)
     }
 
     fn submit_pending(&mut self) {
+        self.job = self.state.join("first", self.now.instant);
         self.queue = self.open_queue(Priority::Normal);
         let pending = self.chunk.pending().into_iter();
         let messages = pending.map(|index| PendingMessage::new(&self.chunk, index, None));
-        self.state.queue(self.queue).submit(messages.collect());
+        self.state
+            .share(self.job)
+            .queue(self.queue)
+            .submit(messages.collect());
+    }
+
+    /// Goes on as another job, which has these messages ready.
+    fn add_job(&mut self, name: &str, priority: Priority, indices: std::ops::Range<usize>) {
+        self.job = self.state.join(name, self.now.instant);
+        self.queue = self.open_queue(priority);
+        let messages = indices.map(|index| PendingMessage::new(&self.chunk, index, None));
+        self.state
+            .submit(self.job, self.queue, messages.collect(), self.now.instant);
+        self.collect();
+        self.commit();
+    }
+
+    /// Starts `count` requests a millisecond apart, and returns the job of each.
+    fn turns(&mut self, count: usize) -> Vec<usize> {
+        for _ in 0..count {
+            self.now = self.now + Duration::from_millis(1);
+            assert!(self.start(ACCEPT));
+        }
+        self.in_flight
+            .iter()
+            .rev()
+            .take(count)
+            .rev()
+            .map(|(job, ..)| *job)
+            .collect()
     }
 
     fn collect(&mut self) -> Outcomes {
         let mut outcomes = Outcomes::default();
-        self.state.collect(self.queue, self.now, &mut outcomes);
+        self.state
+            .share(self.job)
+            .collect(self.queue, self.now, &mut outcomes);
         for sent in std::mem::take(&mut outcomes.events) {
             self.chunk.record(sent.message.index, sent.event);
         }
@@ -139,7 +178,14 @@ impl Simulation {
             self.journal.push(entry);
             self.chunk.mark_written();
         }
-        self.state.queue(self.queue).acknowledge();
+        self.state.share(self.job).queue(self.queue).acknowledge();
+        let count = self.state.start_reserving(self.job, self.now.instant);
+        if let (1.., Some(slots)) = (count, &mut self.state.rate) {
+            let first_at = self.reserved_until.max(self.now.instant);
+            self.reserved_until =
+                first_at + Duration::from_secs_f64(count as f64 / self.settings.rate.unwrap());
+            slots.finish_reserving(count, Some(first_at));
+        }
     }
 
     /// Returns whether a request for a message started.
@@ -153,7 +199,7 @@ impl Simulation {
                     self.requests[message.reference.index] += 1;
                     self.copies[message.reference.index] += u32::from(reaction.accepts);
                 }
-                self.in_flight.push((request, reaction));
+                self.in_flight.push((turn.job, request, reaction));
                 return true;
             }
             Some(SenderTask::CheckHealth(..)) => {
@@ -162,7 +208,7 @@ impl Simulation {
                     Verdict::Unknown => Err(GatewayFailure::default()),
                     _ => Ok(()),
                 };
-                self.state.finish_check(result, self.now.instant);
+                self.state.finish_check(turn.job, result, self.now.instant);
             }
             None => {}
         }
@@ -170,7 +216,7 @@ impl Simulation {
     }
 
     fn finish(&mut self, position: usize) {
-        let (request, reaction) = self.in_flight.swap_remove(position);
+        let (job, request, reaction) = self.in_flight.swap_remove(position);
         let answer = Answer {
             verdict: reaction.verdict,
             response: "a reply".into(),
@@ -178,7 +224,7 @@ impl Simulation {
             basis: Basis::Gateway,
         };
         let attempt = Attempt::for_all(answer, GatewayFailure::default());
-        self.state.finish_request(request, attempt, self.now);
+        self.state.finish_request(job, request, attempt, self.now);
     }
 
     /// Lets `duration` pass in steps of 100 ms, or less if every message ends.
@@ -216,7 +262,7 @@ impl Simulation {
     }
 
     fn cancel(&mut self, index: usize) {
-        let queue = self.state.queue(self.queue);
+        let queue = self.state.share(self.job).queue(self.queue);
         let withdrawn = queue.withdraw(|message| message.reference.index == index);
         self.collect();
         if !withdrawn.is_empty() {
@@ -274,7 +320,11 @@ fn an_urgent_queue_goes_before_an_older_one() {
     simulation.commit();
     simulation.queue = simulation.open_queue(Priority::Urgent);
     let last = PendingMessage::new(&simulation.chunk, 2, None);
-    simulation.state.queue(simulation.queue).submit(vec![last]);
+    simulation
+        .state
+        .share(simulation.job)
+        .queue(simulation.queue)
+        .submit(vec![last]);
     simulation.collect();
     simulation.commit();
     simulation.start(ACCEPT);
@@ -282,10 +332,47 @@ fn an_urgent_queue_goes_before_an_older_one() {
 }
 
 #[test]
+fn jobs_take_turns_and_urgent_ones_go_first_but_no_first_message_waits() {
+    let mut simulation = Simulation::new("", 30);
+    simulation.add_job("one", Priority::Normal, 0..10);
+    simulation.add_job("two", Priority::Normal, 10..20);
+    assert_eq!(simulation.turns(4), [1, 2, 1, 2]);
+    simulation.add_job("urgent", Priority::Urgent, 20..24);
+    assert_eq!(simulation.turns(2), [3, 3]);
+    simulation.add_job("single", Priority::Normal, 24..25);
+    assert_eq!(simulation.turns(4), [4, 3, 3, 1]);
+}
+
+#[test]
+fn a_job_that_fails_or_does_not_commit_keeps_no_other_waiting() {
+    let mut simulation = Simulation::new("", 10);
+    simulation.run_for(MINUTE, LOSE_REPLY);
+    simulation.add_job("slow to commit", Priority::Normal, 5..9);
+    simulation.turns(1);
+    simulation.finish(0);
+    simulation.now = simulation.now + Duration::from_millis(60);
+    simulation.add_job("single", Priority::Normal, 9..10);
+    assert_eq!(simulation.turns(1), [2]);
+}
+
+#[test]
+fn a_slot_that_another_node_has_is_not_used() {
+    let mut simulation = Simulation::new("rate = 2", 1);
+    simulation.reserved_until += Duration::from_secs(3);
+    simulation.run_for(Duration::from_secs(3), ACCEPT);
+    assert_eq!(simulation.requests, [0]);
+    simulation.run_for(Duration::from_millis(100), ACCEPT);
+    assert_eq!(simulation.requests, [1]);
+}
+
+#[test]
 fn a_message_whose_deadline_passes_in_the_queue_is_given_back() {
     let mut simulation = Simulation::new("", 1);
     let message = PendingMessage::new(&simulation.chunk, 0, Some(simulation.now.micros + 1000));
-    let queue = simulation.state.queue(simulation.queue);
+    let queue = simulation
+        .state
+        .share(simulation.job)
+        .queue(simulation.queue);
     queue.withdraw(|_| true);
     queue.submit(vec![message]);
     simulation.collect();

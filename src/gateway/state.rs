@@ -1,39 +1,36 @@
-//! Decides which request a gateway gets next, from its send queues, its health and its limits.
+//! Decides which job gets a gateway's next request.
+//!
+//! Jobs take turns. A job that had nothing waiting goes first, so that one message never waits for
+//! another job's backlog. Then come the jobs with urgent messages, and then the others. Among equals,
+//! the job goes whose last turn is longest ago.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::health::{Health, RequestSample};
+use super::limits::SendLimits;
 use super::pending::PendingMessage;
-use super::send_queue::{Allowance, Batch, Outcomes, QueueOwner, SendQueue};
-use super::transport::{Attempt, GatewayFailure, Transport};
+use super::rate::RateSlots;
+use super::send_queue::QueueOwner;
+use super::share::{JobShare, NextRequest, SenderTask, StartedRequest};
+use super::transport::{Attempt, GatewayFailure};
 use crate::clock::Now;
 use crate::config::{GatewaySettings, OnUnknown};
-use crate::error::Result;
-use crate::message::Priority;
-use crate::stop::OutagePolicy;
 
-/// No request starts while an outcome older than this is uncommitted. The promise is 50 ms.
-const OLDEST_UNCOMMITTED: Duration = Duration::from_millis(45);
-/// Under `rate`, a timer that is this late is made up for. A longer gap earns no burst.
-const RATE_SLACK: Duration = Duration::from_millis(5);
-/// How long a one-shot command tries a gateway that it has never reached.
-const FIRST_CONTACT: Duration = Duration::from_secs(2);
+/// A process reserves the slots of `rate` no further ahead than this many seconds.
+const SECONDS_RESERVED: f64 = 0.05;
 
+/// A job is named by its index in `shares`.
 pub(super) struct GatewayState {
     settings: Arc<GatewaySettings>,
-    /// These are in the order in which they are served: the urgent ones, and then the oldest.
-    queues: Vec<SendQueue>,
-    queues_opened: u64,
-    pub health: Health,
-    /// The requests in flight, including a health check.
+    shares: Vec<JobShare>,
+    /// The jobs that have a send queue. The others need not be looked at.
+    active: Vec<usize>,
+    /// The requests in flight, including health checks.
     pub in_flight: usize,
-    is_checking: bool,
-    /// When `rate` allows the next request.
-    pub rate_allows_at: Instant,
-    /// The messages of cycles that have not reached `dispatch` yet.
-    reserved_normal: usize,
-    reserved_urgent: usize,
+    pub rate: Option<RateSlots>,
+    /// This comes from `Retry-After`, which is about the account and so holds for every job.
+    paused_until: Instant,
 }
 
 /// When the next request may start.
@@ -44,338 +41,172 @@ pub(super) enum NextSend {
     Later,
 }
 
-/// The queue whose turn it is.
 pub(super) struct Turn {
-    position: usize,
-    /// When the permit of its job ends.
-    pub not_after: Instant,
-}
-
-/// What a sender is to do, outside the lock.
-pub(super) enum SenderTask {
-    Send(StartedRequest),
-    CheckHealth(PendingMessage, Arc<dyn Transport>),
-}
-
-pub(super) struct StartedRequest {
-    queue_id: u64,
-    pub transport: Arc<dyn Transport>,
-    pub batch: Batch,
-    pub started: Instant,
-}
-
-/// What a job needs to know of a gateway, to decide whether to read more rows for it.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct GatewayLoad {
-    /// The messages that wait for their first request.
-    pub untried: usize,
-    /// This many messages keep the gateway busy for about half a second.
-    pub portion: usize,
-    pub last_success_at: Option<Instant>,
-    pub is_failing: bool,
-}
-
-impl GatewayLoad {
-    /// Returns whether the gateway has taken a request, and has not failed since.
-    pub fn is_working(&self) -> bool {
-        self.last_success_at.is_some() && !self.is_failing
-    }
+    pub job: usize,
+    pub request: NextRequest,
 }
 
 impl GatewayState {
     pub fn new(settings: Arc<GatewaySettings>, now: Instant) -> Self {
         Self {
-            health: Health::new(&settings, now),
+            rate: settings.rate.map(|rate| RateSlots::new(rate, now)),
             settings,
-            queues: Vec::new(),
-            queues_opened: 0,
+            shares: Vec::new(),
+            active: Vec::new(),
             in_flight: 0,
-            is_checking: false,
-            rate_allows_at: now,
-            reserved_normal: 0,
-            reserved_urgent: 0,
+            paused_until: now,
         }
+    }
+
+    /// Returns the job's index, and adds the job if it is new.
+    pub fn join(&mut self, job: &str, now: Instant) -> usize {
+        if let Some(index) = self.shares.iter().position(|share| share.job == job) {
+            return index;
+        }
+        let limits = SendLimits::new(&self.settings, self.shares.len() + 1);
+        for share in &mut self.shares {
+            share.limits = limits;
+        }
+        let mut share = JobShare::new(job, self.settings.clone(), limits, now);
+        share.health.pause_until(self.paused_until);
+        self.shares.push(share);
+        self.shares.len() - 1
+    }
+
+    pub fn share(&mut self, job: usize) -> &mut JobShare {
+        &mut self.shares[job]
     }
 
     /// Returns the new queue's id.
-    pub fn open_queue(&mut self, owner: QueueOwner, now: Instant) -> u64 {
-        self.queues_opened += 1;
-        let position = self
-            .queues
-            .partition_point(|queue| queue.owner.priority >= owner.priority);
-        let queue = SendQueue::new(self.queues_opened, owner, &self.settings, now);
-        self.queues.insert(position, queue);
-        self.queues_opened
-    }
-
-    pub fn remove_queue(&mut self, id: u64) {
-        self.queues.remove(self.position_of(id));
-    }
-
-    pub fn queue(&mut self, id: u64) -> &mut SendQueue {
-        let position = self.position_of(id);
-        &mut self.queues[position]
-    }
-
-    fn position_of(&self, id: u64) -> usize {
-        self.queues
-            .iter()
-            .position(|queue| queue.id == id)
-            .expect("only its session removes a queue")
-    }
-
-    pub fn reserved(&mut self, priority: Priority) -> &mut usize {
-        match priority {
-            Priority::Normal => &mut self.reserved_normal,
-            Priority::Urgent => &mut self.reserved_urgent,
+    pub fn open_queue(&mut self, job: usize, owner: QueueOwner, now: Instant) -> u64 {
+        if !self.shares[job].has_queue() {
+            self.active.push(job);
         }
+        self.shares[job].open_queue(owner, now)
     }
 
-    /// Urgent messages wait behind no others, so their load counts only their own.
-    pub fn load(&mut self, priority: Priority) -> GatewayLoad {
-        let limit = self.health.limit();
-        let requests = match self.health.pace() {
-            Some(pace) => limit.max((pace / 2.0) as usize),
-            None => limit * 4,
-        };
-        let ahead = self
-            .queues
-            .iter()
-            .filter(|queue| queue.owner.priority >= priority);
-        GatewayLoad {
-            untried: ahead.map(SendQueue::in_line).sum::<usize>() + *self.reserved(priority),
-            portion: requests
-                .saturating_mul(self.batch_size())
-                .min(self.allowed_by_rate(0.5)),
-            last_success_at: self.health.last_success_at(),
-            is_failing: self.health.is_probing(),
-        }
+    pub fn remove_queue(&mut self, job: usize, id: u64) {
+        self.shares[job].remove_queue(id);
+        self.active.retain(|job| self.shares[*job].has_queue());
     }
 
-    pub fn next_send(&self, now: Instant) -> NextSend {
-        let is_overdue = |queue: &SendQueue| {
-            queue
-                .oldest_uncommitted()
-                .is_some_and(|since| now > since + OLDEST_UNCOMMITTED)
-        };
-        if self.in_flight >= self.health.limit() || self.queues.iter().any(is_overdue) {
-            return NextSend::Later;
-        }
-        let needs_check = self.health.needs_check(now);
-        for (position, queue) in self.queues.iter().enumerate() {
-            let has_work = if needs_check {
-                !self.is_checking && queue.message_for_check().is_some()
-            } else {
-                queue.can_start_request(&self.health)
-            };
-            if has_work && let Some(not_after) = queue.owner.permit.deadline(now) {
-                let opens_at = self.health.opens_at().max(self.rate_allows_at);
-                if opens_at > now {
-                    return NextSend::At(opens_at);
-                }
-                return NextSend::Now(Turn {
-                    position,
-                    not_after,
-                });
+    pub fn submit(&mut self, job: usize, id: u64, messages: Vec<PendingMessage>, now: Instant) {
+        if !self.shares[job].has_waiting() {
+            self.shares[job].served_at = None;
+            if self.settings.on_unknown == OnUnknown::Hold {
+                self.share_doubt_with(job, now);
             }
         }
-        NextSend::Later
+        self.shares[job].queue(id).submit(messages);
+    }
+
+    /// Under `hold`, a job that starts at full pace in an outage loses a message for each sender. So
+    /// it starts carefully if another job's request has left doubt since its own last success.
+    fn share_doubt_with(&mut self, job: usize, now: Instant) {
+        let doubts = self
+            .shares
+            .iter()
+            .filter_map(|share| share.health.doubt_at());
+        if let Some(at) = doubts.max()
+            && !self.shares[job].health.has_succeeded_since(Some(at))
+        {
+            self.shares[job].health.assume_doubt(at, now);
+        }
+    }
+
+    pub fn next_send(&mut self, now: Instant) -> NextSend {
+        if self.in_flight >= self.settings.concurrency {
+            return NextSend::Later;
+        }
+        let rate_allows_at = match &mut self.rate {
+            Some(rate) => {
+                rate.drop_expired(now);
+                rate.next_at()
+            }
+            None => Some(now),
+        };
+        let rank = |turn: &Turn| {
+            let served_at = self.shares[turn.job].served_at;
+            (
+                served_at.is_some(),
+                Reverse(turn.request.priority),
+                served_at,
+            )
+        };
+        let mut best: Option<Turn> = None;
+        let mut soonest: Option<Instant> = None;
+        for &job in &self.active {
+            let Some(request) = self.shares[job].next_request(now) else {
+                continue;
+            };
+            let starts_at = match rate_allows_at {
+                _ if request.is_check => request.not_before,
+                Some(allowed_at) => request.not_before.max(allowed_at),
+                None => continue,
+            };
+            let turn = Turn { job, request };
+            if starts_at > now {
+                soonest = Some(soonest.map_or(starts_at, |other| other.min(starts_at)));
+            } else if best.as_ref().is_none_or(|best| rank(&turn) < rank(best)) {
+                best = Some(turn);
+            }
+        }
+        match (best, soonest) {
+            (Some(turn), _) => NextSend::Now(turn),
+            (None, Some(at)) => NextSend::At(at),
+            (None, None) => NextSend::Later,
+        }
     }
 
     /// Uses a turn that [`Self::next_send`] has just given. Returns `None` if nothing is left of it.
     pub fn start(&mut self, turn: &Turn, now: Now) -> Option<SenderTask> {
-        let batch_size = self.batch_size();
-        let queue = &mut self.queues[turn.position];
-        let transport = queue.owner.transport.clone();
-        if self.health.needs_check(now.instant) {
-            let message = queue.message_for_check()?.clone();
-            self.is_checking = true;
-            self.in_flight += 1;
-            return Some(SenderTask::CheckHealth(message, transport));
-        }
-        let batch = queue.take_batch(batch_size, now);
-        if batch.is_empty() {
-            return None;
-        }
+        let most = self.rate.as_ref().map_or(usize::MAX, RateSlots::count);
+        let task = self.shares[turn.job].start(&turn.request, most, now)?;
         self.in_flight += 1;
-        self.health.record_start(now.instant);
-        if let Some(rate) = self.settings.rate {
-            if now.instant > self.rate_allows_at + RATE_SLACK {
-                self.rate_allows_at = now.instant;
+        if let (SenderTask::Send(request), Some(rate)) = (&task, &mut self.rate) {
+            rate.take(request.batch.len(), now.instant);
+        }
+        Some(task)
+    }
+
+    pub fn finish_check(&mut self, job: usize, result: Result<(), GatewayFailure>, now: Instant) {
+        self.in_flight -= 1;
+        self.shares[job].finish_check(result, now);
+    }
+
+    pub fn finish_request(
+        &mut self,
+        job: usize,
+        request: StartedRequest,
+        attempt: Attempt,
+        now: Now,
+    ) {
+        self.in_flight -= 1;
+        self.shares[job].finish_request(request, attempt, now);
+        let paused_until = self.shares[job].health.paused_until();
+        if paused_until > self.paused_until.max(now.instant) {
+            self.paused_until = paused_until;
+            for share in &mut self.shares {
+                share.health.pause_until(paused_until);
             }
-            self.rate_allows_at += Duration::from_secs_f64(batch.len() as f64 / rate);
-        }
-        Some(SenderTask::Send(StartedRequest {
-            queue_id: queue.id,
-            transport,
-            batch,
-            started: now.instant,
-        }))
-    }
-
-    pub fn finish_check(&mut self, result: Result<(), GatewayFailure>, now: Instant) {
-        self.in_flight -= 1;
-        self.is_checking = false;
-        self.health.record_check(result, now);
-    }
-
-    pub fn finish_request(&mut self, request: StartedRequest, attempt: Attempt, now: Now) {
-        self.in_flight -= 1;
-        let verdict = attempt.verdict_on_gateway();
-        let first = &request.batch[0];
-        match verdict {
-            Some(verdict) => self.health.record(&RequestSample {
-                verdict,
-                message_id: first.message().id,
-                is_first_try: first.is_untried(),
-                is_last_try: first.is_on_last_try(self.settings.on_unknown),
-                started: request.started,
-                ended: now.instant,
-                failure: &attempt.failure,
-            }),
-            None => self.health.forget_check(),
-        }
-        // The queue is gone if its step could not commit. The journal then still has the
-        // intents, so a restart takes these messages as possibly sent.
-        let is_its_queue = |queue: &&mut SendQueue| queue.id == request.queue_id;
-        let Some(queue) = self.queues.iter_mut().find(is_its_queue) else {
-            return;
-        };
-        match verdict {
-            Some(verdict) if verdict.got_through() => queue.last_success_at = Some(now.instant),
-            Some(_) => queue.last_failure_at = Some(now.instant),
-            None => {}
-        }
-        let first_failure = self.health.first_failure(request.started, now.instant);
-        for (message, answer) in request.batch.into_iter().zip(attempt.answers) {
-            queue.record_answer(message, answer, first_failure, now);
         }
     }
 
-    /// Adds to `outcomes` what the queue has for its step.
-    pub fn collect(&mut self, id: u64, now: Now, outcomes: &mut Outcomes) {
-        let position = self.position_of(id);
-        self.probe_with_lone_repeat(position, now);
-        let allowance = self.allowance(position, now.instant);
-        self.queues[position].collect(&self.health, allowance, now, outcomes);
-    }
-
-    /// A repeat waits until another message has got through. If there is no other to try, this
-    /// marks the gateway as in doubt, so that the repeat goes out as a probe after a health check.
-    fn probe_with_lone_repeat(&mut self, position: usize, now: Now) {
-        let Some(repeat) = self.queues[position].first_repeat() else {
-            return;
-        };
-        let since = repeat.in_doubt_since(now);
-        let is_idle = self.in_flight == 0 && self.queues.iter().all(|queue| queue.in_line() == 0);
-        let is_untested = self.health.last_success_at().is_none();
-        if !self.health.has_succeeded_since(Some(since)) && (is_idle || is_untested) {
-            self.health.assume_doubt(since, now.instant);
+    /// Returns how many slots of `rate` the caller is to reserve for the messages that are ready.
+    pub fn start_reserving(&mut self, job: usize, now: Instant) -> usize {
+        let Some(rate) = &mut self.rate else { return 0 };
+        rate.drop_expired(now);
+        let limits = self.shares[job].limits;
+        let intended: usize = self
+            .active
+            .iter()
+            .map(|job| self.shares[*job].intended())
+            .sum();
+        let wanted = intended.min(limits.allowed_by_rate(SECONDS_RESERVED));
+        // A job with nothing ready asks for none, so that another job's stalled step wastes no slots.
+        if self.shares[job].intended() == 0 {
+            return 0;
         }
-    }
-
-    /// A queue may commit intents once those before it have no untried message left.
-    fn allowance(&self, position: usize, now: Instant) -> Allowance {
-        let queue = &self.queues[position];
-        let has_permit = |queue: &SendQueue| queue.owner.permit.deadline(now).is_some();
-        let any_untried = |queues: &[SendQueue]| {
-            queues
-                .iter()
-                .any(|other| other.has_untried() && has_permit(other))
-        };
-        if self.health.opens_at() > now || any_untried(&self.queues[..position]) {
-            return Allowance::Messages(0);
-        }
-        if !self.health.is_probing() {
-            let intended: usize = self
-                .queues
-                .iter()
-                .filter(|other| other.owner.priority >= queue.owner.priority && has_permit(other))
-                .map(SendQueue::intended)
-                .sum();
-            return Allowance::Messages(self.most_intended().saturating_sub(intended));
-        }
-        let has_best_probe = queue.has_untried() || !any_untried(&self.queues);
-        if !has_best_probe
-            || self.health.needs_check(now)
-            || self.queues.iter().any(SendQueue::has_probe)
-        {
-            return Allowance::Messages(0);
-        }
-        Allowance::Probe {
-            batch: self.batch_size(),
-            may_be_last_try: self.in_flight == 0 && self.health.allows_last_try(now),
-        }
-    }
-
-    /// Returns how many messages may have their intent committed ahead of their requests.
-    ///
-    /// A crash leaves them all in doubt. Under `hold` that ends them, so there it is one request for
-    /// each sender. Otherwise it is enough to keep the senders busy during the next commit.
-    fn most_intended(&self) -> usize {
-        const SECONDS_AHEAD: f64 = 0.08;
-        const MOST_REQUESTS_AHEAD: usize = 4000;
-        let mut requests = self.health.limit();
-        if let Some(pace) = self.health.pace()
-            && self.health.is_accepting()
-            && self.settings.on_unknown != OnUnknown::Hold
-        {
-            requests = requests.max(MOST_REQUESTS_AHEAD.min((pace * SECONDS_AHEAD) as usize));
-        }
-        (requests * self.batch_size()).min(self.allowed_by_rate(0.05))
-    }
-
-    /// Returns the most messages in a request, which is no more than a second of `rate`.
-    fn batch_size(&self) -> usize {
-        match self.settings.rate {
-            Some(rate) => self.settings.batch.min(rate.ceil() as usize),
-            None => self.settings.batch,
-        }
-    }
-
-    /// Returns how many messages `rate` allows in `seconds`, but at least one request's.
-    fn allowed_by_rate(&self, seconds: f64) -> usize {
-        match self.settings.rate {
-            Some(rate) => self.batch_size().max((rate * seconds) as usize),
-            None => usize::MAX,
-        }
-    }
-
-    /// Returns whether requests have failed for so long that the queue's step should give up.
-    pub fn is_stalled(
-        &self,
-        id: u64,
-        timeout: Duration,
-        outage_policy: &OutagePolicy,
-        now: Instant,
-    ) -> bool {
-        let queue = &self.queues[self.position_of(id)];
-        let health = &self.health;
-        let mut progress_at = queue.last_success_at;
-        let mut failure_at = queue.last_failure_at;
-        // A queue that waits behind others shares their progress and their failures.
-        let waits_its_turn = queue.in_line() > 0 || queue.first_repeat().is_some();
-        if waits_its_turn {
-            progress_at = progress_at.max(health.last_success_at());
-        }
-        if waits_its_turn || health.opens_at() > now {
-            failure_at = failure_at.max(health.outage().map(|outage| outage.last_failure_at));
-        }
-        let progress_at = progress_at.unwrap_or(queue.opened_at);
-        if failure_at < Some(progress_at) || queue.waiting().next().is_none() {
-            return false;
-        }
-        let stalled_for = now - progress_at.max(queue.opened_at);
-        if outage_policy.waits_forever {
-            return stalled_for >= timeout;
-        }
-        let failing_for = health
-            .outage()
-            .map_or(Duration::ZERO, |outage| now - outage.since);
-        if health.last_success_at().is_none() && health.last_failure().is_unreachable {
-            return failing_for >= FIRST_CONTACT;
-        }
-        // A one-shot command need not sit out a pause that it knows to be too long.
-        stalled_for.max(failing_for) + (health.opens_at() - now) >= timeout
+        rate.start_reserving(wanted, limits.batch)
     }
 }

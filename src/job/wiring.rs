@@ -79,8 +79,7 @@ impl Wiring<'_> {
             region: self.job.region,
             ..settings.clone()
         };
-        self.gateways
-            .route(&for_job, &self.job.privacy, self.metrics)
+        self.gateways.route(&for_job, self.job, self.metrics)
     }
 
     fn check_template(&self, template: &Template, location: &ConfigLocation) -> Result<()> {

@@ -23,6 +23,7 @@ pub(crate) mod overview;
 mod parameters;
 pub(crate) mod preflight;
 pub(crate) mod prune;
+pub(crate) mod rate;
 pub(crate) mod receipt;
 pub(crate) mod record;
 mod replay;

@@ -63,7 +63,7 @@ impl WrittenTable {
     }
 }
 
-const TABLES: [WrittenTable; 21] = [
+const TABLES: [WrittenTable; 22] = [
     WrittenTable::new("BATCH_JOB_INSTANCE"),
     WrittenTable::new("BATCH_JOB_EXECUTION").updating("VERSION"),
     WrittenTable::new("BATCH_JOB_EXECUTION_PARAMS"),
@@ -82,6 +82,10 @@ const TABLES: [WrittenTable; 21] = [
     WrittenTable::new("pitcher_lease").updating("epoch"),
     WrittenTable::new("pitcher_lookup"),
     WrittenTable::new("pitcher_node").updating("seen_ms"),
+    WrittenTable {
+        deleted_from: false,
+        ..WrittenTable::new("pitcher_rate").updating("reserved_until_us")
+    },
     WrittenTable::new("pitcher_receipt"),
     WrittenTable::new("pitcher_result").updating("status"),
     WrittenTable::new("pitcher_schedule"),

@@ -14,11 +14,11 @@ use super::open_chunks::OpenChunks;
 use super::report;
 use crate::clock::micros_now;
 use crate::error::{Error, Result};
-use crate::gateway::{PendingMessage, SendEvent, SendSession};
+use crate::gateway::{GatewayLoad, PendingMessage, SendEvent, SendSession};
 use crate::message::{Message, Outcome, Priority, Status};
 use crate::queue::{Event, MessageRef};
 use crate::relay::{Cycle, OrderGate, ReadLimit, Relay, RelayContext, Router};
-use crate::repository::{Counters, Origin, StepExecution};
+use crate::repository::{Counters, Origin, StepExecution, rate};
 use crate::step::CycleStep;
 
 /// A message that has waited this long is compared with its row before it is sent.
@@ -157,11 +157,8 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
             self.take_back_withdrawn()?;
         }
         self.follow_brake();
-        if self.can_open_chunk() {
-            let load = self.relay.router.own().dispatcher.load(Priority::Normal);
-            if waiting < load.portion.min(ReadLimit::CYCLE.rows) {
-                self.open_next_chunk()?;
-            }
+        if self.can_open_chunk() && self.is_short_of_messages(waiting) {
+            self.open_next_chunk()?;
         }
         if self.unopened.is_empty()
             && let Some(order) = &self.context.order
@@ -200,6 +197,9 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
         }
         self.session.acknowledge();
         self.gate.acknowledge();
+        let repository = self.context.lease.repository();
+        self.session
+            .top_up_rates(|gateway, length| rate::reserve(repository, gateway, length))?;
         if self.unopened.is_empty() {
             self.cycle.reservation = None;
         }
@@ -249,6 +249,15 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
 
     fn can_open_chunk(&self) -> bool {
         !self.unopened.is_empty() && self.open.count() < MOST_OPEN_CHUNKS
+    }
+
+    /// With `route`, one slow gateway must not keep the messages of the others in unopened chunks.
+    fn is_short_of_messages(&self, waiting: usize) -> bool {
+        let loads = self.relay.router.loads(Priority::Normal);
+        let enough = |load: &GatewayLoad| load.portion.min(ReadLimit::CYCLE.rows);
+        let has_room = |load: &GatewayLoad| !load.is_failing && load.untried < enough(load);
+        waiting < enough(&loads[Router::OWN])
+            || (self.relay.can_skip_routes() && loads.iter().any(has_room))
     }
 
     fn open_next_chunk(&mut self) -> Result<()> {
