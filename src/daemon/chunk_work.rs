@@ -62,7 +62,7 @@ impl WorkerRelay {
             let origin = instance::origin(&self.repository, instance_id)?;
             let mut cycle = Cycle::new(&context, instance_id, origin);
             cycle.limit_to_chunk(number);
-            cycle.reservation = Some(reservation);
+            cycle.reservations.push(reservation);
             if self.load().is_failing {
                 cycle.expect_outage();
             }

@@ -346,7 +346,9 @@ fn jobs_take_turns_and_urgent_ones_go_first_but_no_first_message_waits() {
 #[test]
 fn a_job_that_fails_or_does_not_commit_keeps_no_other_waiting() {
     let mut simulation = Simulation::new("", 10);
-    simulation.run_for(MINUTE, LOSE_REPLY);
+    let first = simulation.state.share(0).queue(simulation.queue);
+    first.withdraw(|message| message.reference.index >= 5);
+    simulation.run_for(MINUTE / 2, LOSE_REPLY);
     simulation.add_job("slow to commit", Priority::Normal, 5..9);
     simulation.turns(1);
     simulation.finish(0);

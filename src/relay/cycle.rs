@@ -36,8 +36,8 @@ pub(crate) struct Cycle<'a> {
     pub is_restart: bool,
     /// What the master has read for this cycle, until the `read` step takes it.
     pub polled: Option<Vec<Message>>,
-    /// This keeps the master from reading ahead while the cycle is on its way to `dispatch`.
-    pub reservation: Option<Reservation>,
+    /// These keep the master from reading ahead while the cycle is on its way to `dispatch`.
+    pub reservations: Vec<Reservation>,
     /// How long `dispatch` goes on while nothing gets through.
     pub stall_timeout: Duration,
     pub counts: CycleCounts,
@@ -53,7 +53,7 @@ impl<'a> Cycle<'a> {
             origin,
             is_restart: false,
             polled: None,
-            reservation: None,
+            reservations: Vec::new(),
             stall_timeout: OutagePolicy::LIMIT,
             counts: CycleCounts::default(),
             chunk_numbers: None,

@@ -23,5 +23,6 @@ pub(crate) use self::control::Control;
 pub(crate) use self::cycle::{Cycle, CycleCounts};
 pub(crate) use self::ordering::OrderGate;
 pub(crate) use self::parts::Relay;
+pub(crate) use self::reader::PollCursor;
 pub(crate) use self::router::Router;
 pub(crate) use self::scanner::{ReadLimit, ReadRequest, waiting_messages};

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::router::Router;
-use crate::config::JobSettings;
+use crate::config::{JobSettings, Queue};
 use crate::error::Result;
+use crate::gateway::Reservation;
 use crate::logs::TrafficLog;
+use crate::message::{Message, Priority};
 use crate::metrics::OutcomeCounters;
 use crate::source::{Narrowing, Source, Table};
 use crate::stop::OutagePolicy;
@@ -29,6 +31,25 @@ impl Relay {
 
     pub fn is_ordered(&self) -> bool {
         self.settings.ordered.is_some()
+    }
+
+    /// Counts the messages of a new cycle in the loads of their gateways, until they are submitted. A
+    /// cycle that has yet to find its messages counts as one.
+    pub fn reserve(&self, messages: Option<&[Message]>, priority: Priority) -> Vec<Reservation> {
+        let mut counts = vec![0; self.router.routes.len()];
+        match messages {
+            Some(messages) if self.can_skip_routes() && self.settings.queue == Queue::Local => {
+                for message in messages {
+                    counts[self.router.first_route(message)] += 1;
+                }
+            }
+            _ => counts[Router::OWN] = messages.map_or(1, <[_]>::len),
+        }
+        let routes = self.router.routes.iter().zip(counts);
+        routes
+            .filter(|(_, count)| *count > 0)
+            .map(|(route, count)| route.dispatcher.reserve(count, priority))
+            .collect()
     }
 
     /// Returns the same job over a part of its table, for finding rows.

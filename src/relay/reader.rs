@@ -40,12 +40,11 @@ pub(crate) struct Reader {
     /// The held rows that are being cancelled. They must not use up the room for urgent rows.
     cancelling: usize,
     scanner: Scanner,
-    normal: PollCursor,
-    urgent: PollCursor,
 }
 
-#[derive(Default)]
-struct PollCursor {
+/// How far a series of polls has come.
+#[derive(Clone, Default)]
+pub(crate) struct PollCursor {
     after: Option<Key>,
     looked_behind_at: Option<Instant>,
 }
@@ -57,8 +56,6 @@ impl Reader {
             has_all_keys: false,
             cancelling: 0,
             scanner: Scanner::default(),
-            normal: PollCursor::default(),
-            urgent: PollCursor::default(),
         }
     }
 
@@ -96,11 +93,12 @@ impl Reader {
         self.scan(relay, after, request)
     }
 
-    /// Reads on from where the last poll ended. Returns `None` while the queue has no room.
+    /// Reads on from `cursor`, and moves it. Returns `None` while the queue has no room.
     pub fn poll(
         &mut self,
         relay: &Relay,
         queue: &dyn StoredQueue,
+        cursor: &mut PollCursor,
         request: ReadRequest<'_>,
         now: Instant,
     ) -> Result<Option<ReadPage>> {
@@ -109,7 +107,6 @@ impl Reader {
             return Ok(None);
         }
         let mut request = request.with_rows(rows);
-        let cursor = self.cursor(request);
         // With `ordered`, a row that committed late must go before those that follow the cursor.
         let after = cursor.after.clone().filter(|_| !relay.is_ordered());
         let looks_behind = cursor
@@ -135,7 +132,7 @@ impl Reader {
         }
         let mut page = self.read(relay, after, request)?;
         page.messages.splice(..0, behind);
-        self.cursor(request).after.clone_from(&page.more_after);
+        cursor.after.clone_from(&page.more_after);
         Ok(Some(page))
     }
 
@@ -246,13 +243,6 @@ impl Reader {
         }
         Ok((most + self.cancelling).saturating_sub(self.held.count()))
     }
-
-    fn cursor(&mut self, request: ReadRequest<'_>) -> &mut PollCursor {
-        match request.priority {
-            Some(Priority::Urgent) => &mut self.urgent,
-            _ => &mut self.normal,
-        }
-    }
 }
 
 #[cfg(test)]
@@ -349,6 +339,7 @@ mod tests {
         table: Arc<MemoryTable>,
         relay: Relay,
         reader: Reader,
+        cursor: PollCursor,
         stored: Vec<Message>,
         now: Instant,
     }
@@ -370,6 +361,7 @@ mod tests {
                 table,
                 relay,
                 reader: Reader::new(Arc::default()),
+                cursor: PollCursor::default(),
                 stored: Vec::new(),
                 now: Instant::now(),
             }
@@ -377,9 +369,13 @@ mod tests {
 
         fn poll(&mut self, rows: usize) -> Option<Vec<Message>> {
             let request = ReadRequest::new(ReadLimit::CYCLE.with_rows(rows), None);
-            let page = self
-                .reader
-                .poll(&self.relay, &self.stored, request, self.now);
+            let page = self.reader.poll(
+                &self.relay,
+                &self.stored,
+                &mut self.cursor,
+                request,
+                self.now,
+            );
             Some(page.unwrap()?.messages)
         }
 

@@ -104,6 +104,11 @@ pub trait Source: Send + Sync {
         Ok(false)
     }
 
+    /// Returns statements that would make [`Self::read`] cheaper. They are logged when polls are slow.
+    fn index_advice(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
     /// Fails if a reader that is not `owner` is at work on the same rows.
     fn claim(&self, _owner: &str) -> Result<()> {
         Ok(())

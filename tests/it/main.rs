@@ -25,6 +25,7 @@ mod doubt;
 mod duplicates;
 mod election;
 mod examples;
+mod fairness;
 mod flows;
 mod http;
 mod launch;

@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use crate::backoff::Backoff;
+use crate::config::Queue;
 use crate::gateway::GatewayLoad;
 use crate::message::{Message, Priority};
 use crate::relay::{ReadLimit, Relay, Router};
@@ -42,9 +43,27 @@ impl CyclesSinceSuccess {
 
 /// What a cycle that starts now may read.
 pub(super) struct Capacity {
-    pub limit: ReadLimit,
-    /// These routes must get nothing from it.
+    pub most_rows: usize,
+    /// These routes are away, and must get nothing from it.
     pub skipped_routes: Vec<usize>,
+    /// These routes are slow, and have enough for now.
+    pub busy_routes: Vec<usize>,
+    /// For each route whose pace is known, this has half a second of its work.
+    portions: Vec<Option<usize>>,
+    /// This stands in where no pace is known.
+    own_portion: usize,
+}
+
+impl Capacity {
+    pub fn has_all_routes(&self) -> bool {
+        self.skipped_routes.is_empty() && self.busy_routes.is_empty()
+    }
+
+    /// Returns how many rows to read for `routes`. All of them may be for the slowest.
+    pub fn rows_for(&self, routes: &[usize]) -> usize {
+        let known = routes.iter().filter_map(|route| self.portions[*route]);
+        known.min().unwrap_or(self.own_portion).min(self.most_rows)
+    }
 }
 
 /// There is one of these for each kind of cycle, so that a backlog of one does not block another.
@@ -66,8 +85,8 @@ impl<'a> Backpressure<'a> {
 
     /// Returns `None` if no cycle should start now. With none running, one always may.
     ///
-    /// A gateway that is merely busy slows the whole job. One that is away is skipped, if `route`
-    /// tells its messages apart and no order is at stake.
+    /// A gateway that is away or slow is left out, if `route` tells its messages apart and no order is
+    /// at stake. A fast one that is busy is waited for, since that is quicker than reading past its rows.
     pub fn capacity(&mut self, is_none_running: bool) -> Option<Capacity> {
         let settings = &self.relay.settings;
         let loads = self.relay.router.loads(self.priority);
@@ -78,25 +97,32 @@ impl<'a> Backpressure<'a> {
             }
         }
         let can_skip = self.relay.can_skip_routes() && full.len() < loads.len();
-        let blocks = |route: &usize| {
-            // Without `route`, the other gateways are fallbacks, which get no new message.
-            let gets_new_messages = *route == Router::OWN || settings.route.is_some();
-            !loads[*route].is_failing || (gets_new_messages && !can_skip)
+        let (skipped_routes, busy_routes): (Vec<_>, Vec<_>) =
+            full.into_iter().partition(|route| loads[*route].is_failing);
+        // Without `route`, the other gateways are fallbacks, which get no new message.
+        let gets_new_messages = |route: &usize| *route == Router::OWN || settings.route.is_some();
+        // The master of workers cannot see how fast their gateways are.
+        let can_lag = |route: &usize| {
+            can_skip
+                && settings.queue == Queue::Local
+                && loads[*route].portion < ReadLimit::CYCLE.rows
         };
-        if full.iter().any(blocks) {
+        if (!can_skip && skipped_routes.iter().any(gets_new_messages))
+            || !busy_routes.iter().all(can_lag)
+        {
             return None;
         }
-        let mut portion = loads[Router::OWN].portion;
-        if settings.route.is_some() {
-            let working = loads.iter().filter(|load| load.is_working());
-            portion = working.map(|load| load.portion).min().unwrap_or(portion);
-        }
-        let rows = portion
-            .min(ReadLimit::CYCLE.rows)
-            .min(settings.max_queue_size.div_ceil(4));
+        let portion = |load: &GatewayLoad| {
+            (settings.route.is_some() && load.is_working()).then_some(load.portion)
+        };
         Some(Capacity {
-            limit: ReadLimit::CYCLE.with_rows(rows),
-            skipped_routes: if can_skip { full } else { Vec::new() },
+            most_rows: ReadLimit::CYCLE
+                .rows
+                .min(settings.max_queue_size.div_ceil(4)),
+            skipped_routes: if can_skip { skipped_routes } else { Vec::new() },
+            busy_routes,
+            portions: loads.iter().map(portion).collect(),
+            own_portion: loads[Router::OWN].portion,
         })
     }
 

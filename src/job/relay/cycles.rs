@@ -62,6 +62,19 @@ impl CyclePlan {
     }
 }
 
+/// What came of a look for new messages.
+pub(super) enum NewWork {
+    Cycle(Box<CyclePlan>),
+    Nothing,
+    QueueFull,
+}
+
+impl From<Option<CyclePlan>> for NewWork {
+    fn from(plan: Option<CyclePlan>) -> Self {
+        plan.map_or(Self::Nothing, |plan| Self::Cycle(Box::new(plan)))
+    }
+}
+
 pub(super) struct RunningCycle {
     pub origin: Origin,
     pub is_restart: bool,
@@ -145,9 +158,7 @@ impl<'scope, 'env> RunningCycles<'scope, 'env> {
         let mut cycle = Cycle::new(self.context, instance.id, instance.origin);
         cycle.is_restart = running.is_restart;
         if !running.is_cancel {
-            let count = messages.as_ref().map_or(1, Vec::len);
-            let dispatcher = &relay.router.own().dispatcher;
-            cycle.reservation = Some(dispatcher.reserve(count, cycle.priority()));
+            cycle.reservations = relay.reserve(messages.as_deref(), cycle.priority());
         }
         if running.is_restart && relay.outage_policy.waits_forever && relay.router.is_any_failing()
         {

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::backpressure::{Backpressure, Capacity};
 use super::commands::{CommandProgress, CommandRunner};
-use super::cycles::{CyclePlan, RunningCycles};
+use super::cycles::{CyclePlan, NewWork, RunningCycles};
 use super::execute::{CycleReport, Executed};
 use super::inbox::{Inbox, MasterEvent};
 use super::mode::RunMode;
 use super::restarts::{Ending, Restarts};
 use super::source_change;
 use super::trials::Trials;
-use super::trigger::{NewWork, Trigger};
+use super::trigger::Trigger;
 use crate::config::Queue;
 use crate::error::{Error, Result};
 use crate::job::launch::Launch;
@@ -21,7 +21,7 @@ use crate::job::resources::Resources;
 use crate::job::summary;
 use crate::job::summary::Summary;
 use crate::message::Priority;
-use crate::relay::{Control, CycleCounts, ReadRequest, Relay, RelayContext};
+use crate::relay::{Control, CycleCounts, Relay, RelayContext};
 use crate::repository::{BatchStatus, Lease, OpenCommand, OperatorCommand, instance};
 
 const MOST_RESTARTS: usize = 8;
@@ -141,7 +141,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         let mut normal = Trigger::of_mode(mode, context)?;
         let mut urgent = Trigger::Done;
         if normal.polls() && relay.source.has_urgent() {
-            urgent = Trigger::Poll { at: now };
+            urgent = Trigger::poll(Priority::Urgent, relay.settings.poll_interval);
         }
         // A restart may find its row edited, and that row can be read only once its key is free.
         if matches!(mode, RunMode::Drain) && restarts.is_any_due() {
@@ -311,7 +311,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         };
         // A restart cannot leave out the messages of one route.
         let capacity = self.restart_backpressure.capacity(restarting == 0);
-        if !capacity.is_some_and(|capacity| capacity.skipped_routes.is_empty()) {
+        if !capacity.is_some_and(|capacity| capacity.has_all_routes()) {
             return Ok(false);
         }
         let (lease, id) = (self.context.lease, instance.id);
@@ -425,14 +425,8 @@ impl<'scope, 'env> Master<'scope, 'env> {
                 .skipped_routes
                 .extend(self.context.brake.engaged_routes());
         }
-        let limit = capacity
-            .limit
-            .with_rows(capacity.limit.rows.min(self.allowance));
-        let request = ReadRequest {
-            skipped_routes: &capacity.skipped_routes,
-            ..ReadRequest::new(limit, Some(stream.priority()))
-        };
-        trigger.look(self.context, request)
+        capacity.most_rows = capacity.most_rows.min(self.allowance);
+        trigger.look(self.context, &capacity)
     }
 
     fn start_in_stream(&mut self, stream: Stream, plan: CyclePlan) -> Result<()> {

@@ -12,6 +12,8 @@ mod execute;
 mod inbox;
 pub(crate) mod master;
 mod mode;
+mod poll_cost;
+mod poller;
 mod replay;
 mod restarts;
 pub(crate) mod source_change;

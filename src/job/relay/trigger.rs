@@ -1,18 +1,20 @@
 //! When a master takes on new messages, and which.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 
-use super::cycles::CyclePlan;
+use super::backpressure::Capacity;
+use super::cycles::{CyclePlan, NewWork};
 use super::mode::RunMode;
+use super::poller::Poller;
 use super::replay::ReplayBacklog;
 use crate::error::Result;
 use crate::job::fires;
 use crate::job::fires::Fires;
 use crate::job::launch::Launch;
 use crate::message::{Key, Priority};
-use crate::relay::{ReadRequest, RelayContext};
+use crate::relay::{ReadLimit, RelayContext};
 use crate::repository::{Origin, Parameters, instance, schedule};
 
 pub(super) enum Trigger {
@@ -21,30 +23,17 @@ pub(super) enum Trigger {
     /// A one-shot command goes through the backlog once, up to the last key that was waiting when
     /// it began.
     Pass {
+        poller: Box<Poller>,
         through: Option<Key>,
         /// Whether another pass follows, for rows whose keys were held during this one.
         again: bool,
     },
     /// The next pass begins once no cycle is running, so that as few keys as possible are held.
     BetweenPasses,
-    Poll {
-        at: Instant,
-    },
+    Poll(Box<Poller>),
     Schedule(Box<Fires>),
     Instance(Parameters),
     Replay(Box<ReplayBacklog>),
-}
-
-pub(super) enum NewWork {
-    Cycle(Box<CyclePlan>),
-    Nothing,
-    QueueFull,
-}
-
-impl From<Option<CyclePlan>> for NewWork {
-    fn from(plan: Option<CyclePlan>) -> Self {
-        plan.map_or(Self::Nothing, |plan| Self::Cycle(Box::new(plan)))
-    }
 }
 
 impl Trigger {
@@ -52,7 +41,7 @@ impl Trigger {
     pub fn of_mode(mode: &RunMode, context: &RelayContext<'_>) -> Result<Self> {
         let settings = &context.relay.settings;
         Ok(match (mode, &settings.schedule) {
-            (RunMode::Serve, None) => Self::Poll { at: Instant::now() },
+            (RunMode::Serve, None) => Self::poll(Priority::Normal, settings.poll_interval),
             (RunMode::Serve, Some(schedule)) => {
                 let zone = settings.timezone.get();
                 let fires = Fires::resume(context.lease, schedule, zone, settings.misfire)?;
@@ -64,15 +53,20 @@ impl Trigger {
         })
     }
 
+    pub fn poll(priority: Priority, interval: Duration) -> Self {
+        Self::Poll(Box::new(Poller::new(priority, Some(interval))))
+    }
+
     pub fn first_pass() -> Self {
         Self::Pass {
+            poller: Box::new(Poller::new(Priority::Normal, None)),
             through: None,
             again: false,
         }
     }
 
     pub fn polls(&self) -> bool {
-        matches!(self, Self::Pass { .. } | Self::Poll { .. })
+        matches!(self, Self::Pass { .. } | Self::Poll(_))
     }
 
     /// Has a one-shot command go through the table once more. A daemon does so anyway.
@@ -87,7 +81,7 @@ impl Trigger {
     /// Notes that rows may have arrived, or that the time of a fire has come.
     pub fn wake(&mut self) {
         match self {
-            Self::Poll { at } => *at = Instant::now(),
+            Self::Poll(poller) => poller.wake(),
             Self::Schedule(fires) => fires.update_due(),
             _ => {}
         }
@@ -96,19 +90,15 @@ impl Trigger {
     /// Returns when to look for work next, if that is known.
     pub fn due_at(&self, now: Instant) -> Option<Instant> {
         match self {
-            Self::Poll { at } => Some(*at),
-            Self::Pass { .. } | Self::Instance(_) => Some(now),
+            Self::Poll(poller) | Self::Pass { poller, .. } => poller.due_at(now),
+            Self::Instance(_) => Some(now),
             Self::Schedule(fires) if fires.due.is_some() => Some(now),
             Self::Replay(backlog) if !backlog.is_exhausted() => Some(now),
             Self::Schedule(_) | Self::Replay(_) | Self::BetweenPasses | Self::Done => None,
         }
     }
 
-    pub fn look(
-        &mut self,
-        context: &RelayContext<'_>,
-        request: ReadRequest<'_>,
-    ) -> Result<NewWork> {
+    pub fn look(&mut self, context: &RelayContext<'_>, capacity: &Capacity) -> Result<NewWork> {
         let RelayContext { relay, lease, .. } = *context;
         match self {
             Self::Done | Self::BetweenPasses => Ok(NewWork::Nothing),
@@ -122,63 +112,32 @@ impl Trigger {
                 None => Ok(NewWork::Nothing),
             },
             Self::Replay(backlog) => {
-                let messages = backlog.take(&relay.settings, lease, request.limit)?;
+                let routes = Vec::from_iter(0..relay.router.routes.len());
+                let limit = ReadLimit::CYCLE.with_rows(capacity.rows_for(&routes));
+                let messages = backlog.take(&relay.settings, lease, limit)?;
                 Ok(CyclePlan::of_messages(context, Origin::Replay, messages)?.into())
             }
-            Self::Poll { at } => {
-                let started = Instant::now();
-                let polled = poll(context, request)?;
-                *at = started;
-                if polled.reached_end {
-                    *at += relay.settings.poll_interval;
-                }
-                Ok(polled.work)
-            }
-            Self::Pass { through, again } => {
+            Self::Poll(poller) => poller.poll(context, capacity, None),
+            Self::Pass {
+                poller,
+                through,
+                again,
+            } => {
                 if through.is_none() {
                     *through = relay.source.last_key()?;
                 }
-                let through = through.as_ref();
-                let polled = poll(context, ReadRequest { through, ..request })?;
-                if polled.reached_end {
+                let work = poller.poll(context, capacity, through.as_ref())?;
+                if poller.due_at(Instant::now()).is_none() {
                     *self = if *again {
                         Self::BetweenPasses
                     } else {
                         Self::Done
                     };
                 }
-                Ok(polled.work)
+                Ok(work)
             }
         }
     }
-}
-
-struct Polled {
-    work: NewWork,
-    reached_end: bool,
-}
-
-fn poll(context: &RelayContext<'_>, request: ReadRequest<'_>) -> Result<Polled> {
-    let queue_full = Polled {
-        work: NewWork::QueueFull,
-        reached_end: false,
-    };
-    // A cycle that reads the whole table has the reader for as long as that takes.
-    let Some(mut reader) = context.reader.try_lock() else {
-        return Ok(queue_full);
-    };
-    let Some(page) = reader.poll(context.relay, context.lease, request, Instant::now())? else {
-        return Ok(queue_full);
-    };
-    context.lease.node().note_stranded(reader.stranded());
-    let origin = match request.priority {
-        Some(Priority::Urgent) => Origin::Urgent,
-        _ => Origin::Poll,
-    };
-    Ok(Polled {
-        reached_end: page.more_after.is_none(),
-        work: CyclePlan::of_messages(context, origin, page.messages)?.into(),
-    })
 }
 
 /// A fire whose instance exists has been served, perhaps by an earlier master.

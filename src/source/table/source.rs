@@ -217,6 +217,11 @@ impl Source for Table {
             .map(Some)
     }
 
+    fn index_advice(&self) -> Result<Vec<String>> {
+        let missing = self.missing_indexes()?;
+        Ok(missing.into_iter().map(|index| index.statement).collect())
+    }
+
     fn has_urgent(&self) -> bool {
         self.settings.urgent.is_some()
     }

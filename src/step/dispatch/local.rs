@@ -201,7 +201,7 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
         self.session
             .top_up_rates(|gateway, length| rate::reserve(repository, gateway, length))?;
         if self.unopened.is_empty() {
-            self.cycle.reservation = None;
+            self.cycle.reservations.clear();
         }
         self.put_back_finished()
     }

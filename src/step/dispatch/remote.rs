@@ -84,7 +84,7 @@ impl RemoteDispatch<'_, '_> {
             }
             let waits_to_start = unclaimed > 0 || most == 0;
             if self.unissued.is_empty() && !waits_to_start {
-                self.cycle.reservation = None;
+                self.cycle.reservations.clear();
             }
             let longest_wait = self.cycle.stall_timeout + lease.repository().lease_duration();
             if !self.cycle.may_send() {
