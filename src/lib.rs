@@ -60,6 +60,7 @@ mod clock;
 mod error;
 mod message;
 mod metrics;
+mod open_files;
 mod phone;
 mod secret;
 mod stop;

@@ -28,6 +28,7 @@ pub fn main() -> ExitCode {
 /// thread starts.
 pub fn main_with(customise: impl Fn(Pitcher) -> Result<Pitcher>) -> ExitCode {
     crate::system::share_heaps();
+    crate::open_files::raise_limit();
     match execute(Arguments::parse(), customise) {
         Ok(()) | Err(Error::Stopped) => ExitCode::SUCCESS,
         Err(error) => {

@@ -13,6 +13,7 @@ use super::transport::Transport;
 use crate::config::{GatewaySettings, JobSettings};
 use crate::error::Result;
 use crate::metrics::Metrics;
+use crate::open_files::FileShare;
 
 /// A gateway as one job uses it: with the job's own `body`, and the limits that all jobs share.
 #[derive(Clone)]
@@ -32,10 +33,12 @@ impl Route {
 }
 
 /// The gateways of a process. Each is set up when a job first needs it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(crate) struct Gateways {
     /// What a program has put in the place of a gateway's `kind`.
     own: HashMap<String, Arc<dyn Gateway>>,
+    /// How many senders each gateway has files for.
+    shares: Arc<HashMap<String, FileShare>>,
     started: Arc<Mutex<HashMap<String, StartedGateway>>>,
 }
 
@@ -46,6 +49,14 @@ struct StartedGateway {
 }
 
 impl Gateways {
+    pub fn new(shares: HashMap<String, FileShare>) -> Self {
+        Self {
+            own: HashMap::new(),
+            shares: Arc::new(shares),
+            started: Arc::default(),
+        }
+    }
+
     pub fn add_own(&mut self, name: &str, gateway: Arc<dyn Gateway>) {
         self.own.insert(name.to_owned(), gateway);
     }
@@ -64,6 +75,7 @@ impl Gateways {
     ) -> Result<Route> {
         let mut started = self.started.lock();
         if !started.contains_key(&settings.name) {
+            let settings = &self.within_share(settings);
             let gateway = StartedGateway {
                 clients: Arc::new(Clients::new(settings)?),
                 senders: SenderPool::new(settings, metrics.latency(&settings.name)),
@@ -81,5 +93,15 @@ impl Gateways {
             transport: Arc::new(transport),
             dispatcher: Dispatcher::new(gateway.senders, &job.name),
         })
+    }
+
+    /// Returns `settings` with no more `concurrency` than there are files for, and logs a change.
+    fn within_share(&self, settings: &GatewaySettings) -> GatewaySettings {
+        let mut settings = settings.clone();
+        if let Some(share) = self.shares.get(&settings.name) {
+            share.warn_if_lowered(&format!("gateways.{}.concurrency", settings.name));
+            settings.concurrency = share.granted;
+        }
+        settings
     }
 }

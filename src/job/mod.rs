@@ -8,6 +8,7 @@
 //!   (`flow`).
 
 pub(crate) mod execution;
+mod file_budget;
 mod fires;
 pub(crate) mod flow;
 pub(crate) mod hook;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::file_budget::FileBudget;
 use super::flow::FlowCode;
 use super::meter::Meter;
 use super::summary::Summary;
@@ -16,6 +17,7 @@ use crate::error::Result;
 use crate::gateway::Gateways;
 use crate::logs::TrafficLog;
 use crate::metrics::Metrics;
+use crate::open_files::FileShare;
 use crate::relay::Relay;
 use crate::repository::{Parameters, Repository};
 use crate::source::{Source, Table};
@@ -30,6 +32,8 @@ pub(crate) struct Resources {
     pub config: Arc<Config>,
     pub metrics: Metrics,
     pub gateways: Gateways,
+    /// How many clients the server may have at once.
+    pub server_share: FileShare,
     /// What a program has put in the place of a job's `[source]`.
     pub own_sources: HashMap<String, Arc<dyn Source>>,
     /// The steps and listeners that a program has added to each job of steps.
@@ -46,10 +50,12 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub fn new(config: Config, run_sub_job: RunSubJob) -> Self {
+        let files = FileBudget::new(&config);
         Self {
             config: Arc::new(config),
             metrics: Metrics::default(),
-            gateways: Gateways::default(),
+            gateways: Gateways::new(files.senders),
+            server_share: files.server,
             own_sources: HashMap::new(),
             flow_code: HashMap::new(),
             meter: None,

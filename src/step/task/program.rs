@@ -18,6 +18,7 @@ use nix::unistd::Pid;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+use crate::open_files;
 use crate::privacy;
 use crate::stop::Stop;
 
@@ -50,6 +51,7 @@ pub(crate) fn run_command(
         .args(&arguments[1..])
         .current_dir(folder)
         .envs(environment.iter().cloned());
+    open_files::pass_original_limit(&mut command);
     let tail = OutputTail::default();
     let result = run_in_group(program, command, &tail, stop, deadline);
     (result, privacy::clean(tail.text().trim_end()))
