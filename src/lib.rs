@@ -71,7 +71,7 @@ pub use app::{GatewayConfig, Pitcher};
 pub use broker::{Broker, Subscription};
 pub use config::{Config, Mode};
 pub use error::{Error, Result};
-pub use gateway::{BadCall, Gateway, Judgement, Reply, Unbuilt, Verdict};
+pub use gateway::{BadCall, Caller, Gateway, Judgement, Reply, Unbuilt, Verdict};
 pub use job::{Finish, Flow, StepSpec, Summary};
 pub use message::{Ended, Key, KeyPart, Message, Outcome, Receipt, Row, Status};
 pub use repository::{

@@ -148,6 +148,9 @@ fn scratch(folder: Option<PathBuf>) -> Result<PathBuf> {
     }
 }
 
+/// This is far more than the demo's `concurrency`.
+const MOST_CONNECTIONS: usize = 128;
+
 struct FakeGateway {
     address: String,
     counts: Arc<FakeGatewayCounts>,
@@ -169,7 +172,8 @@ impl FakeGateway {
         let routes =
             Router::new().fallback(move |body: Bytes| std::future::ready(shared.answer(&body)));
         Ok(Self {
-            address: server::listen(([127, 0, 0, 1], port).into(), routes)?.to_string(),
+            address: server::listen(([127, 0, 0, 1], port).into(), routes, MOST_CONNECTIONS)?
+                .to_string(),
             counts,
         })
     }

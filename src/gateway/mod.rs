@@ -27,7 +27,7 @@ mod verdict;
 
 pub(crate) use self::dispatcher::Reservation;
 pub(crate) use self::health::{GatewayStatus, HealthLevel};
-pub use self::http::{BadCall, Gateway, Reply, Unbuilt};
+pub use self::http::{BadCall, Caller, Gateway, Reply, Unbuilt};
 pub(crate) use self::pending::PendingMessage;
 pub(crate) use self::route::{Gateways, Route};
 pub(crate) use self::send_queue::SendEvent;

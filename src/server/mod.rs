@@ -3,6 +3,8 @@
 mod api;
 mod assets;
 mod backend;
+mod bodies;
+mod connections;
 mod guard;
 mod listener;
 mod monitoring;

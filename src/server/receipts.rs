@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::Bytes;
+use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::request::Parts;
 use axum::http::{Request, StatusCode};
+use tokio::sync::Semaphore;
 
+use super::bodies::{BodyReader, WholeBody};
 use crate::admin::Admin;
 use crate::config::JobSettings;
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway};
+use crate::gateway::{BadCall, Caller, Gateway};
 use crate::job::Resources;
 use crate::logs::TrafficLog;
 use crate::message::Receipt;
@@ -20,6 +22,8 @@ use crate::repository::receipt;
 use crate::stop::Stop;
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
+/// The other blocking threads stay free for the dashboard and the monitors.
+const MOST_CALLS: usize = 10;
 
 struct ReceiptGateway {
     protocol: Arc<dyn Gateway>,
@@ -29,19 +33,39 @@ struct ReceiptGateway {
 
 pub(super) struct Receipts {
     gateways: HashMap<String, ReceiptGateway>,
+    /// These two are apart, so that strangers cannot take the memory that a real call needs.
+    authentic_bodies: BodyReader,
+    unproven_bodies: BodyReader,
+    turns: Arc<Semaphore>,
     admin: Admin,
     traffic: Option<TrafficLog>,
 }
 
 pub(super) async fn receive(
     State(receipts): State<Arc<Receipts>>,
-    Path(gateway): Path<String>,
+    Path(name): Path<String>,
     head: Parts,
-    body: Bytes,
-) -> StatusCode {
-    let call = Request::from_parts(head, body.to_vec());
-    let answer = tokio::task::spawn_blocking(move || receipts.answer(&gateway, &call));
-    answer.await.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    body: Body,
+) -> Result<StatusCode, StatusCode> {
+    let gateway = receipts.gateways.get(&name).ok_or(StatusCode::NOT_FOUND)?;
+    let reader = match gateway.protocol.caller(&head) {
+        Caller::Authentic => &receipts.authentic_bodies,
+        Caller::Unproven => &receipts.unproven_bodies,
+        Caller::NotAuthentic => {
+            receipts.log_call(&name, StatusCode::FORBIDDEN, &[]);
+            return Err(StatusCode::FORBIDDEN);
+        }
+    };
+    let WholeBody { bytes, slot } = reader.read(body).await?;
+    // A call waits here, where it ends with its connection. One that waited for a blocking thread
+    // would keep its body after its client had gone.
+    let turn = receipts.turns.clone().acquire_owned().await;
+    let answer = tokio::task::spawn_blocking(move || {
+        let _held = (slot, turn);
+        let call = Request::from_parts(head, bytes);
+        receipts.answer(&name, &receipts.gateways[&name], &call)
+    });
+    answer.await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 impl Receipts {
@@ -64,15 +88,15 @@ impl Receipts {
         }
         Ok(Self {
             gateways,
+            authentic_bodies: BodyReader::new(),
+            unproven_bodies: BodyReader::new(),
+            turns: Arc::new(Semaphore::new(MOST_CALLS)),
             admin: Admin::new(resources),
             traffic: TrafficLog::open(&config.logs)?,
         })
     }
 
-    fn answer(&self, name: &str, call: &Request<Vec<u8>>) -> StatusCode {
-        let Some(gateway) = self.gateways.get(name) else {
-            return StatusCode::NOT_FOUND;
-        };
+    fn answer(&self, name: &str, gateway: &ReceiptGateway, call: &Request<Vec<u8>>) -> StatusCode {
         let (answer, receipts) = match gateway.protocol.receipts(call) {
             Ok(receipts) => match self.store(name, gateway, &receipts) {
                 Ok(()) => (StatusCode::OK, receipts),
@@ -81,10 +105,14 @@ impl Receipts {
             Err(BadCall::NotAuthentic) => (StatusCode::FORBIDDEN, Vec::new()),
             Err(BadCall::Unreadable) => (StatusCode::BAD_REQUEST, Vec::new()),
         };
-        if let Some(traffic) = &self.traffic {
-            traffic.webhook(name, answer.as_u16(), &receipts);
-        }
+        self.log_call(name, answer, &receipts);
         answer
+    }
+
+    fn log_call(&self, name: &str, answer: StatusCode, receipts: &[Receipt]) {
+        if let Some(traffic) = &self.traffic {
+            traffic.webhook(name, answer.as_u16(), receipts);
+        }
     }
 
     fn store(&self, name: &str, gateway: &ReceiptGateway, receipts: &[Receipt]) -> Result<()> {

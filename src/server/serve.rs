@@ -7,10 +7,11 @@ use axum::routing::{any, get};
 use axum::{Router, middleware};
 
 use super::backend::Backend;
+use super::bodies::BodyReader;
 use super::guard::Guard;
 use super::listener::listen;
 use super::receipts::Receipts;
-use super::{api, assets, guard, monitoring, receipts};
+use super::{api, assets, bodies, guard, monitoring, receipts};
 use crate::daemon;
 use crate::error::Result;
 use crate::job::Resources;
@@ -31,6 +32,11 @@ pub(crate) fn serve(resources: &Resources) -> Result<()> {
             "/metrics",
             get(monitoring::metrics).with_state(monitors.clone()),
         )
+        .route_layer(middleware::from_fn_with_state(
+            BodyReader::new(),
+            bodies::read_first,
+        ))
+        // The last layer runs first, so the body of a refused request is never read.
         .route_layer(middleware::from_fn_with_state(guard, guard::admit))
         .with_state(dashboard.clone());
     let routes = Router::new()
@@ -42,7 +48,10 @@ pub(crate) fn serve(resources: &Resources) -> Result<()> {
         .merge(guarded)
         .merge(assets::routes())
         .layer(middleware::map_response(guard::add_security_headers));
-    let address = listen(settings.listen, routes).map_err(|error| error.about("server.listen"))?;
+    let share = resources.server_share;
+    share.warn_if_lowered("the server's cap on connections");
+    let address = listen(settings.listen, routes, share.granted)
+        .map_err(|error| error.about("server.listen"))?;
     log::info!("listening on http://{address}");
 
     let stop = resources.stop().clone();

@@ -31,6 +31,7 @@ mod http;
 mod launch;
 mod layout;
 mod leaks;
+mod limits;
 mod lost_rows;
 mod misreads;
 mod monitoring;

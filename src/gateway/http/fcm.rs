@@ -9,6 +9,7 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use serde_json::json;
+use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 
 use super::client::{Client, Clients};
@@ -17,7 +18,7 @@ use super::incoming::text;
 use super::reply::Reply;
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::gateway::{Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::Message;
 use crate::template::Document;
 
@@ -172,6 +173,11 @@ impl Gateway for Fcm {
             })
             .map_err(Unbuilt::NotNow)?;
         Ok(request)
+    }
+
+    fn caller(&self, _head: &Parts) -> Caller {
+        // FCM sends no receipts.
+        Caller::NotAuthentic
     }
 
     fn judge(&self, reply: &Reply, _: &[&Message]) -> Judgement {

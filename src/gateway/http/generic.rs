@@ -1,13 +1,14 @@
 //! The `http` kind: any service that takes a message in a request, described by the config.
 
+use ureq::http::request::Parts;
 use ureq::http::{HeaderName, HeaderValue, Request};
 
 use super::endpoint::{Endpoint, FORM, JSON, form};
-use super::incoming::{authenticate, query_value, receipt};
+use super::incoming::{authenticate, caller_with, query_value, receipt};
 use super::reply::Reply;
 use crate::config::{Format, GatewaySettings, Method};
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::{Document, Fields};
 
@@ -141,13 +142,21 @@ impl Gateway for GenericHttp {
     }
 
     /// A call has `secret`, `id` and `status`, in its query or in a form. The numbers are Kannel's.
+    fn caller(&self, head: &Parts) -> Caller {
+        match query_value(&head.uri, "secret") {
+            // The secret may be a field of the form.
+            None if self.receipt_secret.is_some() => Caller::Unproven,
+            given => caller_with(given, self.receipt_secret.as_ref()),
+        }
+    }
+
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
         let in_form = |name: &str| {
             form_urlencoded::parse(call.body())
                 .find(|(key, _)| key == name)
                 .map(|(_, value)| value.into_owned())
         };
-        let field = |name| query_value(call, name).or_else(|| in_form(name));
+        let field = |name| query_value(call.uri(), name).or_else(|| in_form(name));
         authenticate(field("secret"), self.receipt_secret.as_ref())?;
         let (id, status) = field("id")
             .zip(field("status"))

@@ -1,9 +1,9 @@
 //! Reading what a gateway sends to pitcher: the fields of its replies, and its calls with receipts.
 
 use subtle::ConstantTimeEq;
-use ureq::http::Request;
+use ureq::http::Uri;
 
-use super::protocol::BadCall;
+use super::protocol::{BadCall, Caller};
 use crate::error::Result;
 use crate::message::Receipt;
 
@@ -16,8 +16,8 @@ pub(super) fn text(value: &serde_json::Value) -> String {
     }
 }
 
-pub(super) fn query_value(call: &Request<Vec<u8>>, name: &str) -> Option<String> {
-    let mut pairs = form_urlencoded::parse(call.uri().query()?.as_bytes());
+pub(super) fn query_value(uri: &Uri, name: &str) -> Option<String> {
+    let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
     pairs
         .find(|(key, _)| key == name)
         .map(|(_, value)| value.into_owned())
@@ -34,6 +34,17 @@ pub(super) fn authenticate(
         Ok(())
     } else {
         Err(BadCall::NotAuthentic)
+    }
+}
+
+/// Judges a caller by the secret that it gave in the head of its call.
+pub(super) fn caller_with(
+    given: Option<impl AsRef<[u8]>>,
+    expected: Option<impl AsRef<[u8]>>,
+) -> Caller {
+    match authenticate(given, expected) {
+        Ok(()) => Caller::Authentic,
+        Err(_) => Caller::NotAuthentic,
     }
 }
 

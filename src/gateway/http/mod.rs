@@ -23,6 +23,6 @@ mod ums;
 pub(super) use self::client::Clients;
 pub(crate) use self::client::{check_connection, send_once};
 pub(crate) use self::kinds::build;
-pub use self::protocol::{BadCall, Gateway, Unbuilt};
+pub use self::protocol::{BadCall, Caller, Gateway, Unbuilt};
 pub use self::reply::Reply;
 pub(super) use self::transport::HttpTransport;

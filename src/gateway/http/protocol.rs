@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ureq::http::Request;
+use ureq::http::request::Parts;
 
 use super::reply::Reply;
 use crate::error::Result;
@@ -20,6 +21,13 @@ pub trait Gateway: Send + Sync {
 
     /// Says what `reply` means for the messages of the request.
     fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
+
+    /// Says what the head of a call to `/receipts/NAME` proves, before its body is read. It must not
+    /// block. This only spares the server a stranger's body: [`Gateway::receipts`] must still check
+    /// the secret.
+    fn caller(&self, _head: &Parts) -> Caller {
+        Caller::Unproven
+    }
 
     /// Returns the final receipts in a call that the service made to `/receipts/NAME`.
     fn receipts(&self, _call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
@@ -47,6 +55,17 @@ impl From<String> for Unbuilt {
     fn from(cause: String) -> Self {
         Self::Wrong(cause)
     }
+}
+
+/// What the URL and the headers of a call with receipts prove about who made it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Caller {
+    /// They have the right secret. Strangers cannot make this call wait for memory.
+    Authentic,
+    /// Only the body can tell.
+    Unproven,
+    /// No body could make the call authentic, so it is refused unread.
+    NotAuthentic,
 }
 
 /// Why a call with receipts is refused.

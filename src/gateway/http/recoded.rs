@@ -4,13 +4,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use encoding_rs::Encoding;
+use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 
 use super::reply::Reply;
 use crate::charset;
 use crate::config::{Format, GatewaySettings};
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt};
 use crate::message::{Message, Receipt};
 
 /// Every kind writes UTF-8. This turns that into the bytes which the header promises.
@@ -104,6 +105,10 @@ impl Gateway for RecodedGateway {
 
     fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement {
         self.kind.judge(reply, messages)
+    }
+
+    fn caller(&self, head: &Parts) -> Caller {
+        self.kind.caller(head)
     }
 
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use ureq::http::request::Parts;
 use ureq::http::{HeaderMap, Request};
 
 use super::reply::Reply;
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::{Missing, Rule};
 
@@ -201,6 +202,10 @@ impl Gateway for RuledGateway {
             }
             Judgement::All(usual) => Judgement::All(verdict(usual, 0)),
         }
+    }
+
+    fn caller(&self, head: &Parts) -> Caller {
+        self.kind.caller(head)
     }
 
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {

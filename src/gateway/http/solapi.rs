@@ -5,20 +5,22 @@ use std::collections::HashMap;
 use chrono::{SecondsFormat, Utc};
 use ring::{digest, hmac};
 use serde_json::{Value, json};
+use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 use uuid::Uuid;
 
 use super::endpoint::{Endpoint, JSON, set_header, without_empty};
-use super::incoming::{authenticate, receipt, text};
+use super::incoming::{authenticate, caller_with, receipt, text};
 use super::reply::Reply;
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::Document;
 
 /// The custom field that brings a message's id back, in replies and in reports.
 const ID_FIELD: &str = "pitcherId";
+const SECRET_HEADER: &str = "x-solapi-secret";
 
 pub(crate) struct Solapi {
     endpoint: Endpoint,
@@ -143,9 +145,13 @@ impl Gateway for Solapi {
         Judgement::Each(messages.iter().map(judge).collect())
     }
 
+    fn caller(&self, head: &Parts) -> Caller {
+        caller_with(head.headers.get(SECRET_HEADER), self.receipt_hash.as_ref())
+    }
+
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
         authenticate(
-            call.headers().get("x-solapi-secret"),
+            call.headers().get(SECRET_HEADER),
             self.receipt_hash.as_ref(),
         )?;
         let reports: Vec<Value> =

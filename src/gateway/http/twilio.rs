@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::hmac;
+use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 
 use super::endpoint::{Endpoint, FORM, form, set_header};
@@ -9,9 +10,14 @@ use super::incoming::{authenticate, query_value, receipt};
 use super::reply::Reply;
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::Document;
+
+const SIGNATURE_HEADER: &str = "x-twilio-signature";
+/// A real receipt is far smaller. The fields are sorted before the signature can be checked, which
+/// for a stranger's large form would take many times its size.
+const LARGEST_RECEIPT: usize = 64 << 10;
 
 pub(crate) struct Twilio {
     endpoint: Endpoint,
@@ -94,7 +100,19 @@ impl Gateway for Twilio {
         )
     }
 
+    fn caller(&self, head: &Parts) -> Caller {
+        // The signature covers the body, so the head can only show that there is none to check.
+        if self.receipt_url.is_some() && head.headers.contains_key(SIGNATURE_HEADER) {
+            Caller::Unproven
+        } else {
+            Caller::NotAuthentic
+        }
+    }
+
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
+        if call.body().len() > LARGEST_RECEIPT {
+            return Err(BadCall::NotAuthentic);
+        }
         let mut fields: Vec<_> = form_urlencoded::parse(call.body()).collect();
         fields.sort();
         fields.dedup();
@@ -112,7 +130,7 @@ impl Gateway for Twilio {
                 &self.signing_key,
                 format!("{url}{signed}").as_bytes(),
             ));
-            authenticate(call.headers().get("x-twilio-signature"), Some(expected)).is_ok()
+            authenticate(call.headers().get(SIGNATURE_HEADER), Some(expected)).is_ok()
         };
         urls.filter(|urls| urls.iter().any(is_signed))
             .ok_or(BadCall::NotAuthentic)?;
@@ -123,7 +141,7 @@ impl Gateway for Twilio {
                 .map_or("", |(_, value)| value)
         };
         let (id, status) = (
-            query_value(call, "id").unwrap_or_default(),
+            query_value(call.uri(), "id").unwrap_or_default(),
             field("MessageStatus"),
         );
         let delivered = match status {

@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 use ureq::http::Request;
+use ureq::http::request::Parts;
 
 use super::endpoint::{Endpoint, FORM, form};
-use super::incoming::{authenticate, query_value, receipt, text};
+use super::incoming::{authenticate, caller_with, query_value, receipt, text};
 use super::reply::Reply;
 use crate::config::GatewaySettings;
 use crate::error::Result;
-use crate::gateway::{BadCall, Gateway, Judgement, Unbuilt, Verdict};
+use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
 use crate::template::{Document, Template};
 
@@ -98,9 +99,16 @@ impl Gateway for Ums {
     }
 
     /// UMS signs nothing, so the secret is in the URL.
+    fn caller(&self, head: &Parts) -> Caller {
+        caller_with(
+            query_value(&head.uri, "secret"),
+            self.settings.receipt_secret.as_ref(),
+        )
+    }
+
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
         authenticate(
-            query_value(call, "secret"),
+            query_value(call.uri(), "secret"),
             self.settings.receipt_secret.as_ref(),
         )?;
         let report: Value = serde_json::from_slice(call.body()).map_err(|_| BadCall::Unreadable)?;
