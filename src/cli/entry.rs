@@ -29,7 +29,9 @@ pub fn main() -> ExitCode {
 pub fn main_with(customise: impl Fn(Pitcher) -> Result<Pitcher>) -> ExitCode {
     crate::system::share_heaps();
     crate::open_files::raise_limit();
-    match execute(Arguments::parse(), customise) {
+    let result = execute(Arguments::parse(), customise);
+    crate::db::await_cancels();
+    match result {
         Ok(()) | Err(Error::Stopped) => ExitCode::SUCCESS,
         Err(error) => {
             complain(&error);

@@ -8,6 +8,7 @@
 //! them in the `driver.rs` of its own folder, and [`Dialect`] chooses among them.
 
 mod bulk;
+mod cancel;
 mod connection;
 mod database;
 mod dialect;
@@ -30,6 +31,7 @@ mod user_sql;
 mod value;
 
 pub(crate) use bulk::{Bulk, Values, for_ids};
+pub(crate) use cancel::await_cancels;
 pub(crate) use connection::Connection;
 pub(crate) use database::Database;
 pub(crate) use dialect::Dialect;

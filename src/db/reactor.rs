@@ -8,35 +8,50 @@ use futures_util::{Stream, StreamExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
+use super::cancel::{self, Canceller};
 use super::driver::{DriverFailure, DriverResult};
 use super::record::Record;
 use crate::error::{Error, Result};
 use crate::stop::Stop;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(4);
+const LONGEST_WAIT_FOR_CANCEL: Duration = Duration::from_millis(500);
 
-/// The runtime of one connection. It is `None` only while it is dropped.
-pub(super) struct Reactor(Option<Runtime>);
+/// The runtime of one connection.
+pub(super) struct Reactor {
+    /// This is `None` only while it is dropped.
+    runtime: Option<Runtime>,
+    /// This is `None` until the connection is open.
+    canceller: Option<Canceller>,
+}
 
 impl Reactor {
     pub fn new() -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        Ok(Self(Some(runtime)))
+        Ok(Self {
+            runtime: Some(runtime),
+            canceller: None,
+        })
     }
 
-    /// Runs `action` once `stop` is requested, provided that a statement is being waited for.
-    pub fn on_stop(&self, stop: Stop, action: impl Future<Output = ()> + Send + 'static) {
-        if let Some(runtime) = &self.0 {
+    pub fn cancel_with(&mut self, canceller: Canceller) {
+        self.canceller = Some(canceller);
+    }
+
+    /// Cancels the statement that is being waited for once `stop` is requested.
+    pub fn cancel_on(&self, stop: Stop) {
+        if let (Some(runtime), Some(canceller)) = (&self.runtime, &self.canceller) {
+            let request = canceller();
             runtime.spawn(async move {
                 stop.requested().await;
-                action.await;
+                request.await;
             });
         }
     }
 
     /// Returns the output of `work`, or `None` if `deadline` passes first.
     pub fn wait<T>(&self, deadline: Duration, work: impl Future<Output = T>) -> Option<T> {
-        let runtime = self.0.as_ref()?;
+        let runtime = self.runtime.as_ref()?;
         runtime.block_on(async { timeout(deadline, work).await.ok() })
     }
 
@@ -50,23 +65,29 @@ impl Reactor {
         }
     }
 
-    /// Waits for the result of a statement.
+    /// Waits for the result of a statement, and cancels it if `deadline` passes first.
     pub fn run<T>(
         &self,
         deadline: Duration,
         statement: impl Future<Output = QueryResult<T>>,
     ) -> DriverResult<T> {
-        match self.wait(deadline, statement) {
-            Some(result) => Ok(result?),
-            None => Err(DriverFailure::TimedOut),
+        let mut statement = pin!(statement);
+        if let Some(result) = self.wait(deadline, &mut statement) {
+            return Ok(result?);
         }
+        if let Some(canceller) = &self.canceller {
+            cancel::send_in_background(canceller());
+            // A pooler passes a cancel on only while the statement's own connection is open.
+            self.wait(LONGEST_WAIT_FOR_CANCEL.min(deadline / 16), statement);
+        }
+        Err(DriverFailure::TimedOut)
     }
 }
 
 impl Drop for Reactor {
     fn drop(&mut self) {
         // A plain drop would wait for a name lookup that hangs.
-        if let Some(runtime) = self.0.take() {
+        if let Some(runtime) = self.runtime.take() {
             runtime.shutdown_background();
         }
     }

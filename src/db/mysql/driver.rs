@@ -1,5 +1,6 @@
 //! How MySQL and MariaDB spell SQL and run statements.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
@@ -8,6 +9,7 @@ use diesel_async::{AsyncConnectionCore, AsyncMysqlConnection, SimpleAsyncConnect
 use url::Url;
 
 use super::errors::{self, IS_READ_ONLY};
+use super::server::ServerFacts;
 use super::{connect, values};
 use crate::db::driver::{
     Driver, DriverResult, FailedStatement, Role, STATEMENT_DEADLINE, SqlSyntax, TextType,
@@ -90,17 +92,39 @@ impl SqlSyntax for MysqlSyntax {
 pub(crate) struct MysqlDriver {
     connection: AsyncMysqlConnection,
     reactor: Reactor,
+    server: ServerFacts,
 }
 
 impl MysqlDriver {
     pub fn connect(url: &Url, role: Role) -> Result<Self> {
-        let reactor = Reactor::new()?;
-        let connection = reactor.connect(connect::open(url, role))?;
+        let mut reactor = Reactor::new()?;
+        let (connection, server) = reactor.connect(open(url, role))?;
+        let token = Arc::new(connection.cancel_token());
+        let (url, identity) = (url.clone(), server.identity.clone());
+        reactor.cancel_with(Box::new(move || {
+            let (token, url, identity) = (token.clone(), url.clone(), identity.clone());
+            Box::pin(async move {
+                // A cancel names only a session's number. After a restart or a failover, that may be
+                // the number of one of the application's sessions.
+                if let Ok((_, server)) = open(&url, role).await
+                    && server.identity == identity
+                {
+                    _ = token.cancel_query().await;
+                }
+            })
+        }));
         Ok(Self {
             connection,
             reactor,
+            server,
         })
     }
+}
+
+async fn open(url: &Url, role: Role) -> Result<(AsyncMysqlConnection, ServerFacts)> {
+    let mut connection = connect::open(url, role).await?;
+    let server = ServerFacts::read(&mut connection).await?;
+    Ok((connection, server))
 }
 
 impl Driver for MysqlDriver {
@@ -142,9 +166,7 @@ impl Driver for MysqlDriver {
     }
 
     fn cancel_on(&mut self, stop: Stop) -> Result<()> {
-        let token = self.connection.cancel_token();
-        self.reactor
-            .on_stop(stop, async move { _ = token.cancel_query().await });
+        self.reactor.cancel_on(stop);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 mod connect;
 mod driver;
 mod errors;
+mod server;
 mod values;
 
 pub(super) use driver::{MysqlDriver, MysqlSyntax};

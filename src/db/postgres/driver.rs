@@ -108,8 +108,14 @@ pub(crate) struct PostgresDriver {
 
 impl PostgresDriver {
     pub fn connect(url: &Url) -> Result<Self> {
-        let reactor = Reactor::new()?;
+        let mut reactor = Reactor::new()?;
         let (connection, peer) = reactor.connect(connect::open(url))?;
+        let token = connection.cancel_token();
+        let tls = connect::unverified_tls()?;
+        reactor.cancel_with(Box::new(move || {
+            let (token, tls) = (token.clone(), tls.clone());
+            Box::pin(async move { _ = token.cancel_query(tls).await })
+        }));
         Ok(Self {
             connection,
             reactor,
@@ -186,10 +192,7 @@ impl Driver for PostgresDriver {
     }
 
     fn cancel_on(&mut self, stop: Stop) -> Result<()> {
-        let token = self.connection.cancel_token();
-        let tls = connect::unverified_tls()?;
-        self.reactor
-            .on_stop(stop, async move { _ = token.cancel_query(tls).await });
+        self.reactor.cancel_on(stop);
         Ok(())
     }
 
