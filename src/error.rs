@@ -31,6 +31,9 @@ pub enum Error {
     /// What is left may be sent only when the job's sending window opens, after this long.
     #[error("what is left waits for the sending window")]
     OutsideWindow(std::time::Duration),
+    /// This many rows have ended, and stay in the source until another transaction frees them.
+    #[error("{0} row(s) are locked by another transaction. They stay held, and are not sent again")]
+    RowsLocked(usize),
     /// A stop was asked for.
     #[error("stopped before the end; the next run resumes it")]
     Stopped,
@@ -41,7 +44,11 @@ impl Error {
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Stopped | Self::OutsideWindow(_) => 0,
-            Self::Unavailable(_) | Self::Duplicate(_) | Self::Failed(_) | Self::LeaseLapsed => 1,
+            Self::Unavailable(_)
+            | Self::Duplicate(_)
+            | Self::Failed(_)
+            | Self::LeaseLapsed
+            | Self::RowsLocked(_) => 1,
             Self::Usage(_) => 2,
             Self::AlreadyComplete(_) => 3,
             Self::RunningElsewhere(_) => 4,
@@ -50,7 +57,18 @@ impl Error {
 
     /// Returns whether the work was only put off, and nothing is wrong.
     pub(crate) fn is_stop(&self) -> bool {
-        matches!(self, Self::Stopped | Self::OutsideWindow(_))
+        matches!(
+            self,
+            Self::Stopped | Self::OutsideWindow(_) | Self::RowsLocked(_)
+        )
+    }
+
+    /// Makes a failure of locked rows, for a caller that does not wait for them.
+    pub(crate) fn without_waiting_for_locks(self) -> Self {
+        match self {
+            Self::RowsLocked(_) => Self::Failed(self.to_string()),
+            other => other,
+        }
     }
 
     /// Puts `subject` in front of the message.
@@ -66,7 +84,7 @@ impl Error {
             | Self::Failed(text)
             | Self::AlreadyComplete(text)
             | Self::RunningElsewhere(text) => *text = reword(text),
-            Self::LeaseLapsed | Self::OutsideWindow(_) | Self::Stopped => {}
+            Self::LeaseLapsed | Self::OutsideWindow(_) | Self::RowsLocked(_) | Self::Stopped => {}
         }
         self
     }

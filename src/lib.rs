@@ -78,7 +78,7 @@ pub use repository::{
     BatchStatus, Context, Counters, ExecutionFilter, JobExecution, Parameter, Parameters,
     Repository, Run, StepExecution,
 };
-pub use source::{Page, Scan, Source};
+pub use source::{Page, Removal, Scan, Source};
 pub use step::task::{Chunked, ItemReader, Step, StepRun};
 pub use stop::{Permit, Stop};
 /// The HTTP types in which a [`Gateway`] builds its requests.

@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::bulk::{self, Values};
 use super::dialect::Dialect;
 use super::driver::{
-    Driver, DriverFailure, DriverResult, FailedStatement, Role, STATEMENT_DEADLINE,
+    Driver, DriverFailure, DriverResult, FailedStatement, LockWait, Role, STATEMENT_DEADLINE,
 };
-use super::errors::{self, classify};
+use super::errors::{self, Cause, classify};
 use super::from_row::{FromCell, FromRow};
 use super::objection::TrialSession;
 use super::record::Record;
@@ -27,6 +27,8 @@ pub(crate) struct Connection {
     pub(super) broken: bool,
     /// Whether the last statement outlasted the deadline.
     pub(super) timed_out: bool,
+    /// Whether the last statement that failed did not get a lock.
+    was_locked_out: bool,
     /// The SQLSTATE of the last statement that the server refused.
     sqlstate: Option<String>,
 }
@@ -41,6 +43,7 @@ impl Connection {
             in_transaction: false,
             broken: false,
             timed_out: false,
+            was_locked_out: false,
             sqlstate: None,
         };
         if let Role::Source(Some(zone)) = role
@@ -204,14 +207,39 @@ impl Connection {
         idle_limit: Duration,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let scripts = self.driver.transaction_scripts(idle_limit);
+        self.run_transaction(idle_limit, LockWait::Usual, work)
+    }
+
+    /// Works like [`Self::transaction`], but does not wait for a lock that another has. It then
+    /// rolls back, and returns `None`.
+    pub fn try_transaction<T>(
+        &mut self,
+        idle_limit: Duration,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<Option<T>> {
+        self.driver.set_lock_wait(LockWait::Shortest);
+        let result = self.run_transaction(idle_limit, LockWait::Shortest, work);
+        self.driver.set_lock_wait(LockWait::Usual);
+        match result {
+            Err(Error::Unavailable(_)) if self.was_locked_out => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    fn run_transaction<T>(
+        &mut self,
+        idle_limit: Duration,
+        lock_wait: LockWait,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let scripts = self.driver.transaction_scripts(idle_limit, lock_wait);
         self.script(&scripts.begin)?;
         self.in_transaction = true;
         let result = work(self).and_then(|value| {
-            self.script(scripts.commit)?;
+            self.script(&scripts.commit)?;
             Ok(value)
         });
-        if result.is_err() && !self.broken && self.script(scripts.rollback).is_err() {
+        if result.is_err() && !self.broken && self.script(&scripts.rollback).is_err() {
             self.broken = true;
         }
         self.in_transaction = false;
@@ -246,6 +274,7 @@ impl Connection {
     /// the connection.
     fn classify_result<T>(&mut self, result: DriverResult<T>, statements: &[Sql<'_>]) -> Result<T> {
         self.timed_out = matches!(result, Err(DriverFailure::TimedOut));
+        let mut cause = None;
         let error = match result {
             Ok(value) => return Ok(value),
             Err(DriverFailure::TimedOut) => {
@@ -254,16 +283,17 @@ impl Connection {
             Err(DriverFailure::Failed(error)) => {
                 self.sqlstate = errors::sqlstate(&error);
                 classify(&error, statements, |details| {
-                    self.driver.cause(&FailedStatement {
+                    *cause.insert(self.driver.cause(&FailedStatement {
                         details,
                         statements,
                         is_reused: self.is_reused,
                         deadline: self.deadline,
-                    })
+                    }))
                 })
             }
         };
-        self.broken |= matches!(error, Error::Unavailable(_));
+        self.was_locked_out = cause == Some(Cause::Locked);
+        self.broken |= matches!(error, Error::Unavailable(_)) && !self.was_locked_out;
         Err(error)
     }
 }

@@ -81,11 +81,19 @@ impl From<diesel::result::Error> for DriverFailure {
 
 pub(super) type DriverResult<T> = Result<T, DriverFailure>;
 
+/// How long a transaction waits for a lock that another has.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LockWait {
+    Usual,
+    /// It waits as briefly as the database allows, and takes no more locks than it must.
+    Shortest,
+}
+
 /// The scripts that start and end a transaction.
 pub(super) struct TransactionScripts {
     pub begin: String,
-    pub commit: &'static str,
-    pub rollback: &'static str,
+    pub commit: String,
+    pub rollback: String,
 }
 
 /// A statement that the database refused, and what a driver may need to find out why.
@@ -117,7 +125,7 @@ pub(super) trait Driver: Send {
     ) -> DriverResult<()>;
 
     /// Returns the scripts of a transaction that a server ends after `idle_limit` of silence.
-    fn transaction_scripts(&self, idle_limit: Duration) -> TransactionScripts;
+    fn transaction_scripts(&self, idle_limit: Duration, lock_wait: LockWait) -> TransactionScripts;
 
     /// Returns why the last statement failed.
     fn cause(&mut self, failed: &FailedStatement<'_>) -> Cause;
@@ -133,6 +141,9 @@ pub(super) trait Driver: Send {
     fn pipeline(&mut self, _: &[Sql<'_>], _deadline: Duration) -> Option<DriverResult<()>> {
         None
     }
+
+    /// Sets the wait for locks, in a database whose transaction scripts cannot.
+    fn set_lock_wait(&mut self, _: LockWait) {}
 
     /// Returns whether a pooler may hand each transaction to another session of the server.
     fn is_pooled(&self) -> bool {

@@ -17,6 +17,8 @@ pub(crate) const BAD_VALUE: &str = "bad value";
 pub(super) enum Cause {
     /// The server is away, busy or no longer the primary, so the statement may work later.
     Outage,
+    /// Another transaction has a lock, which was not granted in time.
+    Locked,
     /// The statement is wrong or not allowed, whatever the rows hold. The message quotes only
     /// names.
     Statement,
@@ -34,9 +36,9 @@ impl Cause {
             // These are lost connections, deadlocks, exhausted resources, shutdowns, I/O errors and
             // killed queries.
             ("08" | "40" | "53" | "57" | "58" | "70", _) => Self::Outage,
-            // These are a demoted primary, an idle transaction that the server ended, and a lock
-            // time-out.
-            ("25", "006" | "P03") | ("55", "P03") => Self::Outage,
+            // These are a demoted primary, and an idle transaction that the server ended.
+            ("25", "006" | "P03") => Self::Outage,
+            ("55", "P03") => Self::Locked,
             ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55", _) => Self::Statement,
             ("22", _) => Self::BadValue,
             _ => Self::Other,
@@ -78,14 +80,16 @@ pub(super) fn classify(
     // shown.
     let is_postgres_constraint = details.table_name().is_some()
         && sqlstate(error).is_some_and(|state| state.starts_with("23"));
-    let text = if matches!(cause, Cause::Outage | Cause::Statement) || is_postgres_constraint {
+    let text = if matches!(cause, Cause::Outage | Cause::Locked | Cause::Statement)
+        || is_postgres_constraint
+    {
         details.message().to_owned()
     } else {
         let bound: Vec<String> = statements.iter().flat_map(Sql::bound_texts).collect();
         without_values(details.message(), &bound)
     };
     match cause {
-        Cause::Outage => Error::Unavailable(text),
+        Cause::Outage | Cause::Locked => Error::Unavailable(text),
         Cause::Duplicate => Error::Duplicate(text),
         Cause::BadValue => Error::Failed(format!("{BAD_VALUE}: {text}")),
         Cause::Statement | Cause::Other => Error::Failed(text),

@@ -1,8 +1,10 @@
 //! What all cycles share while this process holds a relay's lease, or the lease of one chunk.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::brake::Brake;
 use super::control::Control;
@@ -26,6 +28,9 @@ pub(crate) struct RelayContext<'a> {
     pub brake: Brake,
     pub reader: Mutex<Reader>,
     pub held_keys: Arc<HeldKeys>,
+    /// The rows that were locked and have been removed since, until a restart records that. Each is
+    /// named by the id of its first message.
+    pub freed_rows: Mutex<HashSet<Uuid>>,
     pub order: Option<Order>,
     /// With a broker, `dispatch` hands each chunk to the workers.
     pub broker: Option<Arc<dyn Broker>>,
@@ -61,6 +66,7 @@ impl<'a> RelayContext<'a> {
             brake,
             reader: Mutex::new(Reader::new(held_keys.clone())),
             held_keys,
+            freed_rows: Mutex::default(),
             order: relay.settings.ordered.as_ref().map(Order::new),
             broker: None,
             observer: None,

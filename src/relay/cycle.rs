@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::context::RelayContext;
+use super::locked_rows::LockedRows;
 use crate::error::Result;
 use crate::gateway::Reservation;
 use crate::message::{Message, Outcome, Priority, Status};
@@ -25,7 +26,7 @@ pub(crate) struct CycleCounts {
     pub unsent: usize,
     /// The messages that went back to the source, because the brake was engaged.
     pub returned: usize,
-    /// The rows that have an outcome and could not be removed.
+    /// The rows that have an outcome and that the source refused to remove. A locked row is not one.
     pub stuck: usize,
 }
 
@@ -41,6 +42,7 @@ pub(crate) struct Cycle<'a> {
     /// How long `dispatch` goes on while nothing gets through.
     pub stall_timeout: Duration,
     pub counts: CycleCounts,
+    pub locked_rows: LockedRows,
     chunk_numbers: Option<Vec<usize>>,
     kept_chunks: BTreeMap<usize, Chunk>,
 }
@@ -56,6 +58,7 @@ impl<'a> Cycle<'a> {
             reservations: Vec::new(),
             stall_timeout: OutagePolicy::LIMIT,
             counts: CycleCounts::default(),
+            locked_rows: LockedRows::default(),
             chunk_numbers: None,
             kept_chunks: BTreeMap::new(),
         }

@@ -40,6 +40,17 @@ pub struct Page {
     pub stranded: Option<String>,
 }
 
+/// What [`Source::remove_unlocked`] did.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Removal {
+    /// It removed all rows but those with these keys, which are locked.
+    AllExcept(Vec<Key>),
+    /// It removed none, because of a lock that it cannot tell the row of. Some of the rows may go
+    /// if they are tried without the others.
+    Blocked,
+}
+
 /// A store of rows that ask for messages. pitcher calls it from several threads.
 ///
 /// ```no_run
@@ -97,6 +108,20 @@ pub trait Source: Send + Sync {
     /// The messages of one row are next to each other in `ended`. pitcher may call this again for
     /// the same rows. The source must commit only while `permit` is valid.
     fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()>;
+
+    /// Works like [`Self::remove`], but leaves the rows that someone else has locked, and does not
+    /// wait for them. pitcher holds those rows, and asks again until they are free.
+    ///
+    /// This is the method that pitcher calls. A source that has no locks need not implement it.
+    fn remove_unlocked(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<Removal> {
+        self.remove(ended, permit)?;
+        Ok(Removal::AllExcept(Vec::new()))
+    }
+
+    /// Returns the most rows that one removal may get, so that its locks do not last long.
+    fn most_rows_per_removal(&self) -> usize {
+        usize::MAX
+    }
 
     /// Returns whether [`Self::remove`] must get one row at a time, because it cannot undo a part
     /// of its work.

@@ -3,5 +3,5 @@
 mod interface;
 mod table;
 
-pub use interface::{Page, Scan, Source};
+pub use interface::{Page, Removal, Scan, Source};
 pub(crate) use table::{Narrowing, Table};

@@ -12,7 +12,7 @@ use super::errors::{self, IS_READ_ONLY};
 use super::server::ServerFacts;
 use super::{connect, values};
 use crate::db::driver::{
-    Driver, DriverResult, FailedStatement, Role, STATEMENT_DEADLINE, SqlSyntax, TextType,
+    Driver, DriverResult, FailedStatement, LockWait, Role, STATEMENT_DEADLINE, SqlSyntax, TextType,
     TransactionScripts,
 };
 use crate::db::errors::Cause;
@@ -150,12 +150,27 @@ impl Driver for MysqlDriver {
             .run(deadline, visit_rows(rows, values::decode, record, visit))
     }
 
-    fn transaction_scripts(&self, idle_limit: Duration) -> TransactionScripts {
-        let seconds = idle_limit.as_secs().max(1);
+    fn transaction_scripts(&self, idle_limit: Duration, lock_wait: LockWait) -> TransactionScripts {
+        let mut set_up = format!("SET wait_timeout = {}", idle_limit.as_secs().max(1));
+        let mut reset = "SET wait_timeout = DEFAULT".to_owned();
+        if lock_wait == LockWait::Shortest {
+            let seconds = if self.server.is_mariadb { 0 } else { 1 };
+            for variable in ["innodb_lock_wait_timeout", "lock_wait_timeout"] {
+                set_up += &format!(", {variable} = {seconds}");
+                reset += &format!(", {variable} = DEFAULT");
+            }
+            // REPEATABLE READ also locks the gaps between rows, and so blocks others' INSERTs. But
+            // a server that logs statements takes no write at a lower level.
+            set_up += if self.server.logs_statements {
+                "; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+            } else {
+                "; SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
+            };
+        }
         TransactionScripts {
-            begin: format!("SET wait_timeout = {seconds}; START TRANSACTION"),
-            commit: "COMMIT; SET wait_timeout = DEFAULT",
-            rollback: "ROLLBACK; SET wait_timeout = DEFAULT",
+            begin: format!("{set_up}; START TRANSACTION"),
+            commit: format!("COMMIT; {reset}"),
+            rollback: format!("ROLLBACK; {reset}"),
         }
     }
 

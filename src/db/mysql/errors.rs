@@ -130,7 +130,7 @@ impl Diagnostics {
             // failed.
             1021 | 1026 | 1030 | 1041 | 1114 | 1135 | 1206 | 1637 => Cause::Outage,
             // A lock was not granted in time.
-            1205 | 3058 | 3572 => Cause::Outage,
+            1205 | 3058 | 3572 => Cause::Locked,
             // A table changed under the statement.
             1412 | 1615 => Cause::Outage,
             // The server is read-only, offline, or cut off from its replication group.

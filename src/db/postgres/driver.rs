@@ -13,7 +13,7 @@ use url::Url;
 use super::connect::{self, Peer, ReadTarget, TO_PRIMARY};
 use super::values;
 use crate::db::driver::{
-    Driver, DriverResult, FailedStatement, SqlSyntax, TextType, TransactionScripts,
+    Driver, DriverResult, FailedStatement, LockWait, SqlSyntax, TextType, TransactionScripts,
 };
 use crate::db::errors::{Cause, classify_by_sqlstate};
 use crate::db::objection::{Objection, ObjectionKind, TrialSession, objection_in};
@@ -163,16 +163,21 @@ impl Driver for PostgresDriver {
             .run(deadline, visit_rows(rows, values::decode, record, visit))
     }
 
-    fn transaction_scripts(&self, idle_limit: Duration) -> TransactionScripts {
+    fn transaction_scripts(&self, idle_limit: Duration, lock_wait: LockWait) -> TransactionScripts {
         let mut begin = connect::begin(idle_limit);
+        if lock_wait == LockWait::Shortest {
+            // Zero would mean no limit. This also lets the server's own brief locks pass, such as
+            // the one for extending a table.
+            begin += "; SET LOCAL lock_timeout = '5ms'";
+        }
         // A pooler can be pointed at another server while its clients stay connected.
         if self.peer.is_pooled && self.needs_primary {
             begin = format!("{begin}; {REQUIRE_PRIMARY}");
         }
         TransactionScripts {
             begin,
-            commit: "COMMIT",
-            rollback: "ROLLBACK",
+            commit: "COMMIT".to_owned(),
+            rollback: "ROLLBACK".to_owned(),
         }
     }
 

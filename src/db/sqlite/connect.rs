@@ -11,11 +11,13 @@ use parking_lot::Mutex;
 use url::Url;
 
 use super::error_code::LastErrorCode;
-use crate::db::driver::Role;
+use crate::db::driver::{LockWait, Role};
 use crate::db::errors::classify;
 use crate::error::{Error, Result};
 
-const LONGEST_LOCK_WAIT: Duration = Duration::from_secs(4);
+const USUAL_LOCK_WAIT: Duration = Duration::from_secs(4);
+/// Without WAL, a commit that waits for one reader keeps all other readers and writers out.
+const SHORTEST_LOCK_WAIT: Duration = Duration::from_millis(25);
 
 pub(super) fn open(path: &Path, role: Role) -> Result<(SqliteConnection, LastErrorCode)> {
     let must_exist = match role {
@@ -38,16 +40,7 @@ pub(super) fn open(path: &Path, role: Role) -> Result<(SqliteConnection, LastErr
     let mut connection = SqliteConnection::establish(&format!("{url}?mode=rw"))
         .map_err(|error| Error::Failed(error.to_string()))?;
     let code = LastErrorCode::watch(&mut connection);
-    // SQLite's own handler sleeps up to 100 ms, so a writer would starve beside a busy one.
-    connection.on_busy(|tries| {
-        const STEP: Duration = Duration::from_micros(500);
-        std::thread::sleep(STEP);
-        if STEP * tries.unsigned_abs() < LONGEST_LOCK_WAIT {
-            diesel::sqlite::BusyDecision::Retry
-        } else {
-            diesel::sqlite::BusyDecision::GiveUp
-        }
-    });
+    set_lock_wait(&mut connection, LockWait::Usual);
     if role == Role::Repository {
         // Each commit is synced in full, because a row is deleted from the source once its commit
         // here has returned.
@@ -59,6 +52,23 @@ pub(super) fn open(path: &Path, role: Role) -> Result<(SqliteConnection, LastErr
             .map_err(|error| classify(&error, &[], |_| code.cause()))?;
     }
     Ok((connection, code))
+}
+
+pub(super) fn set_lock_wait(connection: &mut SqliteConnection, lock_wait: LockWait) {
+    let limit = match lock_wait {
+        LockWait::Usual => USUAL_LOCK_WAIT,
+        LockWait::Shortest => SHORTEST_LOCK_WAIT,
+    };
+    // SQLite's own handler sleeps up to 100 ms, so a writer would starve beside a busy one.
+    connection.on_busy(move |tries| {
+        const STEP: Duration = Duration::from_micros(500);
+        std::thread::sleep(STEP);
+        if STEP * tries.unsigned_abs() < limit {
+            diesel::sqlite::BusyDecision::Retry
+        } else {
+            diesel::sqlite::BusyDecision::GiveUp
+        }
+    });
 }
 
 /// Makes an empty file that only its owner can read, unless there is one. SQLite gives its -wal and

@@ -12,7 +12,7 @@ use diesel::sqlite::{ProgressDecision, SqliteConnection};
 use super::error_code::LastErrorCode;
 use super::{connect, values};
 use crate::db::driver::{
-    Driver, DriverResult, FailedStatement, Role, SqlSyntax, TextType, TransactionScripts,
+    Driver, DriverResult, FailedStatement, LockWait, Role, SqlSyntax, TextType, TransactionScripts,
 };
 use crate::db::errors::Cause;
 use crate::db::objection::{Objection, ObjectionKind, TrialSession, objection_in};
@@ -129,12 +129,16 @@ impl Driver for SqliteDriver {
         Ok(())
     }
 
-    fn transaction_scripts(&self, _: Duration) -> TransactionScripts {
+    fn transaction_scripts(&self, _: Duration, _: LockWait) -> TransactionScripts {
         TransactionScripts {
             begin: "BEGIN IMMEDIATE".to_owned(),
-            commit: "COMMIT",
-            rollback: "ROLLBACK",
+            commit: "COMMIT".to_owned(),
+            rollback: "ROLLBACK".to_owned(),
         }
+    }
+
+    fn set_lock_wait(&mut self, lock_wait: LockWait) {
+        connect::set_lock_wait(&mut self.connection, lock_wait);
     }
 
     fn cause(&mut self, failed: &FailedStatement<'_>) -> Cause {

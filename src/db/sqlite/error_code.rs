@@ -36,9 +36,8 @@ impl LastErrorCode {
         let extended = self.0.load(Ordering::Relaxed);
         // The low byte of an extended code is the primary code.
         match extended & 0xff {
-            ffi::SQLITE_BUSY | ffi::SQLITE_LOCKED | ffi::SQLITE_PROTOCOL | ffi::SQLITE_SCHEMA => {
-                Cause::Outage
-            }
+            ffi::SQLITE_BUSY => Cause::Locked,
+            ffi::SQLITE_LOCKED | ffi::SQLITE_PROTOCOL | ffi::SQLITE_SCHEMA => Cause::Outage,
             ffi::SQLITE_FULL | ffi::SQLITE_IOERR | ffi::SQLITE_NOMEM => Cause::Outage,
             ffi::SQLITE_MISMATCH | ffi::SQLITE_TOOBIG => Cause::BadValue,
             ffi::SQLITE_ERROR => Cause::Statement,

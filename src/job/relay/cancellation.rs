@@ -118,6 +118,7 @@ impl Cancellation {
             mut execution,
             error,
         } = executed;
+        let error = error.map(Error::without_waiting_for_locks);
         context.reader.lock().set_cancelling(0);
         let step = execution.steps.iter().find(|step| step.name == "cancel");
         self.cancelled += step.map_or(0, |step| step.counters.read);

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::error::{Error, Result};
 use crate::job::execution;
 use crate::job::launch::Launch;
-use crate::relay::{Cycle, CycleCounts};
+use crate::relay::{Cycle, CycleCounts, LockedRows};
 use crate::repository::{Counter, JobExecution, Retry, ids, record, schedule};
 use crate::step::{
     CancelStep, CompleteStep, CycleStep, DeleteStep, DispatchStep, ReadStep, RemoteDispatchStep,
@@ -20,6 +20,7 @@ pub(super) enum Purpose {
 pub(super) struct CycleReport {
     pub instance_id: i64,
     pub counts: CycleCounts,
+    pub locked_rows: LockedRows,
     /// An error here means that the execution could not be recorded. The next master then finds it
     /// as a crash.
     pub executed: Result<Executed>,
@@ -51,6 +52,7 @@ pub(super) fn run_cycle(mut cycle: Cycle<'_>, launch: &Launch, purpose: &Purpose
     CycleReport {
         instance_id: cycle.instance_id,
         counts: cycle.counts,
+        locked_rows: cycle.locked_rows,
         executed,
     }
 }
@@ -86,7 +88,9 @@ fn run_steps(cycle: &mut Cycle<'_>, launch: &Launch, steps: &[&dyn CycleStep]) -
         execution::end(&mut current.run, failure.as_ref());
         // The first failure is the execution's, and any failure outranks a stop.
         if let Some(failure) = failure
-            && error.as_ref().is_none_or(Error::is_stop)
+            && error
+                .as_ref()
+                .is_none_or(|earlier| earlier.is_stop() && !failure.is_stop())
         {
             error = Some(failure.about(step.name()));
         }

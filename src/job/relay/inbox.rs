@@ -11,6 +11,10 @@ pub(super) enum MasterEvent {
     CycleEnded(Box<CycleReport>),
     /// Rows may have arrived, or the time of a fire has come.
     WorkMayBeDue,
+    /// Some of the rows that this instance had to leave are no longer locked.
+    RowsFreed {
+        instance_id: i64,
+    },
     /// An operator's command has been opened or closed, or a stop has been asked for.
     ControlChanged,
 }

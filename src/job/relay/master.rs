@@ -9,6 +9,7 @@ use super::commands::{CommandProgress, CommandRunner};
 use super::cycles::{CyclePlan, NewWork, RunningCycles};
 use super::execute::{CycleReport, Executed};
 use super::inbox::{Inbox, MasterEvent};
+use super::lock_watch::LockWatch;
 use super::mode::RunMode;
 use super::restarts::{Ending, Restarts};
 use super::source_change;
@@ -108,6 +109,7 @@ struct Master<'scope, 'env> {
     cycles: RunningCycles<'scope, 'env>,
     commands: CommandRunner<'env>,
     restarts: Restarts<'env>,
+    lock_watch: LockWatch<'scope, 'env>,
     restart_backpressure: Backpressure<'env>,
     /// These two have an entry for each [`Stream`].
     triggers: [Trigger; 3],
@@ -158,6 +160,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
             cycles: RunningCycles::new(scope, context, inbox.sender()),
             commands: CommandRunner::new(context, mode),
             restarts,
+            lock_watch: LockWatch::new(scope, context, inbox.sender()),
             restart_backpressure: Backpressure::new(relay, Priority::Normal),
             trials: (normal.polls() && allowance.is_none()).then(Trials::default),
             triggers: [urgent, normal, Trigger::Done],
@@ -194,7 +197,10 @@ impl<'scope, 'env> Master<'scope, 'env> {
             if self.mode.is_daemon() || !is_idle {
                 rest = self.rest();
             } else if !self.has_more_to_read() {
-                return Ok(());
+                if !self.restarts.awaits_locked_rows() {
+                    return Ok(());
+                }
+                rest = LONGEST_REST;
             }
         }
     }
@@ -203,6 +209,13 @@ impl<'scope, 'env> Master<'scope, 'env> {
         match event {
             MasterEvent::CycleEnded(report) => return self.note_cycle_ended(*report),
             MasterEvent::WorkMayBeDue => self.triggers.iter_mut().for_each(Trigger::wake),
+            MasterEvent::RowsFreed { instance_id } => {
+                self.restarts.note_rows_freed(instance_id);
+                // Whoever had locked a row may have edited it, which makes it a new message.
+                if matches!(self.mode, RunMode::Drain) {
+                    self.triggers[Stream::Normal as usize].add_pass();
+                }
+            }
             // The loop looks at the control anyway, and only had to be woken.
             MasterEvent::ControlChanged => {}
         }
@@ -486,6 +499,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
         let ending = match &executed.error {
             None => Ending::Completed,
             Some(Error::Stopped) => Ending::Interrupted,
+            Some(Error::RowsLocked(_)) => Ending::RowsLocked,
             Some(_) if cycle.is_cancel => Ending::Interrupted,
             Some(Error::Unavailable(_))
                 if self.context.broker.is_some() || self.context.relay.router.is_any_failing() =>
@@ -504,7 +518,15 @@ impl<'scope, 'env> Master<'scope, 'env> {
                 self.summary.fail(error);
             }
         }
-        self.restarts.note_ended(report.instance_id, ending)
+        let locked_rows = match report.locked_rows.count {
+            0 => None,
+            _ => Some(
+                self.lock_watch
+                    .watch(report.instance_id, report.locked_rows)?,
+            ),
+        };
+        self.restarts
+            .note_ended(report.instance_id, ending, locked_rows)
     }
 
     fn finish(mut self, result: Result<()>) -> Result<Summary> {
@@ -537,6 +559,9 @@ impl<'scope, 'env> Master<'scope, 'env> {
             && let Some(reason) = context.brake.reason()
         {
             summary.fail(Error::Failed(reason));
+        }
+        if let count @ 1.. = self.restarts.count_locked_rows() {
+            summary.fail(Error::RowsLocked(count).without_waiting_for_locks());
         }
         if let count @ 1.. = self.restarts.count_failed() {
             summary.fail(Error::Failed(format!(

@@ -10,6 +10,7 @@ mod commands;
 mod cycles;
 mod execute;
 mod inbox;
+mod lock_watch;
 pub(crate) mod master;
 mod mode;
 mod poll_cost;

@@ -3,18 +3,23 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use super::lock_watch::WatchedRows;
 use super::mode::RunMode;
 use crate::backoff::Backoff;
 use crate::error::Result;
 use crate::message::Priority;
 use crate::relay::RelayContext;
 use crate::repository::{Instance, OpenInstance, Origin, instance};
+use crate::stop::OutagePolicy;
 
 /// A daemon waits this long before it restarts an instance that keeps failing.
 const AFTER_FAILURE: Backoff = Backoff {
     first: Duration::from_millis(500),
     most: Duration::from_secs(30),
 };
+/// An instance with locked rows is restarted when they are free, or else after one of these.
+const WITH_ALL_ROWS_WATCHED: Duration = Duration::from_secs(3600);
+const WITH_SOME_ROWS_WATCHED: Duration = Duration::from_secs(30);
 
 /// How an execution ended, as far as its restart is concerned.
 pub(super) enum Ending {
@@ -23,6 +28,8 @@ pub(super) enum Ending {
     Interrupted,
     /// A gateway or the workers were away.
     Outage,
+    /// All that is left is to remove rows that are locked.
+    RowsLocked,
     Failed,
 }
 
@@ -37,6 +44,7 @@ pub(super) struct Restarts<'a> {
 struct WaitingInstance {
     open: OpenInstance,
     due_at: Instant,
+    locked_rows: Option<WatchedRows>,
 }
 
 impl<'a> Restarts<'a> {
@@ -58,19 +66,28 @@ impl<'a> Restarts<'a> {
         }
         if mode.restarts_failures() {
             for open in open {
-                restarts.add(open, Duration::ZERO);
+                restarts.add(open, Duration::ZERO, None);
             }
         }
         restarts
     }
 
-    fn add(&mut self, open: OpenInstance, shortest_wait: Duration) {
+    fn add(
+        &mut self,
+        open: OpenInstance,
+        shortest_wait: Duration,
+        locked_rows: Option<WatchedRows>,
+    ) {
         let stored_wait = match self.mode {
             RunMode::RestartFailed => Duration::ZERO,
             _ => Duration::from_millis(open.due_in_ms.max(0) as u64),
         };
         let due_at = Instant::now() + stored_wait.max(shortest_wait);
-        self.waiting.push(WaitingInstance { open, due_at });
+        self.waiting.push(WaitingInstance {
+            open,
+            due_at,
+            locked_rows,
+        });
     }
 
     pub fn note_started(&mut self, instance_id: i64) {
@@ -79,10 +96,16 @@ impl<'a> Restarts<'a> {
     }
 
     /// A one-shot command gives each instance one run, and a daemon as many as it takes.
-    pub fn note_ended(&mut self, instance_id: i64, ending: Ending) -> Result<()> {
+    pub fn note_ended(
+        &mut self,
+        instance_id: i64,
+        ending: Ending,
+        locked_rows: Option<WatchedRows>,
+    ) -> Result<()> {
         let earlier_failures = self.failures.remove(&instance_id).unwrap_or(0);
         let failures = match ending {
             Ending::Interrupted if self.mode.restarts_failures() => 0,
+            Ending::RowsLocked => 0,
             Ending::Outage if self.mode.is_daemon() => 1,
             Ending::Failed if self.mode.is_daemon() => earlier_failures + 1,
             _ => return Ok(()),
@@ -94,12 +117,38 @@ impl<'a> Restarts<'a> {
             .find(|open| open.instance.id == instance_id)
         {
             self.failures.insert(instance_id, failures);
-            match failures {
-                0 => self.add(open, Duration::ZERO),
-                _ => self.add(open, AFTER_FAILURE.after(failures)),
-            }
+            let wait = match (ending, &locked_rows) {
+                (Ending::RowsLocked, Some(rows)) if rows.covers_all => WITH_ALL_ROWS_WATCHED,
+                (Ending::RowsLocked, _) => WITH_SOME_ROWS_WATCHED,
+                _ if failures == 0 => Duration::ZERO,
+                _ => AFTER_FAILURE.after(failures),
+            };
+            self.add(open, wait, locked_rows);
         }
         Ok(())
+    }
+
+    pub fn note_rows_freed(&mut self, instance_id: i64) {
+        for waiting in &mut self.waiting {
+            if waiting.open.instance.id == instance_id {
+                waiting.due_at = Instant::now();
+            }
+        }
+    }
+
+    fn locked_rows(&self) -> impl Iterator<Item = &WatchedRows> {
+        self.allowed()
+            .filter_map(|waiting| waiting.locked_rows.as_ref())
+    }
+
+    pub fn count_locked_rows(&self) -> usize {
+        self.locked_rows().map(|rows| rows.count).sum()
+    }
+
+    /// Returns whether a one-shot command that has nothing else to do still waits for locked rows.
+    pub fn awaits_locked_rows(&self) -> bool {
+        self.locked_rows()
+            .any(|rows| rows.since.elapsed() < OutagePolicy::LIMIT)
     }
 
     /// Makes every waiting instance due now, and returns how many there are.

@@ -7,6 +7,7 @@ use super::checks::indexes::MissingIndex;
 use super::checks::{indexes, startup, warnings};
 use super::claim::Claim;
 use super::column::CellFormat;
+use super::dialect::RowLocks;
 use super::fan_out::FanOut;
 use super::neighbours::Neighbours;
 use super::read;
@@ -16,10 +17,10 @@ use super::schema::TableSchema;
 use super::times::{RowTimes, SourceClock};
 use super::user_sql::enclosed;
 use crate::config::{ConfigLocation, JobSettings, SourceSettings};
-use crate::db::{Database, Role, Sql};
-use crate::error::Result;
+use crate::db::{Connection, Database, Role, Sql};
+use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Message, Row};
-use crate::source::{Page, Scan, Source};
+use crate::source::{Page, Removal, Scan, Source};
 use crate::stop::{OutagePolicy, Permit, Stop};
 
 pub(crate) struct Table {
@@ -69,6 +70,7 @@ impl Table {
                 zone,
             },
             rollback: RollbackSupport::read(&db, &schema)?,
+            row_locks: db.run(|connection| schema.dialect.row_locks(connection))?,
             mark: Mark::new(
                 &settings,
                 job.region,
@@ -284,22 +286,47 @@ impl Source for Table {
     }
 
     fn remove(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<()> {
+        match self.remove_unlocked(ended, permit)? {
+            Removal::AllExcept(locked) if locked.is_empty() => Ok(()),
+            _ => Err(Error::Unavailable("some rows are locked".to_owned())),
+        }
+    }
+
+    fn remove_unlocked(&self, ended: &[Ended<'_>], permit: &Permit) -> Result<Removal> {
+        let remove = |connection: &mut Connection| {
+            self.remover
+                .remove(connection, ended, &self.waiting, &self.comparer)
+        };
         let can_roll_back = self.remover.rollback.is_complete();
-        self.db.run(|connection| {
-            connection.transaction(self.idle_limit, |connection| {
-                if can_roll_back {
-                    self.remover
-                        .remove(connection, ended, &self.waiting, &self.comparer)?;
-                    permit.require()
-                } else {
-                    // Once a write that cannot be rolled back is made, giving up would only have it
-                    // made again. So the permit is checked first.
+        let locked = self.db.run(|connection| {
+            if can_roll_back {
+                return connection.try_transaction(self.idle_limit, |connection| {
+                    let locked = remove(connection)?;
                     permit.require()?;
-                    self.remover
-                        .remove(connection, ended, &self.waiting, &self.comparer)
-                }
+                    Ok(locked)
+                });
+            }
+            // Once a write that cannot be rolled back is made, giving up would only have it made
+            // again. So the permit is checked first, and a lock that is met later is waited for.
+            connection.transaction(self.idle_limit, |connection| {
+                permit.require()?;
+                remove(connection).map(Some)
             })
+        })?;
+        Ok(match locked {
+            Some(keys) => Removal::AllExcept(keys),
+            None if self.remover.row_locks == RowLocks::WholeDatabase => Removal::AllExcept(
+                ended
+                    .iter()
+                    .map(|one| one.message.row.key.clone())
+                    .collect(),
+            ),
+            None => Removal::Blocked,
         })
+    }
+
+    fn most_rows_per_removal(&self) -> usize {
+        self.remover.most_rows()
     }
 
     fn removes_singly(&self) -> Result<bool> {

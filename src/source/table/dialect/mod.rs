@@ -19,7 +19,7 @@ use std::sync::Arc;
 pub(crate) use access::{Access, LockName, ReaderLock, RemovableRows, RemovalKind};
 pub(crate) use catalogue::{Catalogue, TableName, UniqueIndex};
 pub(crate) use statements::{
-    KeyOrder, KeyStatement, RowLimit, RowVersions, Statements, WrittenTables,
+    DeleteTry, KeyStatement, RowLimit, RowLocks, RowVersions, Statements, WrittenTables,
 };
 pub(crate) use times::{RowTime, Timekeeping};
 

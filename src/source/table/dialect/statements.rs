@@ -25,6 +25,17 @@ pub(crate) enum KeyStatement<'a> {
     Update(Sql<'a>),
 }
 
+/// How a database locks rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RowLocks {
+    /// A query can skip the rows that are locked.
+    Skippable,
+    /// A query that meets a locked row can only wait or fail.
+    Unskippable,
+    /// A transaction that writes locks the whole database.
+    WholeDatabase,
+}
+
 /// Wherever a method takes a `table` as text, that is SQL which can follow FROM.
 pub(crate) trait Statements {
     /// Returns the spelling that the source shares with pitcher's own tables.
@@ -58,15 +69,25 @@ pub(crate) trait Statements {
         condition
     }
 
+    /// Returns how this server locks rows.
+    fn row_locks(&self, connection: &mut Connection) -> Result<RowLocks>;
+
     /// Makes `query` keep others from writing its rows until the transaction ends.
     fn lock_rows<'a>(&self, mut query: Sql<'a>) -> Sql<'a> {
         query.push(" FOR UPDATE");
         query
     }
 
-    /// Returns whether a query with [`Self::lock_rows`] may miss rows that it finds without.
-    fn locking_can_hide_rows(&self) -> bool {
-        false
+    /// Works like [`Self::lock_rows`], and leaves out the rows that another transaction has locked.
+    fn lock_free_rows<'a>(&self, mut query: Sql<'a>) -> Sql<'a> {
+        query.push(" FOR UPDATE SKIP LOCKED");
+        query
+    }
+
+    /// Returns whether a query with [`Self::lock_rows`] may miss rows of `table` that it finds
+    /// without.
+    fn locking_can_hide_rows(&self, _connection: &mut Connection, _table: &str) -> Result<bool> {
+        Ok(false)
     }
 
     /// Appends the condition that a row's key compares with `bound`, in key order, as `operator`
@@ -145,18 +166,22 @@ pub(crate) trait Statements {
     }
 }
 
-/// What is known about the order of some keys.
+/// Which of the two tries at deleting some rows a statement is.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum KeyOrder {
-    /// They are probably ascending. If they are not, the statement may miss some of the rows.
-    Ascending,
-    Unknown,
+pub(crate) enum DeleteTry {
+    /// It may miss rows: those that have ever been locked, and any if the keys are not ascending.
+    Quick,
+    Thorough,
 }
 
 /// The statements of a database whose rows have versions.
 pub(crate) trait RowVersions {
     /// Returns the expression that reads a row's version.
     fn version_column(&self) -> &'static str;
+
+    /// Returns the condition that a row is not known to be locked. It takes no lock, and needs no
+    /// grant but SELECT.
+    fn seems_unlocked(&self) -> &'static str;
 
     /// Returns a DELETE of the rows that have `keys` and still have `versions`.
     fn delete_versions<'a>(
@@ -165,7 +190,7 @@ pub(crate) trait RowVersions {
         key: &TableKey,
         keys: &[&'a Key],
         versions: &[u32],
-        order: KeyOrder,
+        delete_try: DeleteTry,
     ) -> Sql<'a>;
 }
 

@@ -15,6 +15,8 @@ use crate::source::table::schema::TableSchema;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RowLocking {
     On,
+    /// They stay locked, and those that another transaction has locked are not read.
+    SkipLocked,
     Off,
 }
 
@@ -56,14 +58,16 @@ impl RowComparer {
 
         // Rows are locked in order to be written by key, which must not reach a second row. Only a
         // database with row versions, PostgreSQL, lets a table gain such rows after start-up.
-        let needs_unique_keys = locking == RowLocking::On && self.schema.row_versions().is_some();
+        let needs_unique_keys = locking != RowLocking::Off && self.schema.row_versions().is_some();
         let mut keys_seen = HashSet::new();
         let mut is_key_shared = false;
         let mut buffer = Vec::new();
-        for mut query in self.schema.select_by_keys(&keys, condition) {
-            if locking == RowLocking::On {
-                query = self.schema.dialect.lock_rows(query);
-            }
+        for query in self.schema.select_by_keys(&keys, condition) {
+            let query = match locking {
+                RowLocking::On => self.schema.dialect.lock_rows(query),
+                RowLocking::SkipLocked => self.schema.dialect.lock_free_rows(query),
+                RowLocking::Off => query,
+            };
             connection.each(&query, |record| {
                 let current = self.schema.read_row(record, &mut buffer);
                 let Some(row) = compared.get_mut(&current.key) else {

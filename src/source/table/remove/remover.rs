@@ -11,7 +11,7 @@ use crate::db::{Connection, Database, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Row};
 use crate::privacy::Privacy;
-use crate::source::table::dialect::{KeyOrder, KeyStatement, RemovalKind};
+use crate::source::table::dialect::{DeleteTry, KeyStatement, RemovalKind, RowLocks};
 use crate::source::table::key::SHARED_KEY;
 use crate::source::table::read::{RowComparer, RowLocking, WaitingRows};
 use crate::source::table::schema::TableSchema;
@@ -19,11 +19,15 @@ use crate::source::table::times::SourceClock;
 
 /// The `on_result` statements of this many rows go to the database together.
 const ROWS_PER_BATCH: usize = 128;
+/// These keep a transaction to some tens of milliseconds, for which the application may have to wait.
+const MOST_ROWS_TO_COMPARE: usize = 1024;
+const MOST_ROWS_WITH_ON_RESULT: usize = 256;
 
 pub(crate) struct Remover {
     pub schema: Arc<TableSchema>,
     pub clock: SourceClock,
     pub rollback: RollbackSupport,
+    pub row_locks: RowLocks,
     /// With a mark, rows are updated and not deleted.
     pub mark: Option<Mark>,
     pub on_result: Vec<OnResult>,
@@ -39,6 +43,14 @@ struct EndedRow<'a> {
     version: u32,
 }
 
+/// The rows that are still as they were read.
+#[derive(Default)]
+struct UnchangedRows<'a> {
+    free: Vec<EndedRow<'a>>,
+    /// The keys of those that another transaction has locked.
+    locked: Vec<Key>,
+}
+
 impl Remover {
     pub fn kind(&self) -> RemovalKind {
         match self.mark {
@@ -51,6 +63,23 @@ impl Remover {
     pub fn unmarked(&self) -> Sql<'static> {
         let unmarked = self.mark.as_ref().and_then(|mark| mark.unmarked.clone());
         unmarked.unwrap_or_else(|| Sql::raw("1 = 1"))
+    }
+
+    /// Returns how many rows one transaction should remove at most.
+    pub fn most_rows(&self) -> usize {
+        if !self.on_result.is_empty() {
+            MOST_ROWS_WITH_ON_RESULT
+        } else if self.deletes_by_version() || self.row_locks == RowLocks::WholeDatabase {
+            usize::MAX
+        } else {
+            MOST_ROWS_TO_COMPARE
+        }
+    }
+
+    /// PostgreSQL locks a row only for a user who may UPDATE it. A DELETE needs no lock there,
+    /// because it can name the row's version, which changes with every write.
+    fn deletes_by_version(&self) -> bool {
+        self.mark.is_none() && self.schema.row_versions().is_some()
     }
 
     /// Returns whether removing many rows at once can fail halfway, and leave writes that must not
@@ -73,49 +102,55 @@ impl Remover {
         Ok(!can_roll_back)
     }
 
-    /// Removes those rows of `ended` that are still as they were read. The caller has begun a
-    /// transaction.
+    /// Removes those rows of `ended` that are still as they were read, and returns the keys of the
+    /// ones that it left because they are locked. The caller has begun a transaction.
     pub fn remove(
         &self,
         connection: &mut Connection,
         ended: &[Ended<'_>],
         waiting: &WaitingRows,
         comparer: &RowComparer,
-    ) -> Result<()> {
+    ) -> Result<Vec<Key>> {
         let rows = self.group_by_row(ended)?;
-        // PostgreSQL locks a row only for a user who may UPDATE it. A DELETE needs no lock there,
-        // because it can name the row's version, which changes with every write.
-        let mut locking = RowLocking::On;
-        if self.mark.is_none() && self.schema.row_versions().is_some() {
-            locking = RowLocking::Off;
-            // Usually no row was written since it was read, and then no content has to be compared.
-            if self.on_result.is_empty() && self.delete(connection, &rows, KeyOrder::Ascending)? {
-                return Ok(());
-            }
+        // Usually no row was written since it was read, and then no content has to be compared.
+        if self.deletes_by_version()
+            && self.on_result.is_empty()
+            && self.delete(connection, &rows, DeleteTry::Quick)?
+        {
+            return Ok(Vec::new());
         }
-        let rows = self.keep_unchanged(connection, &rows, &waiting.unmarked, comparer, locking)?;
-        if rows.is_empty() {
-            return Ok(());
+        let unchanged = self.find_unchanged(connection, &rows, &waiting.unmarked, comparer)?;
+        if !unchanged.free.is_empty() {
+            self.remove_or_restore(connection, &unchanged.free, waiting)?;
         }
+        Ok(unchanged.locked)
+    }
+
+    fn remove_or_restore(
+        &self,
+        connection: &mut Connection,
+        rows: &[EndedRow<'_>],
+        waiting: &WaitingRows,
+    ) -> Result<()> {
         // Without a rollback, a mark that stayed after a failure would make the row look settled,
         // or edited, when it is tried again. So the old values are put back by hand.
         if !self.rollback.covers_table
             && let Some(engines) = self.schema.dialect.storage_engines()
             && let Some(mark) = &self.mark
-            && let [only] = rows.as_slice()
+            && let [only] = rows
         {
             let table = &self.schema.quoted;
             let columns = mark.columns();
             let mut is_the_row = Sql::default();
             self.schema.key.push_equals(&mut is_the_row, &only.row.key);
             engines.save_values(connection, table, &columns, &is_the_row)?;
-            let removed = self.remove_unchanged(connection, &rows, waiting);
+            let removed = self.remove_unchanged(connection, rows, waiting);
             if removed.is_err() {
                 engines.restore_values(connection, table, &columns, &is_the_row)?;
             }
             return removed;
         }
-        self.remove_unchanged(connection, &rows, waiting)
+        self.remove_unchanged(connection, rows, waiting)
     }
 
     fn group_by_row<'a>(&self, ended: &'a [Ended<'a>]) -> Result<Vec<EndedRow<'a>>> {
@@ -137,40 +172,75 @@ impl Remover {
         Ok(rows)
     }
 
-    /// Returns those of `rows` that are as they were read and `unmarked`, with their current
-    /// versions.
-    fn keep_unchanged<'a>(
+    /// Returns those of `rows` that are as they were read and `unmarked`. The free ones have their
+    /// current versions.
+    fn find_unchanged<'a>(
         &self,
         connection: &mut Connection,
         rows: &[EndedRow<'a>],
         unmarked: &Sql<'_>,
         comparer: &RowComparer,
-        locking: RowLocking,
-    ) -> Result<Vec<EndedRow<'a>>> {
+    ) -> Result<UnchangedRows<'a>> {
+        let mut condition = unmarked.clone();
+        let locking = match self.schema.row_versions() {
+            Some(versions) if self.deletes_by_version() => {
+                condition.push(" AND ").push(versions.seems_unlocked());
+                RowLocking::Off
+            }
+            _ if self.row_locks == RowLocks::Skippable => RowLocking::SkipLocked,
+            _ => RowLocking::On,
+        };
         let as_read: Vec<&Row> = rows.iter().map(|ended| ended.row).collect();
-        let versions = comparer.versions_if_unchanged(connection, &as_read, unmarked, locking)?;
-        let mut unchanged = Vec::with_capacity(rows.len());
-        let mut others = Vec::new();
+        let versions = comparer.versions_if_unchanged(connection, &as_read, &condition, locking)?;
+        let mut unchanged = UnchangedRows::default();
+        let mut missed = Vec::new();
         for (ended, version) in rows.iter().zip(versions) {
             match version {
-                Some(version) => unchanged.push(EndedRow { version, ..*ended }),
-                None => others.push(ended.row),
+                Some(version) => unchanged.free.push(EndedRow { version, ..*ended }),
+                None => missed.push(ended.row),
             }
         }
-        // A row that only the lock did not find would be left for the next poll to send again.
-        if locking == RowLocking::On
-            && !others.is_empty()
-            && self.schema.dialect.locking_can_hide_rows()
-        {
-            let versions =
-                comparer.versions_if_unchanged(connection, &others, unmarked, RowLocking::Off)?;
-            if versions.iter().any(Option::is_some) {
-                return Err(Error::Failed(
-                    "a row-level security policy keeps the row from being updated".to_owned(),
-                ));
-            }
+        if missed.is_empty() || locking == RowLocking::On {
+            return Ok(unchanged);
         }
+
+        // A row that was skipped looks like one that is gone, and the next poll would send it
+        // again. A read that takes no lock tells the two apart.
+        let versions =
+            comparer.versions_if_unchanged(connection, &missed, unmarked, RowLocking::Off)?;
+        let skipped: Vec<&Row> = std::iter::zip(missed, versions)
+            .filter_map(|(row, version)| version.and(Some(row)))
+            .collect();
+        if locking == RowLocking::SkipLocked && !skipped.is_empty() {
+            self.require_lockable(connection, &skipped, unmarked, comparer)?;
+        }
+        unchanged.locked = skipped.iter().map(|row| row.key.clone()).collect();
         Ok(unchanged)
+    }
+
+    /// Fails if one of `skipped` is not locked at all, but hidden from every query that locks.
+    fn require_lockable(
+        &self,
+        connection: &mut Connection,
+        skipped: &[&Row],
+        unmarked: &Sql<'_>,
+        comparer: &RowComparer,
+    ) -> Result<()> {
+        let schema = &self.schema;
+        if !schema
+            .dialect
+            .locking_can_hide_rows(connection, &schema.quoted)?
+        {
+            return Ok(());
+        }
+        let versions =
+            comparer.versions_if_unchanged(connection, skipped, unmarked, RowLocking::On)?;
+        if versions.iter().any(Option::is_none) {
+            return Err(Error::Failed(
+                "a row-level security policy keeps the row from being updated".to_owned(),
+            ));
+        }
+        Ok(())
     }
 
     /// Marks or deletes rows that are known to be unchanged, and runs `on_result` for their
@@ -189,7 +259,7 @@ impl Remover {
             }
             self.run_on_result(connection, rows, &time)?;
         }
-        if self.mark.is_none() && self.delete(connection, rows, KeyOrder::Unknown)? {
+        if self.mark.is_none() && self.delete(connection, rows, DeleteTry::Thorough)? {
             return Ok(());
         }
         self.require_gone(connection, rows, waiting)
@@ -224,7 +294,7 @@ impl Remover {
         &self,
         connection: &mut Connection,
         rows: &[EndedRow<'_>],
-        order: KeyOrder,
+        delete_try: DeleteTry,
     ) -> Result<bool> {
         let schema = &self.schema;
         let keys = keys_of(rows);
@@ -236,7 +306,7 @@ impl Remover {
                     &schema.key,
                     &keys,
                     &versions,
-                    order,
+                    delete_try,
                 )]
             }
             None => schema.by_keys(&KeyStatement::Delete, &keys),

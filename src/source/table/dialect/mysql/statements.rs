@@ -3,12 +3,12 @@
 use super::MysqlDialect;
 use crate::config::words;
 use crate::db::{Bulk, Connection, Dialect, Sql, sql};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::message::Key;
 use crate::source::table::column::Column;
 use crate::source::table::dialect::catalogue::TableName;
 use crate::source::table::dialect::statements::{
-    KeyStatement, Statements, StorageEngines, WrittenTables, up_to_keys, with_key_lists,
+    KeyStatement, RowLocks, Statements, StorageEngines, WrittenTables, up_to_keys, with_key_lists,
 };
 use crate::source::table::key::TableKey;
 
@@ -20,6 +20,17 @@ const WITHOUT_TRANSACTIONS: &str = "SELECT 1 FROM information_schema.TABLES WHER
 impl Statements for MysqlDialect {
     fn db_dialect(&self) -> Dialect {
         Dialect::Mysql
+    }
+
+    /// SKIP LOCKED came with MySQL 8.0 and MariaDB 10.6. The query names no table, so that only its
+    /// syntax can be refused.
+    fn row_locks(&self, connection: &mut Connection) -> Result<RowLocks> {
+        let query = self.lock_free_rows(Sql::raw("SELECT 1 FROM DUAL"));
+        match connection.each(&query, |_| ()) {
+            Ok(()) => Ok(RowLocks::Skippable),
+            Err(Error::Failed(_)) => Ok(RowLocks::Unskippable),
+            Err(error) => Err(error),
+        }
     }
 
     /// MySQL uses no index to compare tuples, so this spells out `(a > ? OR a = ? AND (b > ?))`.

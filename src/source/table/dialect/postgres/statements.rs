@@ -1,12 +1,12 @@
 //! Where PostgreSQL's statements differ from the usual ones. It takes any number of keys as arrays.
 
 use super::PostgresDialect;
-use crate::db::{Connection, Dialect, Sql, Value};
+use crate::db::{Connection, Dialect, Sql, Value, sql};
 use crate::error::Result;
 use crate::message::Key;
 use crate::source::table::column::{Column, key_part_value};
 use crate::source::table::dialect::statements::{
-    KeyOrder, KeyStatement, RowVersions, Statements, up_to_keys,
+    DeleteTry, KeyStatement, RowLocks, RowVersions, Statements, up_to_keys,
 };
 use crate::source::table::key::TableKey;
 
@@ -15,9 +15,13 @@ impl Statements for PostgresDialect {
         Dialect::Postgres
     }
 
+    fn row_locks(&self, _: &mut Connection) -> Result<RowLocks> {
+        Ok(RowLocks::Skippable)
+    }
+
     /// Row security applies the policies for UPDATE to a query that locks.
-    fn locking_can_hide_rows(&self) -> bool {
-        true
+    fn locking_can_hide_rows(&self, connection: &mut Connection, table: &str) -> Result<bool> {
+        Ok(connection.number(&sql!("SELECT row_security_active(?::text)::int", table))? == 1)
     }
 
     fn by_keys<'a>(
@@ -64,13 +68,20 @@ impl RowVersions for PostgresDialect {
         "xmin"
     }
 
+    /// `xmax` is the id of the transaction that last locked the row, and the snapshot lists the
+    /// transactions that are running, with an epoch in their upper half. This misses a lock that is
+    /// shared, or was taken under a savepoint or by the very latest transactions.
+    fn seems_unlocked(&self) -> &'static str {
+        "xmax::text::int8 NOT IN (SELECT txid_snapshot_xip(txid_current_snapshot()) % 4294967296)"
+    }
+
     fn delete_versions<'a>(
         &self,
         table: &str,
         key: &TableKey,
         keys: &[&'a Key],
         versions: &[u32],
-        order: KeyOrder,
+        delete_try: DeleteTry,
     ) -> Sql<'a> {
         let aliases: Vec<String> = (0..key.columns.len())
             .map(|position| format!("pitcher_{position}"))
@@ -92,8 +103,9 @@ impl RowVersions for PostgresDialect {
                 ") AS pitcher_read ({aliases}, pitcher_xmin) \
              WHERE ({columns}) = ({aliases}) AND xmin = pitcher_xmin::int4"
             ));
-        // With a range, the planner walks one part of the index and not the whole table.
-        if order == KeyOrder::Ascending {
+        if delete_try == DeleteTry::Quick {
+            delete.push(" AND xmax = 0");
+            // With a range, the planner walks one part of the index and not the whole table.
             self.compare_key(delete.push(" AND "), key, ">=", keys[0]);
             self.compare_key(delete.push(" AND "), key, "<=", keys[keys.len() - 1]);
         }

@@ -1,17 +1,22 @@
 //! Where SQLite's statements differ from the usual ones.
 
 use super::SqliteDialect;
-use crate::db::{Dialect, Sql};
+use crate::db::{Connection, Dialect, Sql};
+use crate::error::Result;
 use crate::message::Key;
 use crate::source::table::dialect::catalogue::TableName;
 use crate::source::table::dialect::statements::{
-    KeyStatement, Statements, up_to_keys, with_key_lists,
+    KeyStatement, RowLocks, Statements, up_to_keys, with_key_lists,
 };
 use crate::source::table::key::TableKey;
 
 impl Statements for SqliteDialect {
     fn db_dialect(&self) -> Dialect {
         Dialect::Sqlite
+    }
+
+    fn row_locks(&self, _: &mut Connection) -> Result<RowLocks> {
+        Ok(RowLocks::WholeDatabase)
     }
 
     /// A transaction that writes has locked the whole database already.
