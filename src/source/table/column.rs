@@ -4,6 +4,10 @@ use super::domain::{Domain, parse_boolean, words_for};
 use crate::db::{Sql, Value};
 use crate::message::KeyPart;
 
+/// A larger row stays where it is, because it could not be stored within MySQL's default packet
+/// size.
+pub(crate) const LARGEST_ROW: usize = 8 << 20;
+
 /// How a column's cells become JSON.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum CellFormat {
@@ -44,6 +48,9 @@ pub(crate) struct Column {
     pub domain: Domain,
     /// The expression that reads the column in a type which the driver decodes.
     pub read_expression: String,
+    /// An expression for about how many bytes a cell has, which is cheaper than reading the cell.
+    /// It is `None` if the column's type keeps every cell small.
+    pub size_expression: Option<String>,
     /// The expression that sorts the column in the same order as it compares with a bound value.
     pub sort_expression: String,
     pub cast: Cast,
@@ -70,6 +77,7 @@ impl Column {
             format: CellFormat::Plain,
             domain,
             read_expression: quoted.to_owned(),
+            size_expression: None,
             sort_expression: quoted.to_owned(),
             cast: Cast::default(),
             nullable: true,

@@ -1,5 +1,6 @@
 //! The columns and the key of a table or a query, and the SELECTs that read its rows.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use super::column::Column;
@@ -205,10 +206,34 @@ impl TableSchema {
     /// Returns a SELECT up to its FROM. It has every column, then the row's version if there is
     /// one, and then `extras`, which has a comma before each expression.
     pub fn select_list(&self, extras: &str) -> String {
+        self.select_list_of(
+            self.columns.iter().map(|column| &column.read_expression),
+            extras,
+        )
+    }
+
+    /// Works like [`Self::select_list`], with NULL in the place of each column outside the key.
+    pub fn select_list_of_key(&self) -> String {
+        let cells = self.columns.iter().enumerate().map(|(position, column)| {
+            if self.key.positions.contains(&position) {
+                &column.read_expression
+            } else {
+                "NULL"
+            }
+        });
+        self.select_list_of(cells, "")
+    }
+
+    /// Works like [`Self::select_list`], with one of `cells` in the place of each column.
+    pub fn select_list_of(
+        &self,
+        cells: impl IntoIterator<Item = impl Display>,
+        extras: &str,
+    ) -> String {
         let mut items = Vec::new();
-        for (position, column) in self.columns.iter().enumerate() {
+        for (position, cell) in cells.into_iter().enumerate() {
             // Without the alias, ORDER BY could mean the column's cast and not the column.
-            items.push(format!("{} AS pitcher_{position}", column.read_expression));
+            items.push(format!("{cell} AS pitcher_{position}"));
         }
         if let Some(versions) = self.row_versions() {
             items.push(versions.version_column().to_owned());

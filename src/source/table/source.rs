@@ -11,7 +11,9 @@ use super::dialect::RowLocks;
 use super::fan_out::FanOut;
 use super::neighbours::Neighbours;
 use super::read;
-use super::read::{EditRules, Narrowing, PageReader, RowComparer, RowLocking, WaitingRows};
+use super::read::{
+    EditRules, Narrowing, OversizeRows, PageReader, RowComparer, RowLocking, WaitingRows,
+};
 use super::remove::{Mark, OnResult, Remover, RollbackSupport};
 use super::schema::TableSchema;
 use super::times::{RowTimes, SourceClock};
@@ -31,6 +33,7 @@ pub(crate) struct Table {
     neighbours: Arc<Neighbours>,
     waiting: WaitingRows,
     comparer: RowComparer,
+    oversize: OversizeRows,
     fan_out: FanOut,
     remover: Remover,
     claim: Claim,
@@ -109,6 +112,7 @@ impl Table {
         };
         Ok(Self {
             claim: Claim::new(&*schema.dialect),
+            oversize: OversizeRows::new(&schema),
             db,
             job: job.clone(),
             settings,
@@ -179,6 +183,7 @@ impl Table {
             schema: &self.schema,
             waiting: &self.waiting,
             comparer: &self.comparer,
+            oversize: &self.oversize,
             urgent: self.settings.urgent.as_deref(),
             window_for: self.job.window_for.as_deref(),
             privacy: &self.job.privacy,

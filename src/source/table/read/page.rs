@@ -1,28 +1,30 @@
 //! Reads a page of the waiting rows.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use chrono::Utc;
 
 use super::compare::{RowComparer, RowLocking};
+use super::oversize::{OversizeRow, OversizeRows};
 use super::waiting::{WaitingRows, one_if};
 use crate::db::{Connection, Record, Sql};
 use crate::error::Result;
 use crate::message::{Key, Row};
 use crate::privacy::Privacy;
-use crate::source::table::dialect::{RowLimit, RowTime};
+use crate::source::table::column::LARGEST_ROW;
+use crate::source::table::dialect::{KeyStatement, RowLimit, RowTime};
 use crate::source::table::key::SortDirection;
 use crate::source::table::schema::TableSchema;
 use crate::source::table::user_sql::enclosed;
 use crate::source::{Page, Scan};
 
-/// A larger row stays where it is, because it could not be stored within MySQL's default packet
-/// size.
-const LARGEST_ROW: usize = 8 << 20;
+/// Rows that are looked up by key come in any order, so this many are in memory at once.
+const ROWS_PER_LOOKUP: usize = 64;
 
 /// A value that the query works out for each row. These follow the columns, in this order.
 #[derive(Clone, Copy)]
 enum ExtraCell {
+    IsOversize,
     MillisUntilExpiry,
     IsWindowed,
     SendAtIsUnreadable,
@@ -33,6 +35,7 @@ pub(crate) struct PageReader<'a> {
     pub schema: &'a TableSchema,
     pub waiting: &'a WaitingRows,
     pub comparer: &'a RowComparer,
+    pub oversize: &'a OversizeRows,
     /// The source's `urgent` setting.
     pub urgent: Option<&'a str>,
     /// The job's `window_for` setting.
@@ -42,10 +45,16 @@ pub(crate) struct PageReader<'a> {
 
 impl PageReader<'_> {
     pub fn read(&self, connection: &mut Connection, scan: &Scan<'_>) -> Result<Page> {
-        let query = self.query(scan);
-        let mut page = self.fetch(connection, &query, scan)?;
-        if !self.schema.key.is_exact() {
-            self.drop_unfindable(connection, &query, &mut page)?;
+        let oversize = self.oversize.known();
+        let mut page;
+        if oversize.is_empty() || !self.schema.key.is_exact() {
+            let query = self.query(self.select_list(), scan);
+            page = self.fetch(connection, &query, scan)?;
+            if !self.schema.key.is_exact() {
+                self.drop_unfindable(connection, &query, &mut page)?;
+            }
+        } else {
+            page = self.fetch_around(connection, &oversize, scan)?;
         }
         if scan.from_end {
             page.rows.reverse();
@@ -65,8 +74,14 @@ impl PageReader<'_> {
     /// Returns the highest key in the table, or `None` if the table is empty.
     pub fn last_key(&self, connection: &mut Connection) -> Result<Option<Key>> {
         let key = &self.schema.key;
-        let mut query = self.schema.select("");
+        let mut query = Sql::raw(if key.is_exact() {
+            self.schema.select_list_of_key()
+        } else {
+            self.schema.select_list_of(&self.oversize.cells, "")
+        });
         query
+            .push(" FROM ")
+            .push(&self.schema.quoted)
             .push(" WHERE ")
             .push(&key.is_not_null())
             .push(&key.order_by(SortDirection::Descending));
@@ -84,29 +99,43 @@ impl PageReader<'_> {
         Ok(Some(Key::from_iter([])))
     }
 
-    fn query<'k>(&self, scan: &Scan<'k>) -> Sql<'k> {
+    fn select_list(&self) -> String {
+        self.schema
+            .select_list_of(&self.oversize.cells, &self.extra_cells())
+    }
+
+    /// Returns the condition for a row that `scan` asks for, whatever its key.
+    fn condition(&self, scan: &Scan<'_>) -> Sql<'static> {
         let dialect = &self.schema.dialect;
         let key = &self.schema.key;
         let is_not = |condition: &str| dialect.is_not_true(Sql::raw(enclosed(condition)));
 
-        let mut query = self.schema.select(&self.extra_cells());
-        query.push(" WHERE ").append(&self.waiting.condition());
-        query.push(" AND ").push(&key.is_not_null());
+        let mut condition = self.waiting.condition();
+        condition.push(" AND ").push(&key.is_not_null());
         if let (Some(urgent), Some(wants_urgent)) = (self.urgent, scan.urgent) {
             if wants_urgent {
-                query.push(" AND ").push(&enclosed(urgent));
+                condition.push(" AND ").push(&enclosed(urgent));
             } else {
-                query.push(" AND ").append(&is_not(urgent));
+                condition.push(" AND ").append(&is_not(urgent));
             }
         }
         if scan.outside_window {
-            query
+            condition
                 .push(" AND ")
                 .append(&is_not(self.window_for.unwrap_or("1 = 1")));
         }
         if let Some(removable) = &self.waiting.removable {
-            query.push(" AND ").push(&removable.condition);
+            condition.push(" AND ").push(&removable.condition);
         }
+        condition
+    }
+
+    fn query<'k>(&self, select_list: String, scan: &Scan<'k>) -> Sql<'k> {
+        let dialect = &self.schema.dialect;
+        let key = &self.schema.key;
+        let mut query = Sql::raw(select_list);
+        query.push(" FROM ").push(&self.schema.quoted);
+        query.push(" WHERE ").append(&self.condition(scan));
         for (operator, bound) in [(">", scan.after), ("<=", scan.through)] {
             if let Some(bound) = bound
                 && !bound.parts().is_empty()
@@ -132,6 +161,7 @@ impl PageReader<'_> {
         let times = &self.waiting.times;
         let is_unreadable = |time: Option<&dyn RowTime>| Some(one_if(&time?.is_unreadable()?));
         let mut expressions = vec![
+            self.oversize.condition.as_deref().map(one_if),
             times.expires_at.as_ref().map(|time| time.millis_until()),
             self.window_for.map(one_if),
             is_unreadable(times.send_at.as_deref()),
@@ -163,17 +193,12 @@ impl PageReader<'_> {
             }
             let key = self.schema.key.read(record);
             if !(scan.is_held)(&key) {
-                let mut row = self
-                    .schema
-                    .read_row_with_key(key.clone(), record, &mut buffer);
-                row.urgent = scan.urgent == Some(true);
-                self.read_extra_cells(record, now_micros, &mut row);
-                if row.payload.len() > LARGEST_ROW {
-                    let key = self.privacy.key_of_row(&row);
-                    page.stranded = Some(format!("row {key} is over 8 MiB. Shorten or delete it"));
-                } else {
-                    bytes += row.payload.len();
-                    page.rows.push(row);
+                match self.read_row(key.clone(), record, scan, now_micros, &mut buffer) {
+                    Ok(row) => {
+                        bytes += row.payload.len();
+                        page.rows.push(row);
+                    }
+                    Err(warning) => page.stranded = Some(warning),
                 }
             }
             page.more_after = Some(key);
@@ -184,16 +209,92 @@ impl PageReader<'_> {
         Ok(page)
     }
 
-    fn read_extra_cells(&self, record: &Record, now_micros: i64, row: &mut Row) {
-        let first = self.schema.width();
-        let read = |cell: ExtraCell| {
-            let position = first + cell as usize;
-            if position < record.width() {
-                record.optional_int(position).unwrap_or(None)
-            } else {
-                None
+    /// Works like [`Self::fetch`], but reads the keys first, so that the database never touches the
+    /// content of the `oversize` rows.
+    fn fetch_around(
+        &self,
+        connection: &mut Connection,
+        oversize: &HashMap<Key, OversizeRow>,
+        scan: &Scan<'_>,
+    ) -> Result<Page> {
+        let query = self.query(self.schema.select_list_of_key(), scan);
+        let keys = connection.all(&query, |record| Ok(self.schema.key.read(record)))?;
+        let select = KeyStatement::Select(self.select_list());
+        let condition = self.condition(scan);
+        let now_micros = Utc::now().timestamp_micros();
+        let mut page = Page::default();
+        let mut bytes = 0;
+        let mut buffer = Vec::new();
+        for keys in keys.chunks(ROWS_PER_LOOKUP) {
+            let is_wanted = |key: &&Key| !oversize.contains_key(key) && !(scan.is_held)(key);
+            let wanted: Vec<&Key> = keys.iter().filter(is_wanted).collect();
+            let mut found = HashMap::new();
+            if !wanted.is_empty() {
+                for mut query in self.schema.by_keys(&select, &wanted) {
+                    connection.each(query.push(" AND ").append(&condition), |record| {
+                        let key = self.schema.key.read(record);
+                        let row = self.read_row(key.clone(), record, scan, now_micros, &mut buffer);
+                        found.insert(key, row);
+                    })?;
+                }
             }
-        };
+            for key in keys {
+                let known = || Some(Err(oversize.get(key)?.warning.clone()));
+                match found.remove(key).or_else(known) {
+                    Some(Ok(row)) => {
+                        bytes += row.payload.len();
+                        page.rows.push(row);
+                    }
+                    Some(Err(warning)) => page.stranded = Some(warning),
+                    None => {}
+                }
+                if bytes >= scan.bytes {
+                    page.more_after = Some(key.clone());
+                    return Ok(page);
+                }
+            }
+        }
+        if keys.len() >= scan.rows {
+            page.more_after = keys.last().cloned();
+        }
+        Ok(page)
+    }
+
+    /// Returns the row in `record`, or a warning if it is too large.
+    fn read_row(
+        &self,
+        key: Key,
+        record: &Record,
+        scan: &Scan<'_>,
+        now_micros: i64,
+        buffer: &mut Vec<u8>,
+    ) -> Result<Row, String> {
+        let mut row = self.schema.read_row_with_key(key, record, buffer);
+        // The database measures the cells, and as JSON they can be larger.
+        if self.extra_cell(record, ExtraCell::IsOversize) == Some(1)
+            || row.payload.len() > LARGEST_ROW
+        {
+            let key = self.privacy.key_of_row(&row);
+            let warning = format!("row {key} is over 8 MiB. Shorten or delete it");
+            self.oversize.remember(row.key, warning.clone());
+            return Err(warning);
+        }
+        row.urgent = scan.urgent == Some(true);
+        self.read_extra_cells(record, now_micros, &mut row);
+        Ok(row)
+    }
+
+    fn extra_cell(&self, record: &Record, cell: ExtraCell) -> Option<i64> {
+        let position = self.schema.width() + cell as usize;
+        if position < record.width() {
+            record.optional_int(position).unwrap_or(None)
+        } else {
+            None
+        }
+    }
+
+    fn read_extra_cells(&self, record: &Record, now_micros: i64, row: &mut Row) {
+        let read = |cell| self.extra_cell(record, cell);
         row.expires_at = read(ExtraCell::MillisUntilExpiry)
             .map(|millis| now_micros.saturating_add(millis.saturating_mul(1000)));
         row.windowed = read(ExtraCell::IsWindowed) != Some(0);

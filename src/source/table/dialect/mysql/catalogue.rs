@@ -228,6 +228,11 @@ fn column(name: &str, declared: DeclaredType<'_>, collation_or_type: &str) -> Co
     let mut column = Column::plain(name, &quoted, domain(declared));
     (column.format, column.read_expression) = how_to_read(&quoted, declared);
     column.cast = cast(declared.name, collation_or_type);
+    let is_large =
+        ["mediumtext", "longtext", "mediumblob", "longblob", "json"].contains(&declared.name);
+    if is_large || is_geometry(declared) {
+        column.size_expression = Some(format!("LENGTH({quoted})"));
+    }
     // MySQL sorts these by their number, but compares them as text.
     if matches!(declared.name, "enum" | "set") {
         column.sort_expression = format!("CONCAT({quoted})");
@@ -255,11 +260,13 @@ fn how_to_read(quoted: &str, declared: DeclaredType<'_>) -> (CellFormat, String)
         "json" => as_it_is(CellFormat::Json),
         name if name == "varchar" || name.ends_with("text") => as_it_is(CellFormat::Text),
         name if name == "vector" || is_bytes(name) => as_it_is(CellFormat::Binary),
-        _ if declared.name_contains(&["geom", "point", "linestring", "polygon"]) => {
-            (CellFormat::Text, format!("ST_AsText({quoted})"))
-        }
+        _ if is_geometry(declared) => (CellFormat::Text, format!("ST_AsText({quoted})")),
         _ => (CellFormat::Text, format!("CAST({quoted} AS CHAR)")),
     }
+}
+
+fn is_geometry(declared: DeclaredType<'_>) -> bool {
+    declared.name_contains(&["geom", "point", "linestring", "polygon"])
 }
 
 fn is_bytes(type_name: &str) -> bool {

@@ -3,7 +3,7 @@
 use super::{PostgresDialect, TABLE_ID};
 use crate::db::{Connection, Sql, sql};
 use crate::error::Result;
-use crate::source::table::column::{Cast, CellFormat, Column};
+use crate::source::table::column::{Cast, CellFormat, Column, LARGEST_ROW};
 use crate::source::table::dialect::catalogue::{
     Catalogue, ComputedColumn, TableName, UniqueIndex, read_computed_columns, read_tables,
     read_texts, read_unique_indexes, select_from_null_row,
@@ -256,9 +256,39 @@ fn column(name: &str, declared: DeclaredType<'_>, cast_to: &str) -> Column {
     }
     Column {
         format,
+        size_expression: size_expression(&quoted, &read_expression, declared),
         read_expression,
         cast,
         ..Column::plain(name, &quoted, domain(declared))
+    }
+}
+
+fn size_expression(
+    quoted: &str,
+    read_expression: &str,
+    declared: DeclaredType<'_>,
+) -> Option<String> {
+    /// No compression makes a value of this many bytes out of one that is too large.
+    const SURELY_SMALL: usize = 16 << 10;
+    let is_short = declared
+        .argument(0)
+        .is_some_and(|length| length <= SURELY_SMALL);
+    match declared.name {
+        "varchar" | "bpchar" if is_short => None,
+        // These have their length in a header, so the server does not read or unpack them.
+        "text" | "varchar" | "bpchar" | "bytea" => Some(format!("octet_length({quoted})::int8")),
+        "uuid" | "regclass" => None,
+        // Only the stored size of other types is known. The text is measured if that leaves doubt.
+        _ => matches!(
+            domain(declared),
+            Domain::Text { .. } | Domain::Raw | Domain::Other
+        )
+        .then(|| {
+            format!(
+                "(CASE WHEN pg_column_size({quoted}) BETWEEN {SURELY_SMALL} AND {LARGEST_ROW} \
+                 THEN octet_length({read_expression}) ELSE pg_column_size({quoted}) END)::int8"
+            )
+        }),
     }
 }
 

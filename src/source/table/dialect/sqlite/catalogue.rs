@@ -147,6 +147,7 @@ fn column(name: &str, quoted: &str, type_name: &str) -> Column {
     Column {
         format,
         takes_any_type: true,
+        size_expression: Some(format!("octet_length({quoted})")),
         ..Column::plain(name, quoted, domain(type_name))
     }
 }
