@@ -14,6 +14,7 @@ mod chart;
 mod contender;
 mod features;
 mod latency;
+mod neighbour;
 mod rig;
 mod sections;
 mod workers;
@@ -22,7 +23,7 @@ use rig::Rig;
 
 type Section = fn(&Rig);
 
-const SECTIONS: [(&str, Section); 13] = [
+const SECTIONS: [(&str, Section); 14] = [
     ("peers", |rig| sections::peers(rig, false)),
     ("https", |rig| sections::peers(rig, true)),
     ("variants", sections::variants),
@@ -35,6 +36,7 @@ const SECTIONS: [(&str, Section); 13] = [
     ("scale", sections::scale),
     ("workers", workers::workers),
     ("features", features::features),
+    ("neighbour", neighbour::neighbour),
     ("answers", answers::answers),
 ];
 

@@ -32,6 +32,7 @@ mod launch;
 mod layout;
 mod leaks;
 mod limits;
+mod locks;
 mod lost_rows;
 mod misreads;
 mod monitoring;

@@ -1,9 +1,11 @@
 //! The application: it inserts, commits late and edits, and keeps a ledger in the same transactions.
+//! It also holds locks on the rows that are being sent.
 
 use std::collections::HashSet;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::support::{Db, Kind, sleep_ms};
+use crate::support::{Db, Dial, Kind, sleep_ms};
 
 /// Which relay takes a row, by its id. No relay takes the last.
 pub const LANES: [&str; 4] = ["pitch", "remote", "hold", "foreign"];
@@ -20,6 +22,15 @@ pub fn lane(id: i64) -> &'static str {
 pub struct Ledger {
     pub rows: i64,
     pub edited: HashSet<i64>,
+    pub locking: Locking,
+}
+
+/// What became of the transactions that locked rows.
+#[derive(Default)]
+pub struct Locking {
+    pub commits: usize,
+    /// The deadlocks and the time-outs on locks. The faults cause other errors, which are left out.
+    pub errors: Vec<String>,
 }
 
 pub fn create_tables(db: &Db) {
@@ -55,15 +66,74 @@ fn insert_surely(db: &Db, ids: std::ops::Range<i64>) {
     }
 }
 
-/// Writes `rows` rows, as fast as `progress` goes from 0 to 1.
+/// Writes `rows` rows, as fast as `progress` goes from 0 to 1, and locks some meanwhile.
 pub fn run(db: Db, seed: u64, rows: i64, progress: impl Fn() -> f64) -> Ledger {
+    let done = Dial::default();
+    let locker = {
+        let (db, done) = (db.another(), done.clone());
+        thread::spawn(move || lock_rows(&db, seed, &done))
+    };
+    let edited = write_rows(&db, seed, rows, progress);
+    done.set(1);
+    Ledger {
+        rows,
+        edited,
+        locking: locker.join().unwrap(),
+    }
+}
+
+/// Locks two of the rows that are next to be removed, in either order, again and again. The rest of
+/// the application never waits while it holds a row, so only pitcher can close a circle.
+fn lock_rows(db: &Db, seed: u64, done: &Dial) -> Locking {
+    let (mut random, mut locking) = (fastrand::Rng::with_seed(seed), Locking::default());
+    let begin = db.kind.pick(
+        "BEGIN IMMEDIATE",
+        "BEGIN",
+        "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; BEGIN",
+    );
+    while done.get() == 0 {
+        sleep_ms(random.u64(10..100));
+        let front = "SELECT id FROM send_request WHERE lane <> 'foreign' ORDER BY id LIMIT 200";
+        let mut ids = db.try_rows(front).unwrap_or_default();
+        random.shuffle(&mut ids);
+        // In SQLite, a long transaction would keep out the rest of the application too.
+        let is_long = db.kind != Kind::Sqlite && random.u8(..20) == 0;
+        let millis = if is_long { 700 } else { random.u64(..30) };
+        let [first, second, ..] = ids.as_slice() else {
+            continue;
+        };
+        let touch = |id| format!("UPDATE send_request SET version = version WHERE id = {id}");
+        let result = db
+            .try_run(&format!("{begin}; {}", touch(first)))
+            .and_then(|()| {
+                sleep_ms(millis);
+                db.try_run(&format!("{}; COMMIT", touch(second)))
+            });
+        match result {
+            Ok(()) => locking.commits += 1,
+            Err(error) if is_about_a_lock(&error) => locking.errors.push(error),
+            Err(_) => {}
+        }
+    }
+    locking
+}
+
+fn is_about_a_lock(error: &str) -> bool {
+    let error = error.to_lowercase();
+    ["deadlock", "lock wait timeout", "lock timeout", "is locked"]
+        .iter()
+        .any(|words| error.contains(words))
+}
+
+/// Returns the ids of the rows that it edited.
+fn write_rows(db: &Db, seed: u64, rows: i64, progress: impl Fn() -> f64) -> HashSet<i64> {
     let (mut random, slow) = (fastrand::Rng::with_seed(seed), db.another());
     let (mut next, mut late) = (1, None);
     while next <= rows || late.is_some() {
         let is_ahead = next > rows || next as f64 > progress() * rows as f64;
         if let Some((ids, _)) = late.take_if(|(_, due)| Instant::now() > *due) {
             let _ = slow.try_run("COMMIT");
-            insert_surely(&db, ids);
+            insert_surely(db, ids);
         } else if is_ahead {
             sleep_ms(5);
         } else {
@@ -85,22 +155,21 @@ pub fn run(db: Db, seed: u64, rows: i64, progress: impl Fn() -> f64) -> Ledger {
                 ));
                 continue;
             }
-            insert_surely(&db, ids.clone());
+            insert_surely(db, ids.clone());
             // Some edits come before the row is read, some while it is being sent, and some too late.
             let (id, delay) = (random.i64(ids), random.u64(..30));
             sleep_ms(delay);
             let _ = db.try_run(&format!(
                 "{}; UPDATE send_request SET version = 2 WHERE id = {id} AND lane <> 'foreign'; \
                  INSERT INTO app_edit SELECT id FROM send_request WHERE id = {id} AND version = 2; COMMIT",
-                begin(&db)
+                begin(db)
             ));
         }
     }
-    let edited = loop {
+    loop {
         match db.try_rows("SELECT id FROM app_edit") {
             Ok(ids) => break ids.iter().map(|id| id.parse().unwrap()).collect(),
             Err(_) => sleep_ms(50),
         }
-    };
-    Ledger { rows, edited }
+    }
 }

@@ -177,6 +177,15 @@ pub fn check(
         is_whole && tries.keys().all(|(id, _)| lane(*id) != "foreign"),
         || "it took another's row".to_owned(),
     );
+    let locking = &ledger.locking;
+    report.require(8, locking.commits > 0 && locking.errors.is_empty(), || {
+        format!(
+            "beside {} commits, the application got {} lock errors, such as {:?}",
+            locking.commits,
+            locking.errors.len(),
+            locking.errors.first()
+        )
+    });
     let others = cluster
         .world
         .repository
