@@ -33,6 +33,14 @@ impl Statements for MysqlDialect {
         }
     }
 
+    /// Under a time-out of zero, MariaDB fails at a locked row where it should skip it. Only MariaDB
+    /// reads this kind of comment.
+    fn lock_free_rows<'a>(&self, query: Sql<'a>) -> Sql<'a> {
+        let mut locking = Sql::raw("/*M! SET STATEMENT innodb_lock_wait_timeout = 1 FOR */ ");
+        locking.append(&query).push(" FOR UPDATE SKIP LOCKED");
+        locking
+    }
+
     /// MySQL uses no index to compare tuples, so this spells out `(a > ? OR a = ? AND (b > ?))`.
     fn compare_key<'a>(&self, sql: &mut Sql<'a>, key: &TableKey, operator: &str, bound: &'a Key) {
         let strict_operator = operator.trim_end_matches('=');
