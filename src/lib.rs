@@ -62,6 +62,7 @@ mod message;
 mod metrics;
 mod open_files;
 mod phone;
+mod roster;
 mod secret;
 mod stop;
 mod system;

@@ -1,11 +1,10 @@
 //! The three things that end work early: a stop, an outage that lasts too long, and a lease that
 //! runs out.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -119,27 +118,6 @@ impl Stop {
         if !self.is_requested() {
             notify.notified().await;
         }
-    }
-
-    /// Calls `work` on a new thread, and again after each `interval`, until the stop is asked for.
-    /// A panic ends only that call, so that a daemon never goes on without a background task.
-    pub(crate) fn repeat_in_background(
-        &self,
-        name: &str,
-        interval: Duration,
-        mut work: impl FnMut() + Send + 'static,
-    ) -> Result<()> {
-        let stop = self.clone();
-        thread::Builder::new()
-            .name(name.to_owned())
-            .spawn(move || {
-                while !stop.is_requested() {
-                    // The panic hook has printed it.
-                    let _ = catch_unwind(AssertUnwindSafe(&mut work));
-                    stop.sleep(interval);
-                }
-            })?;
-        Ok(())
     }
 }
 

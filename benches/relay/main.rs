@@ -13,6 +13,7 @@ mod answers;
 mod chart;
 mod contender;
 mod features;
+mod idle;
 mod latency;
 mod neighbour;
 mod rig;
@@ -23,7 +24,7 @@ use rig::Rig;
 
 type Section = fn(&Rig);
 
-const SECTIONS: [(&str, Section); 14] = [
+const SECTIONS: [(&str, Section); 15] = [
     ("peers", |rig| sections::peers(rig, false)),
     ("https", |rig| sections::peers(rig, true)),
     ("variants", sections::variants),
@@ -34,6 +35,7 @@ const SECTIONS: [(&str, Section); 14] = [
     ("start", latency::start),
     ("shapes", sections::shapes),
     ("scale", sections::scale),
+    ("idle", idle::idle),
     ("workers", workers::workers),
     ("features", features::features),
     ("neighbour", neighbour::neighbour),

@@ -12,6 +12,7 @@ mod gateway_kind;
 mod hook;
 mod job;
 mod location;
+mod max_connections;
 mod overlap;
 mod schedule;
 mod sections;

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use url::{Position, Url};
 
 use super::location::ConfigLocation;
+use super::max_connections::MaxConnections;
 use super::values;
 use super::web_url::WebUrl;
 use crate::db::DatabaseUrl;
@@ -75,6 +76,7 @@ pub(crate) struct RepositorySettings {
     #[serde(deserialize_with = "values::duration::<1000, _>")]
     pub lease: Duration,
     pub migrate: bool,
+    pub max_connections: Option<MaxConnections>,
 }
 
 impl Default for RepositorySettings {
@@ -83,6 +85,7 @@ impl Default for RepositorySettings {
             url: DatabaseUrl::Sqlite("pitcher.db".into()),
             lease: Duration::from_secs(10),
             migrate: true,
+            max_connections: None,
         }
     }
 }

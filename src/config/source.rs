@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::location::ConfigLocation;
+use super::max_connections::MaxConnections;
 use super::values;
 use super::zone::Zone;
 use crate::db::DatabaseUrl;
@@ -34,6 +35,7 @@ pub(crate) struct SourceSettings {
     pub on_result: Vec<String>,
     pub encoding: Option<Encoding>,
     pub timezone: Option<Zone>,
+    pub max_connections: Option<MaxConnections>,
     #[serde(skip)]
     pub neighbours: Vec<Neighbour>,
 }

@@ -1,5 +1,6 @@
 //! The processes that run until they are stopped: `serve` and `worker`.
 
+mod chores;
 mod chunk_work;
 mod flow_job;
 mod handle;

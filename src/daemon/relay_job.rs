@@ -1,8 +1,10 @@
 //! A relay under `serve`: its master, and the background tasks that run while this node is master.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use super::chores;
 use super::scheduler::Scheduler;
 use crate::config::Retention;
 use crate::error::Result;
@@ -35,7 +37,7 @@ pub(super) fn serve(
         let tasks = Stop::default();
         let _tasks = tasks.on_drop();
         let inbox = Inbox::new();
-        notify_of_work(&relay, scheduler, &inbox, &tasks)?;
+        notify_of_work(resources, &relay, scheduler, &inbox, &tasks)?;
         keep_pruning(lease, resources.config.retention, &tasks)?;
         keep_logging_warnings(&relay, &tasks)?;
         master::run(resources, &relay, lease, &RunMode::Serve, &inbox)?;
@@ -43,11 +45,23 @@ pub(super) fn serve(
     })
 }
 
-fn notify_of_work(relay: &Relay, scheduler: &Scheduler, inbox: &Inbox, until: &Stop) -> Result<()> {
+fn notify_of_work(
+    resources: &Resources,
+    relay: &Relay,
+    scheduler: &Scheduler,
+    inbox: &Inbox,
+    until: &Stop,
+) -> Result<()> {
     let notify = inbox.work_notifier();
     if let Some(schedule) = &relay.settings.schedule {
         return scheduler.add(schedule, relay.settings.timezone.get(), notify, until);
     }
+    relay.source.subscribe(Arc::new(notify), until)?;
+    // A table has no use for a thread, but a program's own source may.
+    if !resources.own_sources.contains_key(&relay.settings.name) {
+        return Ok(());
+    }
+    let notify = inbox.work_notifier();
     let source = relay.source.clone();
     let until = until.clone();
     thread::Builder::new()
@@ -59,7 +73,7 @@ fn notify_of_work(relay: &Relay, scheduler: &Scheduler, inbox: &Inbox, until: &S
 fn keep_pruning(lease: &Lease, retention: Retention, until: &Stop) -> Result<()> {
     let lease = lease.clone();
     let stop = until.clone();
-    until.repeat_in_background("pruner", PRUNE_INTERVAL, move || {
+    chores::PRUNING.repeat(PRUNE_INTERVAL, until, move || {
         pruning::prune_while(&lease, &retention, || stop.sleep(PRUNE_PAUSE));
     })
 }
@@ -68,7 +82,7 @@ fn keep_logging_warnings(relay: &Relay, until: &Stop) -> Result<()> {
     let source = relay.source.clone();
     let job = relay.settings.name.clone();
     let mut logged = Vec::new();
-    until.repeat_in_background("source-warnings", WARNING_INTERVAL, move || {
+    chores::WARNINGS.repeat(WARNING_INTERVAL, until, move || {
         // The poll reports a source that is away.
         let Ok(warnings) = source.warnings() else {
             return;

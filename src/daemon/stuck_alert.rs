@@ -1,9 +1,11 @@
 //! A relay's `on_failure`, which is called once when the relay has been stuck for `stuck_after`.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::chores;
 use crate::admin::{Admin, Trouble, status};
 use crate::config::{Hook, JobSettings};
 use crate::error::Result;
@@ -14,8 +16,9 @@ use crate::repository::alarm;
 
 /// Every node watches every relay, since one that is stuck may have no master.
 pub(super) fn watch_all(resources: &Resources) -> Result<()> {
+    let admin = Arc::new(Admin::new(resources));
     for job in resources.config.relays.values() {
-        let Some(mut alert) = StuckAlert::new(resources, job) else {
+        let Some(mut alert) = StuckAlert::new(&admin, job) else {
             continue;
         };
         let interval = (job.stuck_after / 4).min(Duration::from_secs(15));
@@ -26,16 +29,14 @@ pub(super) fn watch_all(resources: &Resources) -> Result<()> {
                 alert.look_in_daemon();
             }
         };
-        resources
-            .stop()
-            .repeat_in_background("stuck-alert", interval, look)?;
+        chores::ALERTS.repeat(interval, resources.stop(), look)?;
     }
     Ok(())
 }
 
 /// Looks once, for `run-job`. It cannot tell how long a trouble has lasted, and expects no master.
 pub(crate) fn look_after_run(resources: &Resources, job: &JobSettings) {
-    let Some(mut alert) = StuckAlert::new(resources, job) else {
+    let Some(mut alert) = StuckAlert::new(&Arc::new(Admin::new(resources)), job) else {
         return;
     };
     let mut troubles = status::faults(&alert.admin, &job.name);
@@ -53,7 +54,7 @@ fn shows_its_age(trouble: &Trouble) -> bool {
 }
 
 struct StuckAlert {
-    admin: Admin,
+    admin: Arc<Admin>,
     job: JobSettings,
     hook: Hook,
     troubled_since: Option<Instant>,
@@ -62,10 +63,10 @@ struct StuckAlert {
 }
 
 impl StuckAlert {
-    fn new(resources: &Resources, job: &JobSettings) -> Option<Self> {
+    fn new(admin: &Arc<Admin>, job: &JobSettings) -> Option<Self> {
         Some(Self {
             hook: job.on_failure.clone()?,
-            admin: Admin::new(resources),
+            admin: admin.clone(),
             job: job.clone(),
             troubled_since: None,
             is_raised: false,

@@ -19,6 +19,7 @@ use crate::stop::Stop;
 pub(crate) struct Connection {
     driver: Box<dyn Driver>,
     dialect: Dialect,
+    pub(super) role: Role,
     pub(super) deadline: Duration,
     in_transaction: bool,
     /// Whether it went back to a pool after earlier work.
@@ -38,6 +39,7 @@ impl Connection {
         let mut connection = Self {
             driver: url.connect(role)?,
             dialect: url.dialect(),
+            role,
             deadline: STATEMENT_DEADLINE,
             is_reused: false,
             in_transaction: false,
@@ -46,12 +48,31 @@ impl Connection {
             was_locked_out: false,
             sqlstate: None,
         };
-        if let Role::Source(Some(zone)) = role
-            && let Some(statement) = url.dialect().syntax().set_zone(zone)
-        {
-            connection.script(&statement)?;
-        }
+        connection.set_zone()?;
         Ok(connection)
+    }
+
+    /// Gives the session the settings of `role`. Returns false if that takes a new connection.
+    pub(super) fn change_role(&mut self, role: Role) -> Result<bool> {
+        if self.role != role {
+            let Some(script) = self.dialect.syntax().change_role(role) else {
+                return Ok(false);
+            };
+            self.deadline = STATEMENT_DEADLINE;
+            self.script(script)?;
+            self.role = role;
+            self.set_zone()?;
+        }
+        Ok(true)
+    }
+
+    fn set_zone(&mut self) -> Result<()> {
+        if let Role::Source(Some(zone)) = self.role
+            && let Some(statement) = self.dialect.syntax().set_zone(zone)
+        {
+            self.script(&statement)?;
+        }
+        Ok(())
     }
 
     /// Opens a connection, but refuses a replica, which still shows rows that were sent and
@@ -255,8 +276,8 @@ impl Connection {
         self.script(&script)
     }
 
-    /// Waits for a notification, and returns whether one came within `limit`.
-    pub fn await_notification(&mut self, limit: Duration) -> Result<bool> {
+    /// Waits for a notification, and returns its channel if one came within `limit`.
+    pub fn await_notification(&mut self, limit: Duration) -> Result<Option<String>> {
         self.driver.await_notification(limit)
     }
 

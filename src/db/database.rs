@@ -1,27 +1,32 @@
-//! A database's pool of connections, which waits out an outage of its server.
+//! One user's way to a database: it borrows from the URL's pool, and waits out an outage.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::borrower::Borrower;
 use super::connection::Connection;
 use super::dialect::Dialect;
 use super::driver::{Role, STATEMENT_DEADLINE};
-use super::pool::{ConnectionPool, new_pool};
+use super::pool::{ConnectionPool, ConnectionSlot, Loan};
 use super::url::DatabaseUrl;
 use crate::backoff::Backoff;
 use crate::error::{Error, Result};
-use crate::stop::OutagePolicy;
+use crate::stop::{OutagePolicy, Stop};
 
 const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
+/// A pool that has no connection for this long counts as a server that is away.
+const POOL_PATIENCE: Duration = Duration::from_secs(30);
+/// Work that waits for a connection for any length of time looks this often for a stop.
+const STOP_LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub(crate) struct Database {
     target: Arc<DatabaseTarget>,
-    pool: ConnectionPool,
+    borrower: Borrower,
     outage_policy: OutagePolicy,
 }
 
@@ -29,9 +34,7 @@ pub(crate) struct Database {
 struct DatabaseTarget {
     url: DatabaseUrl,
     role: Role,
-    /// This is raised when a connection breaks. The idle connections are probably dead too, so each
-    /// is replaced when it is next checked out.
-    generation: AtomicU64,
+    pool: Arc<ConnectionPool>,
     availability: Mutex<Availability>,
 }
 
@@ -44,27 +47,63 @@ struct Availability {
     announced: bool,
 }
 
+/// A new connection that counts in its pool's bound. It is closed when this is dropped, so whatever
+/// was done to its session reaches nobody else.
+pub(crate) struct DedicatedConnection<'d> {
+    connection: Connection,
+    _place: PoolPlace<'d>,
+}
+
+enum PoolPlace<'d> {
+    Shared { _loan: Box<Loan> },
+    Session { _turn: MutexGuard<'d, ()> },
+}
+
+impl Deref for DedicatedConnection<'_> {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl DerefMut for DedicatedConnection<'_> {
+    fn deref_mut(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+}
+
 impl Database {
     /// Returns a database that connects when it is first used.
-    pub fn new(url: &DatabaseUrl, role: Role, outage_policy: &OutagePolicy) -> Self {
+    pub fn new(
+        url: &DatabaseUrl,
+        role: Role,
+        borrower: Borrower,
+        outage_policy: &OutagePolicy,
+    ) -> Self {
         let target = DatabaseTarget {
             url: url.clone(),
             role,
-            generation: AtomicU64::new(0),
+            pool: ConnectionPool::of(url),
             availability: Mutex::default(),
         };
         Self {
             target: Arc::new(target),
+            borrower,
             outage_policy: outage_policy.clone(),
-            pool: new_pool(),
         }
     }
 
-    /// Returns the same database with a pool of its own, for work that must never wait for a
-    /// connection.
-    pub fn reserved(&self) -> Self {
+    /// Returns a database for a user's own statements, as those of an `sql` step.
+    pub fn for_user_sql(url: &DatabaseUrl, borrower: Borrower, stop: &Stop) -> Self {
+        let outage_policy = OutagePolicy::one_shot(stop.clone());
+        Self::new(url, Role::Source(None), borrower, &outage_policy)
+    }
+
+    /// Returns the same database for a caller that has its own share of the pool.
+    pub fn with_borrower(&self, borrower: Borrower) -> Self {
         Self {
-            pool: new_pool(),
+            borrower,
             ..self.clone()
         }
     }
@@ -81,25 +120,75 @@ impl Database {
         self.target.url.dialect()
     }
 
-    /// Returns a connection outside the pool, for state that must last, such as a lock or LISTEN.
-    pub fn dedicated(&self) -> Result<Connection> {
-        Connection::open_primary(&self.target.url, self.target.role)
-            .map_err(|error| self.named(error))
+    pub fn url(&self) -> &DatabaseUrl {
+        &self.target.url
+    }
+
+    /// Opens the connection that the pool sets aside for state that must last, such as locks.
+    pub fn open_session(&self) -> Result<DedicatedConnection<'_>> {
+        let _turn = self.target.pool.for_session.lock();
+        Ok(DedicatedConnection {
+            connection: Connection::open_primary(&self.target.url, self.target.role)?,
+            _place: PoolPlace::Session { _turn },
+        })
+    }
+
+    /// Opens a connection in the place of a shared one, if there is room within `patience`.
+    pub fn open_dedicated(&self, patience: Duration) -> Result<DedicatedConnection<'_>> {
+        self.open_in_place_of(self.borrow(patience)?)
+    }
+
+    /// Works like [`Self::open_dedicated`], and waits for room until the stop.
+    pub fn await_dedicated(&self) -> Result<DedicatedConnection<'_>> {
+        while !self.outage_policy.stop.is_requested() {
+            if let Ok(loan) = self.borrow(STOP_LOOK_INTERVAL) {
+                return self.open_in_place_of(loan);
+            }
+        }
+        Err(Error::Stopped)
+    }
+
+    fn open_in_place_of(&self, mut loan: Loan) -> Result<DedicatedConnection<'_>> {
+        loan.slot.connection = None;
+        Ok(DedicatedConnection {
+            connection: Connection::open(&self.target.url, self.target.role)?,
+            _place: PoolPlace::Shared {
+                _loan: Box::new(loan),
+            },
+        })
+    }
+
+    fn borrow(&self, patience: Duration) -> Result<Loan> {
+        let DatabaseTarget { pool, role, .. } = &*self.target;
+        pool.lend(self.borrower, *role, patience)
     }
 
     /// Runs `work` once, and does not wait out an outage.
     pub fn run_once<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
-        self.attempt(&mut STATEMENT_DEADLINE.clone(), work)
+        self.attempt(|| self.with_connection(&mut STATEMENT_DEADLINE.clone(), work))
+    }
+
+    /// Runs `work` once, on the connection that the pool sets aside for the renewal of leases.
+    pub fn run_for_leases<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
+        let mut slot = self.target.pool.for_leases.lock();
+        // A statement that hangs elsewhere says nothing about this connection, which is never idle.
+        self.target.pool.trust(&mut slot);
+        self.attempt(|| self.in_slot(&mut slot, &mut STATEMENT_DEADLINE.clone(), work))
     }
 
     /// Runs `work` until the server takes it or the outage policy gives up. It must be safe to
     /// repeat, even after a commit whose answer was lost.
     pub fn run<T>(&self, mut work: impl FnMut(&mut Connection) -> Result<T>) -> Result<T> {
-        let started = Instant::now();
         let mut deadline = STATEMENT_DEADLINE;
+        self.wait_out(|| self.with_connection(&mut deadline, &mut work))
+    }
+
+    /// Calls `ask` until the server has answered it or the outage policy gives up.
+    pub fn wait_out<T>(&self, mut ask: impl FnMut() -> Result<T>) -> Result<T> {
+        let started = Instant::now();
         let mut failures = 0;
         loop {
-            match self.attempt(&mut deadline, &mut work) {
+            match self.attempt(&mut ask) {
                 Err(Error::Unavailable(_)) if self.worth_waiting(started) => failures += 1,
                 result => return result,
             }
@@ -123,50 +212,41 @@ impl Database {
         may_return && !policy.is_spent(since.elapsed())
     }
 
-    fn attempt<T>(
-        &self,
-        deadline: &mut Duration,
-        work: impl FnOnce(&mut Connection) -> Result<T>,
-    ) -> Result<T> {
+    fn attempt<T>(&self, ask: impl FnOnce() -> Result<T>) -> Result<T> {
         let started = Instant::now();
-        let result = self
-            .with_connection(deadline, work)
-            .map_err(|error| self.named(error));
+        let result = ask().map_err(|error| self.named(error));
         self.note_availability(started, result.as_ref().err());
         result
     }
 
-    /// Runs `work` on a connection from the pool. If a statement outlasts `deadline`, it doubles
-    /// that, so that a statement that is merely slow succeeds on a later try.
     fn with_connection<T>(
         &self,
         deadline: &mut Duration,
         work: impl FnOnce(&mut Connection) -> Result<T>,
     ) -> Result<T> {
-        let mut slot = self
-            .pool
-            .get()
-            .map_err(|busy| Error::Unavailable(busy.to_string()))?;
-        let generation = self.target.generation.load(Ordering::Relaxed);
-        if std::mem::replace(&mut slot.generation, generation) != generation {
-            slot.connection = None;
-        }
-        let connection = match &mut slot.connection {
-            Some(connection) => connection,
-            empty => empty.insert(Connection::open_primary(
-                &self.target.url,
-                self.target.role,
-            )?),
-        };
+        self.in_slot(&mut self.borrow(POOL_PATIENCE)?.slot, deadline, work)
+    }
+
+    /// Runs `work` on the connection of `slot`. If a statement outlasts `deadline`, it doubles that,
+    /// so that a statement that is merely slow succeeds on a later try.
+    fn in_slot<T>(
+        &self,
+        slot: &mut ConnectionSlot,
+        deadline: &mut Duration,
+        work: impl FnOnce(&mut Connection) -> Result<T>,
+    ) -> Result<T> {
+        let connection = self.target.pool.connect(slot, self.target.role)?;
         connection.deadline = *deadline;
         let result = work(connection);
         connection.is_reused = true;
         if connection.broken {
-            self.target.generation.fetch_add(1, Ordering::Relaxed);
+            self.target.pool.note_broken();
         }
         if connection.timed_out {
             *deadline = LONGEST_DEADLINE.min(*deadline * 2);
         }
+        // Closing it at once frees whatever it has locked.
+        slot.connection.take_if(|connection| connection.broken);
         result
     }
 

@@ -48,6 +48,10 @@ pub(super) trait SqlSyntax {
     /// Returns the statement that sets a session's time zone, if sessions have one.
     fn set_zone(&self, zone: Tz) -> Option<String>;
 
+    /// Returns the script that turns a session of any other role into one for `role`, apart from a
+    /// source's own zone. It is `None` if that takes a new connection.
+    fn change_role(&self, role: Role) -> Option<&'static str>;
+
     /// Binds `text` so that the database takes it as a value of `text_type`.
     fn bind_as<'a>(&self, sql: &mut Sql<'a>, text: &'a str, text_type: TextType);
 
@@ -155,8 +159,8 @@ pub(super) trait Driver: Send {
         None
     }
 
-    /// Waits for a notification, and returns whether one came within `limit`.
-    fn await_notification(&mut self, _limit: Duration) -> Result<bool> {
-        Ok(false)
+    /// Waits for a notification, and returns its channel if one came within `limit`.
+    fn await_notification(&mut self, _limit: Duration) -> Result<Option<String>> {
+        Ok(None)
     }
 }

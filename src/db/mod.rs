@@ -1,12 +1,13 @@
 //! One blocking interface to SQLite, PostgreSQL and MySQL.
 //!
-//! A [`Database`] is a pool of [`Connection`]s that waits out an outage. A connection runs [`Sql`]
-//! statements through diesel, and hands back each row as a [`Record`]. The drivers for the two
+//! A [`Database`] borrows [`Connection`]s from a pool, and waits out an outage. A connection runs
+//! [`Sql`] statements through diesel, and hands back each row as a [`Record`]. The drivers for the two
 //! servers are asynchronous inside, which is what gives each statement a deadline.
 //!
 //! What differs between databases is behind the two traits in `driver`. Each database implements
 //! them in the `driver.rs` of its own folder, and [`Dialect`] chooses among them.
 
+mod borrower;
 mod bulk;
 mod cancel;
 mod connection;
@@ -30,15 +31,17 @@ mod url_parameter;
 mod user_sql;
 mod value;
 
+pub(crate) use borrower::Borrower;
 pub(crate) use bulk::{Bulk, Values, for_ids};
 pub(crate) use cancel::await_cancels;
 pub(crate) use connection::Connection;
-pub(crate) use database::Database;
+pub(crate) use database::{Database, DedicatedConnection};
 pub(crate) use dialect::Dialect;
 pub(crate) use driver::{Role, TextType};
 pub(crate) use errors::BAD_VALUE;
 pub(crate) use from_row::{FromCell, FromRow, row_struct, select_item};
 pub(crate) use objection::{Objection, ObjectionKind};
+pub(crate) use pool::{ConnectionPool, FEWEST_CONNECTIONS};
 pub(crate) use record::{Cell, Record};
 pub(crate) use sql::{Sql, sql};
 pub(crate) use statement_check::StatementCheck;

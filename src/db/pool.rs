@@ -1,66 +1,252 @@
-//! The pool of one database's connections.
+//! The one pool of connections that a process has for a database's URL.
 //!
-//! r2d2 opens connections on background threads and retries there, so a caller would wait, and
-//! then see only a time-out. The pool therefore holds slots, which start empty. The caller that
-//! checks out an empty slot connects it, and sees the server's real error at once.
+//! One connection is set aside for the renewal of leases, and one for the session that has the
+//! claims. All other work shares the rest, by the rule of [`Borrower`]. The pool lends slots, which
+//! may be empty. The caller connects an empty one, and so sees the server's real error at once.
 
-use std::convert::Infallible;
-use std::sync::{Arc, LazyLock};
-use std::thread;
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Weak};
+use std::thread::{self, Thread, ThreadId};
+use std::time::{Duration, Instant};
 
-use scheduled_thread_pool::ScheduledThreadPool;
+use parking_lot::{Mutex, MutexGuard};
 
+use super::borrower::Borrower;
 use super::connection::Connection;
+use super::driver::Role;
+use super::url::DatabaseUrl;
+use crate::error::{Error, Result};
+use crate::roster::{RosterMember, Rosters};
 
-const MOST_CONNECTIONS: u32 = 8;
+const DEFAULT_CONNECTIONS: usize = 10;
+/// Besides those that are set aside, the repository needs one, and the jobs need one more than the
+/// one that may hang.
+pub(crate) const FEWEST_CONNECTIONS: usize = SET_ASIDE + 3;
+const SET_ASIDE: usize = 2;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const CLOSE_IDLE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// These threads make empty slots and close idle connections for every pool. There are several, so
-/// that a connection that is slow to close does not keep a caller waiting for a slot.
-static POOL_THREADS: LazyLock<Arc<ScheduledThreadPool>> = LazyLock::new(|| {
-    let builder = ScheduledThreadPool::builder().num_threads(3);
-    Arc::new(builder.thread_name_pattern("db-pool-{}").build())
-});
+static POOLS: Mutex<Vec<Weak<ConnectionPool>>> = Mutex::new(Vec::new());
+static IDLE_CLOSER: LazyLock<Rosters> = LazyLock::new(Rosters::default);
 
-pub(super) type ConnectionPool = r2d2::Pool<SlotManager>;
+pub(crate) struct ConnectionPool {
+    url: DatabaseUrl,
+    /// This is raised when a connection breaks. The idle connections are probably dead too, so each
+    /// is replaced when it is next used.
+    generation: AtomicU64,
+    shared: Mutex<SharedSlots>,
+    pub(super) for_leases: Mutex<ConnectionSlot>,
+    /// Whoever has this may have the session's connection open.
+    pub(super) for_session: Mutex<()>,
+}
 
-pub(super) fn new_pool() -> ConnectionPool {
-    r2d2::Pool::builder()
-        .thread_pool(POOL_THREADS.clone())
-        .max_size(MOST_CONNECTIONS)
-        .min_idle(Some(0))
-        .test_on_check_out(false)
-        .idle_timeout(Some(IDLE_TIMEOUT))
-        .build_unchecked(SlotManager)
+#[derive(Default)]
+struct SharedSlots {
+    /// The smallest `max_connections` that was given.
+    limit: Option<usize>,
+    /// The one that was used last is at the end, so that those that are not needed grow old.
+    idle: Vec<IdleSlot>,
+    lent: Vec<Applicant>,
+    waiting: VecDeque<Applicant>,
+}
+
+struct IdleSlot {
+    slot: ConnectionSlot,
+    since: Instant,
+}
+
+struct Applicant {
+    borrower: Borrower,
+    thread: Thread,
 }
 
 #[derive(Default)]
 pub(super) struct ConnectionSlot {
     pub connection: Option<Connection>,
-    /// How many of the database's connections had broken when this slot was last checked out.
-    pub generation: u64,
+    /// How many of the pool's connections had broken when this slot was last used.
+    generation: u64,
 }
 
-pub(super) struct SlotManager;
+/// A slot of the pool, which goes back when this is dropped.
+pub(super) struct Loan {
+    pool: Arc<ConnectionPool>,
+    thread: ThreadId,
+    pub slot: ConnectionSlot,
+}
 
-impl r2d2::ManageConnection for SlotManager {
-    type Connection = ConnectionSlot;
-    type Error = Infallible;
-
-    fn connect(&self) -> Result<ConnectionSlot, Infallible> {
-        Ok(ConnectionSlot::default())
+impl ConnectionPool {
+    /// Returns this process's pool for `url`. Its connections close when nobody has it any longer.
+    pub fn of(url: &DatabaseUrl) -> Arc<Self> {
+        let mut pools = POOLS.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        let mut open = pools.iter().filter_map(Weak::upgrade);
+        if let Some(pool) = open.find(|pool| pool.url == *url) {
+            return pool;
+        }
+        let pool = Arc::new(Self {
+            url: url.clone(),
+            generation: AtomicU64::new(0),
+            shared: Mutex::default(),
+            for_leases: Mutex::default(),
+            for_session: Mutex::default(),
+        });
+        pools.push(Arc::downgrade(&pool));
+        // Without that thread, idle connections only stay open for longer.
+        let _ = IDLE_CLOSER.enrol(&pool);
+        pool
     }
 
-    fn is_valid(&self, _: &mut ConnectionSlot) -> Result<(), Infallible> {
-        Ok(())
+    /// Bounds the pool at `connections`, unless a smaller bound was given.
+    pub fn limit_to(&self, connections: usize) {
+        let limit = &mut self.shared.lock().limit;
+        *limit = Some(limit.map_or(connections, |earlier| earlier.min(connections)));
     }
 
-    fn has_broken(&self, slot: &mut ConnectionSlot) -> bool {
-        thread::panicking()
-            || slot
-                .connection
-                .as_ref()
-                .is_none_or(|connection| connection.broken)
+    /// Waits up to `patience` for a slot, and prefers one whose connection has `role` already.
+    pub(super) fn lend(
+        self: &Arc<Self>,
+        borrower: Borrower,
+        role: Role,
+        patience: Duration,
+    ) -> Result<Loan> {
+        let thread = thread::current();
+        let id = thread.id();
+        let is_own = |applicant: &Applicant| applicant.thread.id() == id;
+        let started = Instant::now();
+        let mut shared = self.shared.lock();
+        debug_assert!(
+            !shared.lent.iter().any(is_own),
+            "threads that wait for a second connection can deadlock"
+        );
+        shared.waiting.push_back(Applicant { borrower, thread });
+        shared.admit();
+        while !shared.lent.iter().any(is_own) {
+            let Some(rest) = patience.checked_sub(started.elapsed()) else {
+                shared.waiting.retain(|applicant| !is_own(applicant));
+                return Err(Error::Unavailable(format!(
+                    "no connection became free within {patience:?}. `max_connections` is {}",
+                    shared.size() + SET_ASIDE
+                )));
+            };
+            MutexGuard::unlocked(&mut shared, || thread::park_timeout(rest));
+        }
+        Ok(Loan {
+            pool: self.clone(),
+            thread: id,
+            slot: shared.take_slot(role),
+        })
     }
+
+    /// Returns the connection of `slot`, ready for `role`. It opens one if need be.
+    pub(super) fn connect<'s>(
+        &self,
+        slot: &'s mut ConnectionSlot,
+        role: Role,
+    ) -> Result<&'s mut Connection> {
+        let generation = self.generation.load(Ordering::Relaxed);
+        let is_current = std::mem::replace(&mut slot.generation, generation) == generation;
+        let mut usable = slot.connection.take().filter(|_| is_current);
+        if let Some(connection) = &mut usable {
+            match connection.change_role(role) {
+                Ok(true) => {}
+                Ok(false) => usable = None,
+                Err(error) => {
+                    self.note_broken();
+                    return Err(error);
+                }
+            }
+        }
+        let connection = match usable {
+            Some(connection) => connection,
+            None => Connection::open_primary(&self.url, role)?,
+        };
+        Ok(slot.connection.insert(connection))
+    }
+
+    /// Keeps the connection of `slot` in use, although others have broken.
+    pub(super) fn trust(&self, slot: &mut ConnectionSlot) {
+        slot.generation = self.generation.load(Ordering::Relaxed);
+    }
+
+    pub(super) fn note_broken(&self) {
+        self.generation.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+impl SharedSlots {
+    fn size(&self) -> usize {
+        self.limit.unwrap_or(DEFAULT_CONNECTIONS) - SET_ASIDE
+    }
+
+    /// Lends to those that wait, in the order in which they came. It passes over any that have
+    /// their share already.
+    fn admit(&mut self) {
+        while self.lent.len() < self.size() {
+            let next = self.waiting.iter().position(|applicant| {
+                let holders = self.lent.iter().map(|holder| holder.borrower);
+                applicant.borrower.may_take(self.size(), holders)
+            });
+            let Some(applicant) = next.and_then(|position| self.waiting.remove(position)) else {
+                return;
+            };
+            if applicant.thread.id() != thread::current().id() {
+                applicant.thread.unpark();
+            }
+            self.lent.push(applicant);
+        }
+    }
+
+    /// Returns a slot for a borrower that has been admitted.
+    fn take_slot(&mut self, role: Role) -> ConnectionSlot {
+        let has_role = |idle: &IdleSlot| {
+            let connection = idle.slot.connection.as_ref();
+            connection.is_some_and(|connection| connection.role == role)
+        };
+        let is_full = self.idle.len() + self.lent.len() > self.size();
+        match self.idle.iter().rposition(has_role) {
+            Some(position) => self.idle.remove(position).slot,
+            None if is_full && !self.idle.is_empty() => self.idle.remove(0).slot,
+            None => ConnectionSlot::default(),
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let mut slot = std::mem::take(&mut self.slot);
+        // A connection is closed before another may be opened in its place.
+        slot.connection.take_if(|_| thread::panicking());
+        let mut shared = self.pool.shared.lock();
+        if slot.connection.is_some() {
+            let since = Instant::now();
+            shared.idle.push(IdleSlot { slot, since });
+        }
+        shared
+            .lent
+            .retain(|holder| holder.thread.id() != self.thread);
+        shared.admit();
+    }
+}
+
+impl RosterMember for ConnectionPool {
+    const THREAD_NAME: &'static str = "db-pool";
+
+    fn interval(&self) -> Duration {
+        CLOSE_IDLE_INTERVAL
+    }
+
+    fn serve_all(pools: &[Arc<Self>]) -> Duration {
+        close_idle(pools)
+    }
+}
+
+fn close_idle(pools: &[Arc<ConnectionPool>]) -> Duration {
+    for pool in pools {
+        let mut shared = pool.shared.lock();
+        shared
+            .idle
+            .retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
+    }
+    CLOSE_IDLE_INTERVAL
 }

@@ -125,7 +125,7 @@ impl<'a> Sql<'a> {
     }
 
     /// Has the database compile the statement anew, and not use a prepared one.
-    pub(super) fn uncached(mut self) -> Self {
+    pub fn uncached(mut self) -> Self {
         self.uncached = true;
         self
     }

@@ -1,15 +1,13 @@
 //! Getting a lease, and renewing it while work runs.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::repository;
+use crate::repository::lease::{LOOK_INTERVAL, Renewal, Sighting, Standby};
 use crate::repository::{Acquire, Lease, Node, Repository, preflight};
 use crate::stop::Stop;
 
-/// A node that wants a lease looks at it this often.
-const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 /// After an outage of the repository, a standby gives its master this long to renew.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -63,53 +61,36 @@ pub(crate) fn stand_by(
 ) -> Result<Lease> {
     // A standby that could not take over must say so now, and not on the day that it is needed.
     preflight::check_writable(repository)?;
-    let node = Node::this_process();
+    let standby = Standby::begin(repository, name, stop)?;
     let mut master = String::new();
-    let mut next_heartbeat_at = Instant::now();
     let mut may_take_over_at = Instant::now();
     loop {
-        match repository::lease::other_holder(repository, name, &node) {
-            Ok(Some(holder)) => {
-                if holder.name != master {
-                    master = holder.name;
-                    log::info!("{job}: standing by; the master is {master}");
-                }
-                if Instant::now() >= next_heartbeat_at
-                    && repository::lease::beat_as_standby(repository, name, &node).is_ok()
-                {
-                    next_heartbeat_at = Instant::now() + repository.heartbeat();
-                }
+        match standby.next_sighting() {
+            Sighting::Held(holder) if holder == master => {}
+            Sighting::Held(holder) => {
+                master = holder;
+                log::info!("{job}: standing by; the master is {master}");
             }
-            Ok(None) if Instant::now() < may_take_over_at => {}
-            Ok(None) => {
-                if let Acquire::Won(lease) =
-                    repository::lease::acquire(repository, name, job, &node)?
-                {
+            Sighting::Free if Instant::now() < may_take_over_at => {}
+            Sighting::Free => {
+                if let Acquire::Won(lease) = standby.acquire(job)? {
                     return Ok(lease);
                 }
             }
             // The master could not renew either. If it is alive, it has outcomes to commit.
-            Err(Error::Unavailable(_)) => may_take_over_at = Instant::now() + GRACE,
-            Err(error) => return Err(error),
-        }
-        if !stop.sleep(LOOK_INTERVAL) {
-            // A row that stays behind expires by itself.
-            let _ = repository::lease::leave(repository, name, &node);
-            return Err(Error::Stopped);
+            Sighting::Failed(Error::Unavailable(_)) => may_take_over_at = Instant::now() + GRACE,
+            Sighting::Failed(error) => return Err(error),
+            Sighting::Stopped => {
+                standby.leave();
+                return Err(Error::Stopped);
+            }
         }
     }
 }
 
-/// Renews `lease` on another thread while `work` runs, and then releases it.
+/// Has `lease` renewed while `work` runs, and then releases it.
 pub(crate) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> Result<T> {
-    let done = Stop::default();
-    let result = thread::scope(|scope| {
-        let _done = done.on_drop();
-        thread::Builder::new()
-            .name("lease".to_owned())
-            .spawn_scoped(scope, || keep_renewing(lease, &done))?;
-        work(lease)
-    });
+    let result = Renewal::begin(lease).and_then(|_renewal| work(lease));
     if let Err(error) = lease.release() {
         log::warn!(
             "{}: the lease stays held until it expires: {error}",
@@ -117,15 +98,4 @@ pub(crate) fn hold<T>(lease: &Lease, work: impl FnOnce(&Lease) -> Result<T>) -> 
         );
     }
     result
-}
-
-fn keep_renewing(lease: &Lease, done: &Stop) {
-    let interval = lease.repository().heartbeat();
-    let mut pause = interval;
-    while done.sleep(pause) && lease.check().is_ok() {
-        pause = match lease.renew() {
-            Ok(()) => interval,
-            Err(_) => LOOK_INTERVAL.min(interval),
-        };
-    }
 }

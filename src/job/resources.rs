@@ -13,6 +13,7 @@ use super::wiring::Wiring;
 use crate::broker;
 use crate::broker::Broker;
 use crate::config::{Config, JobSettings, Queue};
+use crate::db::{Borrower, ConnectionPool};
 use crate::error::Result;
 use crate::gateway::Gateways;
 use crate::logs::TrafficLog;
@@ -44,6 +45,10 @@ pub(crate) struct Resources {
     outage_policy: OutagePolicy,
     /// In a sub-job, this is the stop of the outermost job.
     outermost_stop: Option<Stop>,
+    /// This is set for an operator, all of whose work has one share of each pool.
+    operator: Option<Borrower>,
+    /// These keep the pools of the config's databases open, however often a relay is opened.
+    _pools: Arc<[Arc<ConnectionPool>]>,
     repository: Arc<Mutex<Option<Repository>>>,
     broker: Arc<Mutex<Option<Arc<dyn Broker>>>>,
 }
@@ -52,6 +57,8 @@ impl Resources {
     pub fn new(config: Config, run_sub_job: RunSubJob) -> Self {
         let files = FileBudget::new(&config);
         Self {
+            operator: None,
+            _pools: bounded_pools(&config),
             config: Arc::new(config),
             metrics: Metrics::default(),
             gateways: Gateways::new(files.senders),
@@ -89,11 +96,12 @@ impl Resources {
         }
     }
 
-    /// Returns resources for answering an operator. They wait out no outage, and have connections
-    /// of their own, so that a slow search never keeps a job waiting.
+    /// Returns resources for answering an operator. They wait out no outage, and have a share of
+    /// their own in each pool, so that a slow search never keeps a job waiting.
     pub fn for_operator(&self) -> Self {
         Self {
             outage_policy: OutagePolicy::one_shot(self.stop().clone()),
+            operator: Some(Borrower::new_for_other_work()),
             repository: Arc::default(),
             ..self.clone()
         }
@@ -114,7 +122,8 @@ impl Resources {
             return Ok(known.with_outage_policy(&self.outage_policy));
         }
         // The lock is not held meanwhile, because a daemon may wait here for hours.
-        let opened = Repository::open(&self.config.repository, &self.outage_policy)?;
+        let borrower = self.operator.unwrap_or_else(Borrower::new_for_repository);
+        let opened = Repository::open(&self.config.repository, borrower, &self.outage_policy)?;
         let mut known = self.repository.lock();
         let first = known.get_or_insert(opened);
         Ok(first.with_outage_policy(&self.outage_policy))
@@ -134,7 +143,13 @@ impl Resources {
     }
 
     pub fn table(&self, job: &JobSettings) -> Result<Table> {
-        Table::open(job, &self.outage_policy, self.config.repository.lease)
+        let borrower = self.operator.unwrap_or_else(Borrower::new_for_other_work);
+        Table::open(
+            job,
+            borrower,
+            &self.outage_policy,
+            self.config.repository.lease,
+        )
     }
 
     /// Opens the job's source anew, since its table may have changed.
@@ -165,4 +180,21 @@ impl Resources {
             outcome_counters: self.metrics.outcomes(name),
         })
     }
+}
+
+fn bounded_pools(config: &Config) -> Arc<[Arc<ConnectionPool>]> {
+    let repository = &config.repository;
+    let sources = config.relays.values().flat_map(|job| &job.source);
+    let limits = sources
+        .map(|source| (&source.url, source.max_connections))
+        .chain([(&repository.url, repository.max_connections)]);
+    let mut pools = Vec::new();
+    for (url, limit) in limits {
+        let pool = ConnectionPool::of(url);
+        if let Some(limit) = limit {
+            pool.limit_to(limit.0);
+        }
+        pools.push(pool);
+    }
+    pools.into()
 }

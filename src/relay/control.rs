@@ -1,17 +1,18 @@
 //! Answers the question "may I send?" for every cycle of a relay.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::Result;
 use crate::message::Priority;
-use crate::repository::{OpenCommand, OperatorCommand, Repository, WatchedCommands, audit};
+use crate::repository::{OpenCommand, OperatorCommand, Repository, WatchedCommands};
 use crate::stop::Stop;
 
-/// Cycles only read this. It follows the operators' commands on a thread of its own, so that a
+/// Cycles only read this. It follows the operators' commands on another thread, so that a
 /// pause takes effect even while the master is waiting for a slow source.
 pub(crate) struct Control {
     stop: Stop,
-    commands: WatchedCommands,
+    commands: Arc<WatchedCommands>,
     is_suspended: AtomicBool,
 }
 
@@ -21,11 +22,11 @@ impl Control {
         repository: &Repository,
         job: &str,
         stop: &Stop,
-        on_change: impl Fn() + Send + 'static,
+        on_change: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self> {
         Ok(Self {
             stop: stop.clone(),
-            commands: audit::watch_open_commands(repository, job, on_change)?,
+            commands: WatchedCommands::follow(repository, job, on_change)?,
             is_suspended: AtomicBool::new(false),
         })
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::router::Router;
 use crate::config::{JobSettings, Queue};
+use crate::db::Borrower;
 use crate::error::Result;
 use crate::gateway::Reservation;
 use crate::logs::TrafficLog;
@@ -54,7 +55,12 @@ impl Relay {
 
     /// Returns the same job over a part of its table, for finding rows.
     pub fn narrowed(&self, narrowing: &Narrowing<'_>) -> Result<Self> {
-        let table = Table::open(&self.settings, &self.outage_policy, Duration::MAX)?;
+        let table = Table::open(
+            &self.settings,
+            Borrower::Searches,
+            &self.outage_policy,
+            Duration::MAX,
+        )?;
         Ok(Self {
             source: Arc::new(table.narrowed(narrowing)?),
             ..self.clone()

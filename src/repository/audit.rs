@@ -4,21 +4,18 @@
 //! A row is open until it is carried out, so a crash cannot leave a `cancel` half done, and a pause
 //! outlives every process.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use chrono::{DateTime, Local, Utc};
 use serde::Serialize;
 use uuid::Uuid;
 
+use super::Repository;
 use super::command::{OpenCommand, OperatorCommand};
-use super::watch::Watched;
-use super::{Repository, watch};
 use crate::db::{Connection, FromRow, Sql, Value, row_struct, sql};
 use crate::error::{Error, Result};
 use crate::message::time_of;
 use crate::privacy;
-
-pub(crate) type WatchedCommands = Arc<Watched<Vec<OpenCommand>>>;
 
 #[derive(Debug, Serialize)]
 pub(crate) struct AuditEntry {
@@ -51,11 +48,30 @@ fn select(connection: &mut Connection, clause: &Sql<'_>) -> Result<Vec<AuditRow>
 
 /// Returns the open commands of `job`, the oldest first.
 pub(super) fn select_open(connection: &mut Connection, job: &str) -> Result<Vec<OpenCommand>> {
+    let clause = sql!("WHERE job_name = ? AND done_at IS NULL", job);
+    commands_in(select(connection, &clause)?)
+}
+
+/// Returns the open commands of each of `jobs` that has any. An unreadable one fails only its job.
+pub(super) fn select_open_of_all(
+    connection: &mut Connection,
+    jobs: &[&str],
+) -> Result<HashMap<String, Result<Vec<OpenCommand>>>> {
+    let mut clause = Sql::raw("WHERE done_at IS NULL AND job_name IN ");
+    clause.list(jobs.iter().copied());
+    let mut by_job: HashMap<String, Vec<AuditRow>> = HashMap::new();
+    for row in select(connection, &clause)? {
+        by_job.entry(row.job_name.clone()).or_default().push(row);
+    }
+    let parsed = by_job
+        .into_iter()
+        .map(|(job, rows)| (job, commands_in(rows)));
+    Ok(parsed.collect())
+}
+
+fn commands_in(rows: Vec<AuditRow>) -> Result<Vec<OpenCommand>> {
     let mut open = Vec::new();
-    for row in select(
-        connection,
-        &sql!("WHERE job_name = ? AND done_at IS NULL", job),
-    )? {
+    for row in rows {
         open.push(OpenCommand {
             id: row.id,
             command: parse(&row.detail)?,
@@ -130,20 +146,6 @@ fn masked(detail: String) -> Result<String> {
 
 pub(crate) fn open_commands(repository: &Repository, job: &str) -> Result<Vec<OpenCommand>> {
     repository.db.run(|connection| select_open(connection, job))
-}
-
-pub(crate) fn watch_open_commands(
-    repository: &Repository,
-    job: &str,
-    on_change: impl Fn() + Send + 'static,
-) -> Result<WatchedCommands> {
-    let name = job.to_owned();
-    Ok(watch::start(
-        repository,
-        open_commands(repository, job)?,
-        move |connection| select_open(connection, &name),
-        on_change,
-    ))
 }
 
 /// Returns the entry `id`, or the latest ten entries if no id is given.

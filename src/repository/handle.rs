@@ -9,20 +9,21 @@ use super::execution::JobExecution;
 use super::listing::{self, ExecutionFilter};
 use super::schema::{self, Schema};
 use crate::config::RepositorySettings;
-use crate::db::{Database, Role};
+use crate::db::{Borrower, Database, Role};
 use crate::error::Result;
+use crate::roster::Rosters;
 use crate::stop::OutagePolicy;
 
 /// The database that holds the history, the queue and the results.
 #[derive(Clone)]
 pub struct Repository {
     pub(super) db: Database,
-    /// A second pool, so that the renewal of a lease never waits behind other writes.
-    pub(super) reserved: Database,
     pub(super) schema: Schema,
     pub(super) lease: Duration,
     /// Whether `check_writable` has passed, and no write has been refused since.
     pub(super) is_writable: Arc<AtomicBool>,
+    /// The threads that serve all of the jobs that have a clone of this.
+    pub(super) rosters: Arc<Rosters>,
 }
 
 impl Repository {
@@ -44,7 +45,14 @@ impl Repository {
     pub(crate) fn with_outage_policy(&self, outage_policy: &OutagePolicy) -> Self {
         Self {
             db: self.db.with_outage_policy(outage_policy),
-            reserved: self.reserved.with_outage_policy(outage_policy),
+            ..self.clone()
+        }
+    }
+
+    /// Returns the same repository with a share of the pool that nothing else uses up.
+    pub(super) fn for_new_borrower(&self) -> Self {
+        Self {
+            db: self.db.with_borrower(Borrower::new_for_repository()),
             ..self.clone()
         }
     }
@@ -52,9 +60,10 @@ impl Repository {
     /// Connects, and creates or upgrades the tables.
     pub(crate) fn open(
         settings: &RepositorySettings,
+        borrower: Borrower,
         outage_policy: &OutagePolicy,
     ) -> Result<Self> {
-        let db = Database::new(&settings.url, Role::Repository, outage_policy);
+        let db = Database::new(&settings.url, Role::Repository, borrower, outage_policy);
         let schema = db.run(|connection| schema::prepare(connection, settings.migrate))?;
         if schema.is_new {
             log::info!(
@@ -65,11 +74,11 @@ impl Repository {
             );
         }
         Ok(Self {
-            reserved: db.reserved(),
             db,
             schema,
             lease: settings.lease,
             is_writable: Arc::default(),
+            rosters: Arc::default(),
         })
     }
 

@@ -8,6 +8,7 @@ pub(crate) mod alarm;
 pub(crate) mod audit;
 pub(crate) mod chunk;
 mod command;
+mod command_watch;
 mod context;
 mod dialect;
 mod execution;
@@ -38,9 +39,9 @@ pub(crate) mod ticket;
 mod watch;
 mod writes;
 
-pub(crate) use audit::WatchedCommands;
 pub(crate) use chunk::QueuedChunk;
 pub(crate) use command::{OpenCommand, OperatorCommand, Pause, Replay, pause_among};
+pub(crate) use command_watch::WatchedCommands;
 pub(crate) use dialect::Flavour;
 pub use execution::{BatchStatus, Context, Counters, JobExecution, Run, StepExecution};
 pub use handle::Repository;

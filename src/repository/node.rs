@@ -1,15 +1,20 @@
 //! `pitcher_node` lists the processes that serve a repository, with their heartbeats.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+use super::dialect;
 use super::throughput::Throughput;
-use crate::db::{Connection, sql};
+use crate::db::{Connection, Sql, Value, sql};
 use crate::error::Result;
 use crate::message::Status;
+
+/// The server compares each row with each case of a statement, so one statement has only so many.
+const BEATS_A_STATEMENT: usize = 100;
 
 /// This process, as one competitor for a lease. Each `Node` has a new id, and the host name is only
 /// a label.
@@ -28,6 +33,13 @@ struct Heartbeat {
     ended: Throughput,
     stranded: Option<String>,
     gateways: Option<Box<dyn Fn() -> String + Send>>,
+}
+
+/// A node's word that it is alive, and in which role it competes for a lease.
+pub(super) struct Beat<'a> {
+    pub node: &'a Node,
+    pub lease_name: &'a str,
+    pub role: &'static str,
 }
 
 /// Returns the name by which people see a node.
@@ -74,49 +86,156 @@ impl Node {
         self.heartbeat.lock().gateways = Some(Box::new(describe));
     }
 
-    /// Says that this node is alive in `role`, and will say so again within `valid_for`.
-    pub(super) fn beat(
-        &self,
-        connection: &mut Connection,
-        job: &str,
-        role: &str,
-        valid_for: Duration,
-    ) -> Result<()> {
-        let now = connection.dialect().now_millis();
-        let millis = valid_for.as_millis() as i64;
+    fn millis_since_poll(&self) -> i64 {
+        let polled = self.heartbeat.lock().polled;
+        polled.map_or(0, |at| at.elapsed().as_millis() as i64)
+    }
+
+    fn describe_gateways(&self) -> String {
         let heartbeat = self.heartbeat.lock();
-        let polled = heartbeat
-            .polled
-            .map_or(0, |at| at.elapsed().as_millis() as i64);
-        let gateways = match &heartbeat.gateways {
-            Some(describe) => describe(),
-            None => String::new(),
-        };
-        let stranded = heartbeat.stranded.clone().unwrap_or_default();
-        drop(heartbeat);
-        let update = format!(
-            "UPDATE pitcher_node SET role = ?, seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - ?, \
-             gateways = ?, stranded = ? WHERE job_name = ? AND node_id = ?"
-        );
-        let update = sql!(
-            update, role, millis, polled, gateways, stranded, job, &self.id
-        );
-        if connection.execute(&update)? == 0 {
-            let insert = format!(
-                "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
-                 VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"
-            );
-            connection.execute(&sql!(
-                insert, job, &self.id, role, &self.host, self.pid, millis
-            ))?;
-        }
-        Ok(())
+        let described = heartbeat.gateways.as_ref().map(|describe| describe());
+        described.unwrap_or_default()
+    }
+
+    fn stranded(&self) -> String {
+        self.heartbeat.lock().stranded.clone().unwrap_or_default()
     }
 
     pub(super) fn leave(&self, connection: &mut Connection, job: &str) -> Result<()> {
         let delete = "DELETE FROM pitcher_node WHERE job_name = ? AND node_id = ?";
         connection.execute(&sql!(delete, job, &self.id)).map(drop)
     }
+}
+
+/// Stores a heartbeat that is good for `valid_for`, and waits for the node's row if that is locked.
+pub(super) fn beat(
+    connection: &mut Connection,
+    beat: &Beat<'_>,
+    valid_for: Duration,
+) -> Result<()> {
+    if update(connection, &[beat], valid_for)? == 0 {
+        insert(connection, beat, valid_for)?;
+    }
+    Ok(())
+}
+
+/// Stores each of `beats` whose row is not locked, and returns the ids of their nodes. The caller
+/// has a transaction open.
+pub(super) fn beat_all(
+    connection: &mut Connection,
+    beats: &[Beat<'_>],
+    valid_for: Duration,
+) -> Result<HashSet<String>> {
+    let lock = dialect::of(connection.dialect()).update_lock_unless_locked();
+    let beats = Vec::from_iter(beats);
+    let mut stored = select_ids(connection, &beats, lock)?;
+    let (locked, others): (Vec<_>, Vec<_>) = beats
+        .iter()
+        .partition(|beat| stored.contains(&beat.node.id));
+    for some in locked.chunks(BEATS_A_STATEMENT) {
+        update(connection, some, valid_for)?;
+    }
+    let existing = select_ids(connection, &others, "")?;
+    for beat in others
+        .iter()
+        .filter(|beat| !existing.contains(&beat.node.id))
+    {
+        insert(connection, beat, valid_for)?;
+        stored.insert(beat.node.id.clone());
+    }
+    Ok(stored)
+}
+
+fn select_ids(
+    connection: &mut Connection,
+    beats: &[&Beat<'_>],
+    lock: &str,
+) -> Result<HashSet<String>> {
+    if beats.is_empty() {
+        return Ok(HashSet::new());
+    }
+    let mut query = Sql::raw("SELECT node_id FROM pitcher_node");
+    query.append(&rows_of(beats)).push(&format!(" {lock}"));
+    Ok(HashSet::from_iter(connection.values(&query.uncached())?))
+}
+
+/// Returns the WHERE clause for the rows of `beats`. A node competes for only one lease, so its id
+/// is enough, but one row is found sooner by its whole key.
+fn rows_of<'a>(beats: &[&Beat<'a>]) -> Sql<'a> {
+    if let [beat] = beats {
+        return sql!(
+            " WHERE job_name = ? AND node_id = ?",
+            beat.lease_name,
+            &beat.node.id
+        );
+    }
+    let mut clause = Sql::raw(" WHERE node_id IN ");
+    clause.list(beats.iter().map(|beat| &beat.node.id));
+    clause
+}
+
+fn update(connection: &mut Connection, beats: &[&Beat<'_>], valid_for: Duration) -> Result<usize> {
+    let now = connection.dialect().now_millis();
+    let mut update = sql!(
+        format!(
+            "UPDATE pitcher_node SET seen_ms = {now}, expires_ms = {now} + ?, polled_ms = {now} - "
+        ),
+        valid_for.as_millis() as i64
+    );
+    update
+        .append(&for_each_node(beats, |beat| {
+            beat.node.millis_since_poll().into()
+        }))
+        .push(", role = ")
+        .append(&for_each_node(beats, |beat| beat.role.into()))
+        .push(", gateways = ")
+        .append(&for_each_node(beats, |beat| {
+            beat.node.describe_gateways().into()
+        }))
+        .push(", stranded = ")
+        .append(&for_each_node(beats, |beat| beat.node.stranded().into()))
+        .append(&rows_of(beats));
+    connection.execute(&update.uncached())
+}
+
+/// Returns an expression that gives each node its own value. Most nodes have the same one.
+fn for_each_node<'a>(beats: &[&Beat<'a>], value_of: impl Fn(&Beat<'a>) -> Value<'a>) -> Sql<'a> {
+    let usual = value_of(beats[0]);
+    let mut cases = Sql::default();
+    let mut has_cases = false;
+    for beat in &beats[1..] {
+        let value = value_of(beat);
+        if value != usual {
+            cases.append(&sql!(" WHEN ? THEN ?", &beat.node.id, value));
+            has_cases = true;
+        }
+    }
+    if !has_cases {
+        return sql!("?", usual);
+    }
+    let mut expression = Sql::raw("CASE node_id");
+    expression
+        .append(&cases)
+        .append(&sql!(" ELSE ? END", usual));
+    expression
+}
+
+fn insert(connection: &mut Connection, beat: &Beat<'_>, valid_for: Duration) -> Result<()> {
+    let now = connection.dialect().now_millis();
+    let insert = format!(
+        "INSERT INTO pitcher_node (job_name, node_id, role, host, pid, seen_ms, expires_ms, polled_ms, gateways) \
+         VALUES (?, ?, ?, ?, ?, {now}, {now} + ?, {now}, '')"
+    );
+    let Beat {
+        node,
+        lease_name,
+        role,
+    } = *beat;
+    let millis = valid_for.as_millis() as i64;
+    let insert = sql!(
+        insert, lease_name, &node.id, role, &node.host, node.pid, millis
+    );
+    connection.execute(&insert).map(drop)
 }
 
 pub(super) fn remove_dead(connection: &mut Connection, job: &str) -> Result<()> {

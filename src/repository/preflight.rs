@@ -101,11 +101,14 @@ pub(crate) fn check_writable(repository: &Repository) -> Result<()> {
         return Ok(());
     }
     let needs = needs(repository);
-    repository
-        .db
-        .run(|connection| repository.dialect().check_needs(connection, &needs))?;
-    repository.is_writable.store(true, Ordering::Relaxed);
-    Ok(())
+    repository.db.run(|connection| {
+        // Jobs that start together wait for a connection, and the first of them asks for all.
+        if !repository.is_writable.load(Ordering::Relaxed) {
+            repository.dialect().check_needs(connection, &needs)?;
+            repository.is_writable.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    })
 }
 
 /// Has the next [`check_writable`] ask the server, since a grant may have been taken away.

@@ -90,7 +90,6 @@ pub(crate) fn watch_stop(repository: &Repository, execution: &JobExecution) -> A
         repository,
         execution.run.status != BatchStatus::Started,
         move |connection| Ok(connection.number(&query)? > 0),
-        || (),
     )
 }
 

@@ -4,7 +4,7 @@
 use serde::Serialize;
 
 use super::Repository;
-use crate::db::{row_struct, sql};
+use crate::db::{Connection, Sql, row_struct, sql};
 use crate::error::Result;
 
 const KEPT_MILLIS: i64 = 86_400_000;
@@ -15,17 +15,16 @@ pub(crate) struct Throughput {
     pub failed: i64,
 }
 
-pub(super) fn add(repository: &Repository, job: &str, ended: Throughput) -> Result<()> {
-    let insert = format!(
-        "INSERT INTO pitcher_throughput (job_name, at_ms, sent, failed) VALUES (?, {}, ?, ?)",
-        repository.db.dialect().now_millis()
-    );
-    repository.reserved.run_once(|connection| {
-        connection.shorten_deadline(repository.lease / 3);
-        connection
-            .execute(&sql!(insert, job, ended.sent, ended.failed))
-            .map(drop)
-    })
+/// Stores what has ended for each of some jobs.
+pub(super) fn add(connection: &mut Connection, ended: &[(&str, Throughput)]) -> Result<()> {
+    let row = format!("(?, {}, ?, ?)", connection.dialect().now_millis());
+    let mut insert =
+        Sql::raw("INSERT INTO pitcher_throughput (job_name, at_ms, sent, failed) VALUES ");
+    for (position, (job, ended)) in ended.iter().enumerate() {
+        insert.push(if position == 0 { "" } else { ", " });
+        insert.append(&sql!(row, *job, ended.sent, ended.failed));
+    }
+    connection.execute(&insert.uncached()).map(drop)
 }
 
 row_struct! {

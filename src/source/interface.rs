@@ -1,5 +1,6 @@
 //! What pitcher asks of a source of rows.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::Result;
@@ -141,4 +142,10 @@ pub trait Source: Send + Sync {
 
     /// Calls `arrived` whenever rows may have arrived, until `stop`. Polling goes on regardless.
     fn watch(&self, _arrived: &dyn Fn(), _stop: &Stop) {}
+
+    /// Does what [`Self::watch`] does, for a source that needs no thread for it. It returns at once,
+    /// and has `arrived` called until `stop`.
+    fn subscribe(&self, _arrived: Arc<dyn Fn() + Send + Sync>, _stop: &Stop) -> Result<()> {
+        Ok(())
+    }
 }

@@ -17,6 +17,7 @@ mod brokers;
 mod channels;
 mod commands;
 mod config;
+mod connections;
 mod crashes;
 mod dashboard;
 mod delivery;

@@ -24,12 +24,7 @@ pub(super) async fn open(url: &Url, role: Role) -> Result<AsyncMysqlConnection> 
         AsyncMysqlConnection::try_from(connection.map_err(|error| connection_failure(&error))?)
             .await
             .map_err(|error| Error::Unavailable(with_causes(&error)))?;
-    let setup = match role {
-        // Gap locks would make cycles that share no row wait for each other.
-        Role::Repository => "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
-        // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
-        Role::Source(_) => "SET time_zone = DEFAULT",
-    };
+    let setup = session_setup(role);
     // A server may have other defaults, under which a poll would keep one snapshot for ever.
     // Only in an English message can a column's name be told from a row's value.
     connection
@@ -39,6 +34,22 @@ pub(super) async fn open(url: &Url, role: Role) -> Result<AsyncMysqlConnection> 
         .await
         .map_err(classify_by_sqlstate)?;
     Ok(connection)
+}
+
+/// Returns the script that sets all in which the sessions of the two roles differ.
+pub(super) fn session_setup(role: Role) -> &'static str {
+    match role {
+        // Gap locks would make cycles that share no row wait for each other.
+        Role::Repository => {
+            "SET time_zone = '+00:00'; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
+        }
+        // diesel sets UTC, but filters and triggers on a legacy table expect the server's own zone.
+        // MySQL and MariaDB name the isolation differently, and each reads only its own comment.
+        Role::Source(_) => {
+            "SET time_zone = DEFAULT /*!50720 , SESSION transaction_isolation = DEFAULT */ \
+             /*M! , SESSION tx_isolation = DEFAULT */"
+        }
+    }
 }
 
 enum TlsChoice {

@@ -47,6 +47,10 @@ impl SqlSyntax for MysqlSyntax {
         ))
     }
 
+    fn change_role(&self, role: Role) -> Option<&'static str> {
+        Some(connect::session_setup(role))
+    }
+
     fn bind_as<'a>(&self, sql: &mut Sql<'a>, text: &'a str, text_type: TextType) {
         match text_type {
             TextType::Boolean => sql.bind(i64::from(text == "true")),

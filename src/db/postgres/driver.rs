@@ -13,7 +13,7 @@ use url::Url;
 use super::connect::{self, Peer, ReadTarget, TO_PRIMARY};
 use super::values;
 use crate::db::driver::{
-    Driver, DriverResult, FailedStatement, LockWait, SqlSyntax, TextType, TransactionScripts,
+    Driver, DriverResult, FailedStatement, LockWait, Role, SqlSyntax, TextType, TransactionScripts,
 };
 use crate::db::errors::{Cause, classify_by_sqlstate};
 use crate::db::objection::{Objection, ObjectionKind, TrialSession, objection_in};
@@ -45,6 +45,10 @@ impl SqlSyntax for PostgresSyntax {
 
     fn set_zone(&self, zone: Tz) -> Option<String> {
         Some(format!("SET TIME ZONE '{zone}'"))
+    }
+
+    fn change_role(&self, _: Role) -> Option<&'static str> {
+        Some("SET TIME ZONE DEFAULT")
     }
 
     fn bind_as<'a>(&self, sql: &mut Sql<'a>, text: &'a str, text_type: TextType) {
@@ -241,11 +245,13 @@ impl Driver for PostgresDriver {
         Some(connect::begin(Duration::ZERO))
     }
 
-    fn await_notification(&mut self, limit: Duration) -> Result<bool> {
+    fn await_notification(&mut self, limit: Duration) -> Result<Option<String>> {
         let next = async { pin!(self.connection.notifications_stream()).next().await };
         match self.reactor.wait(limit, next) {
-            None => Ok(false),
-            Some(Some(notification)) => notification.map(|_| true).map_err(classify_by_sqlstate),
+            None => Ok(None),
+            Some(Some(notification)) => notification
+                .map(|heard| Some(heard.channel))
+                .map_err(classify_by_sqlstate),
             Some(None) => Err(Error::Unavailable(
                 "the server closed the connection".to_owned(),
             )),

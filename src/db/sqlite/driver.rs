@@ -42,6 +42,10 @@ impl SqlSyntax for SqliteSyntax {
         None
     }
 
+    fn change_role(&self, _: Role) -> Option<&'static str> {
+        None
+    }
+
     fn bind_as<'a>(&self, sql: &mut Sql<'a>, text: &'a str, text_type: TextType) {
         match text_type {
             TextType::Boolean => sql.bind(i64::from(text == "true")),

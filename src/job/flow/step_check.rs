@@ -7,10 +7,11 @@ use super::program::Obstacle;
 use super::{names, program};
 use crate::config::{Config, ConfigLocation, StepSettings};
 use crate::db;
-use crate::db::{Connection, DatabaseUrl, Objection, ObjectionKind, Role, StatementCheck};
+use crate::db::{Borrower, Database, DatabaseUrl, Objection, ObjectionKind, StatementCheck};
 use crate::error::{Error, Result};
 use crate::repository::Parameters;
 use crate::step::task;
+use crate::stop::Stop;
 use crate::template::{Template, Variables};
 
 pub(super) struct StepCheck<'a> {
@@ -108,7 +109,12 @@ impl StepCheck<'_> {
         if self.step.sql.is_empty() {
             return Ok(findings);
         }
-        let mut connection = Connection::open(self.database_of(self.step), Role::Source(None))?;
+        let db = Database::for_user_sql(
+            self.database_of(self.step),
+            Borrower::Steps,
+            &Stop::default(),
+        );
+        let mut connection = db.await_dedicated()?;
         for (position, text) in self.step.sql.iter().enumerate() {
             let bound = task::bound(connection.dialect(), text, self.parameters.as_slice());
             if let Some(objection) = (StatementCheck { text, bound }).objection(&mut connection)? {

@@ -65,6 +65,13 @@ pub(in crate::repository) trait RepositoryDialect {
     /// Returns the clause that makes a SELECT take a shared lock on its rows.
     fn share_lock(&self) -> &'static str;
 
+    /// Works like [`Self::share_lock`], and leaves out the rows that it would have to wait for.
+    fn share_lock_unless_locked(&self, connection: &mut Connection) -> Result<&'static str>;
+
+    /// Returns the clause that makes a SELECT lock its rows for an update, and leave out those that
+    /// it would have to wait for.
+    fn update_lock_unless_locked(&self) -> &'static str;
+
     /// Returns a DELETE of `rows`, which is `table` followed by a WHERE clause and a LIMIT. `key`
     /// lists the columns of the table's primary key.
     fn delete_limited(&self, table: &str, key: &str, rows: &Sql<'_>) -> Sql<'static>;

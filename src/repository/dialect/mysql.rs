@@ -119,6 +119,20 @@ impl RepositoryDialect for MysqlRepository {
         "LOCK IN SHARE MODE"
     }
 
+    fn share_lock_unless_locked(&self, connection: &mut Connection) -> Result<&'static str> {
+        // Only MySQL from 8.0 on reads the first comment, and only MariaDB from 10.6 on the second.
+        Ok(
+            match connection.number(&sql!("SELECT 0 /*!80001 + 1 */"))? {
+                1 => "FOR SHARE SKIP LOCKED",
+                _ => "LOCK IN SHARE MODE /*M!100600 SKIP LOCKED */",
+            },
+        )
+    }
+
+    fn update_lock_unless_locked(&self) -> &'static str {
+        "FOR UPDATE /*!80001 SKIP LOCKED */ /*M!100600 SKIP LOCKED */"
+    }
+
     fn delete_limited(&self, _table: &str, _key: &str, rows: &Sql<'_>) -> Sql<'static> {
         let mut delete = Sql::raw("DELETE FROM ");
         delete.append(rows);

@@ -108,6 +108,14 @@ impl RepositoryDialect for PostgresRepository {
         "FOR SHARE"
     }
 
+    fn share_lock_unless_locked(&self, _: &mut Connection) -> Result<&'static str> {
+        Ok("FOR SHARE SKIP LOCKED")
+    }
+
+    fn update_lock_unless_locked(&self) -> &'static str {
+        "FOR UPDATE SKIP LOCKED"
+    }
+
     fn delete_limited(&self, table: &str, key: &str, rows: &Sql<'_>) -> Sql<'static> {
         delete_through_subquery(table, key, rows)
     }

@@ -91,6 +91,14 @@ impl RepositoryDialect for SqliteRepository {
         ""
     }
 
+    fn share_lock_unless_locked(&self, _: &mut Connection) -> Result<&'static str> {
+        Ok("")
+    }
+
+    fn update_lock_unless_locked(&self) -> &'static str {
+        ""
+    }
+
     fn delete_limited(&self, table: &str, key: &str, rows: &Sql<'_>) -> Sql<'static> {
         delete_through_subquery(table, key, rows)
     }

@@ -1,11 +1,12 @@
 //! How a node competes for a lease.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use super::held::{Lease, role_of_holder};
-use crate::db::{Connection, FromRow, row_struct, sql};
+use crate::db::{Connection, FromRow, Sql, row_struct, sql};
 use crate::error::Result;
-use crate::repository::node::{self, Node};
+use crate::repository::node::{self, Beat, Node};
 use crate::repository::{Repository, instance, preflight};
 
 pub(crate) enum Acquire {
@@ -16,12 +17,15 @@ pub(crate) enum Acquire {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Holder {
     pub name: String,
+    pub(super) node_id: String,
     /// The time of the holder's last heartbeat, which changes whenever it renews.
     pub seen_ms: i64,
 }
 
 row_struct! {
     struct HolderRow {
+        lease_name: String = "l.job_name",
+        holder_id: String = "l.node_id",
         host: String,
         pid: i64,
         seen_ms: i64,
@@ -32,18 +36,6 @@ row_struct! {
 enum Takeover {
     Done { epoch: i64 },
     Refused(Holder),
-}
-
-/// Returns the live node other than `node` that holds the lease of `job`. It does not wait out an
-/// outage.
-pub(crate) fn other_holder(
-    repository: &Repository,
-    job: &str,
-    node: &Node,
-) -> Result<Option<Holder>> {
-    repository
-        .db
-        .run_once(|connection| holder(connection, job, node))
 }
 
 /// Takes the lease if it is free, and fails whatever its last holder left running.
@@ -91,7 +83,12 @@ fn take(
     let update = "UPDATE pitcher_lease SET epoch = epoch + 1, node_id = ? WHERE job_name = ?";
     connection.execute(&sql!(update, &node.id, name))?;
     node::remove_dead(connection, name)?;
-    node.beat(connection, name, role_of_holder(name), repository.lease)?;
+    let beat = Beat {
+        node,
+        lease_name: name,
+        role: role_of_holder(name),
+    };
+    node::beat(connection, &beat, repository.lease)?;
     let crashed = instance::fail_abandoned_runs(connection, name)?;
     if crashed > 0 {
         log::warn!("{name}: found {crashed} crashed execution(s) to restart");
@@ -101,31 +98,33 @@ fn take(
     Ok(Takeover::Done { epoch })
 }
 
-/// Says that `node` is alive and waiting for the lease of `job`.
-pub(crate) fn beat_as_standby(repository: &Repository, job: &str, node: &Node) -> Result<()> {
-    repository
-        .db
-        .run_once(|connection| node.beat(connection, job, "standby", repository.lease))
-}
-
-/// Removes `node` from the live nodes of `job`, which frees the lease if it holds it.
-pub(crate) fn leave(repository: &Repository, job: &str, node: &Node) -> Result<()> {
-    repository
-        .db
-        .run_once(|connection| node.leave(connection, job))
-}
-
+/// Returns the live node other than `node` that holds the lease `name`.
 fn holder(connection: &mut Connection, name: &str, node: &Node) -> Result<Option<Holder>> {
+    let holder = holders(connection, &[name])?.remove(name);
+    Ok(holder.filter(|holder| holder.node_id != node.id))
+}
+
+/// Returns the holder of each of the leases `names` that a live node holds.
+pub(super) fn holders(
+    connection: &mut Connection,
+    names: &[&str],
+) -> Result<HashMap<String, Holder>> {
     let columns = HolderRow::columns(connection.dialect());
-    let query = format!(
+    let mut query = Sql::raw(format!(
         "SELECT {columns} FROM pitcher_lease l \
          JOIN pitcher_node n ON n.job_name = l.job_name AND n.node_id = l.node_id \
-         WHERE l.job_name = ? AND l.node_id <> ? AND n.expires_ms > {}",
+         WHERE n.expires_ms > {} AND l.job_name IN ",
         connection.dialect().now_millis()
-    );
-    let row = connection.row::<HolderRow>(&sql!(query, name, &node.id))?;
-    Ok(row.map(|row| Holder {
-        name: node::label(&row.host, row.pid),
-        seen_ms: row.seen_ms,
-    }))
+    ));
+    query.list(names.iter().copied());
+    let mut holders = HashMap::new();
+    for row in connection.rows::<HolderRow>(&query)? {
+        let holder = Holder {
+            name: node::label(&row.host, row.pid),
+            node_id: row.holder_id,
+            seen_ms: row.seen_ms,
+        };
+        holders.insert(row.lease_name, holder);
+    }
+    Ok(holders)
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
+
 use crate::db::{Connection, sql};
 use crate::error::{Error, Result};
-use crate::repository::node::Node;
+use crate::repository::node::{Beat, Node};
 use crate::repository::throughput::{self, Throughput};
 use crate::repository::writes::Writes;
 use crate::repository::{Repository, preflight};
@@ -24,9 +26,9 @@ struct HeldLease {
     epoch: i64,
     permit: Permit,
     lost: AtomicBool,
-    /// This lets one renewal run at a time, because two share locks that both want to become
-    /// exclusive would deadlock.
-    renewing: parking_lot::Mutex<()>,
+    /// This keeps a renewal apart from the deletion of the lease, because two share locks that both
+    /// want to become exclusive would deadlock.
+    renewing: Mutex<()>,
 }
 
 /// Returns the role that the holder of the lease `name` has in `pitcher_node`.
@@ -49,7 +51,8 @@ impl Lease {
         asked: Instant,
     ) -> Self {
         let lease = Lease(Arc::new(HeldLease {
-            repository: repository.clone(),
+            // With a share of its own, a write that is stuck keeps no other job waiting.
+            repository: repository.for_new_borrower(),
             name: name.to_owned(),
             job: job.to_owned(),
             node: node.clone(),
@@ -109,33 +112,32 @@ impl Lease {
         }
     }
 
-    pub fn renew(&self) -> Result<()> {
-        let _renewing = self.0.renewing.lock();
-        let asked = Instant::now();
-        let duration = self.repository().lease;
-        self.repository().reserved.run_once(|connection| {
-            connection.shorten_deadline(duration / 3);
-            self.fenced(connection, |connection| {
-                self.node().beat(
-                    connection,
-                    &self.0.name,
-                    role_of_holder(&self.0.name),
-                    duration,
-                )
-            })
-        })?;
-        self.extend_permit(asked);
-        self.report_throughput();
-        Ok(())
+    pub(super) fn name(&self) -> &str {
+        &self.0.name
     }
 
-    /// Stores how many messages have ended. Only a chart shows this, so a failure is ignored. A
-    /// worker's messages are counted by their master.
-    fn report_throughput(&self) {
-        let ended = self.node().take_ended();
-        if self.0.name == self.0.job && ended != Throughput::default() {
-            let _ = throughput::add(self.repository(), self.job(), ended);
+    pub(super) fn epoch(&self) -> i64 {
+        self.0.epoch
+    }
+
+    pub(super) fn beat(&self) -> Beat<'_> {
+        Beat {
+            node: self.node(),
+            lease_name: self.name(),
+            role: role_of_holder(self.name()),
         }
+    }
+
+    /// Returns `None` if the lease is being deleted.
+    pub(super) fn hold_off_deletion(&self) -> Option<MutexGuard<'_, ()>> {
+        self.0.renewing.try_lock()
+    }
+
+    /// Returns how many messages have ended since the last call, if any have. A worker's messages
+    /// are counted by their master.
+    pub(super) fn take_ended(&self) -> Option<Throughput> {
+        let ended = self.node().take_ended();
+        (self.0.name == self.0.job && ended != Throughput::default()).then_some(ended)
     }
 
     /// Gives the lease up, so that a standby can take over at once.
@@ -144,7 +146,13 @@ impl Lease {
             return Ok(());
         }
         self.permit().revoke();
-        self.report_throughput();
+        if let Some(ended) = self.take_ended() {
+            // Only a chart shows this, so a failure is ignored.
+            let _ = self.repository().db.run_once(|connection| {
+                connection.shorten_deadline(self.repository().lease / 3);
+                throughput::add(connection, &[(self.job(), ended)])
+            });
+        }
         self.repository()
             .db
             .run_once(|connection| self.node().leave(connection, &self.0.name))
@@ -170,7 +178,7 @@ impl Lease {
         }
     }
 
-    fn lose(&self) {
+    pub(super) fn lose(&self) {
         self.permit().revoke();
         self.0.lost.store(true, Ordering::Relaxed);
     }
@@ -226,7 +234,7 @@ impl Lease {
     }
 
     /// Extends the permit to a little before the lease that was asked for at `asked` can expire.
-    fn extend_permit(&self, asked: Instant) {
+    pub(super) fn extend_permit(&self, asked: Instant) {
         self.permit()
             .extend(asked + self.repository().lease.mul_f32(0.9));
     }

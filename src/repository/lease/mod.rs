@@ -10,6 +10,10 @@
 
 mod election;
 mod held;
+mod renewal;
+mod standby;
 
-pub(crate) use election::{Acquire, acquire, beat_as_standby, leave, other_holder};
+pub(crate) use election::{Acquire, acquire};
 pub(crate) use held::Lease;
+pub(crate) use renewal::Renewal;
+pub(crate) use standby::{LOOK_INTERVAL, Sighting, Standby};

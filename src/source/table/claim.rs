@@ -6,7 +6,8 @@
 use md5::{Digest, Md5};
 use parking_lot::Mutex;
 
-use super::dialect::{LockName, ReaderLock, TableDialect};
+use super::dialect::{LockName, Locking, ReaderLock, SessionDialect};
+use super::session::{SessionLock, SourceSession};
 use crate::db::Database;
 use crate::error::{Error, Result};
 
@@ -15,9 +16,16 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub fn new(dialect: &dyn TableDialect) -> Self {
+    pub fn new(locking: Locking) -> Self {
+        let lock = match locking {
+            Locking::Apart(lock) => lock,
+            Locking::InSession(dialect) => Box::new(ServerLock {
+                dialect,
+                lock: None,
+            }),
+        };
         Self {
-            lock: Mutex::new(dialect.reader_lock()),
+            lock: Mutex::new(lock),
         }
     }
 
@@ -35,6 +43,24 @@ impl Claim {
             "another pitcher reads `{table}` with a different repository or job name, so every row \
              would be sent twice. Give both the same [repository] url and job name, or stop the other"
         )))
+    }
+}
+
+/// A [`ReaderLock`] on a server, which the process's one session there has.
+struct ServerLock {
+    dialect: &'static dyn SessionDialect,
+    lock: Option<SessionLock>,
+}
+
+impl ReaderLock for ServerLock {
+    fn renew(&mut self, db: &Database, name: LockName) -> Result<bool> {
+        let lock = match self.lock.take() {
+            Some(lock) => lock,
+            None => SourceSession::of(db.url()).lock(db, self.dialect, name)?,
+        };
+        let is_held = db.wait_out(|| lock.is_held())?;
+        self.lock = is_held.then_some(lock);
+        Ok(is_held)
     }
 }
 

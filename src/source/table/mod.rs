@@ -27,6 +27,7 @@ mod payload;
 mod read;
 mod remove;
 mod schema;
+mod session;
 mod source;
 mod times;
 mod user_sql;

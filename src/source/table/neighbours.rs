@@ -15,8 +15,9 @@ use super::remove::Mark;
 use super::schema::{TableLookup, TableSchema, find_table};
 use super::user_sql::enclosed;
 use crate::config::{JobSettings, Neighbour, Relation, SourceSettings};
-use crate::db::{Connection, Database, Role, Sql};
+use crate::db::{Borrower, Connection, Database, Sql};
 use crate::error::{Error, Result};
+use crate::stop::Stop;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
@@ -280,10 +281,8 @@ fn identify_table(own: &SourceSettings, other: &SourceSettings) -> NeighbourTabl
     if own.url == other.url && own.table == other.table {
         return NeighbourTable::Same;
     }
-    let Ok(mut connection) = Connection::open(&other.url, Role::Source(None)) else {
-        return NeighbourTable::Unknown;
-    };
-    match table_identity(&mut connection, other) {
+    let db = Database::for_user_sql(&other.url, Borrower::new_for_other_work(), &Stop::default());
+    match db.run_once(|connection| table_identity(connection, other)) {
         Ok(Some(identity)) => NeighbourTable::Identified(identity),
         Ok(None) | Err(_) => NeighbourTable::Unknown,
     }

@@ -7,7 +7,7 @@ use super::checks::indexes::MissingIndex;
 use super::checks::{indexes, startup, warnings};
 use super::claim::Claim;
 use super::column::CellFormat;
-use super::dialect::RowLocks;
+use super::dialect::{Locking, RowLocks};
 use super::fan_out::FanOut;
 use super::neighbours::Neighbours;
 use super::read;
@@ -16,10 +16,11 @@ use super::read::{
 };
 use super::remove::{Mark, OnResult, Remover, RollbackSupport};
 use super::schema::TableSchema;
+use super::session::{SourceSession, Subscriber};
 use super::times::{RowTimes, SourceClock};
 use super::user_sql::enclosed;
 use crate::config::{ConfigLocation, JobSettings, SourceSettings};
-use crate::db::{Connection, Database, Role, Sql};
+use crate::db::{Borrower, Connection, Database, Role, Sql};
 use crate::error::{Error, Result};
 use crate::message::{Ended, Key, Message, Row};
 use crate::source::{Page, Removal, Scan, Source};
@@ -46,6 +47,7 @@ impl Table {
     /// is refused before it touches a row.
     pub fn open(
         job: &JobSettings,
+        borrower: Borrower,
         outage_policy: &OutagePolicy,
         idle_limit: Duration,
     ) -> Result<Self> {
@@ -57,7 +59,7 @@ impl Table {
         };
         let location = job.location.child("source");
         let zone = settings.timezone.map(|zone| zone.get());
-        let db = Database::new(&settings.url, Role::Source(zone), outage_policy);
+        let db = Database::new(&settings.url, Role::Source(zone), borrower, outage_policy);
         let schema = Arc::new(TableSchema::read(&db, &settings, &location)?);
         startup::require_unredacted_key(job, &schema)?;
         startup::require_key_in_time_order(job, &settings, &schema)?;
@@ -111,8 +113,8 @@ impl Table {
             neighbours: Arc::clone(&neighbours),
         };
         Ok(Self {
-            claim: Claim::new(&*schema.dialect),
             oversize: OversizeRows::new(&schema),
+            claim: Claim::new(schema.dialect.locking()),
             db,
             job: job.clone(),
             settings,
@@ -253,7 +255,11 @@ impl Source for Table {
 
     fn warnings(&self) -> Result<Vec<String>> {
         // Each check asks the database only if the job has the setting that it is about.
-        self.db.run(|connection| {
+        // All jobs share the threads that ask this, so not even a daemon waits for long.
+        let db = self
+            .db
+            .with_outage_policy(&OutagePolicy::one_shot(Stop::default()));
+        db.run(|connection| {
             let mut found = self
                 .neighbours
                 .overlap_warnings(connection, &self.waiting.asked_for())?;
@@ -352,9 +358,18 @@ impl Source for Table {
         self.claim.renew(&self.db, &table.name, &rows, owner)
     }
 
-    fn watch(&self, arrived: &dyn Fn(), stop: &Stop) {
-        self.schema
-            .dialect
-            .listen(&self.db, &self.schema.table, arrived, stop);
+    fn subscribe(&self, arrived: Arc<dyn Fn() + Send + Sync>, stop: &Stop) -> Result<()> {
+        let Locking::InSession(dialect) = self.schema.dialect.locking() else {
+            return Ok(());
+        };
+        let Some(channel) = dialect.channel_of(&self.schema.table) else {
+            return Ok(());
+        };
+        let subscriber = Subscriber {
+            channel,
+            arrived,
+            until: stop.clone(),
+        };
+        SourceSession::of(self.db.url()).subscribe(&self.db, dialect, subscriber)
     }
 }

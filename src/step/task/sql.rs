@@ -1,7 +1,7 @@
 //! The `sql` step, which runs statements in one transaction with the job's parameters bound.
 
 use super::{Step, StepRun};
-use crate::db::{Connection, DatabaseUrl, Dialect, Role, Sql, TextType, Value, split_named};
+use crate::db::{Borrower, Database, DatabaseUrl, Dialect, Sql, TextType, Value, split_named};
 use crate::error::{Error, Result};
 use crate::repository::Parameter;
 
@@ -20,8 +20,8 @@ impl Step for SqlStep {
             }
         }
         let name = self.url.to_string();
-        let mut connection =
-            Connection::open(&self.url, Role::Source(None)).map_err(|error| error.about(&name))?;
+        let db = Database::for_user_sql(&self.url, Borrower::Steps, &run.stop);
+        let mut connection = db.await_dedicated().map_err(|error| error.about(&name))?;
         connection.run_until(&run.stop)?;
         let rows = connection.transaction(run.lease.repository().lease_duration(), |connection| {
             let mut rows = 0;

@@ -108,6 +108,24 @@ impl World {
         gateway
     }
 
+    /// Adds the relays `job1` and so on, each with default settings and a table of the same name.
+    pub fn add_relays(&self, count: usize) {
+        for name in (1..=count).map(|number| format!("job{number}")) {
+            self.source.run(&format!(
+                "CREATE TABLE {name} (id BIGINT PRIMARY KEY, phone VARCHAR(20), msg TEXT)"
+            ));
+            let mut config = self.config.lock();
+            let mut set = |section: String, key: &str, value: &str| {
+                let section = config.entry(section).or_default();
+                section.insert(key.to_owned(), format!("'{value}'"));
+            };
+            set(format!("jobs.{name}"), "gateway", "main");
+            set(format!("jobs.{name}.source"), "url", &self.source.url);
+            set(format!("jobs.{name}.source"), "table", &name);
+        }
+        self.job_is("");
+    }
+
     /// Returns the values of `columns` in each result, in the order in which the rows were read.
     pub fn stored(&self, columns: &str) -> Vec<String> {
         self.repository.rows(&format!(
@@ -286,6 +304,30 @@ pub struct Process {
 impl Process {
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    pub fn threads(&self) -> usize {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid()));
+        threads.unwrap().count()
+    }
+
+    /// Counts the connections that the process has open to `db`'s server.
+    pub fn connections_to(&self, db: &Db) -> usize {
+        let files = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        let targets = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
+        let own = Vec::from_iter(targets.map(|target| target.display().to_string()));
+        let port = format!(":{:04X}", db.port());
+        let sockets = fs::read_to_string(format!("/proc/{}/net/tcp", self.pid())).unwrap();
+        // The list may show a socket twice while it changes.
+        let mut found = std::collections::HashSet::new();
+        for line in sockets.lines().skip(1) {
+            let cells = Vec::from_iter(line.split_whitespace());
+            let (peer, inode) = (cells[2], cells[9]);
+            if peer.ends_with(&port) && own.contains(&format!("socket:[{inode}]")) {
+                found.insert(inode);
+            }
+        }
+        found.len()
     }
 
     pub fn stdout(&self) -> String {

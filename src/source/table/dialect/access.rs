@@ -1,11 +1,8 @@
 //! The part of a dialect that says what this user may write, and who else uses the table.
 
-use std::time::Duration;
-
 use super::catalogue::TableName;
 use crate::db::{Connection, Database};
 use crate::error::Result;
-use crate::stop::Stop;
 
 /// The statement that removes a row from the waiting ones.
 #[derive(Clone, Copy)]
@@ -59,21 +56,24 @@ pub(crate) trait Access {
     /// different for a copy of it.
     fn database_identity(&self, connection: &mut Connection) -> Result<String>;
 
-    /// Returns a lock that has not been taken yet.
-    fn reader_lock(&self) -> Box<dyn ReaderLock>;
+    /// Returns how the readers of a table lock its rows.
+    fn locking(&self) -> Locking;
 
-    /// Returns the statements that a user can run to make [`Self::listen`] hear of new rows.
+    /// Returns the statements that a user can run to make [`SessionDialect::listen`] hear of new rows.
     fn notify_trigger(&self, _table: &TableName) -> Option<String> {
         None
     }
+}
 
-    /// Calls `arrived` whenever rows may have arrived in `table`, until `stop`. It returns at once
-    /// if the database cannot tell.
-    fn listen(&self, _db: &Database, _table: &TableName, _arrived: &dyn Fn(), _stop: &Stop) {}
+pub(crate) enum Locking {
+    /// Each reader has a lock of its own, such as this one, which has not been taken yet.
+    Apart(Box<dyn ReaderLock>),
+    /// One session on the server has the locks of all readers in a process.
+    InSession(&'static dyn SessionDialect),
 }
 
 /// The hashes that name a [`ReaderLock`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct LockName {
     pub rows: i64,
     pub owner: i64,
@@ -86,31 +86,29 @@ pub(crate) trait ReaderLock: Send {
     fn renew(&mut self, db: &Database, name: LockName) -> Result<bool>;
 }
 
-/// A [`ReaderLock`] on a server, which lasts as long as the connection that took it.
-pub(super) struct SessionLock {
-    pub connection: Option<Connection>,
-    /// Takes the lock on a new connection, and returns whether no other owner has it.
-    pub take: fn(&mut Connection, LockName) -> Result<bool>,
-    /// Returns whether the connection that took the lock still has it.
-    pub verify: fn(&mut Connection, LockName) -> Result<bool>,
-}
+/// The statements of a session that has locks on a server, and may hear of new rows.
+pub(crate) trait SessionDialect: Sync {
+    /// Returns true if another owner is known to have the rows, without taking anything.
+    fn has_other_owner(&self, _connection: &mut Connection, _name: LockName) -> Result<bool> {
+        Ok(false)
+    }
 
-impl ReaderLock for SessionLock {
-    fn renew(&mut self, db: &Database, name: LockName) -> Result<bool> {
-        if let Some(connection) = &mut self.connection
-            && (self.verify)(connection, name).unwrap_or(false)
-        {
-            return Ok(true);
-        }
-        // The old connection is closed first, so that it keeps no lock.
-        self.connection = None;
-        // The pooled connection is not used, but `run` is what waits out an outage.
-        self.connection = db.run(|_| {
-            let mut connection = db.dedicated()?;
-            let is_taken = (self.take)(&mut connection, name)?;
-            connection.shorten_deadline(Duration::from_secs(2));
-            Ok(is_taken.then_some(connection))
-        })?;
-        Ok(self.connection.is_some())
+    /// Takes the lock, and returns whether no other owner has it. It must be released either way.
+    fn take(&self, connection: &mut Connection, name: LockName) -> Result<bool>;
+
+    /// Returns for each lock that was taken whether no other owner has it. It asks the server even
+    /// if there is none, to show that the connection is alive.
+    fn verify(&self, connection: &mut Connection, names: &[LockName]) -> Result<Vec<bool>>;
+
+    /// Releases the lock. Returns false if only the end of the connection can do that.
+    fn release(&self, connection: &mut Connection, name: LockName) -> Result<bool>;
+
+    /// Returns the channel on which the server tells of new rows in `table`, if it can.
+    fn channel_of(&self, _table: &TableName) -> Option<String> {
+        None
+    }
+
+    fn listen(&self, _connection: &mut Connection, _channel: &str) -> Result<()> {
+        Ok(())
     }
 }

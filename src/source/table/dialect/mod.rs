@@ -16,7 +16,9 @@ mod times;
 
 use std::sync::Arc;
 
-pub(crate) use access::{Access, LockName, ReaderLock, RemovableRows, RemovalKind};
+pub(crate) use access::{
+    Access, LockName, Locking, ReaderLock, RemovableRows, RemovalKind, SessionDialect,
+};
 pub(crate) use catalogue::{Catalogue, TableName, UniqueIndex};
 pub(crate) use statements::{
     DeleteTry, KeyStatement, RowLimit, RowLocks, RowVersions, Statements, WrittenTables,

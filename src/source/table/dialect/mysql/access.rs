@@ -7,7 +7,7 @@
 use super::MysqlDialect;
 use crate::db::{Connection, Database, Sql};
 use crate::error::Result;
-use crate::source::table::dialect::access::{Access, LockName, ReaderLock, SessionLock};
+use crate::source::table::dialect::access::{Access, LockName, Locking, SessionDialect};
 
 impl Access for MysqlDialect {
     /// This does not ask for `read_only`, because such a server is refused when pitcher connects.
@@ -29,13 +29,37 @@ impl Access for MysqlDialect {
         Ok(identity.unwrap_or_default())
     }
 
-    fn reader_lock(&self) -> Box<dyn ReaderLock> {
-        Box::new(SessionLock {
-            connection: None,
-            take: take_locks,
-            verify: share_or_take_rows_lock,
-        })
+    fn locking(&self) -> Locking {
+        Locking::InSession(&Self)
     }
+}
+
+impl SessionDialect for MysqlDialect {
+    fn take(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
+        connection.script(&format!("DO GET_LOCK({}, 0)", own_lock(name)))?;
+        Ok(self.verify(connection, &[name])? == [true])
+    }
+
+    fn verify(&self, connection: &mut Connection, names: &[LockName]) -> Result<Vec<bool>> {
+        let answers = names
+            .iter()
+            .map(|name| format!(", {}", share_or_take_rows_lock(*name)));
+        let query = Sql::raw(format!("SELECT CONCAT(''{})", String::from_iter(answers)));
+        let digits = connection.first(&query, |record| Ok(record.text(0)))?;
+        Ok(Vec::from_iter(
+            digits.unwrap_or_default().chars().map(|digit| digit == '1'),
+        ))
+    }
+
+    fn release(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
+        let (rows, own) = (rows_lock(name), own_lock(name));
+        connection.script(&format!("DO RELEASE_LOCK({rows}), RELEASE_LOCK({own})"))?;
+        Ok(true)
+    }
+}
+
+fn rows_lock(name: LockName) -> String {
+    format!("'pitcher.{}'", name.rows)
 }
 
 /// Returns the SQL string that the name of an owner's lock begins with. A connection's id ends it.
@@ -43,22 +67,16 @@ fn owner_lock_prefix(name: LockName) -> String {
     format!("'pitcher.{}.{}.'", name.rows, name.owner)
 }
 
-fn take_locks(connection: &mut Connection, name: LockName) -> Result<bool> {
-    let prefix = owner_lock_prefix(name);
-    connection.script(&format!(
-        "DO GET_LOCK(CONCAT({prefix}, CONNECTION_ID()), 0)"
-    ))?;
-    share_or_take_rows_lock(connection, name)
+fn own_lock(name: LockName) -> String {
+    format!("CONCAT({}, CONNECTION_ID())", owner_lock_prefix(name))
 }
 
-/// Returns whether a master with this owner has the lock on the rows. It takes the lock if it is
-/// free.
-fn share_or_take_rows_lock(connection: &mut Connection, name: LockName) -> Result<bool> {
-    let prefix = owner_lock_prefix(name);
-    let rows_lock = format!("'pitcher.{}'", name.rows);
-    let query = Sql::raw(format!(
-        "SELECT CASE WHEN IS_USED_LOCK(CONCAT_WS('', {prefix}, IS_USED_LOCK({rows_lock}))) THEN 1 \
-         ELSE GET_LOCK({rows_lock}, 0) END"
-    ));
-    Ok(connection.number(&query)? == 1)
+/// Returns an expression that is 1 if a master with this owner has the lock on the rows, and else 0.
+/// It takes the lock if it is free.
+fn share_or_take_rows_lock(name: LockName) -> String {
+    let (prefix, rows) = (owner_lock_prefix(name), rows_lock(name));
+    format!(
+        "CASE WHEN IS_USED_LOCK(CONCAT_WS('', {prefix}, IS_USED_LOCK({rows}))) THEN 1 \
+         ELSE COALESCE(GET_LOCK({rows}, 0), 0) END"
+    )
 }

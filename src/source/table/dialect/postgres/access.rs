@@ -1,19 +1,13 @@
 //! PostgreSQL's row security, advisory locks and notifications.
 
-use std::time::{Duration, Instant};
-
 use super::{PostgresDialect, TABLE_ID};
 use crate::db::{Connection, Database, Sql, sql};
 use crate::error::Result;
 use crate::source::table::dialect::access::{
-    Access, LockName, ReaderLock, RemovalKind, RowSecurity, SessionLock,
+    Access, LockName, Locking, RemovalKind, RowSecurity, SessionDialect,
 };
 use crate::source::table::dialect::catalogue::TableName;
 use crate::source::table::dialect::statements::Statements;
-use crate::stop::Stop;
-
-/// How often a listener checks that its connection is alive.
-const PING_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Access for PostgresDialect {
     fn is_read_only(&self, db: &Database) -> Result<bool> {
@@ -55,12 +49,8 @@ impl Access for PostgresDialect {
         Ok(identity.unwrap_or_default())
     }
 
-    fn reader_lock(&self) -> Box<dyn ReaderLock> {
-        Box::new(SessionLock {
-            connection: None,
-            take: take_lock,
-            verify: verify_lock,
-        })
+    fn locking(&self) -> Locking {
+        Locking::InSession(&Self)
     }
 
     fn notify_trigger(&self, table: &TableName) -> Option<String> {
@@ -73,16 +63,6 @@ impl Access for PostgresDialect {
              CREATE TRIGGER {channel} AFTER INSERT ON {table}\n  \
              FOR EACH STATEMENT EXECUTE FUNCTION {channel}();\n"
         ))
-    }
-
-    fn listen(&self, db: &Database, table: &TableName, arrived: &dyn Fn(), stop: &Stop) {
-        let channel = channel_of(table);
-        // The error is not logged, because the poll reports a source that is away.
-        while listen_until_broken(db, &channel, arrived, stop).is_err() {
-            if !stop.sleep(Duration::from_secs(1)) {
-                return;
-            }
-        }
     }
 }
 
@@ -138,29 +118,55 @@ fn visible_to(command: &str, policies: &[RowPolicy]) -> Option<String> {
     Some(format!("({})", required.join(" AND ")))
 }
 
-/// Takes a shared lock for the rows and their owner, and then looks for one with another owner.
-fn take_lock(connection: &mut Connection, name: LockName) -> Result<bool> {
-    let LockName { rows, owner } = name;
-    // Behind a pooler, a session belongs to this process only for the length of a transaction.
-    let function = if connection.is_pooled() {
-        connection.pin()?;
-        "pg_advisory_xact_lock_shared"
-    } else {
-        "pg_advisory_lock_shared"
-    };
-    connection.script(&format!("SELECT {function}({rows}, {owner})"))?;
-    let others = connection.number(&Sql::raw(format!(
-        "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 \
-         AND classid = {rows} AND objid <> {owner} \
-         AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-    )))?;
-    Ok(others == 0)
-}
+/// Each master takes a shared lock for the rows and their owner, and looks for one with another owner.
+impl SessionDialect for PostgresDialect {
+    fn has_other_owner(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
+        let query = sql!(
+            "SELECT COUNT(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 \
+             AND classid::bigint = ? AND objid::bigint <> ? \
+             AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+            name.rows,
+            name.owner
+        );
+        Ok(connection.number(&query)? > 0)
+    }
 
-/// Checks only that the connection is alive, because nobody else can release its lock.
-fn verify_lock(connection: &mut Connection, _name: LockName) -> Result<bool> {
-    connection.script("SELECT 1")?;
-    Ok(true)
+    fn take(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
+        // Behind a pooler, a session belongs to this process only for the length of a transaction.
+        let function = if connection.is_pooled() {
+            "pg_advisory_xact_lock_shared"
+        } else {
+            "pg_advisory_lock_shared"
+        };
+        connection.script(&format!("SELECT {function}({}, {})", name.rows, name.owner))?;
+        Ok(!self.has_other_owner(connection, name)?)
+    }
+
+    /// Checks only that the connection is alive, because nobody else can release its locks.
+    fn verify(&self, connection: &mut Connection, names: &[LockName]) -> Result<Vec<bool>> {
+        connection.script("SELECT 1")?;
+        Ok(vec![true; names.len()])
+    }
+
+    fn release(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
+        if connection.is_pooled() {
+            return Ok(false);
+        }
+        let LockName { rows, owner } = name;
+        connection.script(&format!(
+            "SELECT pg_advisory_unlock_shared({rows}, {owner})"
+        ))?;
+        Ok(true)
+    }
+
+    fn channel_of(&self, table: &TableName) -> Option<String> {
+        Some(channel_of(table))
+    }
+
+    /// A transaction pooler drops the notifications, and then the poll does their work.
+    fn listen(&self, connection: &mut Connection, channel: &str) -> Result<()> {
+        connection.script(&format!("LISTEN {channel}"))
+    }
 }
 
 /// Returns the channel on which a table's trigger notifies. Tables that share a name share a
@@ -173,31 +179,4 @@ fn channel_of(table: &TableName) -> String {
         .take(48)
         .collect();
     format!("pitcher_{}", name.to_ascii_lowercase())
-}
-
-fn listen_until_broken(
-    db: &Database,
-    channel: &str,
-    arrived: &dyn Fn(),
-    stop: &Stop,
-) -> Result<()> {
-    let mut connection = db.dedicated()?;
-    let mut was_listening = false;
-    while !stop.is_requested() {
-        // Repeating LISTEN shows that the connection is alive. A transaction pooler drops the
-        // notifications, and then the poll does their work.
-        connection.script(&format!("LISTEN {channel}"))?;
-        if !was_listening {
-            // Rows may have arrived while nobody listened.
-            arrived();
-            was_listening = true;
-        }
-        let pinged_at = Instant::now();
-        while pinged_at.elapsed() < PING_INTERVAL && !stop.is_requested() {
-            if connection.await_notification(Duration::from_millis(500))? {
-                arrived();
-            }
-        }
-    }
-    Ok(())
 }

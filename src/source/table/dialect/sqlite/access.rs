@@ -10,7 +10,7 @@ use nix::unistd::{AccessFlags, access};
 use super::SqliteDialect;
 use crate::db::{Connection, Database};
 use crate::error::{Error, Result};
-use crate::source::table::dialect::access::{Access, LockName, ReaderLock};
+use crate::source::table::dialect::access::{Access, LockName, Locking, ReaderLock};
 
 impl Access for SqliteDialect {
     /// This does not open the file, because closing it would drop SQLite's locks on it.
@@ -34,11 +34,11 @@ impl Access for SqliteDialect {
         Ok(format!("{} {}", metadata.dev(), metadata.ino()))
     }
 
-    fn reader_lock(&self) -> Box<dyn ReaderLock> {
-        Box::new(FileLock {
+    fn locking(&self) -> Locking {
+        Locking::Apart(Box::new(FileLock {
             database: self.file.clone(),
             locked: None,
-        })
+        }))
     }
 }
 

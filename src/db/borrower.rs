@@ -1,0 +1,77 @@
+//! Who asks a pool for a connection, and the rule by which they share it.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A borrower that has a connection leaves at least this many for those that have none.
+const SPARE: usize = 2;
+
+/// One party among those that share a pool. Its copies count as the same party.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Borrower {
+    /// Work on pitcher's own tables, which is short. Each lease has a number of its own.
+    Repository(u64),
+    /// Work that may be slow: a job's on its table, or an operator's.
+    Other(u64),
+    /// All `sql` steps together.
+    Steps,
+    /// All searches of the sources together.
+    Searches,
+    /// A second session that listens for new rows. Polling can do without it.
+    Notifications,
+}
+
+impl Borrower {
+    pub fn new_for_repository() -> Self {
+        Self::Repository(next_number())
+    }
+
+    pub fn new_for_other_work() -> Self {
+        Self::Other(next_number())
+    }
+
+    /// Returns whether this may take one of `size` connections, while `holders` has an entry for
+    /// each that is taken.
+    ///
+    /// The more a borrower has, the more it must leave free. So one whose statements hang never has
+    /// them all, and the next one that hangs gets fewer still.
+    pub(super) fn may_take(self, size: usize, holders: impl Iterator<Item = Self>) -> bool {
+        let (mut free, mut own, mut slow) = (size, 0, 0);
+        for holder in holders {
+            free = free.saturating_sub(1);
+            own += usize::from(holder == self);
+            slow += usize::from(!matches!(holder, Self::Repository(_)));
+        }
+        match self {
+            Self::Repository(_) => free > own.div_ceil(2),
+            // The last connection is the repository's, so that an outcome can always be committed.
+            _ if slow + 1 >= size => false,
+            Self::Notifications => free > 1 + SPARE,
+            _ if own == 0 => free > 0,
+            _ => free > own + SPARE,
+        }
+    }
+}
+
+fn next_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn three_that_hang_leave_room_for_another_job_and_the_repository() {
+        let mut holders = Vec::new();
+        for greedy in [Borrower::Other(0), Borrower::Steps, Borrower::Searches] {
+            while greedy.may_take(8, holders.iter().copied()) {
+                holders.push(greedy);
+            }
+        }
+        for next in [Borrower::Other(1), Borrower::Repository(2)] {
+            assert!(next.may_take(8, holders.iter().copied()));
+            holders.push(next);
+        }
+    }
+}
