@@ -57,6 +57,7 @@ mod template;
 mod backoff;
 mod charset;
 mod clock;
+mod crowd;
 mod error;
 mod message;
 mod metrics;

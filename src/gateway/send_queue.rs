@@ -23,6 +23,7 @@ use super::transport::{Answer, Basis, Transport};
 use super::verdict::Verdict;
 use crate::clock::Now;
 use crate::config::{GatewaySettings, OnUnknown};
+use crate::crowd;
 use crate::message::Priority;
 use crate::queue::{Event, MessageRef};
 use crate::stop::{Permit, Stop};
@@ -360,7 +361,7 @@ impl SendQueue {
         } else if health.is_probing() {
             (health.opens_at() - now).clamp(SHORTEST_REST * 4, LONGEST_REST)
         } else {
-            SHORTEST_REST
+            crowd::rest(SHORTEST_REST).min(LONGEST_REST)
         };
         let due = self.delayed.iter().map(|(until, _)| *until);
         due.chain(commit_at)

@@ -16,6 +16,7 @@ use super::source_change;
 use super::trials::Trials;
 use super::trigger::Trigger;
 use crate::config::Queue;
+use crate::crowd::{self, BusyJob};
 use crate::error::{Error, Result};
 use crate::job::launch::Launch;
 use crate::job::resources::Resources;
@@ -175,6 +176,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
 
     fn lead(&mut self) -> Result<()> {
         let mut rest = Duration::ZERO;
+        let mut _busy = None;
         loop {
             while let Some(event) = self.inbox.next(std::mem::take(&mut rest)) {
                 self.handle(event)?;
@@ -193,6 +195,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
             if self.start_due_cycles()? || has_moved {
                 continue;
             }
+            _busy = (!self.cycles.is_empty()).then(BusyJob::count);
             let is_idle = self.cycles.is_empty() && !self.restarts.is_any_due();
             if self.mode.is_daemon() || !is_idle {
                 rest = self.rest();
@@ -489,7 +492,7 @@ impl<'scope, 'env> Master<'scope, 'env> {
             {
                 SHORTEST_REST * 10
             }
-            Some(_) => SHORTEST_REST,
+            Some(_) => crowd::rest(SHORTEST_REST).min(LONGEST_REST),
         }
     }
 
