@@ -4,6 +4,7 @@
 //! claims. All other work shares the rest, by the rule of [`Borrower`]. The pool lends slots, which
 //! may be empty. The caller connects an empty one, and so sees the server's real error at once.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Weak};
@@ -29,6 +30,22 @@ const CLOSE_IDLE_INTERVAL: Duration = Duration::from_secs(10);
 
 static POOLS: Mutex<Vec<Weak<ConnectionPool>>> = Mutex::new(Vec::new());
 static IDLE_CLOSER: LazyLock<Rosters> = LazyLock::new(Rosters::default);
+
+thread_local! {
+    static WAITED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+}
+
+/// Returns how long this thread has waited in all for connections to become free or to open.
+pub(crate) fn time_waited_for_pools() -> Duration {
+    WAITED.get()
+}
+
+fn counted_as_waiting<T>(wait: impl FnOnce() -> T) -> T {
+    let started = Instant::now();
+    let value = wait();
+    WAITED.set(WAITED.get() + started.elapsed());
+    value
+}
 
 pub(crate) struct ConnectionPool {
     url: DatabaseUrl,
@@ -129,7 +146,9 @@ impl ConnectionPool {
                     shared.size() + SET_ASIDE
                 )));
             };
-            MutexGuard::unlocked(&mut shared, || thread::park_timeout(rest));
+            MutexGuard::unlocked(&mut shared, || {
+                counted_as_waiting(|| thread::park_timeout(rest))
+            });
         }
         Ok(Loan {
             pool: self.clone(),
@@ -159,7 +178,7 @@ impl ConnectionPool {
         }
         let connection = match usable {
             Some(connection) => connection,
-            None => Connection::open_primary(&self.url, role)?,
+            None => counted_as_waiting(|| Connection::open_primary(&self.url, role))?,
         };
         Ok(slot.connection.insert(connection))
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::backpressure::Capacity;
 use super::cycles::{CyclePlan, NewWork};
 use super::poll_cost::PollCost;
+use crate::db;
 use crate::error::Result;
 use crate::message::{Key, Priority};
 use crate::relay::{PollCursor, ReadLimit, ReadRequest, RelayContext};
@@ -69,6 +70,7 @@ impl Poller {
         self.lagging
             .retain(|route, _| !capacity.skipped_routes.contains(route));
         let started = Instant::now();
+        let waited_before = db::time_waited_for_pools();
         let is_due = self.due_at.is_some_and(|at| at <= started);
         let lagging_route = self
             .lagging
@@ -116,8 +118,9 @@ impl Poller {
             Some(route) if is_at_end => drop(self.lagging.remove(&route)),
             Some(_) => {}
             None => {
-                self.cost
-                    .add(started.elapsed(), page.messages.len() >= limit.rows);
+                let waited = db::time_waited_for_pools() - waited_before;
+                let took = started.elapsed().saturating_sub(waited);
+                self.cost.add(took, page.messages.len() >= limit.rows);
                 if is_at_end {
                     self.end_pass(started);
                     if skipped_routes.is_empty() {
