@@ -23,6 +23,7 @@ mod pool;
 mod postgres;
 mod reactor;
 mod record;
+mod slots;
 mod sql;
 mod sqlite;
 mod statement_check;

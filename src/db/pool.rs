@@ -1,13 +1,13 @@
 //! The one pool of connections that a process has for a database's URL.
 //!
 //! One connection is set aside for the renewal of leases, and one for the session that has the
-//! claims. All other work shares the rest, by the rule of [`Borrower`]. The pool lends slots, which
-//! may be empty. The caller connects an empty one, and so sees the server's real error at once.
+//! claims. All other work shares the rest, by the rule of [`Borrower`]. This file decides whose turn it
+//! is, and [`Slots`] keeps the connections.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -16,20 +16,17 @@ use parking_lot::{Mutex, MutexGuard};
 use super::borrower::Borrower;
 use super::connection::Connection;
 use super::driver::Role;
+use super::slots::{ConnectionSlot, Slots, TakenSlot};
 use super::url::DatabaseUrl;
 use crate::error::{Error, Result};
-use crate::roster::{RosterMember, Rosters};
 
 const DEFAULT_CONNECTIONS: usize = 10;
 /// Besides those that are set aside, the repository needs one, and the jobs need one more than the
 /// one that may hang.
 pub(crate) const FEWEST_CONNECTIONS: usize = SET_ASIDE + 3;
 const SET_ASIDE: usize = 2;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-const CLOSE_IDLE_INTERVAL: Duration = Duration::from_secs(10);
 
 static POOLS: Mutex<Vec<Weak<ConnectionPool>>> = Mutex::new(Vec::new());
-static IDLE_CLOSER: LazyLock<Rosters> = LazyLock::new(Rosters::default);
 
 thread_local! {
     static WAITED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
@@ -62,15 +59,10 @@ pub(crate) struct ConnectionPool {
 struct SharedSlots {
     /// The smallest `max_connections` that was given.
     limit: Option<usize>,
-    /// The one that was used last is at the end, so that those that are not needed grow old.
-    idle: Vec<IdleSlot>,
+    /// These are made on first use, when the limit is known.
+    slots: Option<Slots>,
     lent: Vec<Applicant>,
     waiting: VecDeque<Applicant>,
-}
-
-struct IdleSlot {
-    slot: ConnectionSlot,
-    since: Instant,
 }
 
 struct Applicant {
@@ -78,18 +70,17 @@ struct Applicant {
     thread: Thread,
 }
 
-#[derive(Default)]
-pub(super) struct ConnectionSlot {
-    pub connection: Option<Connection>,
-    /// How many of the pool's connections had broken when this slot was last used.
-    generation: u64,
-}
-
 /// A slot of the pool, which goes back when this is dropped.
 pub(super) struct Loan {
+    pub slot: TakenSlot,
+    /// This comes last, so that the slot is back before the next borrower is admitted.
+    _place: LentPlace,
+}
+
+/// One borrower's place among those that have a slot.
+struct LentPlace {
     pool: Arc<ConnectionPool>,
     thread: ThreadId,
-    pub slot: ConnectionSlot,
 }
 
 impl ConnectionPool {
@@ -109,23 +100,24 @@ impl ConnectionPool {
             for_session: Mutex::default(),
         });
         pools.push(Arc::downgrade(&pool));
-        // Without that thread, idle connections only stay open for longer.
-        let _ = IDLE_CLOSER.enrol(&pool);
         pool
     }
 
     /// Bounds the pool at `connections`, unless a smaller bound was given.
     pub fn limit_to(&self, connections: usize) {
-        let limit = &mut self.shared.lock().limit;
-        *limit = Some(limit.map_or(connections, |earlier| earlier.min(connections)));
+        let mut shared = self.shared.lock();
+        if shared.limit.is_none_or(|earlier| connections < earlier) {
+            shared.limit = Some(connections);
+            shared.slots = None;
+        }
     }
 
-    /// Waits up to `patience` for a slot, and prefers one whose connection has `role` already.
+    /// Waits up to `longest_wait` for a slot, and prefers one whose connection has `role` already.
     pub(super) fn lend(
         self: &Arc<Self>,
         borrower: Borrower,
         role: Role,
-        patience: Duration,
+        longest_wait: Duration,
     ) -> Result<Loan> {
         let thread = thread::current();
         let id = thread.id();
@@ -139,10 +131,10 @@ impl ConnectionPool {
         shared.waiting.push_back(Applicant { borrower, thread });
         shared.admit();
         while !shared.lent.iter().any(is_own) {
-            let Some(rest) = patience.checked_sub(started.elapsed()) else {
+            let Some(rest) = longest_wait.checked_sub(started.elapsed()) else {
                 shared.waiting.retain(|applicant| !is_own(applicant));
                 return Err(Error::Unavailable(format!(
-                    "no connection became free within {patience:?}. `max_connections` is {}",
+                    "no connection became free within {longest_wait:?}. `max_connections` is {}",
                     shared.size() + SET_ASIDE
                 )));
             };
@@ -150,10 +142,16 @@ impl ConnectionPool {
                 counted_as_waiting(|| thread::park_timeout(rest))
             });
         }
-        Ok(Loan {
+        let size = shared.size();
+        let slot = shared.slots.get_or_insert_with(|| Slots::new(size)).take(role);
+        drop(shared);
+        let place = LentPlace {
             pool: self.clone(),
             thread: id,
-            slot: shared.take_slot(role),
+        };
+        Ok(Loan {
+            slot: slot?,
+            _place: place,
         })
     }
 
@@ -215,57 +213,12 @@ impl SharedSlots {
             self.lent.push(applicant);
         }
     }
-
-    /// Returns a slot for a borrower that has been admitted.
-    fn take_slot(&mut self, role: Role) -> ConnectionSlot {
-        let has_role = |idle: &IdleSlot| {
-            let connection = idle.slot.connection.as_ref();
-            connection.is_some_and(|connection| connection.role == role)
-        };
-        let is_full = self.idle.len() + self.lent.len() > self.size();
-        match self.idle.iter().rposition(has_role) {
-            Some(position) => self.idle.remove(position).slot,
-            None if is_full && !self.idle.is_empty() => self.idle.remove(0).slot,
-            None => ConnectionSlot::default(),
-        }
-    }
 }
 
-impl Drop for Loan {
+impl Drop for LentPlace {
     fn drop(&mut self) {
-        let mut slot = std::mem::take(&mut self.slot);
-        // A connection is closed before another may be opened in its place.
-        slot.connection.take_if(|_| thread::panicking());
         let mut shared = self.pool.shared.lock();
-        if slot.connection.is_some() {
-            let since = Instant::now();
-            shared.idle.push(IdleSlot { slot, since });
-        }
-        shared
-            .lent
-            .retain(|holder| holder.thread.id() != self.thread);
+        shared.lent.retain(|holder| holder.thread.id() != self.thread);
         shared.admit();
     }
-}
-
-impl RosterMember for ConnectionPool {
-    const THREAD_NAME: &'static str = "db-pool";
-
-    fn interval(&self) -> Duration {
-        CLOSE_IDLE_INTERVAL
-    }
-
-    fn serve_all(pools: &[Arc<Self>]) -> Duration {
-        close_idle(pools)
-    }
-}
-
-fn close_idle(pools: &[Arc<ConnectionPool>]) -> Duration {
-    for pool in pools {
-        let mut shared = pool.shared.lock();
-        shared
-            .idle
-            .retain(|idle| idle.since.elapsed() < IDLE_TIMEOUT);
-    }
-    CLOSE_IDLE_INTERVAL
 }
