@@ -42,7 +42,9 @@ pub(crate) use driver::{Role, TextType};
 pub(crate) use errors::BAD_VALUE;
 pub(crate) use from_row::{FromCell, FromRow, row_struct, select_item};
 pub(crate) use objection::{Objection, ObjectionKind};
-pub(crate) use pool::{ConnectionPool, FEWEST_CONNECTIONS, time_waited_for_pools};
+pub(crate) use pool::{
+    ConnectionPool, DEFAULT_CONNECTIONS, FEWEST_CONNECTIONS, time_waited_for_pools,
+};
 pub(crate) use record::{Cell, Record};
 pub(crate) use sql::{Sql, sql};
 pub(crate) use statement_check::StatementCheck;

@@ -20,7 +20,7 @@ use super::slots::{ConnectionSlot, Slots, TakenSlot};
 use super::url::DatabaseUrl;
 use crate::error::{Error, Result};
 
-const DEFAULT_CONNECTIONS: usize = 10;
+pub(crate) const DEFAULT_CONNECTIONS: usize = 10;
 /// Besides those that are set aside, the repository needs one, and the jobs need one more than the
 /// one that may hang.
 pub(crate) const FEWEST_CONNECTIONS: usize = SET_ASIDE + 3;
@@ -143,7 +143,10 @@ impl ConnectionPool {
             });
         }
         let size = shared.size();
-        let slot = shared.slots.get_or_insert_with(|| Slots::new(size)).take(role);
+        let slot = shared
+            .slots
+            .get_or_insert_with(|| Slots::new(size))
+            .take(role);
         drop(shared);
         let place = LentPlace {
             pool: self.clone(),
@@ -218,7 +221,9 @@ impl SharedSlots {
 impl Drop for LentPlace {
     fn drop(&mut self) {
         let mut shared = self.pool.shared.lock();
-        shared.lent.retain(|holder| holder.thread.id() != self.thread);
+        shared
+            .lent
+            .retain(|holder| holder.thread.id() != self.thread);
         shared.admit();
     }
 }

@@ -51,7 +51,11 @@ impl Slots {
     pub fn take(&self, role: Role) -> Result<TakenSlot> {
         let mut others = Vec::new();
         while let Some(slot) = self.0.try_get() {
-            if slot.connection.as_ref().is_some_and(|open| open.role == role) {
+            if slot
+                .connection
+                .as_ref()
+                .is_some_and(|open| open.role == role)
+            {
                 return Ok(slot);
             }
             others.push(slot);
@@ -61,7 +65,9 @@ impl Slots {
         {
             return Ok(oldest);
         }
-        self.0.get().map_err(|busy| Error::Unavailable(busy.to_string()))
+        self.0
+            .get()
+            .map_err(|busy| Error::Unavailable(busy.to_string()))
     }
 }
 

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use crate::config::Config;
-use crate::db::DatabaseUrl;
+use crate::db::{DEFAULT_CONNECTIONS, DatabaseUrl};
 use crate::open_files::{self, FileShare};
 
 /// The server takes this many clients at once, if there are files enough.
@@ -16,7 +16,6 @@ const SERVER_CONNECTIONS: usize = 512;
 /// These are for the main log, signals, the runtimes of the scheduler and the server, and whatever
 /// is open for a moment, such as a certificate or a name lookup.
 const BASIC_FILES: usize = 48;
-const CONNECTIONS_PER_DATABASE: usize = 10;
 /// A connection has a socket and a reactor of three files. SQLite's has no more.
 const FILES_PER_CONNECTION: usize = 4;
 /// A command has pipes to itself and to its watchdog. A webhook or an `http` step needs fewer.
@@ -66,7 +65,7 @@ fn reserved_files(config: &Config) -> usize {
             .filter(|job| job.on_failure.is_some())
             .count();
     let mut files = BASIC_FILES
-        + count_databases(config) * CONNECTIONS_PER_DATABASE * FILES_PER_CONNECTION
+        + count_connections(config) * FILES_PER_CONNECTION
         + commands * FILES_PER_COMMAND;
     if config.broker.is_some() {
         files += BROKER_FILES;
@@ -77,19 +76,27 @@ fn reserved_files(config: &Config) -> usize {
     files
 }
 
-fn count_databases(config: &Config) -> usize {
-    let sources = config.relays.values().filter_map(|job| job.source.as_ref());
+/// Returns how many connections the pools of all databases may have open together.
+fn count_connections(config: &Config) -> usize {
+    let repository = &config.repository;
+    let sources = config.relays.values().flat_map(|job| &job.source);
     let steps = config.flows.values().flat_map(|flow| &flow.steps);
-    let urls = sources
-        .map(|source| &source.url)
-        .chain(steps.filter_map(|step| step.url.as_ref()));
-    let mut distinct: Vec<&DatabaseUrl> = vec![&config.repository.url];
-    for url in urls {
-        if !distinct.contains(&url) {
-            distinct.push(url);
+    let users = sources
+        .map(|source| (&source.url, source.max_connections))
+        .chain(steps.flat_map(|step| &step.url).map(|url| (url, None)))
+        .chain([(&repository.url, repository.max_connections)]);
+    let users = Vec::from_iter(users);
+    let mut counted: Vec<&DatabaseUrl> = Vec::new();
+    let mut connections = 0;
+    for &(url, _) in &users {
+        if !counted.contains(&url) {
+            counted.push(url);
+            let same_database = users.iter().filter(|(other, _)| *other == url);
+            let limits = same_database.filter_map(|(_, limit)| limit.map(|limit| limit.0));
+            connections += limits.min().unwrap_or(DEFAULT_CONNECTIONS);
         }
     }
-    distinct.len()
+    connections
 }
 
 /// Returns the most that any user may have of `files`. Those who want less than an equal share get
