@@ -68,7 +68,8 @@ impl Pitcher {
         Ok(self)
     }
 
-    /// Returns what the config says about `[gateways.NAME]`, for building a [`Gateway`] of your own.
+    /// Returns what the config says about `[gateways.NAME]`, for building a [`Gateway`] of your
+    /// own.
     pub fn gateway_config(&self, name: &str) -> Result<GatewayConfig> {
         let gateways = &self.resources.config.gateways;
         let Some(settings) = gateways.get(name) else {

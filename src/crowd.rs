@@ -1,7 +1,7 @@
 //! How many of this process's jobs are busy.
 //!
-//! A busy job has threads that look every few milliseconds whether they may go on. Hundreds of those
-//! would leave no processor to the threads that they wait for.
+//! A busy job has threads that look every few milliseconds whether they may go on. Hundreds of
+//! those would leave no processor to the threads that they wait for.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;

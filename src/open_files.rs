@@ -31,7 +31,8 @@ pub(crate) fn raise_limit() {
 pub(crate) fn pass_original_limit(command: &mut Command) {
     if let Some(&FileLimits { soft, hard }) = ORIGINAL.get() {
         let restore = move || {
-            // This fails only if the hard limit has since been lowered, and the command can still run.
+            // This fails only if the hard limit has since been lowered, and the command can still
+            // run.
             let _ = Resource::NOFILE.set(soft, hard);
             Ok(())
         };

@@ -28,8 +28,8 @@ impl ChoreKind {
         }
     }
 
-    /// Calls `work` soon, and again after each `interval`, until the stop. Jobs take turns, and each
-    /// has one call at a time. A panic ends only that call.
+    /// Calls `work` soon, and again after each `interval`, until the stop. Jobs take turns, and
+    /// each has one call at a time. A panic ends only that call.
     pub fn repeat(
         &'static self,
         interval: Duration,

@@ -40,8 +40,8 @@ impl Daemon {
         }
     }
 
-    /// Returns whether no job of the daemon can start. The config must then be wrong, and the daemon
-    /// ends so that this is seen.
+    /// Returns whether no job of the daemon can start. The config must then be wrong, and the
+    /// daemon ends so that this is seen.
     fn note_unstarted(&self, job: &str) -> bool {
         let mut unstarted = self.unstarted.lock();
         unstarted.insert(job.to_owned());

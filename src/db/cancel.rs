@@ -21,7 +21,8 @@ static CANCEL_ENDED: Condvar = Condvar::new();
 /// Makes a request that cancels whichever statement one connection is running.
 pub(super) type Canceller = Box<dyn Fn() -> BoxFuture<'static, ()> + Send>;
 
-/// Sends `request` from a thread of its own, so that it outlives the connection and delays no caller.
+/// Sends `request` from a thread of its own, so that it outlives the connection and delays no
+/// caller.
 pub(super) fn send_in_background(request: BoxFuture<'static, ()>) {
     let pending = PendingCancel::new();
     let send = move || {

@@ -228,8 +228,8 @@ impl Database {
         self.in_slot(&mut self.borrow(POOL_PATIENCE)?.slot, deadline, work)
     }
 
-    /// Runs `work` on the connection of `slot`. If a statement outlasts `deadline`, it doubles that,
-    /// so that a statement that is merely slow succeeds on a later try.
+    /// Runs `work` on the connection of `slot`. If a statement outlasts `deadline`, it doubles
+    /// that, so that a statement that is merely slow succeeds on a later try.
     fn in_slot<T>(
         &self,
         slot: &mut ConnectionSlot,

@@ -1,8 +1,8 @@
 //! One blocking interface to SQLite, PostgreSQL and MySQL.
 //!
 //! A [`Database`] borrows [`Connection`]s from a pool, and waits out an outage. A connection runs
-//! [`Sql`] statements through diesel, and hands back each row as a [`Record`]. The drivers for the two
-//! servers are asynchronous inside, which is what gives each statement a deadline.
+//! [`Sql`] statements through diesel, and hands back each row as a [`Record`]. The drivers for the
+//! two servers are asynchronous inside, which is what gives each statement a deadline.
 //!
 //! What differs between databases is behind the two traits in `driver`. Each database implements
 //! them in the `driver.rs` of its own folder, and [`Dialect`] chooses among them.

@@ -1,8 +1,8 @@
 //! The one pool of connections that a process has for a database's URL.
 //!
 //! One connection is set aside for the renewal of leases, and one for the session that has the
-//! claims. All other work shares the rest, by the rule of [`Borrower`]. This file decides whose turn it
-//! is, and [`Slots`] keeps the connections.
+//! claims. All other work shares the rest, by the rule of [`Borrower`]. This file decides whose
+//! turn it is, and [`Slots`] keeps the connections.
 
 use std::cell::Cell;
 use std::collections::VecDeque;

@@ -46,8 +46,8 @@ impl Slots {
         Self(builder.build_unchecked(SlotManager))
     }
 
-    /// Prefers a connection that has `role` already, and then a new one, since changing a role costs
-    /// round trips. The caller must know that a slot is free, and take one at a time.
+    /// Prefers a connection that has `role` already, and then a new one, since changing a role
+    /// costs round trips. The caller must know that a slot is free, and take one at a time.
     pub fn take(&self, role: Role) -> Result<TakenSlot> {
         let mut others = Vec::new();
         while let Some(slot) = self.0.try_get() {

@@ -55,8 +55,8 @@ impl Dispatcher {
         });
     }
 
-    /// Gets more slots of the gateway's `rate`, if it is short of them. `reserve` takes how long they
-    /// last, and returns how long it is until the first.
+    /// Gets more slots of the gateway's `rate`, if it is short of them. `reserve` takes how long
+    /// they last, and returns how long it is until the first.
     pub(super) fn top_up_rate(
         &self,
         reserve: impl FnOnce(Duration) -> Result<Duration>,

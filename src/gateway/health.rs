@@ -407,7 +407,8 @@ impl Health {
         }
         if let Some(outage) = &mut self.outage {
             if now < self.paused_until {
-                // The request was under way when the gateway asked for a pause, so the pause stands.
+                // The request was under way when the gateway asked for a pause, so the pause
+                // stands.
                 outage.last_failure_at = now;
             } else {
                 if outage.is_logged {

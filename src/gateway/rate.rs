@@ -1,8 +1,8 @@
 //! A gateway's `rate`, which all nodes share.
 //!
 //! Time is divided into slots, one for each message. A process reserves a few slots ahead in the
-//! repository, and a request starts only in a slot that its process has. The slots belong to no job,
-//! so whoever has the next turn gets the next slot.
+//! repository, and a request starts only in a slot that its process has. The slots belong to no
+//! job, so whoever has the next turn gets the next slot.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};

@@ -327,8 +327,8 @@ impl JobShare {
 
     /// Returns how many messages may have their intent committed ahead of their requests.
     ///
-    /// A crash leaves them all in doubt. Under `hold` that ends them, so there it is one request for
-    /// each sender. Otherwise it is enough to keep the senders busy during the next commit.
+    /// A crash leaves them all in doubt. Under `hold` that ends them, so there it is one request
+    /// for each sender. Otherwise it is enough to keep the senders busy during the next commit.
     fn most_intended(&self) -> usize {
         const SECONDS_AHEAD: f64 = 0.08;
         const MOST_REQUESTS_AHEAD: usize = 4000;

@@ -1,8 +1,8 @@
 //! Decides which job gets a gateway's next request.
 //!
 //! Jobs take turns. A job that had nothing waiting goes first, so that one message never waits for
-//! another job's backlog. Then come the jobs with urgent messages, and then the others. Among equals,
-//! the job goes whose last turn is longest ago.
+//! another job's backlog. Then come the jobs with urgent messages, and then the others. Among
+//! equals, the job goes whose last turn is longest ago.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -100,8 +100,8 @@ impl GatewayState {
         self.shares[job].queue(id).submit(messages);
     }
 
-    /// Under `hold`, a job that starts at full pace in an outage loses a message for each sender. So
-    /// it starts carefully if another job's request has left doubt since its own last success.
+    /// Under `hold`, a job that starts at full pace in an outage loses a message for each sender.
+    /// So it starts carefully if another job's request has left doubt since its own last success.
     fn share_doubt_with(&mut self, job: usize, now: Instant) {
         let doubts = self
             .shares
@@ -158,7 +158,8 @@ impl GatewayState {
         }
     }
 
-    /// Uses a turn that [`Self::next_send`] has just given. Returns `None` if nothing is left of it.
+    /// Uses a turn that [`Self::next_send`] has just given. Returns `None` if nothing is left of
+    /// it.
     pub fn start(&mut self, turn: &Turn, now: Now) -> Option<SenderTask> {
         let most = self.rate.as_ref().map_or(usize::MAX, RateSlots::count);
         let task = self.shares[turn.job].start(&turn.request, most, now)?;
@@ -203,7 +204,8 @@ impl GatewayState {
             .map(|job| self.shares[*job].intended())
             .sum();
         let wanted = intended.min(limits.allowed_by_rate(SECONDS_RESERVED));
-        // A job with nothing ready asks for none, so that another job's stalled step wastes no slots.
+        // A job with nothing ready asks for none, so that another job's stalled step wastes no
+        // slots.
         if self.shares[job].intended() == 0 {
             return 0;
         }

@@ -111,7 +111,8 @@ impl Resources {
         &self.outage_policy.stop
     }
 
-    /// Returns whether this is a sub-job that its parent's step has stopped, while the parent goes on.
+    /// Returns whether this is a sub-job that its parent's step has stopped, while the parent goes
+    /// on.
     pub fn is_stopped_by_parent(&self) -> bool {
         let goes_on = |outermost: &Stop| !outermost.is_requested();
         self.stop().is_requested() && self.outermost_stop.as_ref().is_some_and(goes_on)

@@ -41,7 +41,8 @@ impl<'a> RelayContext<'a> {
     /// Goes on from the brake that is stored, and has the lease's heartbeats describe the gateways.
     pub fn open(relay: &'a Relay, lease: &'a Lease, control: &'a Control) -> Result<Self> {
         let brake = Brake::load(lease, relay.router.names())?;
-        // Under `hold`, a run that starts at full pace in an outage loses a message for each sender.
+        // Under `hold`, a run that starts at full pace in an outage loses a message for each
+        // sender.
         for streak in brake.streaks() {
             if streak.last_status == Status::Unknown
                 && let Some(route) = relay.router.named(&streak.gateway)

@@ -26,7 +26,8 @@ pub(crate) struct CycleCounts {
     pub unsent: usize,
     /// The messages that went back to the source, because the brake was engaged.
     pub returned: usize,
-    /// The rows that have an outcome and that the source refused to remove. A locked row is not one.
+    /// The rows that have an outcome and that the source refused to remove. A locked row is not
+    /// one.
     pub stuck: usize,
 }
 

@@ -47,7 +47,8 @@ pub(crate) struct Order {
 #[derive(Default)]
 struct Lines {
     by_key: HashMap<LineKey, BTreeSet<LinePosition>>,
-    /// The instances whose messages have not all joined, each with the highest priority it may have.
+    /// The instances whose messages have not all joined, each with the highest priority it may
+    /// have.
     joining: BTreeMap<i64, Priority>,
     /// The instances that still have rows to read.
     reading: BTreeSet<i64>,

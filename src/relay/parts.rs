@@ -34,8 +34,8 @@ impl Relay {
         self.settings.ordered.is_some()
     }
 
-    /// Counts the messages of a new cycle in the loads of their gateways, until they are submitted. A
-    /// cycle that has yet to find its messages counts as one.
+    /// Counts the messages of a new cycle in the loads of their gateways, until they are submitted.
+    /// A cycle that has yet to find its messages counts as one.
     pub fn reserve(&self, messages: Option<&[Message]>, priority: Priority) -> Vec<Reservation> {
         let mut counts = vec![0; self.router.routes.len()];
         match messages {

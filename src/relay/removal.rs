@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 use crate::message::{Ended, Key};
 use crate::source::Removal;
 
-/// After this many blocked sets in a row, or this long, the lock is taken to be on all that is left,
-/// as that of a whole table is.
+/// After this many blocked sets in a row, or this long, the lock is taken to be on all that is
+/// left, as that of a whole table is.
 const MOST_BLOCKED_IN_A_ROW: usize = 64;
 const LONGEST_BLOCKED: Duration = Duration::from_millis(2500);
 

@@ -31,8 +31,8 @@ impl Origin {
         self.into()
     }
 
-    /// Returns the origin called `name`. An instance that another program made has none, and counts as
-    /// a user's.
+    /// Returns the origin called `name`. An instance that another program made has none, and counts
+    /// as a user's.
     fn parse(name: &str) -> Self {
         name.parse().unwrap_or(Self::User)
     }

@@ -1,7 +1,8 @@
-//! `pitcher_rate` says up to which time each gateway's `rate` is reserved, so that all nodes share it.
+//! `pitcher_rate` says up to which time each gateway's `rate` is reserved, so that all nodes share
+//! it.
 //!
-//! No statement here is in a transaction. A process that freezes would hold its lock, and keep every
-//! other node from sending.
+//! No statement here is in a transaction. A process that freezes would hold its lock, and keep
+//! every other node from sending.
 
 use std::time::Duration;
 

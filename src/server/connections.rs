@@ -1,4 +1,5 @@
-//! The cap on the server's connections. A client that keeps the server waiting gives way to a new one.
+//! The cap on the server's connections. A client that keeps the server waiting gives way to a new
+//! one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -75,7 +76,8 @@ impl OpenConnections {
 
     async fn make_room(&mut self) {
         loop {
-            // The connections first read what has arrived, so that none is closed for our own delay.
+            // The connections first read what has arrived, so that none is closed for our own
+            // delay.
             tokio::task::yield_now().await;
             self.open.retain(|open| !open.task.is_finished());
             if self.open.len() < self.most {

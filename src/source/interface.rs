@@ -130,7 +130,8 @@ pub trait Source: Send + Sync {
         Ok(false)
     }
 
-    /// Returns statements that would make [`Self::read`] cheaper. They are logged when polls are slow.
+    /// Returns statements that would make [`Self::read`] cheaper. They are logged when polls are
+    /// slow.
     fn index_advice(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
@@ -143,8 +144,8 @@ pub trait Source: Send + Sync {
     /// Calls `arrived` whenever rows may have arrived, until `stop`. Polling goes on regardless.
     fn watch(&self, _arrived: &dyn Fn(), _stop: &Stop) {}
 
-    /// Does what [`Self::watch`] does, for a source that needs no thread for it. It returns at once,
-    /// and has `arrived` called until `stop`.
+    /// Does what [`Self::watch`] does, for a source that needs no thread for it. It returns at
+    /// once, and has `arrived` called until `stop`.
     fn subscribe(&self, _arrived: Arc<dyn Fn() + Send + Sync>, _stop: &Stop) -> Result<()> {
         Ok(())
     }

@@ -108,8 +108,8 @@ impl MysqlDriver {
         reactor.cancel_with(Box::new(move || {
             let (token, url, identity) = (token.clone(), url.clone(), identity.clone());
             Box::pin(async move {
-                // A cancel names only a session's number. After a restart or a failover, that may be
-                // the number of one of the application's sessions.
+                // A cancel names only a session's number. After a restart or a failover, that may
+                // be the number of one of the application's sessions.
                 if let Ok((_, server)) = open(&url, role).await
                     && server.identity == identity
                 {

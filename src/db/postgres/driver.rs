@@ -192,8 +192,8 @@ impl Driver for PostgresDriver {
             .map(|state| state.to_string())
             .as_deref()
         {
-            // A statement that was prepared before an ALTER TABLE shares this code with features that
-            // are not supported. A try on a new connection tells the two apart.
+            // A statement that was prepared before an ALTER TABLE shares this code with features
+            // that are not supported. A try on a new connection tells the two apart.
             Some("0A000") if failed.is_reused => Cause::Outage,
             Some(state) => Cause::of_sqlstate(state),
             None => Cause::Other,

@@ -20,7 +20,8 @@ pub(crate) struct Exchange {
     not_after: Option<Instant>,
     written: bool,
     was_too_late: bool,
-    /// This comes from the first line of the reply, which can be read even where its headers cannot.
+    /// This comes from the first line of the reply, which can be read even where its headers
+    /// cannot.
     status: Option<u16>,
 }
 

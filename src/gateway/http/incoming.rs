@@ -48,8 +48,8 @@ pub(super) fn caller_with(
     }
 }
 
-/// Returns `None` for an id that pitcher did not make, since other programs may send through the same
-/// account.
+/// Returns `None` for an id that pitcher did not make, since other programs may send through the
+/// same account.
 pub(super) fn receipt(id: &str, delivered: bool, code: &str, words: &str) -> Option<Receipt> {
     let detail = format!("{code} {words}")
         .trim()

@@ -7,8 +7,8 @@ use super::{fcm, generic, recoded, rules, solapi, twilio, ums};
 use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
 
-/// Returns the gateway that `settings` describe, or `own` in its place. The settings' rules apply to
-/// both.
+/// Returns the gateway that `settings` describe, or `own` in its place. The settings' rules apply
+/// to both.
 pub(crate) fn build(
     settings: &GatewaySettings,
     own: Option<Arc<dyn Gateway>>,

@@ -22,9 +22,9 @@ pub trait Gateway: Send + Sync {
     /// Says what `reply` means for the messages of the request.
     fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
 
-    /// Says what the head of a call to `/receipts/NAME` proves, before its body is read. It must not
-    /// block. This only spares the server a stranger's body: [`Gateway::receipts`] must still check
-    /// the secret.
+    /// Says what the head of a call to `/receipts/NAME` proves, before its body is read. It must
+    /// not block. This only spares the server a stranger's body: [`Gateway::receipts`] must still
+    /// check the secret.
     fn caller(&self, _head: &Parts) -> Caller {
         Caller::Unproven
     }

@@ -20,7 +20,8 @@ struct RecodedGateway {
     format: Format,
 }
 
-/// Returns `kind` as it is, unless the settings give a `Content-Type` that may name another charset.
+/// Returns `kind` as it is, unless the settings give a `Content-Type` that may name another
+/// charset.
 pub(crate) fn wrap(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
     let given = settings
         .headers

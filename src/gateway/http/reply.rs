@@ -41,8 +41,8 @@ impl Reply {
         self.decoded().0
     }
 
-    /// Returns the text, and whether some of its bytes could not be decoded. Many servers call UTF-8 by another
-    /// name, so valid UTF-8 is taken as that.
+    /// Returns the text, and whether some of its bytes could not be decoded. Many servers call
+    /// UTF-8 by another name, so valid UTF-8 is taken as that.
     fn decoded(&self) -> (Cow<'_, str>, bool) {
         if let Ok(text) = str::from_utf8(&self.body) {
             return (text.trim_start_matches('\u{FEFF}').trim().into(), false);
@@ -57,7 +57,8 @@ impl Reply {
         (text.trim().to_owned().into(), is_garbled)
     }
 
-    /// Returns whether the text is all that the gateway said, so that a rule which does not hold means "no".
+    /// Returns whether the text is all that the gateway said, so that a rule which does not hold
+    /// means "no".
     pub(crate) fn is_whole(&self) -> bool {
         self.flaw.is_none() && !self.decoded().1
     }
@@ -76,7 +77,8 @@ impl Reply {
                 .any(|tag| start().contains(tag))
     }
 
-    /// Returns whether the body is JSON that reports a failure in one of the usual ways, such as `"success": false`.
+    /// Returns whether the body is JSON that reports a failure in one of the usual ways, such as
+    /// `"success": false`.
     pub(crate) fn reports_failure(&self) -> bool {
         let text = self.text();
         // Nearly every reply is a success, and parsing each would cost more than this search.
@@ -108,7 +110,8 @@ impl Reply {
             .is_some_and(|entries| entries.iter().any(says_so))
     }
 
-    /// Returns why the reply does not show whether the message was accepted. This quotes nothing from the body.
+    /// Returns why the reply does not show whether the message was accepted. This quotes nothing
+    /// from the body.
     pub(crate) fn why_unreadable(&self) -> &str {
         match &self.flaw {
             Some(flaw) => flaw,

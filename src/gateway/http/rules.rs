@@ -90,9 +90,9 @@ impl RuleInput<'_> {
         rule.holds(&self.context, missing)
     }
 
-    /// Returns whether to believe a rule that says "not accepted". If it says so only because a field
-    /// is missing, that name may be misspelt, and an accepted message would be sent again. The
-    /// reply then has to report a failure as well.
+    /// Returns whether to believe a rule that says "not accepted". If it says so only because a
+    /// field is missing, that name may be misspelt, and an accepted message would be sent again.
+    /// The reply then has to report a failure as well.
     fn shows_failure(&self, rule: &Rule) -> bool {
         rule.holds(&self.context, Missing::Unreadable).is_some() || self.reply.reports_failure()
     }
@@ -120,7 +120,8 @@ impl RuleInput<'_> {
         {
             answer = Some(true);
         }
-        // Text has no fields, and `body.error is undefined` must not take a login page for a success.
+        // Text has no fields, and `body.error is undefined` must not take a login page for a
+        // success.
         let is_empty = reply.body.is_empty() && reply.is_whole();
         if success.reads_json() && !self.is_json && !is_empty {
             answer = None;
@@ -178,7 +179,8 @@ impl Gateway for RuledGateway {
                     .collect(),
             ),
             Judgement::All(usual @ (Verdict::Sent | Verdict::Unreadable)) if for_each => {
-                // A reply may report a failure because of one message. If a rule names that one, the others passed.
+                // A reply may report a failure because of one message. If a rule names that one,
+                // the others passed.
                 let is_explained =
                     || (0..messages.len()).any(|index| verdict(usual, index) != usual);
                 let usual = if usual == Verdict::Unreadable && is_explained() {
@@ -213,7 +215,8 @@ impl Gateway for RuledGateway {
     }
 }
 
-/// Returns a JSON object or array, or else text. An empty body is undefined, so no rule can read it.
+/// Returns a JSON object or array, or else text. An empty body is undefined, so no rule can read
+/// it.
 fn body_value(reply: &Reply) -> Value {
     let text = reply.text();
     match text.as_bytes().first() {

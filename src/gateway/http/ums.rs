@@ -1,4 +1,5 @@
-//! Uracle Morpheus UMS: push, RCS, AlimTalk and SMS through one form. It reports errors inside a 200.
+//! Uracle Morpheus UMS: push, RCS, AlimTalk and SMS through one form. It reports errors inside a
+//! 200.
 
 use serde_json::{Value, json};
 use ureq::http::Request;

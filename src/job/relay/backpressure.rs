@@ -85,8 +85,9 @@ impl<'a> Backpressure<'a> {
 
     /// Returns `None` if no cycle should start now. With none running, one always may.
     ///
-    /// A gateway that is away or slow is left out, if `route` tells its messages apart and no order is
-    /// at stake. A fast one that is busy is waited for, since that is quicker than reading past its rows.
+    /// A gateway that is away or slow is left out, if `route` tells its messages apart and no order
+    /// is at stake. A fast one that is busy is waited for, since that is quicker than reading past
+    /// its rows.
     pub fn capacity(&mut self, is_none_running: bool) -> Option<Capacity> {
         let settings = &self.relay.settings;
         let loads = self.relay.router.loads(self.priority);

@@ -62,7 +62,8 @@ impl<'a> CommandRunner<'a> {
         if self.cancelling.is_some() {
             return self.advance_cancellation(cycles);
         }
-        // A cancel, an abandon or a stop goes first, since it may keep a replay or restart from sending.
+        // A cancel, an abandon or a stop goes first, since it may keep a replay or restart from
+        // sending.
         all_open.sort_by_key(|open| {
             matches!(
                 open.command,
@@ -248,8 +249,8 @@ impl<'a> CommandRunner<'a> {
 
     /// `pitcher stop` ends the replays if there are any, and otherwise a one-shot run.
     fn stop_is_for_replays(&self) -> Result<bool> {
-        // Sending is suspended only if an earlier call chose to stop the replays. That choice stands,
-        // even if they have ended by themselves since.
+        // Sending is suspended only if an earlier call chose to stop the replays. That choice
+        // stands, even if they have ended by themselves since.
         if self.context.control.is_suspended() {
             return Ok(true);
         }
@@ -274,7 +275,8 @@ impl<'a> CommandRunner<'a> {
         }
     }
 
-    /// An outage, a stop or a takeover is not the command's fault, so it stays open for another try.
+    /// An outage, a stop or a takeover is not the command's fault, so it stays open for another
+    /// try.
     fn is_final(&self, error: &Error) -> bool {
         !error.is_stop()
             && !matches!(error, Error::Unavailable(_) | Error::LeaseLapsed)

@@ -1,8 +1,8 @@
 //! Comes back for the rows that a cycle left because they were locked.
 //!
 //! The cycle has ended, so those rows take no thread and no place among the running cycles. One
-//! thread tries them again and again, which writes no history. Once any row of an instance has gone,
-//! the master restarts that instance, and the restart settles the row.
+//! thread tries them again and again, which writes no history. Once any row of an instance has
+//! gone, the master restarts that instance, and the restart settles the row.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, mpsc};

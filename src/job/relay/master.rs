@@ -115,7 +115,8 @@ struct Master<'scope, 'env> {
     /// These two have an entry for each [`Stream`].
     triggers: [Trigger; 3],
     backpressures: [Backpressure<'env>; 3],
-    /// This is `None` if the master does not poll freely, as with a schedule, parameters or `--limit`.
+    /// This is `None` if the master does not poll freely, as with a schedule, parameters or
+    /// `--limit`.
     trials: Option<Trials>,
     was_brake_engaged: bool,
     /// How many more messages it may take on.

@@ -1,7 +1,8 @@
 //! Goes through the table for one priority, a cycle's worth at a time.
 //!
-//! All routes share one cursor while they keep pace. A slow route that is full leaves that cursor, and
-//! goes on from there at its own pace until it reaches the end of the table. So it slows no other.
+//! All routes share one cursor while they keep pace. A slow route that is full leaves that cursor,
+//! and goes on from there at its own pace until it reaches the end of the table. So it slows no
+//! other.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -182,7 +182,8 @@ impl<'a> Restarts<'a> {
         let now = Instant::now();
         let due = self.allowed().filter(|waiting| waiting.due_at <= now);
         let due = due.map(|waiting| &waiting.open);
-        // With `ordered`, later instances may be waiting for earlier ones, so the oldest goes first.
+        // With `ordered`, later instances may be waiting for earlier ones, so the oldest goes
+        // first.
         if self.context.relay.is_ordered() {
             return Some(due.min_by_key(|open| open.instance.id)?.instance.clone());
         }

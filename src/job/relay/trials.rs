@@ -67,7 +67,8 @@ impl Trials {
                 skipped_routes: &skipped_routes,
                 ..ReadRequest::new(ReadLimit::CYCLE.with_rows(rows), Some(priority))
             };
-            // With `ordered`, only the first row may go. Urgent rows are few, and need no sweep either.
+            // With `ordered`, only the first row may go. Urgent rows are few, and need no sweep
+            // either.
             let sweeps = priority == Priority::Normal && !relay.is_ordered();
             let after = if sweeps { brake.trial_cursor() } else { None };
             let page = reader.read_trial(relay, lease, after, request)?;

@@ -99,7 +99,8 @@ impl RepositoryDialect for MysqlRepository {
             Err(Error::Failed(cause)) => cause,
             other => return other,
         };
-        // The server names only the first statement that it refuses, and a DBA wants the whole list.
+        // The server names only the first statement that it refuses, and a DBA wants the whole
+        // list.
         let mut refused = Vec::new();
         for need in needs {
             match prepare_all(connection, std::slice::from_ref(need)) {

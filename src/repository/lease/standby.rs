@@ -111,7 +111,8 @@ impl RosterMember for Candidate {
     }
 }
 
-/// Tells each candidate who has its lease, and sends the heartbeats of those that must go on waiting.
+/// Tells each candidate who has its lease, and sends the heartbeats of those that must go on
+/// waiting.
 fn look_for_all(candidates: &[Arc<Candidate>]) -> Duration {
     let repository = &candidates[0].repository;
     let names: Vec<&str> = candidates.iter().map(|one| one.name.as_str()).collect();

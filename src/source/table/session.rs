@@ -169,8 +169,8 @@ struct SessionKeeper {
 /// What the server has for this process.
 struct OpenSession<'d> {
     connection: DedicatedConnection<'d>,
-    /// Behind a pooler the locks need an open transaction, in which no notification arrives. So this
-    /// second connection listens.
+    /// Behind a pooler the locks need an open transaction, in which no notification arrives. So
+    /// this second connection listens.
     listener: Option<DedicatedConnection<'d>>,
     held: HashSet<LockName>,
     channels: HashSet<String>,

@@ -131,7 +131,8 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
             if !self.gate.is_empty() {
                 self.session.wait(outcomes.rest.min(ORDER_INTERVAL));
             } else if outcomes.is_drained {
-                // What is still open waits for a later execution, and makes room for further chunks.
+                // What is still open waits for a later execution, and makes room for further
+                // chunks.
                 self.open.give_up_pending();
             } else {
                 self.session.wait(outcomes.rest);
@@ -409,8 +410,8 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
         }
     }
 
-    /// Tries a few of the messages that wait for the brake. If that has been done, it leaves them to
-    /// a later execution, or gives their rows back to the source.
+    /// Tries a few of the messages that wait for the brake. If that has been done, it leaves them
+    /// to a later execution, or gives their rows back to the source.
     fn try_or_return_deferred(&mut self) {
         // The trial should pick from as many messages as possible.
         if self.can_open_chunk() {

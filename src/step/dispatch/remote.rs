@@ -1,4 +1,5 @@
-//! `dispatch` under `queue = "broker"`: it issues a ticket for each chunk, and waits for the workers.
+//! `dispatch` under `queue = "broker"`: it issues a ticket for each chunk, and waits for the
+//! workers.
 //!
 //! A worker runs the local `dispatch` on its chunk, under a lease of that chunk's own. So this step
 //! may die at any time, and the next master simply waits for the same tickets.

@@ -59,7 +59,8 @@ pub(crate) trait Access {
     /// Returns how the readers of a table lock its rows.
     fn locking(&self) -> Locking;
 
-    /// Returns the statements that a user can run to make [`SessionDialect::listen`] hear of new rows.
+    /// Returns the statements that a user can run to make [`SessionDialect::listen`] hear of new
+    /// rows.
     fn notify_trigger(&self, _table: &TableName) -> Option<String> {
         None
     }

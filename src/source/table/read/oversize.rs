@@ -9,8 +9,8 @@ use crate::message::Key;
 use crate::source::table::column::LARGEST_ROW;
 use crate::source::table::schema::TableSchema;
 
-/// A cell is read or not by the size of a group of columns. With all columns in one group, the query
-/// would grow with the square of their number.
+/// A cell is read or not by the size of a group of columns. With all columns in one group, the
+/// query would grow with the square of their number.
 const COLUMNS_PER_GROUP: usize = 8;
 /// MySQL and SQLite go through the whole of a large row just to measure it or to get past it. So a
 /// row that is too large is not looked at again for this long.

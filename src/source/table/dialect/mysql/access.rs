@@ -71,8 +71,8 @@ fn own_lock(name: LockName) -> String {
     format!("CONCAT({}, CONNECTION_ID())", owner_lock_prefix(name))
 }
 
-/// Returns an expression that is 1 if a master with this owner has the lock on the rows, and else 0.
-/// It takes the lock if it is free.
+/// Returns an expression that is 1 if a master with this owner has the lock on the rows, and else
+/// 0. It takes the lock if it is free.
 fn share_or_take_rows_lock(name: LockName) -> String {
     let (prefix, rows) = (owner_lock_prefix(name), rows_lock(name));
     format!(

@@ -118,7 +118,8 @@ fn visible_to(command: &str, policies: &[RowPolicy]) -> Option<String> {
     Some(format!("({})", required.join(" AND ")))
 }
 
-/// Each master takes a shared lock for the rows and their owner, and looks for one with another owner.
+/// Each master takes a shared lock for the rows and their owner, and looks for one with another
+/// owner.
 impl SessionDialect for PostgresDialect {
     fn has_other_owner(&self, connection: &mut Connection, name: LockName) -> Result<bool> {
         let query = sql!(
