@@ -1,12 +1,13 @@
-//! How many of this process's jobs are busy.
+//! Counts this process's busy jobs, and lengthens their threads' sleeps when there are many.
 //!
-//! A busy job has threads that look every few milliseconds whether they may go on. Hundreds of
-//! those would leave no processor to the threads that they wait for.
+//! A busy job has threads that wake every few milliseconds to check whether they may go on.
+//! Hundreds of those would leave no processor time to the threads that they wait for.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-/// This many jobs look as often as they like. More of them share that many looks.
+/// Sleeps grow by their shortest length for each further group of this many busy jobs, so the
+/// process as a whole wakes about as often as with this many.
 const UNCROWDED_JOBS: u32 = 4;
 
 static BUSY_JOBS: AtomicU32 = AtomicU32::new(0);
@@ -27,7 +28,7 @@ impl Drop for BusyJob {
     }
 }
 
-/// Returns how long to rest between two looks, which is `shortest` unless many jobs are busy.
+/// Returns how long to sleep between two checks, which is `shortest` unless many jobs are busy.
 pub(crate) fn rest(shortest: Duration) -> Duration {
     shortest * (BUSY_JOBS.load(Ordering::Relaxed) / UNCROWDED_JOBS).max(1)
 }

@@ -31,7 +31,8 @@ pub enum Error {
     /// What is left may be sent only when the job's sending window opens, after this long.
     #[error("what is left waits for the sending window")]
     OutsideWindow(std::time::Duration),
-    /// This many rows have ended, and stay in the source until another transaction frees them.
+    /// The messages of this many rows have outcomes, but the rows stay in the source until another
+    /// transaction unlocks them.
     #[error("{0} row(s) are locked by another transaction. They stay held, and are not sent again")]
     RowsLocked(usize),
     /// A stop was asked for.
@@ -63,7 +64,8 @@ impl Error {
         )
     }
 
-    /// Makes a failure of locked rows, for a caller that does not wait for them.
+    /// Turns `RowsLocked` into `Failed`, for a caller that will not wait for the rows to be
+    /// unlocked.
     pub(crate) fn without_waiting_for_locks(self) -> Self {
         match self {
             Self::RowsLocked(_) => Self::Failed(self.to_string()),

@@ -25,8 +25,8 @@ pub(crate) fn raise_limit() {
     }
 }
 
-/// Has `command` run under the limit that this process was started with. A program that calls
-/// `select`, or that closes every possible file, fails or crawls under a high one.
+/// Has `command` run under the limit that this process was started with. Under a high limit, a
+/// program that calls `select` may fail, and one that closes every possible file is very slow.
 #[allow(unsafe_code)]
 pub(crate) fn pass_original_limit(command: &mut Command) {
     if let Some(&FileLimits { soft, hard }) = ORIGINAL.get() {
@@ -52,12 +52,12 @@ pub(crate) fn count() -> usize {
     std::fs::read_dir("/dev/fd").map_or(0, Iterator::count)
 }
 
-/// How many connections one user of files may have.
+/// How many connections a gateway or the server wants, and how many the limit on open files allows.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct FileShare {
     pub wanted: usize,
     pub granted: usize,
-    /// Under this limit on open files, every user would be granted what it wants.
+    /// Under this limit on open files, every gateway and the server would get all that they want.
     pub sufficient_limit: usize,
 }
 

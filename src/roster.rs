@@ -23,7 +23,7 @@ pub(crate) trait RosterMember: Send + Sync + Sized + 'static {
     fn serve_all(members: &[Arc<Self>]) -> Duration;
 }
 
-/// The members of one type. This is empty exactly while they have no thread.
+/// The members of one type. The list is empty if and only if no thread serves it.
 type Roster<T> = Mutex<Vec<Weak<T>>>;
 
 /// A roster for each type of member. A member leaves when it is dropped, and a roster's thread runs

@@ -148,7 +148,8 @@ fn scratch(folder: Option<PathBuf>) -> Result<PathBuf> {
     }
 }
 
-/// This is far more than the demo's `concurrency`.
+/// The cap on the fake gateway's connections. It is far above the demo's `concurrency`, so it never
+/// slows the demo.
 const MOST_CONNECTIONS: usize = 128;
 
 struct FakeGateway {

@@ -1,4 +1,4 @@
-//! The setting that bounds what a process holds on one database's URL.
+//! The `max_connections` setting, which bounds a process's connections to one database URL.
 
 use serde::Deserialize;
 

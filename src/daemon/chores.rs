@@ -1,4 +1,5 @@
-//! The side work of a daemon's jobs, on a few threads that exist only while there is work.
+//! Runs the periodic background tasks of a daemon's jobs: pruning, warnings and stuck alerts. They
+//! share a few threads, which exist only while there is work.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -10,10 +11,10 @@ use tokio::{select, task, time};
 use crate::error::Result;
 use crate::stop::Stop;
 
-/// Pruning may wait for the repository for as long as that is away.
+/// Pruning has its own threads, because it may block for as long as the repository is away.
 pub(super) static PRUNING: ChoreKind = ChoreKind::with_threads(2);
 pub(super) static WARNINGS: ChoreKind = ChoreKind::with_threads(4);
-/// There are many of these, because a look at a job whose source hangs takes a while.
+/// Alerts get the most threads, because checking a job whose source hangs blocks one for a while.
 pub(super) static ALERTS: ChoreKind = ChoreKind::with_threads(16);
 
 /// Each kind has threads of its own, so that one that hangs delays no other.
@@ -28,8 +29,8 @@ impl ChoreKind {
         }
     }
 
-    /// Calls `work` soon, and again after each `interval`, until the stop. Jobs take turns, and
-    /// each has one call at a time. A panic ends only that call.
+    /// Calls `work` soon, and again after each `interval`, until `until` is requested. Jobs wait in
+    /// line for a thread, and each has one call at a time. A panic ends only that call.
     pub fn repeat(
         &'static self,
         interval: Duration,
@@ -45,7 +46,7 @@ impl ChoreKind {
                     let _thread = thread;
                     work.lock()();
                 });
-                // The panic hook has printed a panic.
+                // An error here is a panic, which the panic hook has already printed.
                 let _ = call.await;
                 time::sleep(interval).await;
             }
@@ -62,7 +63,7 @@ impl ChoreKind {
 }
 
 fn runtime() -> Result<&'static Runtime> {
-    /// This is as many as all kinds have together.
+    /// This is the sum of the threads of all kinds, so that no kind waits for another's.
     const MOST_THREADS: usize = 22;
     static RUNTIME: OnceLock<std::io::Result<Runtime>> = OnceLock::new();
     let built = RUNTIME.get_or_init(|| {

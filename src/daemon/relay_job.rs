@@ -57,7 +57,8 @@ fn notify_of_work(
         return scheduler.add(schedule, relay.settings.timezone.get(), notify, until);
     }
     relay.source.subscribe(Arc::new(notify), until)?;
-    // A table has no use for a thread, but a program's own source may.
+    // A table notifies through `subscribe`. Only a program's own source may need a thread for
+    // `watch`, which blocks.
     if !resources.own_sources.contains_key(&relay.settings.name) {
         return Ok(());
     }

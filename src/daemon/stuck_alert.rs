@@ -83,8 +83,8 @@ impl StuckAlert {
             .troubled_since
             .get_or_insert_with(Instant::now)
             .elapsed();
-        // A relay that has just resumed has old messages, and needs a heartbeat to show that it
-        // moves.
+        // A relay that has just resumed has old messages, and its progress shows only with its next
+        // heartbeat.
         let lease = self.admin.config().repository.lease;
         let has_had_heartbeat = lasted > lease.min(Duration::from_secs(5));
         let counts = |trouble: &&Trouble| {

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-/// A borrower that has a connection leaves at least this many for those that have none.
+/// A borrower that takes a further connection must leave free as many as it had, and this many
+/// more, for those that have none. The repository's borrowers have a looser rule.
 const SPARE: usize = 2;
 
 /// One party among those that share a pool. Its copies count as the same party.
@@ -16,7 +17,8 @@ pub(crate) enum Borrower {
     Steps,
     /// All searches of the sources together.
     Searches,
-    /// A second session that listens for new rows. Polling can do without it.
+    /// The extra connection that listens for new rows behind a pooler. It gets only a spare slot,
+    /// because polling finds the rows without it.
     Notifications,
 }
 
@@ -29,11 +31,11 @@ impl Borrower {
         Self::Other(next_number())
     }
 
-    /// Returns whether this may take one of `size` connections, while `holders` has an entry for
-    /// each that is taken.
+    /// Returns whether this borrower may take one of `size` connections. `holders` yields the
+    /// borrower of each connection that is already taken.
     ///
-    /// The more a borrower has, the more it must leave free. So one whose statements hang never has
-    /// them all, and the next one that hangs gets fewer still.
+    /// The more a borrower has, the more it must leave free. So a borrower whose statements hang
+    /// never has all connections, and a second such borrower gets fewer than the first.
     pub(super) fn may_take(self, size: usize, holders: impl Iterator<Item = Self>) -> bool {
         let (mut free, mut own, mut slow) = (size, 0, 0);
         for holder in holders {

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::runtime::Builder;
 use tokio::time::timeout;
 
-/// A server that is too busy for a statement is slow to take the connection for its cancel too.
+/// This is long, because an overloaded server is also slow to accept the connection for a cancel.
 const CANCEL_DEADLINE: Duration = Duration::from_secs(60);
 const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(5);
 
@@ -37,7 +37,8 @@ pub(super) fn send_in_background(request: BoxFuture<'static, ()>) {
     }
 }
 
-/// Gives the cancels that are under way some time, since the end of the process would drop them.
+/// Waits a few seconds for the cancels that are under way, since the process's exit would drop
+/// them.
 pub(crate) fn await_cancels() {
     let mut pending = PENDING_CANCELS.lock();
     CANCEL_ENDED.wait_while_for(&mut pending, |count| *count > 0, LONGEST_WAIT_AT_EXIT);

@@ -28,7 +28,7 @@ pub(crate) struct Connection {
     pub(super) broken: bool,
     /// Whether the last statement outlasted the deadline.
     pub(super) timed_out: bool,
-    /// Whether the last statement that failed did not get a lock.
+    /// Whether the last statement that failed did so because another transaction had a lock.
     was_locked_out: bool,
     /// The SQLSTATE of the last statement that the server refused.
     sqlstate: Option<String>,
@@ -52,7 +52,8 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Gives the session the settings of `role`. Returns false if that takes a new connection.
+    /// Gives the session the settings of `role`. Returns false if only a new connection can have
+    /// them.
     pub(super) fn change_role(&mut self, role: Role) -> Result<bool> {
         if self.role != role {
             let Some(script) = self.dialect.syntax().change_role(role) else {

@@ -1,4 +1,4 @@
-//! One user's way to a database: it borrows from the URL's pool, and waits out an outage.
+//! A handle on a database, which borrows connections from the URL's pool and waits out an outage.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use crate::error::{Error, Result};
 use crate::stop::{OutagePolicy, Stop};
 
 const LONGEST_DEADLINE: Duration = Duration::from_secs(600);
-/// A pool that has no connection for this long counts as a server that is away.
+/// If no connection becomes free for this long, the caller treats the server as unavailable.
 const POOL_PATIENCE: Duration = Duration::from_secs(30);
-/// Work that waits for a connection for any length of time looks this often for a stop.
+/// A caller that waits for a connection with no time limit checks this often for a stop.
 const STOP_LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
@@ -48,8 +48,8 @@ struct Availability {
     announced: bool,
 }
 
-/// A new connection that counts in its pool's bound. It is closed when this is dropped, so whatever
-/// was done to its session reaches nobody else.
+/// A new connection that counts towards `max_connections`. It is closed when this is dropped, so no
+/// other borrower inherits the settings or locks of its session.
 pub(crate) struct DedicatedConnection<'d> {
     connection: Connection,
     _place: PoolPlace<'d>,
@@ -134,7 +134,8 @@ impl Database {
         })
     }
 
-    /// Opens a connection in the place of a shared one, if there is room within `patience`.
+    /// Borrows a shared slot within `patience`, and opens a new connection in the place of the
+    /// slot's.
     pub fn open_dedicated(&self, patience: Duration) -> Result<DedicatedConnection<'_>> {
         self.open_in_place_of(self.borrow(patience)?)
     }
@@ -172,7 +173,8 @@ impl Database {
     /// Runs `work` once, on the connection that the pool sets aside for the renewal of leases.
     pub fn run_for_leases<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut slot = self.target.pool.for_leases.lock();
-        // A statement that hangs elsewhere says nothing about this connection, which is never idle.
+        // Keep this connection even if others have broken. It is in constant use, so a fault of its
+        // own would show at once.
         self.target.pool.trust(&mut slot);
         self.attempt(|| self.in_slot(&mut slot, &mut STATEMENT_DEADLINE.clone(), work))
     }
@@ -246,7 +248,7 @@ impl Database {
         if connection.timed_out {
             *deadline = LONGEST_DEADLINE.min(*deadline * 2);
         }
-        // Closing it at once frees whatever it has locked.
+        // A broken connection is closed at once, so that the server frees its locks.
         slot.connection.take_if(|connection| connection.broken);
         result
     }

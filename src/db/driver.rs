@@ -48,8 +48,8 @@ pub(super) trait SqlSyntax {
     /// Returns the statement that sets a session's time zone, if sessions have one.
     fn set_zone(&self, zone: Tz) -> Option<String>;
 
-    /// Returns the script that turns a session of any other role into one for `role`, apart from a
-    /// source's own zone. It is `None` if that takes a new connection.
+    /// Returns the script that gives a session of any other role the settings of `role`, except for
+    /// a source's time zone. Returns `None` if only a new connection can have them.
     fn change_role(&self, role: Role) -> Option<&'static str>;
 
     /// Binds `text` so that the database takes it as a value of `text_type`.

@@ -1,8 +1,8 @@
 //! The one pool of connections that a process has for a database's URL.
 //!
-//! One connection is set aside for the renewal of leases, and one for the session that has the
-//! claims. All other work shares the rest, by the rule of [`Borrower`]. This file decides whose
-//! turn it is, and [`Slots`] keeps the connections.
+//! One connection is set aside for renewing leases, and one for the session whose locks reveal a
+//! second pitcher on a table. All other work shares the rest, by the rule of [`Borrower`]. This
+//! file decides whose turn it is, and [`Slots`] keeps the connections.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -21,8 +21,8 @@ use super::url::DatabaseUrl;
 use crate::error::{Error, Result};
 
 pub(crate) const DEFAULT_CONNECTIONS: usize = 10;
-/// Besides those that are set aside, the repository needs one, and the jobs need one more than the
-/// one that may hang.
+/// Besides those that are set aside, the repository needs one connection and the jobs need two, so
+/// that one statement that hangs does not stop every job.
 pub(crate) const FEWEST_CONNECTIONS: usize = SET_ASIDE + 3;
 const SET_ASIDE: usize = 2;
 
@@ -51,7 +51,7 @@ pub(crate) struct ConnectionPool {
     generation: AtomicU64,
     shared: Mutex<SharedSlots>,
     pub(super) for_leases: Mutex<ConnectionSlot>,
-    /// Whoever has this may have the session's connection open.
+    /// This is locked for as long as the session's connection is open, so that there is only one.
     pub(super) for_session: Mutex<()>,
 }
 
@@ -73,11 +73,12 @@ struct Applicant {
 /// A slot of the pool, which goes back when this is dropped.
 pub(super) struct Loan {
     pub slot: TakenSlot,
-    /// This comes last, so that the slot is back before the next borrower is admitted.
+    /// Fields are dropped in order. This one is last, so that the slot is back in the pool before
+    /// the next borrower is admitted.
     _place: LentPlace,
 }
 
-/// One borrower's place among those that have a slot.
+/// A thread's entry in `lent`. Dropping this removes the entry, and admits those that wait.
 struct LentPlace {
     pool: Arc<ConnectionPool>,
     thread: ThreadId,
@@ -184,7 +185,7 @@ impl ConnectionPool {
         Ok(slot.connection.insert(connection))
     }
 
-    /// Keeps the connection of `slot` in use, although others have broken.
+    /// Marks `slot` as current, so that its connection is not replaced because another one broke.
     pub(super) fn trust(&self, slot: &mut ConnectionSlot) {
         slot.generation = self.generation.load(Ordering::Relaxed);
     }
@@ -199,8 +200,8 @@ impl SharedSlots {
         self.limit.unwrap_or(DEFAULT_CONNECTIONS) - SET_ASIDE
     }
 
-    /// Lends to those that wait, in the order in which they came. It passes over any that have
-    /// their share already.
+    /// Grants slots to the waiting threads, in the order in which they came. It skips a thread
+    /// whose borrower already has as many as it may.
     fn admit(&mut self) {
         while self.lent.len() < self.size() {
             let next = self.waiting.iter().position(|applicant| {

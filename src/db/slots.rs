@@ -27,7 +27,8 @@ static POOL_THREADS: LazyLock<Arc<ScheduledThreadPool>> = LazyLock::new(|| {
 #[derive(Default)]
 pub(super) struct ConnectionSlot {
     pub connection: Option<Connection>,
-    /// How many of the pool's connections had broken when this slot was last used.
+    /// How many of the pool's connections had broken when this slot was last used. If more have
+    /// broken since, this slot's connection is replaced.
     pub generation: u64,
 }
 
@@ -47,7 +48,7 @@ impl Slots {
     }
 
     /// Prefers a connection that has `role` already, and then a new one, since changing a role
-    /// costs round trips. The caller must know that a slot is free, and take one at a time.
+    /// costs round trips. The caller must know that a slot is free, and calls must not overlap.
     pub fn take(&self, role: Role) -> Result<TakenSlot> {
         let mut others = Vec::new();
         while let Some(slot) = self.0.try_get() {
@@ -86,7 +87,8 @@ impl r2d2::ManageConnection for SlotManager {
     }
 
     fn has_broken(&self, slot: &mut ConnectionSlot) -> bool {
-        // A connection is closed here, before another may be opened in its place.
+        // A panic may have left a transaction open. The connection is closed here, before another
+        // can be opened in its place, so that the pool's bound holds.
         slot.connection.take_if(|_| thread::panicking());
         slot.connection.is_none()
     }

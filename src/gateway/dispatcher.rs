@@ -55,8 +55,8 @@ impl Dispatcher {
         });
     }
 
-    /// Gets more slots of the gateway's `rate`, if it is short of them. `reserve` takes how long
-    /// they last, and returns how long it is until the first.
+    /// Reserves more slots of the gateway's `rate`, if the process has too few. `reserve` gets the
+    /// total length of the slots, and returns the time until the first one begins.
     pub(super) fn top_up_rate(
         &self,
         reserve: impl FnOnce(Duration) -> Result<Duration>,

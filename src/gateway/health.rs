@@ -1,5 +1,5 @@
-//! What its replies to one job say about a gateway: whether to send, how fast, and whose fault a
-//! failure is.
+//! Judges a gateway by its replies to one job: whether to send, how fast, and whose fault a failure
+//! is.
 //!
 //! After any failure the gateway gets only probes, which are single requests with growing gaps.
 //! The first request that gets through ends that. So an outage costs few requests, and a stray
@@ -268,7 +268,7 @@ impl Health {
         self.paused_until = self.paused_until.max(time);
     }
 
-    /// Returns when a request last left doubt, if none has got through since.
+    /// Returns when a request last left a message in doubt, if none has got through since.
     pub fn doubt_at(&self) -> Option<Instant> {
         Some(self.doubt()?.at)
     }

@@ -23,7 +23,8 @@ impl SendLimits {
             rate: settings.rate,
         };
         if let Some(rate) = settings.rate {
-            // Every other message waits while a batch uses up its share of the rate.
+            // After a batch, no request may start until the rate has caught up with it. So batches
+            // are smaller when other jobs would have to wait.
             let seconds = if jobs > 1 { 0.1 } else { 1.0 };
             limits.batch = settings.batch.min((rate * seconds).ceil() as usize);
         }
@@ -33,7 +34,7 @@ impl SendLimits {
         limits
     }
 
-    /// Returns how many messages `rate` allows in `seconds`, but at least one request's.
+    /// Returns how many messages `rate` allows in `seconds`, but at least one full batch.
     pub fn allowed_by_rate(self, seconds: f64) -> usize {
         match self.rate {
             Some(rate) => self.batch.max((rate * seconds) as usize),

@@ -7,9 +7,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-/// A timer that is this late is made up for. A longer gap earns no burst.
+/// If a sender wakes up to this much too late, the next request may start that much sooner. A
+/// longer gap does not allow a burst.
 const TIMER_SLACK: Duration = Duration::from_millis(5);
-/// A slot that is unused for this long is dropped, since another node's turn may have come.
+/// A slot that is unused for this long is dropped, since using it later could overlap the slots of
+/// another node.
 const SLOT_LIFETIME: Duration = Duration::from_millis(100);
 
 pub(super) struct RateSlots {
@@ -17,7 +19,7 @@ pub(super) struct RateSlots {
     reserved: VecDeque<SlotRun>,
     /// Whether a step is asking the repository for more.
     is_reserving: bool,
-    /// This keeps the requests evenly spaced where slots are used late.
+    /// No request starts before this, so that slots which are used late do not cause a burst.
     spaced_until: Instant,
 }
 
@@ -88,7 +90,8 @@ impl RateSlots {
     /// zero, it must then call [`Self::finish_reserving`].
     pub fn start_reserving(&mut self, wanted: usize, batch: usize) -> usize {
         let count = self.count();
-        // Waiting until half are gone makes each reservation worth several requests.
+        // More are reserved only when half are used, so that one trip to the repository serves
+        // several requests.
         let has_enough = count >= wanted.min(batch) && count * 2 >= wanted;
         if self.is_reserving || has_enough {
             return 0;
@@ -97,7 +100,7 @@ impl RateSlots {
         wanted - count
     }
 
-    /// `first_at` is `None` if the reservation failed.
+    /// Adds `count` slots that begin at `first_at`, which is `None` if the reservation failed.
     pub fn finish_reserving(&mut self, count: usize, first_at: Option<Instant>) {
         self.is_reserving = false;
         if let Some(first_at) = first_at {

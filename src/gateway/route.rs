@@ -37,7 +37,7 @@ impl Route {
 pub(crate) struct Gateways {
     /// What a program has put in the place of a gateway's `kind`.
     own: HashMap<String, Arc<dyn Gateway>>,
-    /// How many senders each gateway has files for.
+    /// How many senders each gateway may have under the process's limit on open files.
     shares: Arc<HashMap<String, FileShare>>,
     started: Arc<Mutex<HashMap<String, StartedGateway>>>,
 }
@@ -95,7 +95,8 @@ impl Gateways {
         })
     }
 
-    /// Returns `settings` with no more `concurrency` than there are files for, and logs a change.
+    /// Returns `settings` with `concurrency` lowered to fit the limit on open files, and logs if it
+    /// had to be lowered.
     fn within_share(&self, settings: &GatewaySettings) -> GatewaySettings {
         let mut settings = settings.clone();
         if let Some(share) = self.shares.get(&settings.name) {

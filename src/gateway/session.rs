@@ -103,8 +103,8 @@ impl<'a> SendSession<'a> {
         }
     }
 
-    /// Gets slots for each gateway with a `rate` that is short of them. `reserve` takes the
-    /// gateway's name and how long the slots last, and returns how long it is until the first.
+    /// Reserves slots for each gateway that has a `rate` and too few of them. `reserve` gets the
+    /// gateway's name and the total length of the slots, and returns the time until the first.
     pub fn top_up_rates(&self, reserve: impl Fn(&str, Duration) -> Result<Duration>) -> Result<()> {
         for key in self.queue_ids.keys() {
             let route = &self.routes[key.route];

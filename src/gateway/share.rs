@@ -1,7 +1,8 @@
 //! One job's part in a gateway: its send queues, and what the gateway's replies to it have shown.
 //!
-//! Each job has a health of its own, because a gateway may fail for one job's messages only. So
-//! nothing that happens to one job makes another wait, except its turn.
+//! The gateway's health is judged for each job separately, because a gateway may fail for one job's
+//! messages only. So one job's failures do not make another wait, unless the gateway asks for a
+//! pause.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,8 +17,8 @@ use crate::config::{GatewaySettings, OnUnknown};
 use crate::message::Priority;
 use crate::stop::OutagePolicy;
 
-/// No request of a job starts while it has an outcome older than this that is not committed. The
-/// promise is 50 ms.
+/// No request of a job starts while it has an outcome older than this that is not committed. This
+/// leaves a margin below the 50 ms that the docs guarantee.
 const OLDEST_UNCOMMITTED: Duration = Duration::from_millis(45);
 /// How long a one-shot command tries a gateway that it has never reached.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
@@ -33,7 +34,8 @@ pub(super) struct JobShare {
     /// The requests in flight, including a health check.
     in_flight: usize,
     is_checking: bool,
-    /// When the job last had a turn. It is `None` if it has had none since it had nothing waiting.
+    /// When the job last started a request. It is reset to `None` when messages arrive for an idle
+    /// job, which then goes first.
     pub served_at: Option<Instant>,
     /// The messages of cycles that have not reached `dispatch` yet.
     reserved_normal: usize,
@@ -45,7 +47,7 @@ pub(super) struct NextRequest {
     position: usize,
     pub priority: Priority,
     pub is_check: bool,
-    /// When the gateway's health allows it.
+    /// The earliest time at which the gateway's health allows the request.
     pub not_before: Instant,
     /// When the job's permit ends.
     pub not_after: Instant,
@@ -204,7 +206,8 @@ impl JobShare {
         None
     }
 
-    /// Starts `request` with up to `most` messages. Returns `None` if their deadlines have passed.
+    /// Starts `request` with up to `most` messages. Returns `None` if all the messages that it took
+    /// have passed their deadlines.
     pub fn start(&mut self, request: &NextRequest, most: usize, now: Now) -> Option<SenderTask> {
         let queue = &mut self.queues[request.position];
         let transport = queue.owner.transport.clone();
@@ -269,7 +272,7 @@ impl JobShare {
         }
     }
 
-    /// Adds to `outcomes` what the queue has for its step.
+    /// Adds to `outcomes` the events and intents that the step of queue `id` must commit.
     pub fn collect(&mut self, id: u64, now: Now, outcomes: &mut Outcomes) {
         let position = self.position_of(id);
         self.probe_with_lone_repeat(position, now);

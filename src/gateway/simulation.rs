@@ -132,7 +132,7 @@ impl Simulation {
             .submit(messages.collect());
     }
 
-    /// Goes on as another job, which has these messages ready.
+    /// Adds a job with the messages at `indices` ready to send. Later calls act on that job.
     fn add_job(&mut self, name: &str, priority: Priority, indices: std::ops::Range<usize>) {
         self.job = self.state.join(name, self.now.instant);
         self.queue = self.open_queue(priority);

@@ -2,7 +2,7 @@
 //!
 //! Jobs take turns. A job that had nothing waiting goes first, so that one message never waits for
 //! another job's backlog. Then come the jobs with urgent messages, and then the others. Among
-//! equals, the job goes whose last turn is longest ago.
+//! equals, the job that has waited longest since its last turn goes first.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::config::{GatewaySettings, OnUnknown};
 /// A process reserves the slots of `rate` no further ahead than this many seconds.
 const SECONDS_RESERVED: f64 = 0.05;
 
-/// A job is named by its index in `shares`.
+/// The state that all jobs of one gateway share. A job is named by its index in `shares`.
 pub(super) struct GatewayState {
     settings: Arc<GatewaySettings>,
     shares: Vec<JobShare>,
@@ -100,8 +100,9 @@ impl GatewayState {
         self.shares[job].queue(id).submit(messages);
     }
 
-    /// Under `hold`, a job that starts at full pace in an outage loses a message for each sender.
-    /// So it starts carefully if another job's request has left doubt since its own last success.
+    /// Under `hold`, a job that starts at full pace in an outage has one message end as `UNKNOWN`
+    /// for each sender. So it starts with a probe if another job's request has left a message in
+    /// doubt since this job's last success.
     fn share_doubt_with(&mut self, job: usize, now: Instant) {
         let doubts = self
             .shares
@@ -158,8 +159,8 @@ impl GatewayState {
         }
     }
 
-    /// Uses a turn that [`Self::next_send`] has just given. Returns `None` if nothing is left of
-    /// it.
+    /// Uses a turn that [`Self::next_send`] has just given. Returns `None` if the job turns out to
+    /// have nothing to send.
     pub fn start(&mut self, turn: &Turn, now: Now) -> Option<SenderTask> {
         let most = self.rate.as_ref().map_or(usize::MAX, RateSlots::count);
         let task = self.shares[turn.job].start(&turn.request, most, now)?;
@@ -204,8 +205,8 @@ impl GatewayState {
             .map(|job| self.shares[*job].intended())
             .sum();
         let wanted = intended.min(limits.allowed_by_rate(SECONDS_RESERVED));
-        // A job with nothing ready asks for none, so that another job's stalled step wastes no
-        // slots.
+        // A job with nothing ready reserves nothing. Otherwise it would keep reserving slots for
+        // another job whose step is stalled, and they would expire unused.
         if self.shares[job].intended() == 0 {
             return 0;
         }

@@ -16,7 +16,8 @@ const SERVER_CONNECTIONS: usize = 512;
 /// These are for the main log, signals, the runtimes of the scheduler and the server, and whatever
 /// is open for a moment, such as a certificate or a name lookup.
 const BASIC_FILES: usize = 48;
-/// A connection has a socket and a reactor of three files. SQLite's has no more.
+/// A connection to a database server has a socket, and three files for its tokio runtime. A SQLite
+/// connection has no more than that.
 const FILES_PER_CONNECTION: usize = 4;
 /// A command has pipes to itself and to its watchdog. A webhook or an `http` step needs fewer.
 const FILES_PER_COMMAND: usize = 4;
@@ -32,7 +33,8 @@ pub(super) struct FileBudget {
 }
 
 impl FileBudget {
-    /// Leaves out the files that are open now, which in a library are those of its host.
+    /// Divides the files that are still free. Those that are open now may belong to a program that
+    /// uses pitcher as a library.
     pub fn new(config: &Config) -> Self {
         let server_wants = config.server.as_ref().map_or(0, |_| SERVER_CONNECTIONS);
         let gateways = config.gateways.values();

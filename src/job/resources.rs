@@ -45,7 +45,8 @@ pub(crate) struct Resources {
     outage_policy: OutagePolicy,
     /// In a sub-job, this is the stop of the outermost job.
     outermost_stop: Option<Stop>,
-    /// This is set for an operator, all of whose work has one share of each pool.
+    /// This is set when answering an operator, so that all such work counts as one borrower in each
+    /// pool.
     operator: Option<Borrower>,
     /// These keep the pools of the config's databases open, however often a relay is opened.
     _pools: Arc<[Arc<ConnectionPool>]>,

@@ -28,8 +28,8 @@ pub(crate) struct RelayContext<'a> {
     pub brake: Brake,
     pub reader: Mutex<Reader>,
     pub held_keys: Arc<HeldKeys>,
-    /// The rows that were locked and have been removed since, until a restart records that. Each is
-    /// named by the id of its first message.
+    /// The rows that the `lock-watch` thread has removed, and whose removal no restart has recorded
+    /// yet. Each is named by the id of its first message.
     pub freed_rows: Mutex<HashSet<Uuid>>,
     pub order: Option<Order>,
     /// With a broker, `dispatch` hands each chunk to the workers.

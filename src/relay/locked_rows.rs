@@ -4,13 +4,13 @@ use uuid::Uuid;
 
 use crate::message::{Ended, Message, Outcome};
 
-/// Copies are kept of no more than this for each instance, so that memory is bounded.
+/// Each instance keeps copies of about this many bytes of messages, so that memory is bounded.
 const MOST_COPIED_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 pub(crate) struct LockedRows {
     pub count: usize,
-    /// The messages of the first of the rows. Those of one row are next to each other.
+    /// The messages of as many rows as fit the limit. Those of one row are next to each other.
     copies: Vec<EndedCopy>,
     /// The id of the first message of each row that was copied.
     pub copied_ids: Vec<Uuid>,

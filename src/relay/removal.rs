@@ -1,4 +1,5 @@
-//! One try at removing some rows from the source, in which a row that cannot go keeps no other.
+//! One try at removing some rows from the source. A row that is locked or refused does not keep the
+//! others from being removed.
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
@@ -9,8 +10,8 @@ use crate::error::{Error, Result};
 use crate::message::{Ended, Key};
 use crate::source::Removal;
 
-/// After this many blocked sets in a row, or this long, the lock is taken to be on all that is
-/// left, as that of a whole table is.
+/// After this many blocked sets in a row, or this long with only blocked sets, all remaining rows
+/// count as locked. The lock is then probably on the whole table, and halving would not help.
 const MOST_BLOCKED_IN_A_ROW: usize = 64;
 const LONGEST_BLOCKED: Duration = Duration::from_millis(2500);
 

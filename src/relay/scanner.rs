@@ -133,7 +133,8 @@ impl Scanner {
             size += added.iter().map(Message::size).sum::<usize>();
             skipped += rows.saturating_sub(added.len());
             page.more_after = cut_after.or(found.more_after);
-            // The master has other things to do than to read past a long backlog of other routes.
+            // The scan ends early, so that a long backlog for skipped routes does not keep the
+            // master from its other work. The next poll goes on from `more_after`.
             let has_skipped_enough =
                 !request.skipped_routes.is_empty() && skipped >= MOST_ROWS_WHILE_SKIPPING;
             if page.more_after.is_none() || has_skipped_enough {

@@ -31,7 +31,8 @@ impl WatchedCommands {
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
         let watched = Arc::new(Self {
-            // The job's own writes must not keep the thread that serves all jobs waiting.
+            // With a borrower of its own, the thread that serves all jobs does not wait for a
+            // connection when this job's writes have used up their share of the pool.
             repository: repository.for_new_borrower(),
             job: job.to_owned(),
             open: Mutex::new(audit::open_commands(repository, job)?),

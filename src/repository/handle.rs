@@ -22,7 +22,7 @@ pub struct Repository {
     pub(super) lease: Duration,
     /// Whether `check_writable` has passed, and no write has been refused since.
     pub(super) is_writable: Arc<AtomicBool>,
-    /// The threads that serve all of the jobs that have a clone of this.
+    /// The `lease`, `standby` and `commands` threads, which all clones of this repository share.
     pub(super) rosters: Arc<Rosters>,
 }
 
@@ -49,7 +49,8 @@ impl Repository {
         }
     }
 
-    /// Returns the same repository with a share of the pool that nothing else uses up.
+    /// Returns the same repository as a new borrower, whose share of the pool is counted
+    /// separately.
     pub(super) fn for_new_borrower(&self) -> Self {
         Self {
             db: self.db.with_borrower(Borrower::new_for_repository()),

@@ -13,7 +13,8 @@ use crate::db::{Connection, Sql, Value, sql};
 use crate::error::Result;
 use crate::message::Status;
 
-/// The server compares each row with each case of a statement, so one statement has only so many.
+/// One UPDATE stores at most this many heartbeats. It has a CASE branch for each, so its cost grows
+/// with the square of their number.
 const BEATS_A_STATEMENT: usize = 100;
 
 /// This process, as one competitor for a lease. Each `Node` has a new id, and the host name is only
@@ -35,7 +36,7 @@ struct Heartbeat {
     gateways: Option<Box<dyn Fn() -> String + Send>>,
 }
 
-/// A node's word that it is alive, and in which role it competes for a lease.
+/// One heartbeat to store: the node, the lease that it competes for, and its role there.
 pub(super) struct Beat<'a> {
     pub node: &'a Node,
     pub lease_name: &'a str,
@@ -198,7 +199,8 @@ fn update(connection: &mut Connection, beats: &[&Beat<'_>], valid_for: Duration)
     connection.execute(&update.uncached())
 }
 
-/// Returns an expression that gives each node its own value. Most nodes have the same one.
+/// Returns an expression that gives each node its own value. Most nodes have the same value, so
+/// only those that differ from the first get a CASE branch.
 fn for_each_node<'a>(beats: &[&Beat<'a>], value_of: impl Fn(&Beat<'a>) -> Value<'a>) -> Sql<'a> {
     let usual = value_of(beats[0]);
     let mut cases = Sql::default();

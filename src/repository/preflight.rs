@@ -102,7 +102,7 @@ pub(crate) fn check_writable(repository: &Repository) -> Result<()> {
     }
     let needs = needs(repository);
     repository.db.run(|connection| {
-        // Jobs that start together wait for a connection, and the first of them asks for all.
+        // Another job may have done the check while this one waited for a connection.
         if !repository.is_writable.load(Ordering::Relaxed) {
             repository.dialect().check_needs(connection, &needs)?;
             repository.is_writable.store(true, Ordering::Relaxed);

@@ -1,8 +1,8 @@
 //! `pitcher_rate` says up to which time each gateway's `rate` is reserved, so that all nodes share
 //! it.
 //!
-//! No statement here is in a transaction. A process that freezes would hold its lock, and keep
-//! every other node from sending.
+//! No statement here is in a transaction, because a process that froze inside one would keep the
+//! row locked, and no other node could send.
 
 use std::time::Duration;
 
@@ -10,8 +10,9 @@ use super::Repository;
 use crate::db::{row_struct, sql};
 use crate::error::{Error, Result};
 
-/// A reservation that lies further ahead than this many of the caller's own, and than a minute, is
-/// left over from a lower `rate`, or from before the database's clock was set back.
+/// A stored time is ignored if it is more than a minute ahead, and also more than this many times
+/// the length that the caller asks for. It is then left over from a lower `rate`, or from before
+/// the database's clock was set back.
 const MOST_RESERVATIONS_AHEAD: i64 = 1000;
 const MINUTE_US: i64 = 60_000_000;
 

@@ -15,7 +15,7 @@ pub(crate) struct Throughput {
     pub failed: i64,
 }
 
-/// Stores what has ended for each of some jobs.
+/// Stores how many messages each of these jobs has sent and failed, in one statement.
 pub(super) fn add(connection: &mut Connection, ended: &[(&str, Throughput)]) -> Result<()> {
     let row = format!("(?, {}, ?, ?)", connection.dialect().now_millis());
     let mut insert =

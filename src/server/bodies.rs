@@ -29,7 +29,8 @@ pub(super) struct BodyReader {
 
 pub(super) struct WholeBody {
     pub bytes: Vec<u8>,
-    /// A large body has one, which must be kept for as long as the bytes are.
+    /// A large body's slot. It must be kept for as long as the bytes are, since it bounds their
+    /// memory.
     pub slot: Option<OwnedSemaphorePermit>,
 }
 
@@ -62,7 +63,7 @@ impl BodyReader {
     }
 }
 
-/// Reads the body on behalf of a handler, whose own extractor would wait for it without end.
+/// Reads the body before the handler runs, because a handler's own extractor has no time limit.
 pub(super) async fn read_first(
     State(reader): State<BodyReader>,
     request: Request,

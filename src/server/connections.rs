@@ -1,5 +1,5 @@
-//! The cap on the server's connections. A client that keeps the server waiting gives way to a new
-//! one.
+//! The cap on the server's connections. At the cap, the connection whose client has kept the server
+//! waiting longest is closed, to make room for a new one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-/// A client has at least this long to send its request, so that a burst of real ones loses none.
+/// A connection is not closed for room until its client has kept the server waiting this long, so
+/// that a burst of prompt clients loses no request.
 const GRACE: Duration = Duration::from_millis(250);
 /// While no connection can be closed, the server looks for room this often.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(5);
@@ -76,8 +77,8 @@ impl OpenConnections {
 
     async fn make_room(&mut self) {
         loop {
-            // The connections first read what has arrived, so that none is closed for our own
-            // delay.
+            // The connections first read what has arrived, so that a client is not taken for
+            // stalled when it is the server that is late.
             tokio::task::yield_now().await;
             self.open.retain(|open| !open.task.is_finished());
             if self.open.len() < self.most {

@@ -117,7 +117,7 @@ async fn respond(
     Ok(response)
 }
 
-/// Returns a body that starts the phase of answering when it has been read to its end.
+/// Returns a body that sets the connection's phase to `Answering` once it has been read to its end.
 fn watch_for_end(body: Incoming, phase: SharedPhase) -> Body {
     if body.is_end_stream() {
         phase.start_answering();

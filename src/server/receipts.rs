@@ -22,7 +22,8 @@ use crate::repository::receipt;
 use crate::stop::Stop;
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(3600);
-/// The other blocking threads stay free for the dashboard and the monitors.
+/// At most this many calls are handled at once, so that the other blocking threads stay free for
+/// the dashboard and the monitors.
 const MOST_CALLS: usize = 10;
 
 struct ReceiptGateway {
@@ -33,7 +34,7 @@ struct ReceiptGateway {
 
 pub(super) struct Receipts {
     gateways: HashMap<String, ReceiptGateway>,
-    /// These two are apart, so that strangers cannot take the memory that a real call needs.
+    /// There are two readers, so that unproven calls cannot use up the memory for authentic ones.
     authentic_bodies: BodyReader,
     unproven_bodies: BodyReader,
     turns: Arc<Semaphore>,
@@ -57,8 +58,8 @@ pub(super) async fn receive(
         }
     };
     let WholeBody { bytes, slot } = reader.read(body).await?;
-    // A call waits here, where it ends with its connection. One that waited for a blocking thread
-    // would keep its body after its client had gone.
+    // A call waits for its turn here, where it is dropped if its connection closes. In the queue of
+    // the blocking threads, it would keep its body in memory after its client had gone.
     let turn = receipts.turns.clone().acquire_owned().await;
     let answer = tokio::task::spawn_blocking(move || {
         let _held = (slot, turn);

@@ -47,8 +47,8 @@ pub struct Page {
 pub enum Removal {
     /// It removed all rows but those with these keys, which are locked.
     AllExcept(Vec<Key>),
-    /// It removed none, because of a lock that it cannot tell the row of. Some of the rows may go
-    /// if they are tried without the others.
+    /// It removed no row, because it met a lock and cannot tell which row that belongs to. pitcher
+    /// then tries smaller sets of the rows.
     Blocked,
 }
 

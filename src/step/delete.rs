@@ -96,7 +96,8 @@ impl RowRemover<'_> {
         Ok(())
     }
 
-    /// Takes the rows that were removed since the last execution out of `rows`, and records that.
+    /// Takes the rows that the `lock-watch` thread has removed out of `rows`, and records their
+    /// removal in `chunk`.
     fn take_freed_rows(&mut self, chunk: &mut Chunk, rows: &mut Vec<RowIndices>) {
         let mut freed = self.context.freed_rows.lock();
         if freed.is_empty() {

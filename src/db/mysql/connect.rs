@@ -36,7 +36,7 @@ pub(super) async fn open(url: &Url, role: Role) -> Result<AsyncMysqlConnection> 
     Ok(connection)
 }
 
-/// Returns the script that sets all in which the sessions of the two roles differ.
+/// Returns the script that sets every session setting that differs between the two roles.
 pub(super) fn session_setup(role: Role) -> &'static str {
     match role {
         // Gap locks would make cycles that share no row wait for each other.

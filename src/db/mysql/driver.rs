@@ -164,7 +164,7 @@ impl Driver for MysqlDriver {
                 reset += &format!(", {variable} = DEFAULT");
             }
             // REPEATABLE READ also locks the gaps between rows, and so blocks others' INSERTs. But
-            // a server that logs statements takes no write at a lower level.
+            // with `binlog_format = STATEMENT`, a server refuses writes under READ COMMITTED.
             set_up += if self.server.logs_statements {
                 "; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
             } else {

@@ -16,7 +16,8 @@ use crate::db::errors::classify;
 use crate::error::{Error, Result};
 
 const USUAL_LOCK_WAIT: Duration = Duration::from_secs(4);
-/// Without WAL, a commit that waits for one reader keeps all other readers and writers out.
+/// This is short because, without WAL, a commit that waits for one reader keeps all other readers
+/// and writers out.
 const SHORTEST_LOCK_WAIT: Duration = Duration::from_millis(25);
 
 pub(super) fn open(path: &Path, role: Role) -> Result<(SqliteConnection, LastErrorCode)> {

@@ -176,7 +176,7 @@ impl Gateway for Fcm {
     }
 
     fn caller(&self, _head: &Parts) -> Caller {
-        // FCM sends no receipts.
+        // FCM sends no receipts, so no call can be from it.
         Caller::NotAuthentic
     }
 

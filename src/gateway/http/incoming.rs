@@ -37,7 +37,7 @@ pub(super) fn authenticate(
     }
 }
 
-/// Judges a caller by the secret that it gave in the head of its call.
+/// Judges a caller by the secret that it gave in the URL or in a header.
 pub(super) fn caller_with(
     given: Option<impl AsRef<[u8]>>,
     expected: Option<impl AsRef<[u8]>>,

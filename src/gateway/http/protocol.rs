@@ -22,9 +22,9 @@ pub trait Gateway: Send + Sync {
     /// Says what `reply` means for the messages of the request.
     fn judge(&self, reply: &Reply, messages: &[&Message]) -> Judgement;
 
-    /// Says what the head of a call to `/receipts/NAME` proves, before its body is read. It must
-    /// not block. This only spares the server a stranger's body: [`Gateway::receipts`] must still
-    /// check the secret.
+    /// Says what the URL and headers of a call to `/receipts/NAME` prove, before its body is read.
+    /// It must not block. It only lets the server refuse a call without reading the body, so
+    /// [`Gateway::receipts`] must still check the secret.
     fn caller(&self, _head: &Parts) -> Caller {
         Caller::Unproven
     }
@@ -60,9 +60,9 @@ impl From<String> for Unbuilt {
 /// What the URL and the headers of a call with receipts prove about who made it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Caller {
-    /// They have the right secret. Strangers cannot make this call wait for memory.
+    /// They have the right secret. The body is read into memory that unproven calls cannot use up.
     Authentic,
-    /// Only the body can tell.
+    /// Only the body can show whether the call is authentic.
     Unproven,
     /// No body could make the call authentic, so it is refused unread.
     NotAuthentic,

@@ -15,8 +15,8 @@ use crate::message::{Message, Receipt};
 use crate::template::Document;
 
 const SIGNATURE_HEADER: &str = "x-twilio-signature";
-/// A real receipt is far smaller. The fields are sorted before the signature can be checked, which
-/// for a stranger's large form would take many times its size.
+/// A larger body is refused, since a real receipt is far smaller. The fields must be sorted before
+/// the signature can be checked, and that takes many times a large form's size in memory.
 const LARGEST_RECEIPT: usize = 64 << 10;
 
 pub(crate) struct Twilio {
@@ -102,7 +102,7 @@ impl Gateway for Twilio {
     }
 
     fn caller(&self, head: &Parts) -> Caller {
-        // The signature covers the body, so the head can only show that there is none to check.
+        // The signature covers the body, so the headers can show only that a signature is missing.
         if self.receipt_url.is_some() && head.headers.contains_key(SIGNATURE_HEADER) {
             Caller::Unproven
         } else {

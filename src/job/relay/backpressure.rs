@@ -44,13 +44,13 @@ impl CyclesSinceSuccess {
 /// What a cycle that starts now may read.
 pub(super) struct Capacity {
     pub most_rows: usize,
-    /// These routes are away, and must get nothing from it.
+    /// The gateways of these routes are failing, so the cycle must read no rows for them.
     pub skipped_routes: Vec<usize>,
-    /// These routes are slow, and have enough for now.
+    /// The gateways of these routes are slow, and already have enough messages waiting.
     pub busy_routes: Vec<usize>,
-    /// For each route whose pace is known, this has half a second of its work.
+    /// How many messages each route sends in half a second, or `None` if its pace is not known.
     portions: Vec<Option<usize>>,
-    /// This stands in where no pace is known.
+    /// The same number for the job's own gateway, which is used if no route's pace is known.
     own_portion: usize,
 }
 
@@ -59,7 +59,8 @@ impl Capacity {
         self.skipped_routes.is_empty() && self.busy_routes.is_empty()
     }
 
-    /// Returns how many rows to read for `routes`. All of them may be for the slowest.
+    /// Returns how many rows to read for `routes`. The slowest route sets the number, because every
+    /// row that is read might be for it.
     pub fn rows_for(&self, routes: &[usize]) -> usize {
         let known = routes.iter().filter_map(|route| self.portions[*route]);
         known.min().unwrap_or(self.own_portion).min(self.most_rows)

@@ -1,8 +1,8 @@
-//! Comes back for the rows that a cycle left because they were locked.
+//! Retries the removal of the rows that a cycle left because they were locked.
 //!
 //! The cycle has ended, so those rows take no thread and no place among the running cycles. One
-//! thread tries them again and again, which writes no history. Once any row of an instance has
-//! gone, the master restarts that instance, and the restart settles the row.
+//! thread retries them all, and writes no executions for that. Once it has removed any row of an
+//! instance, the master restarts that instance, and the restart records the removal.
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, mpsc};
@@ -21,9 +21,10 @@ const BETWEEN_TRIES: Backoff = Backoff {
     first: Duration::from_millis(50),
     most: Duration::from_millis(400),
 };
-/// The thread rests this many times as long as it has tried, however many rows are locked.
+/// After each round, the thread sleeps this many times as long as the round took. That bounds its
+/// load on the source, however many rows are locked.
 const REST_PER_TRY: u32 = 3;
-/// The log tells of rows that have been locked for this long.
+/// A warning is logged once rows have been locked for this long.
 const WARN_AFTER: Duration = Duration::from_secs(3);
 
 /// This is `None` once the rows are no longer to be tried. It is locked during a try.
@@ -40,14 +41,16 @@ pub(super) struct LockWatch<'scope, 'env> {
 /// Keeps the locked rows of one instance watched until it is dropped.
 pub(super) struct WatchedRows {
     pub count: usize,
-    /// Whether every row is tried. If not, only a restart finds out about the others.
+    /// Whether the thread has a copy of every row to retry. If not, only a restart tries the
+    /// others.
     pub covers_all: bool,
     pub since: Instant,
     rows: SharedRows,
 }
 
 impl Drop for WatchedRows {
-    /// This waits for a try that is under way. Beside a restart, that could run `on_result` twice.
+    /// This waits for a try that is under way. If that try overlapped the instance's restart,
+    /// `on_result` could run twice.
     fn drop(&mut self) {
         *self.rows.lock() = None;
     }
@@ -103,7 +106,7 @@ struct WatchedInstance {
     rows: SharedRows,
     tries: u32,
     try_at: Instant,
-    /// This is `None` once the log has told of it.
+    /// This is `None` once the warning has been logged.
     warn_at: Option<Instant>,
 }
 
@@ -123,7 +126,7 @@ impl WatchedInstance {
             .iter()
             .map(|position| rows.copied_ids[*position]);
         context.freed_rows.lock().extend(removed);
-        // The restart meets a refusal or an error again, and records it.
+        // A refusal or an error also causes a restart, which meets it again and records it.
         if !report.removed.is_empty() || !report.refused.is_empty() || report.error.is_some() {
             _ = events.send(MasterEvent::RowsFreed {
                 instance_id: self.id,

@@ -6,13 +6,14 @@ use crate::relay::Relay;
 
 /// A costly poll is followed by a rest that is this many times as long.
 const REST_FACTOR: u32 = 4;
-/// A quicker poll may be mostly the network's round trips, which cost the database nothing.
+/// A poll that is quicker than this is never spaced out. Its time may be mostly round trips on the
+/// network, which cost the database nothing.
 const LEAST_COSTLY: Duration = Duration::from_millis(50);
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct PollCost {
-    /// The time that this pass through the table has spent on finding little or nothing.
+    /// The time that this pass through the table has spent on polls that did not fill a cycle.
     this_pass: Duration,
     last_pass: Duration,
     spacing: Option<PollSpacing>,
@@ -26,7 +27,8 @@ struct PollSpacing {
 }
 
 impl PollCost {
-    /// A poll that fills its cycle is useful work, however long it takes.
+    /// Counts a poll's time, unless it filled its cycle: that is useful work, however long it
+    /// takes.
     pub fn add(&mut self, took: Duration, is_full: bool) {
         if !is_full {
             self.this_pass += took;
@@ -34,7 +36,7 @@ impl PollCost {
     }
 
     pub fn end_pass(&mut self, interval: Duration, now: Instant) {
-        // One slow pass may have met an outage or a lock, so it takes two in a row.
+        // One slow pass may have met an outage or a lock, so only two in a row cause a rest.
         let cost = self.this_pass.min(self.last_pass);
         self.last_pass = std::mem::take(&mut self.this_pass);
         let rest = LONGEST_REST.min(cost * REST_FACTOR);

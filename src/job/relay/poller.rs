@@ -1,8 +1,8 @@
-//! Goes through the table for one priority, a cycle's worth at a time.
+//! Goes through the table for one priority, and reads the rows of one cycle at a time.
 //!
-//! All routes share one cursor while they keep pace. A slow route that is full leaves that cursor,
-//! and goes on from there at its own pace until it reaches the end of the table. So it slows no
-//! other.
+//! All routes share one cursor while they keep up. A slow route that has enough messages waiting
+//! gets a copy of that cursor, and reads on from there at its own pace until the end of the table.
+//! So it does not slow the other routes.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -25,7 +25,8 @@ pub(super) struct Poller {
     due_at: Option<Instant>,
     /// The routes that have a cursor of their own.
     lagging: BTreeMap<usize, PollCursor>,
-    /// The shared cursor and the others take turns, so that neither starves.
+    /// Whether the last poll used a cursor of `lagging`. Those and the shared cursor take turns, so
+    /// that neither starves.
     lagging_went_last: bool,
     cost: PollCost,
 }

@@ -17,7 +17,8 @@ const AFTER_FAILURE: Backoff = Backoff {
     first: Duration::from_millis(500),
     most: Duration::from_secs(30),
 };
-/// An instance with locked rows is restarted when they are free, or else after one of these.
+/// An instance with locked rows is restarted when one is free, or else after one of these waits.
+/// The wait is shorter if some rows are not watched, since only a restart tries those.
 const WITH_ALL_ROWS_WATCHED: Duration = Duration::from_secs(3600);
 const WITH_SOME_ROWS_WATCHED: Duration = Duration::from_secs(30);
 

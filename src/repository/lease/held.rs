@@ -51,7 +51,8 @@ impl Lease {
         asked: Instant,
     ) -> Self {
         let lease = Lease(Arc::new(HeldLease {
-            // With a share of its own, a write that is stuck keeps no other job waiting.
+            // Each lease has its own share of the pool, so that its stuck writes block no other
+            // job.
             repository: repository.for_new_borrower(),
             name: name.to_owned(),
             job: job.to_owned(),
@@ -128,7 +129,8 @@ impl Lease {
         }
     }
 
-    /// Returns `None` if the lease is being deleted.
+    /// Keeps the lease from being deleted until the guard is dropped. Returns `None` if its
+    /// deletion has begun.
     pub(super) fn hold_off_deletion(&self) -> Option<MutexGuard<'_, ()>> {
         self.0.renewing.try_lock()
     }

@@ -1,7 +1,7 @@
 //! One thread renews all the leases of a process, over a connection that nothing else uses.
 //!
-//! It passes over any row that is locked, and comes back for it soon. So a takeover or a write that
-//! is stuck costs no other job its lease.
+//! It skips any row that is locked, and retries it soon. So a takeover or a write that is stuck on
+//! one job's row does not make another job's lease expire.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::roster::RosterMember;
 /// A lease that could not be renewed is tried again after this long.
 const RETRY_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Its lease is renewed until this is dropped.
+/// Keeps a lease renewed until this is dropped.
 pub(crate) struct Renewal(Arc<RenewedLease>);
 
 struct RenewedLease {
@@ -127,7 +127,8 @@ fn fence<'l>(
     Ok(fenced)
 }
 
-/// Returns first the leases whose rows are read with their own node and epoch, and then the others.
+/// Reads the rows of `leases` with the clause `lock`. Returns the leases whose rows still have
+/// their node and epoch, and then the others, whose rows have changed or were skipped.
 fn split_by_epoch<'l>(
     connection: &mut Connection,
     leases: &[&'l Lease],

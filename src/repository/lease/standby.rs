@@ -16,16 +16,16 @@ use crate::stop::{Stop, StopSubscription};
 /// A node that wants a lease looks at it this often.
 pub(crate) const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
-/// What a standby is told.
+/// What the `standby` thread reports to a job that waits for a lease.
 pub(crate) enum Sighting {
-    /// The node of this name has the lease. That is told once, until something else is seen.
+    /// The node with this name has the lease. This is reported once, and again only after a change.
     Held(String),
     Free,
     Failed(Error),
     Stopped,
 }
 
-/// This process, waiting for one lease.
+/// This process's wait for one lease.
 pub(crate) struct Standby {
     candidate: Arc<Candidate>,
     sightings: Receiver<Sighting>,
@@ -73,7 +73,7 @@ impl Standby {
         })
     }
 
-    /// Waits until there is something to tell.
+    /// Blocks until the `standby` thread reports something, or a stop is requested.
     pub fn next_sighting(&self) -> Sighting {
         if self.stop.is_requested() {
             return Sighting::Stopped;
@@ -121,7 +121,7 @@ fn look_for_all(candidates: &[Arc<Candidate>]) -> Duration {
         .run_once(|connection| election::holders(connection, &names));
     let mut waiting = Vec::new();
     for candidate in candidates {
-        // A candidate that is busy taking its lease needs no news.
+        // A candidate whose state is locked is taking its lease or leaving, so it is skipped.
         let Some(mut state) = candidate.state.try_lock().filter(|state| state.is_waiting) else {
             continue;
         };
@@ -143,7 +143,7 @@ fn look_for_all(candidates: &[Arc<Candidate>]) -> Duration {
             Err(error) => Sighting::Failed(error.clone()),
         };
         state.told_holder = None;
-        // A candidate that has not read the last sighting gets the next one.
+        // If the last sighting is still unread, this one is dropped. The next round sends another.
         let _ = candidate.sightings.try_send(sighting);
     }
     let now = Instant::now();
@@ -154,7 +154,8 @@ fn look_for_all(candidates: &[Arc<Candidate>]) -> Duration {
             role: "standby",
         }));
         let beaten = repository.db.run_once(|connection| {
-            // The next look waits for this, and a takeover waits for that look.
+            // The deadline is short, because a heartbeat that hangs delays the next look at the
+            // leases, and so any takeover.
             connection.shorten_deadline(repository.lease / 3);
             connection.transaction(repository.lease, |connection| {
                 node::beat_all(connection, &beats, repository.lease)

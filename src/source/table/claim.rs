@@ -46,7 +46,7 @@ impl Claim {
     }
 }
 
-/// A [`ReaderLock`] on a server, which the process's one session there has.
+/// A [`ReaderLock`] on a database server. The process's one session for that URL holds it.
 struct ServerLock {
     dialect: &'static dyn SessionDialect,
     lock: Option<SessionLock>,

@@ -1,7 +1,8 @@
-//! The one session that has the claims of all of a process's jobs on a server, and hears of their
-//! new rows.
+//! The one database session in which a process holds its jobs' claims on a source URL, and listens
+//! for their new rows. A claim is a lock that reveals a second pitcher on the same rows.
 //!
-//! A thread owns the connection. The jobs say what they want, and read what came of it.
+//! One thread owns the connection. Jobs add the locks and channels that they need to
+//! `SessionWishes`, and the thread writes the server's answers there.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
@@ -18,7 +19,7 @@ use crate::stop::Stop;
 /// The session makes sure this often that it is alive, and still has its locks.
 const VERIFY_INTERVAL: Duration = Duration::from_secs(2);
 const STATEMENT_DEADLINE: Duration = Duration::from_secs(4);
-/// While it waits for notifications, the thread looks this often at what the jobs want.
+/// While it waits for notifications, the thread checks this often for new requests from the jobs.
 const LISTEN_SLICE: Duration = Duration::from_millis(100);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
@@ -27,7 +28,7 @@ static SESSIONS: Mutex<Vec<Weak<SourceSession>>> = Mutex::new(Vec::new());
 pub(super) struct SourceSession {
     url: DatabaseUrl,
     wishes: Mutex<SessionWishes>,
-    /// This is notified when a wish is made, answered or dropped.
+    /// This is notified when a job adds or drops a request, and when the thread answers one.
     changed: Condvar,
 }
 
@@ -166,7 +167,7 @@ struct SessionKeeper {
     dialect: &'static dyn SessionDialect,
 }
 
-/// What the server has for this process.
+/// The open connections of a session, with the locks and channels that they have on the server.
 struct OpenSession<'d> {
     connection: DedicatedConnection<'d>,
     /// Behind a pooler the locks need an open transaction, in which no notification arrives. So
@@ -179,7 +180,7 @@ struct OpenSession<'d> {
 /// Why a session's connection is given up.
 enum SessionEnd {
     Unwanted,
-    /// One of its locks must go, and can go only with the connection.
+    /// A lock must be released, and behind a pooler only closing the connection does that.
     MustReopen,
 }
 
@@ -192,7 +193,8 @@ impl SessionKeeper {
                 Ok(SessionEnd::MustReopen) => None,
                 Err(error) => Some(error),
             };
-            // A first failure is usually a connection that was ended, so nobody is told of it.
+            // A single failure usually means that the server closed the connection, so the jobs get
+            // an error only if it fails again soon. Until then they wait for a new answer.
             let is_repeated = failed_at.is_some_and(|at| at.elapsed() < STATEMENT_DEADLINE * 2);
             failed_at = error.is_some().then(Instant::now);
             let told: Option<Error> = error.filter(|_| is_repeated);
@@ -209,7 +211,8 @@ impl SessionKeeper {
         }
     }
 
-    /// Once this has returned false, the next wish starts another thread.
+    /// Returns whether any job still needs the session. Once this has returned false, the thread
+    /// must end, because the next request starts another.
     fn is_wanted(&self) -> bool {
         let mut wishes = self.session.wishes.lock();
         wishes.subscribers.retain(|one| !one.until.is_requested());
@@ -245,7 +248,7 @@ impl SessionKeeper {
             }
             let listened = self.listen(&mut open, is_due);
             match listened.and_then(|()| self.wait(&mut open, verify_at)) {
-                // The second connection has no locks, so its loss is not the session's.
+                // The listening connection has no locks, so the session goes on without it.
                 Err(_) if open.connection.is_pooled() => {
                     open.listener = None;
                     open.channels.clear();
@@ -256,7 +259,7 @@ impl SessionKeeper {
         }
     }
 
-    /// Returns false if a lock cannot be released by itself.
+    /// Releases the locks that no job needs. Returns false if that takes closing the connection.
     fn release_unwanted(&self, open: &mut OpenSession<'_>) -> Result<bool> {
         let wishes = self.session.wishes.lock();
         let is_unwanted = |name: &LockName| !wishes.locks.contains_key(name);
@@ -277,7 +280,8 @@ impl SessionKeeper {
         let names = Vec::from_iter(unanswered.map(|(name, _)| *name));
         drop(wishes);
         for name in names {
-            // A server never refuses a session a lock that it has itself.
+            // A server never refuses a session a lock that it has itself, so two owners within this
+            // process have to be told apart here.
             let is_rival = |held: &LockName| held.rows == name.rows && held.owner != name.owner;
             let mut is_held = false;
             if open.held.contains(&name) {

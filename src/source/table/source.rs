@@ -317,8 +317,8 @@ impl Source for Table {
                     Ok(locked)
                 });
             }
-            // Once a write that cannot be rolled back is made, giving up would only have it made
-            // again. So the permit is checked first, and a lock that is met later is waited for.
+            // If a write cannot be rolled back, giving up after it would make the next try repeat
+            // it. So the permit is checked first, and a lock that is met later is waited for.
             connection.transaction(self.idle_limit, |connection| {
                 permit.require()?;
                 remove(connection).map(Some)

@@ -252,7 +252,8 @@ impl<'c, 'a> LocalDispatch<'c, 'a> {
         !self.unopened.is_empty() && self.open.count() < MOST_OPEN_CHUNKS
     }
 
-    /// With `route`, one slow gateway must not keep the messages of the others in unopened chunks.
+    /// Returns whether a gateway needs more messages. With `route`, any gateway counts, so that a
+    /// slow one does not keep the messages of the others in unopened chunks.
     fn is_short_of_messages(&self, waiting: usize) -> bool {
         let loads = self.relay.router.loads(Priority::Normal);
         let enough = |load: &GatewayLoad| load.portion.min(ReadLimit::CYCLE.rows);

@@ -67,7 +67,7 @@ pub(crate) trait Access {
 }
 
 pub(crate) enum Locking {
-    /// Each reader has a lock of its own, such as this one, which has not been taken yet.
+    /// Each reader takes a lock of its own. The value is that lock, not yet taken.
     Apart(Box<dyn ReaderLock>),
     /// One session on the server has the locks of all readers in a process.
     InSession(&'static dyn SessionDialect),
@@ -87,7 +87,7 @@ pub(crate) trait ReaderLock: Send {
     fn renew(&mut self, db: &Database, name: LockName) -> Result<bool>;
 }
 
-/// The statements of a session that has locks on a server, and may hear of new rows.
+/// The statements with which a session takes locks on a server, and listens for new rows.
 pub(crate) trait SessionDialect: Sync {
     /// Returns true if another owner is known to have the rows, without taking anything.
     fn has_other_owner(&self, _connection: &mut Connection, _name: LockName) -> Result<bool> {
@@ -97,8 +97,8 @@ pub(crate) trait SessionDialect: Sync {
     /// Takes the lock, and returns whether no other owner has it. It must be released either way.
     fn take(&self, connection: &mut Connection, name: LockName) -> Result<bool>;
 
-    /// Returns for each lock that was taken whether no other owner has it. It asks the server even
-    /// if there is none, to show that the connection is alive.
+    /// Returns, for each lock that was taken, whether no other owner has it. It asks the server
+    /// even if `names` is empty, to check that the connection is alive.
     fn verify(&self, connection: &mut Connection, names: &[LockName]) -> Result<Vec<bool>>;
 
     /// Releases the lock. Returns false if only the end of the connection can do that.

@@ -169,7 +169,8 @@ pub(crate) trait Statements {
 /// Which of the two tries at deleting some rows a statement is.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum DeleteTry {
-    /// It may miss rows: those that have ever been locked, and any if the keys are not ascending.
+    /// The first try, which skips the rows that have ever been locked. It may also miss rows if the
+    /// keys are not in ascending order.
     Quick,
     Thorough,
 }

@@ -15,7 +15,7 @@ use crate::source::table::schema::TableSchema;
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RowLocking {
     On,
-    /// They stay locked, and those that another transaction has locked are not read.
+    /// The rows are locked as with `On`, but those that another transaction has locked are skipped.
     SkipLocked,
     Off,
 }

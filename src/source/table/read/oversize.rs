@@ -9,8 +9,9 @@ use crate::message::Key;
 use crate::source::table::column::LARGEST_ROW;
 use crate::source::table::schema::TableSchema;
 
-/// A cell is read or not by the size of a group of columns. With all columns in one group, the
-/// query would grow with the square of their number.
+/// The query leaves a large cell out if its group of this many columns is too large in total. Each
+/// cell repeats its group's sum, so one group of all columns would make the query's length grow
+/// with the square of their number.
 const COLUMNS_PER_GROUP: usize = 8;
 /// MySQL and SQLite go through the whole of a large row just to measure it or to get past it. So a
 /// row that is too large is not looked at again for this long.
@@ -49,7 +50,8 @@ impl OversizeRows {
             let terms: Vec<&str> = group.iter().map(|(_, size)| size.as_str()).collect();
             let total = terms.join(" + ");
             for (position, size) in group {
-                // The first test spares the usual row the sum.
+                // The first test is true for a usual cell, so the database need not work out the
+                // sum.
                 cells[*position] = format!(
                     "CASE WHEN {size} <= {} OR {total} <= {LARGEST_ROW} THEN {} END",
                     LARGEST_ROW / COLUMNS_PER_GROUP,

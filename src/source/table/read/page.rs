@@ -18,7 +18,8 @@ use crate::source::table::schema::TableSchema;
 use crate::source::table::user_sql::enclosed;
 use crate::source::{Page, Scan};
 
-/// Rows that are looked up by key come in any order, so this many are in memory at once.
+/// Rows are looked up by key this many at a time. They come in any order, so a whole lookup is kept
+/// in memory until it is sorted.
 const ROWS_PER_LOOKUP: usize = 64;
 
 /// A value that the query works out for each row. These follow the columns, in this order.

@@ -19,8 +19,8 @@ use crate::source::table::times::SourceClock;
 
 /// The `on_result` statements of this many rows go to the database together.
 const ROWS_PER_BATCH: usize = 128;
-/// These keep a transaction to some tens of milliseconds, for which the application may have to
-/// wait.
+/// These limits keep a transaction to some tens of milliseconds, because the application may have
+/// to wait for its locks.
 const MOST_ROWS_TO_COMPARE: usize = 1024;
 const MOST_ROWS_WITH_ON_RESULT: usize = 256;
 

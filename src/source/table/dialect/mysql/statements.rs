@@ -33,8 +33,8 @@ impl Statements for MysqlDialect {
         }
     }
 
-    /// Under a time-out of zero, MariaDB fails at a locked row where it should skip it. Only
-    /// MariaDB reads this kind of comment.
+    /// With `innodb_lock_wait_timeout = 0`, MariaDB fails at a locked row instead of skipping it,
+    /// so this raises the time-out for one statement. Only MariaDB reads a `/*M!` comment.
     fn lock_free_rows<'a>(&self, query: Sql<'a>) -> Sql<'a> {
         let mut locking = Sql::raw("/*M! SET STATEMENT innodb_lock_wait_timeout = 1 FOR */ ");
         locking.append(&query).push(" FOR UPDATE SKIP LOCKED");

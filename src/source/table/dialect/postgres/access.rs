@@ -164,7 +164,7 @@ impl SessionDialect for PostgresDialect {
         Some(channel_of(table))
     }
 
-    /// A transaction pooler drops the notifications, and then the poll does their work.
+    /// A transaction pooler drops the notifications. New rows are then found by the next poll.
     fn listen(&self, connection: &mut Connection, channel: &str) -> Result<()> {
         connection.script(&format!("LISTEN {channel}"))
     }

@@ -268,7 +268,7 @@ fn size_expression(
     read_expression: &str,
     declared: DeclaredType<'_>,
 ) -> Option<String> {
-    /// No compression makes a value of this many bytes out of one that is too large.
+    /// A value that is stored in fewer bytes than this is taken to fit a row, even if compressed.
     const SURELY_SMALL: usize = 16 << 10;
     let is_short = declared
         .argument(0)
@@ -278,7 +278,8 @@ fn size_expression(
         // These have their length in a header, so the server does not read or unpack them.
         "text" | "varchar" | "bpchar" | "bytea" => Some(format!("octet_length({quoted})::int8")),
         "uuid" | "regclass" => None,
-        // Only the stored size of other types is known. The text is measured if that leaves doubt.
+        // For other types, only the stored size is cheap to get, and it may be compressed. So the
+        // text is measured only if that size does not settle whether the row is too large.
         _ => matches!(
             domain(declared),
             Domain::Text { .. } | Domain::Raw | Domain::Other
