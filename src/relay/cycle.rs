@@ -76,10 +76,7 @@ impl<'a> Cycle<'a> {
     }
 
     pub fn priority(&self) -> Priority {
-        match self.origin {
-            Origin::Urgent => Priority::Urgent,
-            _ => Priority::Normal,
-        }
+        self.origin.priority()
     }
 
     pub fn may_send(&self) -> bool {

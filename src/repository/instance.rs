@@ -10,6 +10,7 @@ use super::writes::Writes;
 use super::{Repository, dialect};
 use crate::db::{Connection, Dialect, FromRow, Sql, row_struct, sql};
 use crate::error::{Error, Result};
+use crate::message::Priority;
 
 /// Why an instance exists.
 #[derive(
@@ -27,6 +28,13 @@ pub(crate) enum Origin {
 }
 
 impl Origin {
+    pub(crate) fn priority(self) -> Priority {
+        match self {
+            Self::Urgent => Priority::Urgent,
+            _ => Priority::Normal,
+        }
+    }
+
     pub(super) fn name(self) -> &'static str {
         self.into()
     }

@@ -8,6 +8,7 @@ on_servers!(
     a_mark_skips_locked_rows_and_on_result_runs_once,
     locked_rows_delay_nothing_and_are_no_failures,
     a_one_shot_run_says_that_rows_are_locked,
+    a_row_that_is_freed_during_a_pause_is_removed_after_it,
     a_lock_behind_a_foreign_key_keeps_only_its_row,
     a_statement_past_its_deadline_is_cancelled,
 );
@@ -77,6 +78,26 @@ fn the_application_is_no_deadlock_victim(kind: Kind) {
     world.await_drained();
     assert_eq!(world.gateway.count(), 51);
     assert_has(&world.gateway.requests()[50].body, &["edited"]);
+}
+
+fn a_row_that_is_freed_during_a_pause_is_removed_after_it(kind: Kind) {
+    let world = World::new(kind);
+    let (mut daemon, gate) = start_sending(&world, 1..=5);
+    let application = lock(&world, [3]);
+    gate.set(1);
+    await_results(&world, 5);
+    world.run("pause pitch", 0);
+    daemon.await_log("paused");
+    application.run("COMMIT");
+    // This is time for several tries. A removal now could not be recorded before the kill.
+    sleep_ms(1500);
+    daemon.kill();
+    assert_eq!(world.source.rows("SELECT id FROM send_request"), ["3"]);
+    world.expire_leases();
+    world.run("resume pitch", 0);
+    let _daemon = world.serve();
+    world.await_drained();
+    world.gateway.assert_once(1..=5);
 }
 
 fn a_mark_skips_locked_rows_and_on_result_runs_once(kind: Kind) {

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use super::inbox::MasterEvent;
 use crate::backoff::Backoff;
 use crate::error::Result;
+use crate::message::Priority;
 use crate::relay::{LockedRows, RelayContext, remove_rows};
 
 const BETWEEN_TRIES: Backoff = Backoff {
@@ -71,7 +72,12 @@ impl<'scope, 'env> LockWatch<'scope, 'env> {
     }
 
     /// Sends [`MasterEvent::RowsFreed`] once any of `rows` is no longer locked.
-    pub fn watch(&mut self, instance_id: i64, rows: LockedRows) -> Result<WatchedRows> {
+    pub fn watch(
+        &mut self,
+        instance_id: i64,
+        priority: Priority,
+        rows: LockedRows,
+    ) -> Result<WatchedRows> {
         let watched = WatchedRows {
             count: rows.count,
             covers_all: rows.has_copies_of_all(),
@@ -92,6 +98,7 @@ impl<'scope, 'env> LockWatch<'scope, 'env> {
         // The thread is gone only after a panic, which the scope passes on.
         _ = to_thread.send(WatchedInstance {
             id: instance_id,
+            priority,
             rows: watched.rows.clone(),
             tries: 0,
             try_at: watched.since + BETWEEN_TRIES.first,
@@ -103,6 +110,7 @@ impl<'scope, 'env> LockWatch<'scope, 'env> {
 
 struct WatchedInstance {
     id: i64,
+    priority: Priority,
     rows: SharedRows,
     tries: u32,
     try_at: Instant,
@@ -120,6 +128,11 @@ impl WatchedInstance {
         let Some(rows) = &*shared else {
             return false;
         };
+        // A pause would put off the restart that records a removal. If the process ended meanwhile,
+        // the next one would take a new row with the same key and content for the removed one.
+        if !context.control.may_send(self.priority) {
+            return true;
+        }
         let report = remove_rows(context, &rows.messages());
         let removed = report
             .removed

@@ -524,10 +524,11 @@ impl<'scope, 'env> Master<'scope, 'env> {
         }
         let locked_rows = match report.locked_rows.count {
             0 => None,
-            _ => Some(
-                self.lock_watch
-                    .watch(report.instance_id, report.locked_rows)?,
-            ),
+            _ => Some(self.lock_watch.watch(
+                report.instance_id,
+                cycle.origin.priority(),
+                report.locked_rows,
+            )?),
         };
         self.restarts
             .note_ended(report.instance_id, ending, locked_rows)
