@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::Repository;
-use crate::db::{row_struct, sql};
+use crate::db::{Borrower, row_struct, sql};
 use crate::error::{Error, Result};
 
 /// A stored time is ignored if it is more than a minute ahead, and also more than this many times
@@ -36,8 +36,10 @@ pub(crate) fn reserve(
     let insert = "INSERT INTO pitcher_rate (gateway, reserved_until_us) VALUES (?, 0)";
     let update =
         "UPDATE pitcher_rate SET reserved_until_us = ? WHERE gateway = ? AND reserved_until_us = ?";
+    // All jobs of the gateway wait for this, so it must not wait behind one job's other statements.
+    let db = repository.db.with_borrower(Borrower::new_for_repository());
     // If the answer to an update is lost, the next try reserves again, which only wastes a slot.
-    repository.db.run(|connection| {
+    db.run(|connection| {
         loop {
             let Some(row) = connection.row::<RateRow>(&sql!(select, gateway))? else {
                 match connection.execute(&sql!(insert, gateway)) {
