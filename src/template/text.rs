@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use minijinja::AutoEscape;
 use minijinja::machinery::{self, CompiledTemplate};
+use minijinja::{AutoEscape, HtmlEscape};
 use serde::Deserialize;
 
 use super::analysis;
@@ -111,6 +111,18 @@ impl Template {
     }
 
     pub fn render(&self, fields: &Fields<'_>) -> Result<String, String> {
+        self.render_escaping(fields, AutoEscape::None)
+    }
+
+    /// Escapes each value that does not end in `| safe`, so that a row's text cannot become markup.
+    pub fn render_html(&self, fields: &Fields<'_>) -> Result<String, String> {
+        match &self.form {
+            TemplateForm::Variable(name) => Ok(HtmlEscape(&fields.text(name)?).to_string()),
+            _ => self.render_escaping(fields, AutoEscape::Html),
+        }
+    }
+
+    fn render_escaping(&self, fields: &Fields<'_>, escape: AutoEscape) -> Result<String, String> {
         match &self.form {
             TemplateForm::Constant => Ok(self.source.clone()),
             TemplateForm::Variable(name) => fields.text(name),
@@ -122,7 +134,7 @@ impl Template {
                     fields.context().clone(),
                     &compiled.blocks,
                     &mut machinery::make_string_output(&mut text),
-                    AutoEscape::None,
+                    escape,
                 )
                 .map_err(|error| describe(&error))?;
                 Ok(text)

@@ -7,7 +7,7 @@
 
 use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::{Kwargs, Rest, ValueKind};
-use minijinja::{Environment, Error, State, Value, filters};
+use minijinja::{AutoEscape, Environment, Error, HtmlEscape, State, Value, filters};
 
 pub(super) fn is_null(value: &Value) -> bool {
     value.is_none() || value.is_safe() && value.as_str() == Some("")
@@ -64,7 +64,10 @@ pub(super) fn require_defined(state: &State, value: &Value) -> Result<(), Error>
 
 /// Replaces the parts of minijinja that would show NULL or a boolean in its own way.
 pub(super) fn add_to(environment: &mut Environment<'static>) {
-    environment.set_formatter(|out, _, value| match value.as_str() {
+    environment.set_formatter(|out, state, value| match value.as_str() {
+        _ if matches!(state.auto_escape(), AutoEscape::Html) && !value.is_safe() => {
+            Ok(write!(out, "{}", HtmlEscape(&text_of(value)))?)
+        }
         Some(text) => Ok(out.write_str(text)?),
         None => Ok(out.write_str(&text_of(value))?),
     });
