@@ -24,7 +24,7 @@ pub(super) fn run(admin: &Admin) -> Result<()> {
         list.record("broker", check::reach_broker(admin), &format!("{broker:?}"));
     }
     for (name, settings) in &config.gateways {
-        let connected = gateway::http::check_connection(settings);
+        let connected = gateway::check_connection(settings);
         let note = format!("{:?} takes connections", settings.url);
         list.record(&format!("gateway {name}"), connected, &note);
     }

@@ -45,6 +45,8 @@ fn why_accepted(settings: &GatewaySettings) -> &'static str {
         ", by its `success` rule"
     } else if settings.kind == GatewayKind::Http {
         ", by its 2xx status alone, as it has no `success` rule"
+    } else if settings.kind == GatewayKind::Smtp {
+        ""
     } else {
         ", by the vendor's code"
     }

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use ureq::http::{HeaderName, HeaderValue};
 
 use super::gateway_kind::GatewayKind;
+use super::gateway_url::GatewayUrl;
 use super::location::ConfigLocation;
 use super::values;
 use super::web_url::WebUrl;
@@ -21,7 +22,7 @@ pub(crate) struct GatewaySettings {
     #[serde(default)]
     pub kind: GatewayKind,
     #[serde(default)]
-    pub url: WebUrl,
+    pub url: GatewayUrl,
     #[serde(
         default = "default_concurrency",
         deserialize_with = "values::count::<10_000, _>"
@@ -90,6 +91,9 @@ pub(crate) struct GatewaySettings {
     #[serde(skip)]
     pub location: ConfigLocation,
 }
+
+/// Mail servers allow a client few connections: Postfix 50, and hosted services often only ten.
+const SMTP_CONCURRENCY: usize = 8;
 
 fn default_concurrency() -> usize {
     64
@@ -171,6 +175,7 @@ impl GatewaySettings {
             return Err(location.error("a gateway's name has at most 100 characters"));
         }
         self.kind.check_keys(&location)?;
+        self.check_scheme(&location)?;
         self.check_combinations(&location)?;
         self.check_headers(&location)?;
         self.check_rules(&location)?;
@@ -178,7 +183,11 @@ impl GatewaySettings {
         if let Some(url) = self.kind.profile().vendor_url
             && !location.has("url")
         {
-            self.url = WebUrl::try_from(url.to_owned()).map_err(|cause| location.error(cause))?;
+            self.url =
+                GatewayUrl::try_from(url.to_owned()).map_err(|cause| location.error(cause))?;
+        }
+        if self.kind == GatewayKind::Smtp && !location.has("concurrency") {
+            self.concurrency = SMTP_CONCURRENCY;
         }
         let files = [
             &mut self.ca,
@@ -192,6 +201,15 @@ impl GatewaySettings {
         self.name = name.to_owned();
         self.location = location;
         Ok(())
+    }
+
+    fn check_scheme(&self, location: &ConfigLocation) -> Result<()> {
+        let cause = match (self.kind == GatewayKind::Smtp, self.url.is_smtp()) {
+            (true, false) => "a gateway of kind `smtp` needs smtp:// or smtps://",
+            (false, true) => "this is a mail server. Add kind = \"smtp\" to the gateway",
+            _ => return Ok(()),
+        };
+        Err(location.child("url").error(cause))
     }
 
     fn check_headers(&self, location: &ConfigLocation) -> Result<()> {
@@ -256,7 +274,7 @@ impl GatewaySettings {
     pub fn for_call(url: &WebUrl, timeout: Duration, location: &ConfigLocation) -> Self {
         let defaults: Self = toml::from_str("").expect("every key has a default");
         Self {
-            url: url.clone(),
+            url: GatewayUrl(url.0.clone()),
             timeout,
             location: location.clone(),
             ..defaults

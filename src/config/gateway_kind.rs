@@ -14,6 +14,7 @@ pub(crate) enum GatewayKind {
     Solapi,
     Twilio,
     Fcm,
+    Smtp,
 }
 
 /// What a kind of gateway asks of its section.
@@ -40,6 +41,18 @@ impl GatewayKind {
         "account_sid",
         "auth_token",
         "credentials",
+    ];
+
+    /// Every kind but `smtp` takes these keys.
+    const HTTP_KEYS: [&str; 8] = [
+        "headers",
+        "success",
+        "reject",
+        "pause",
+        "retry",
+        "proxy",
+        "client_cert",
+        "client_key",
     ];
 
     pub fn sends_forms(self) -> bool {
@@ -73,6 +86,11 @@ impl GatewayKind {
                 optional: &[],
                 vendor_url: Some("https://fcm.googleapis.com"),
             },
+            Self::Smtp => KindProfile {
+                required: &["url"],
+                optional: &[],
+                vendor_url: None,
+            },
         }
     }
 
@@ -87,6 +105,11 @@ impl GatewayKind {
             )));
         }
         let reason = format!("a gateway of kind `{kind}` has no use for it");
+        if self == Self::Smtp {
+            for key in Self::HTTP_KEYS {
+                location.refuse(key, &reason)?;
+            }
+        }
         for key in Self::KIND_SPECIFIC_KEYS {
             if !profile.required.contains(&key) && !profile.optional.contains(&key) {
                 location.refuse(key, &reason)?;

@@ -9,6 +9,7 @@ mod file;
 mod flow;
 mod gateway;
 mod gateway_kind;
+mod gateway_url;
 mod hook;
 mod job;
 mod location;

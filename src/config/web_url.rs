@@ -7,13 +7,6 @@ use url::Url;
 #[serde(try_from = "String")]
 pub(crate) struct WebUrl(pub Url);
 
-/// A gateway with no `url` has this placeholder until it is given its vendor's URL.
-impl Default for WebUrl {
-    fn default() -> Self {
-        Self(Url::parse("http://unset.invalid").expect("a valid URL"))
-    }
-}
-
 impl TryFrom<String> for WebUrl {
     type Error = String;
 

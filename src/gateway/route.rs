@@ -9,8 +9,9 @@ use super::dispatcher::Dispatcher;
 use super::http;
 use super::http::{Clients, Gateway, HttpTransport};
 use super::sender::SenderPool;
+use super::smtp::{MailServer, SmtpTransport};
 use super::transport::Transport;
-use crate::config::{GatewaySettings, JobSettings};
+use crate::config::{GatewayKind, GatewaySettings, JobSettings};
 use crate::error::Result;
 use crate::metrics::Metrics;
 use crate::open_files::FileShare;
@@ -45,7 +46,22 @@ pub(crate) struct Gateways {
 #[derive(Clone)]
 struct StartedGateway {
     senders: Arc<SenderPool>,
-    clients: Arc<Clients>,
+    connector: Connector,
+}
+
+/// What opens a gateway's connections, for all the jobs that use it.
+#[derive(Clone)]
+enum Connector {
+    Http(Arc<Clients>),
+    Smtp(Arc<MailServer>),
+}
+
+/// Connects to a gateway, and sends nothing.
+pub(crate) fn check_connection(settings: &GatewaySettings) -> Result<()> {
+    match settings.kind {
+        GatewayKind::Smtp => MailServer::check_connection(settings),
+        _ => http::check_connection(settings),
+    }
 }
 
 impl Gateways {
@@ -77,20 +93,29 @@ impl Gateways {
         if !started.contains_key(&settings.name) {
             let settings = &self.within_share(settings);
             let gateway = StartedGateway {
-                clients: Arc::new(Clients::new(settings)?),
+                connector: match settings.kind {
+                    GatewayKind::Smtp if !self.own.contains_key(&settings.name) => {
+                        Connector::Smtp(Arc::new(MailServer::new(settings)?))
+                    }
+                    _ => Connector::Http(Arc::new(Clients::new(settings)?)),
+                },
                 senders: SenderPool::new(settings, metrics.latency(&settings.name)),
             };
             started.insert(settings.name.clone(), gateway);
         }
         let gateway = started[&settings.name].clone();
-        let transport = HttpTransport {
-            gateway: self.protocol(settings)?,
-            clients: gateway.clients,
-            privacy: job.privacy.clone(),
-            rejects_by_rule: settings.success.is_some() || settings.reject.is_some(),
+        let privacy = job.privacy.clone();
+        let transport: Arc<dyn Transport> = match gateway.connector {
+            Connector::Http(clients) => Arc::new(HttpTransport {
+                gateway: self.protocol(settings)?,
+                clients,
+                privacy,
+                rejects_by_rule: settings.success.is_some() || settings.reject.is_some(),
+            }),
+            Connector::Smtp(server) => Arc::new(SmtpTransport::new(server, settings, privacy)?),
         };
         Ok(Route {
-            transport: Arc::new(transport),
+            transport,
             dispatcher: Dispatcher::new(gateway.senders, &job.name),
         })
     }

@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::bodies::{BodyReader, WholeBody};
 use crate::admin::Admin;
-use crate::config::JobSettings;
+use crate::config::{GatewayKind, JobSettings};
 use crate::error::Result;
 use crate::gateway::{BadCall, Caller, Gateway};
 use crate::job::Resources;
@@ -74,6 +74,9 @@ impl Receipts {
         let config = &resources.config;
         let mut gateways = HashMap::new();
         for (name, settings) in &config.gateways {
+            if settings.kind == GatewayKind::Smtp {
+                continue;
+            }
             // Receipts need no `body`, but some kinds cannot be built without one, and a job may be
             // the only place that sets it.
             let mut settings = settings.clone();

@@ -31,5 +31,6 @@ fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
         GatewayKind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
         GatewayKind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
         GatewayKind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
+        GatewayKind::Smtp => return Err(settings.location.error("it does not speak HTTP")),
     })
 }

@@ -12,16 +12,13 @@ use super::preview;
 use super::protocol::{Gateway, Unbuilt};
 use super::reply::Reply;
 use crate::error::Result;
+use crate::gateway::response::storable;
 use crate::gateway::transport::{
     Answer, Attempt, Basis, GatewayFailure, PANICKED, SenderConnection, Transport,
 };
 use crate::gateway::{Judgement, Verdict};
 use crate::message::Message;
 use crate::privacy::{Censor, Privacy};
-use crate::secret;
-
-/// This many bytes of a reply are stored with a result.
-const LONGEST_RESPONSE: usize = 1000;
 
 pub(crate) struct HttpTransport {
     pub gateway: Arc<dyn Gateway>,
@@ -199,19 +196,5 @@ fn describe(reply: &Reply, verdict: Verdict, text: &str, censor: &Censor) -> Box
         storable(&reason, censor)
     } else {
         storable(&format!("{reason}: {text}"), censor)
-    }
-}
-
-/// Returns text that any database stores, with no secret or redacted value that the gateway echoed.
-fn storable(response: &str, censor: &Censor) -> Box<str> {
-    // More is searched than is kept, so that the cut never leaves half of a private value.
-    let searched = &response[..response.floor_char_boundary(LONGEST_RESPONSE * 16)];
-    let hidden = censor.hide(searched);
-    let masked = secret::mask(&hidden);
-    let short = &masked[..masked.floor_char_boundary(LONGEST_RESPONSE)];
-    if short.contains('\0') {
-        short.replace('\0', "").into()
-    } else {
-        short.into()
     }
 }

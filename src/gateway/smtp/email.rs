@@ -1,0 +1,112 @@
+//! Makes an e-mail from a message and the gateway's `body`.
+
+use lettre::message::{Mailbox, MultiPart, SinglePart};
+
+use crate::config::GatewaySettings;
+use crate::error::{Result, suggest};
+use crate::message::Message;
+use crate::template::{Document, Template, Variables};
+
+const KEYS: [&str; 6] = ["from", "to", "reply_to", "subject", "text", "html"];
+const ADDRESS_KEYS: [&str; 3] = ["from", "to", "reply_to"];
+
+/// The templates of a gateway's `body`, whose keys have been checked.
+pub(super) struct EmailTemplate {
+    body: Document,
+    variables: Variables,
+}
+
+/// The text of each key for one message. It is empty if the key is not set.
+pub(super) struct Draft<'a>(Vec<(&'a str, String)>);
+
+impl EmailTemplate {
+    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+        let body = settings.required_body()?;
+        let location = settings.location.child("body");
+        for (key, value) in body.entries() {
+            let location = location.child(key);
+            if !KEYS.contains(&key.as_str()) {
+                let known = suggest(key, KEYS);
+                return Err(location.error(format!("an e-mail has no `{key}`. {known}")));
+            }
+            let Document::Text(template) = value else {
+                return Err(location.error("expected text in quotes"));
+            };
+            if let Some(address) = template.constant()
+                && ADDRESS_KEYS.contains(&key.as_str())
+            {
+                mailbox(key, address).map_err(|cause| location.error(cause))?;
+            }
+        }
+        let has = |key: &str| body.entries().iter().any(|(name, _)| name == key);
+        if !(has("from") && has("to") && has("subject") && (has("text") || has("html"))) {
+            return Err(
+                location.error("an e-mail needs `from`, `to`, `subject`, and `text` or `html`")
+            );
+        }
+        let templates = body.templates().into_iter();
+        let variables: Variables = templates.flat_map(Template::variables).collect();
+        Ok(Self {
+            variables: variables.in_region(settings.region),
+            body,
+        })
+    }
+
+    pub fn fill(&self, message: &Message) -> Result<Draft<'_>, String> {
+        let fields = self.variables.of(message);
+        let mut texts = Vec::new();
+        for (key, value) in self.body.entries() {
+            let text = match value {
+                Document::Text(template) if key == "html" => template.render_html(&fields),
+                _ => value.text(&fields),
+            };
+            texts.push((
+                key.as_str(),
+                text.map_err(|cause| format!("{key}: {cause}"))?,
+            ));
+        }
+        Ok(Draft(texts))
+    }
+}
+
+impl Draft<'_> {
+    /// Returns a line for each key, as people read it and not as it is encoded.
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(key, text)| format!("{key}: {text}"))
+    }
+
+    fn get(&self, key: &str) -> &str {
+        let entry = self.0.iter().find(|(name, _)| *name == key);
+        entry.map_or("", |(_, text)| text)
+    }
+
+    /// Every try of `message` has the same `Message-ID`, by which many mailboxes drop a repeat.
+    pub fn email(&self, message: &Message) -> Result<lettre::Message, String> {
+        let from = mailbox("from", self.get("from"))?;
+        let subject = self.get("subject").replace("\r\n", " ");
+        let mut builder = lettre::Message::builder()
+            .message_id(Some(format!("<{}@{}>", message.id, from.email.domain())))
+            .from(from)
+            .to(mailbox("to", self.get("to"))?)
+            .subject(subject.replace(char::is_control, " "));
+        if !self.get("reply_to").trim().is_empty() {
+            builder = builder.reply_to(mailbox("reply_to", self.get("reply_to"))?);
+        }
+        let email = match (self.get("text").to_owned(), self.get("html").to_owned()) {
+            (text, html) if html.is_empty() => builder.singlepart(SinglePart::plain(text)),
+            (text, html) if text.is_empty() => builder.singlepart(SinglePart::html(html)),
+            (text, html) => builder.multipart(MultiPart::alternative_plain_html(text, html)),
+        };
+        email.map_err(|error| error.to_string())
+    }
+}
+
+/// Takes exactly one address, so that a row cannot add recipients and each result is about one.
+fn mailbox(key: &str, text: &str) -> Result<Mailbox, String> {
+    let text = text.trim();
+    let parsed = text.parse().ok();
+    let on_one_line = parsed.filter(|_| !text.contains(char::is_control));
+    on_one_line.ok_or_else(|| {
+        format!("`{key}` is not one address, such as a@example.com or Name <a@example.com>")
+    })
+}
