@@ -25,6 +25,7 @@ mod docs;
 mod doubt;
 mod duplicates;
 mod election;
+mod email;
 mod examples;
 mod fairness;
 mod flows;

@@ -1,4 +1,5 @@
 mod browser;
+mod certificates;
 mod database;
 mod gateway;
 mod proxy;
@@ -8,6 +9,7 @@ mod world;
 use std::time::{Duration, Instant};
 
 pub use browser::Browser;
+pub use certificates::certificates;
 pub use database::{Db, Kind};
 pub use gateway::{Answer, Gateway, Request};
 pub use nix::sys::signal::Signal;

@@ -109,7 +109,7 @@ impl Server {
             let signal = match self.program {
                 // These have children, which the first process must take with it.
                 "postgres" | "standby" | "pgpool" => Signal::SIGQUIT,
-                "nginx" => Signal::SIGTERM,
+                "nginx" | "postfix" => Signal::SIGTERM,
                 _ => Signal::SIGKILL,
             };
             kill(Pid::from_raw(child.id() as i32), signal).unwrap();
