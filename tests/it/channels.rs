@@ -224,6 +224,8 @@ fn twilio_requests_and_codes() {
         error(400, 10001, "SENT|1"),
         error(429, 20429, "SENT|1"),
         error(500, 20500, "SENT|2"),
+        error(400, 21701, "SENT|1"),
+        error(400, 21705, "SENT|1"),
     ];
     assert_codes(&world, firsts, |_| twilio_reply());
     let request = &world.gateway.requests()[0];

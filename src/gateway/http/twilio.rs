@@ -91,11 +91,12 @@ impl Gateway for Twilio {
                 (_, Some(10001 | 20003 | 20005 | 21611 | 20429)) | (Verdict::RefusedOrWrong, _) => {
                     Verdict::Refused
                 }
-                // A wrong sender or callback, a blocked region or a trial account, which may be
-                // true of every row.
-                (_, Some(21212 | 21408 | 21606 | 21608 | 21609 | 21659..=21661)) => {
-                    Verdict::RefusedOrWrong
-                }
+                // A wrong sender, Messaging Service or callback, a blocked region or a trial
+                // account, which may be true of every row.
+                (
+                    _,
+                    Some(21212 | 21408 | 21606 | 21608 | 21609 | 21659..=21661 | 21701..=21705),
+                ) => Verdict::RefusedOrWrong,
                 (verdict, _) => verdict,
             },
         )
