@@ -152,6 +152,16 @@ impl Message {
         }
     }
 
+    /// Returns the time that is left, for a vendor that queues messages. It is at least a second,
+    /// since some vendors refuse zero.
+    pub(crate) fn seconds_until_expiry(&self) -> Option<i64> {
+        let micros = self
+            .row
+            .expires_at?
+            .saturating_sub(Utc::now().timestamp_micros());
+        Some((micros / 1_000_000).max(1))
+    }
+
     pub(crate) fn replay_of(&self) -> Option<Uuid> {
         self.replays.as_ref().map(|original| original.id)
     }

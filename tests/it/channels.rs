@@ -243,6 +243,72 @@ fn twilio_requests_and_codes() {
     );
 }
 
+/// Adds three rows, which expire in ten minutes, in a year and never.
+fn insert_rows_that_expire(world: &World) {
+    world
+        .source
+        .run("ALTER TABLE send_request ADD expires BIGINT");
+    world.source_is("expires_at = 'expires'");
+    world.gateway_is("concurrency = 1");
+    world.insert(1..=3);
+    let now = chrono::Utc::now().timestamp();
+    world.source.run(&format!(
+        "UPDATE send_request SET expires = {now} + CASE id WHEN 1 THEN 600 WHEN 2 THEN 31536000 END"
+    ));
+}
+
+#[track_caller]
+fn assert_about_ten_minutes(seconds: &str) {
+    assert!((400..=600).contains(&seconds.parse().unwrap()), "{seconds}");
+}
+
+#[test]
+fn twilio_is_told_when_a_message_expires() {
+    let world = world_of(TWILIO);
+    world.gateway.answer_all(twilio_reply());
+    insert_rows_that_expire(&world);
+    world.run("run-job pitch", 0);
+    let forms = Vec::from_iter(
+        world
+            .gateway
+            .requests()
+            .iter()
+            .map(|request| request.form()),
+    );
+    assert_about_ten_minutes(&forms[0]["ValidityPeriod"]);
+    assert!(!forms[1].contains_key("ValidityPeriod"));
+    assert!(!forms[2].contains_key("ValidityPeriod"));
+}
+
+#[test]
+#[ignore = "needs openssl: run scripts/test"]
+fn fcm_is_told_when_a_message_expires_unless_the_body_says_so() {
+    let world = world_of(FCM);
+    let _tokens = token_endpoint(&world, 3600);
+    world.gateway.answer_all(fcm_reply());
+    world.gateway_is("body = { token = '{{ phone }}', webpush = { headers = { TTL = '5' } } }");
+    insert_rows_that_expire(&world);
+    world.run("run-job pitch", 0);
+    let requests = world.gateway.requests();
+    let message = &requests[0].json()["message"];
+    assert_about_ten_minutes(
+        message["android"]["ttl"]
+            .as_str()
+            .unwrap()
+            .strip_suffix('s')
+            .unwrap(),
+    );
+    let expires_at: i64 = message["apns"]["headers"]["apns-expiration"]
+        .as_str()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert_about_ten_minutes(&(expires_at - chrono::Utc::now().timestamp()).to_string());
+    assert_eq!(message["webpush"]["headers"]["TTL"], "5");
+    assert!(requests[1].json()["message"].get("android").is_none());
+    assert!(requests[2].json()["message"].get("android").is_none());
+}
+
 /// Writes `service-account.json`, and starts a token endpoint that checks the assertion.
 pub fn token_endpoint(world: &World, lifetime: u64) -> Gateway {
     let openssl = |arguments: &str| {

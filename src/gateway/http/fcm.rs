@@ -8,7 +8,7 @@ use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 
@@ -23,6 +23,8 @@ use crate::message::Message;
 use crate::template::Document;
 
 const SCOPE: &str = "https://www.googleapis.com/auth/firebase.messaging";
+/// FCM keeps a message for this many seconds at most, and by default.
+const LONGEST_TIME_TO_LIVE: i64 = 28 * 86_400;
 
 #[derive(Deserialize)]
 struct ServiceAccount {
@@ -145,6 +147,29 @@ impl Fcm {
     }
 }
 
+/// Each platform has its own field for how long a message waits for a device that is offline.
+fn set_time_to_live(message: &mut Value, seconds: i64) {
+    let expires_at = chrono::Utc::now().timestamp() + seconds;
+    set_if_absent(message, &["android", "ttl"], format!("{seconds}s"));
+    set_if_absent(
+        message,
+        &["apns", "headers", "apns-expiration"],
+        expires_at.to_string(),
+    );
+    set_if_absent(message, &["webpush", "headers", "TTL"], seconds.to_string());
+}
+
+fn set_if_absent(value: &mut Value, path: &[&str], text: String) {
+    match (value.as_object_mut(), path) {
+        (Some(object), [name]) => _ = object.entry(*name).or_insert(text.into()),
+        (Some(object), [name, rest @ ..]) => {
+            set_if_absent(object.entry(*name).or_insert(json!({})), rest, text);
+        }
+        // The template gave something else than an object, which FCM will reject.
+        _ => {}
+    }
+}
+
 impl Gateway for Fcm {
     fn request(&self, messages: &[&Message]) -> Result<Request<Vec<u8>>, Unbuilt> {
         let fields = self.endpoint.variables.of(messages[0]);
@@ -158,6 +183,11 @@ impl Gateway for Fcm {
             .flat_map(|data| data.values_mut())
         {
             *value = text(value).into();
+        }
+        if let Some(seconds) = messages[0].seconds_until_expiry()
+            && seconds < LONGEST_TIME_TO_LIVE
+        {
+            set_time_to_live(&mut message, seconds);
         }
         let mut request = self.endpoint.post(
             json!({ "message": message }).to_string().into_bytes(),

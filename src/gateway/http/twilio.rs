@@ -18,6 +18,8 @@ const SIGNATURE_HEADER: &str = "x-twilio-signature";
 /// A larger body is refused, since a real receipt is far smaller. The fields must be sorted before
 /// the signature can be checked, and that takes many times a large form's size in memory.
 const LARGEST_RECEIPT: usize = 64 << 10;
+/// Twilio keeps a message in its queue for this many seconds at most, and by default.
+const LONGEST_VALIDITY: i64 = 36_000;
 
 pub(crate) struct Twilio {
     endpoint: Endpoint,
@@ -70,6 +72,12 @@ impl Gateway for Twilio {
             .filter(|_| pairs.iter().all(|(name, _)| *name != "StatusCallback"))
         {
             pairs.push(("StatusCallback", format!("{url}?id={}", messages[0].id)));
+        }
+        if let Some(seconds) = messages[0].seconds_until_expiry()
+            && seconds < LONGEST_VALIDITY
+            && pairs.iter().all(|(name, _)| *name != "ValidityPeriod")
+        {
+            pairs.push(("ValidityPeriod", seconds.to_string()));
         }
         let mut request = self
             .endpoint
