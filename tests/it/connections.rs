@@ -141,11 +141,17 @@ fn sources_in_different_zones_share_connections(kind: Kind) {
 }
 
 #[test]
-fn too_few_connections_are_refused() {
+fn too_few_or_too_many_connections_are_refused() {
     let world = World::new(Kind::Sqlite);
     world.source_is("max_connections = 4");
     assert_has(
         &world.run("check", 2),
         &["max_connections", "at least 5", "renews the leases"],
     );
+    for wrong in ["4294967296", "501", "-1", "5.5"] {
+        world.source_is(&format!("max_connections = {wrong}"));
+        assert_has(&world.run("check", 2), &["a whole number from 5 to 500"]);
+    }
+    world.source_is("max_connections = '10'");
+    world.run("check", 0);
 }

@@ -301,6 +301,9 @@ fn a_wrong_mail_setting_is_refused_with_its_line() {
             world.gateway.port
         ));
         world.gateway_is(setting);
-        assert_has(&world.run("run-job pitch", 2), &["pitcher.toml, line", cause]);
+        assert_has(
+            &world.run("run-job pitch", 2),
+            &["pitcher.toml, line", cause],
+        );
     }
 }
