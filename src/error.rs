@@ -33,7 +33,10 @@ pub enum Error {
     OutsideWindow(std::time::Duration),
     /// The messages of this many rows have outcomes, but the rows stay in the source until another
     /// transaction unlocks them.
-    #[error("{0} row(s) are locked by another transaction. They stay held, and are not sent again")]
+    #[error(
+        "{0} row(s) are locked by another transaction. Their results are stored, and they are not \
+         sent again. End that transaction, and run the job again to remove them"
+    )]
     RowsLocked(usize),
     /// A stop was asked for.
     #[error("stopped before the end; the next run resumes it")]

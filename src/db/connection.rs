@@ -299,9 +299,11 @@ impl Connection {
         let mut cause = None;
         let error = match result {
             Ok(value) => return Ok(value),
-            Err(DriverFailure::TimedOut) => {
-                Error::Unavailable(format!("no answer within {:?}", self.deadline))
-            }
+            Err(DriverFailure::TimedOut) => Error::Unavailable(format!(
+                "no answer within {:?}, as when a table is locked, a statement is slow or the \
+                     network is silent",
+                self.deadline
+            )),
             Err(DriverFailure::Failed(error)) => {
                 self.sqlstate = errors::sqlstate(&error);
                 classify(&error, statements, |details| {
