@@ -12,13 +12,23 @@ static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 /// Makes later calls of [`mask`] hide `secret`.
 pub(crate) fn register(secret: &str) {
     if secret.len() >= SHORTEST {
-        add(secret);
-        // A server may echo it as it stands in a URL, or in JSON that escapes slashes.
-        add(&String::from_iter(form_urlencoded::byte_serialize(
-            secret.as_bytes(),
-        )));
-        add(&secret.replace('/', "\\/"));
+        spellings(secret).iter().for_each(|spelling| add(spelling));
     }
+}
+
+/// Stops hiding a secret that has expired.
+pub(crate) fn unregister(secret: &str) {
+    let spellings = spellings(secret);
+    SECRETS.write().retain(|known| !spellings.contains(known));
+}
+
+/// A server may echo a secret as it stands in a URL, or in JSON that escapes slashes.
+fn spellings(secret: &str) -> [String; 3] {
+    [
+        secret.to_owned(),
+        String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes())),
+        secret.replace('/', "\\/"),
+    ]
 }
 
 fn add(secret: &str) {

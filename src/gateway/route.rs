@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::dispatcher::Dispatcher;
 use super::http;
-use super::http::{Clients, Gateway, HttpTransport};
+use super::http::{Clients, Gateway, HttpTransport, TokenCache};
 use super::sender::SenderPool;
 use super::smtp::{MailServer, SmtpTransport};
 use super::transport::Transport;
@@ -41,6 +41,7 @@ pub(crate) struct Gateways {
     /// How many senders each gateway may have under the process's limit on open files.
     shares: Arc<HashMap<String, FileShare>>,
     started: Arc<Mutex<HashMap<String, StartedGateway>>>,
+    tokens: Arc<Mutex<HashMap<String, Arc<TokenCache>>>>,
 }
 
 #[derive(Clone)]
@@ -70,6 +71,7 @@ impl Gateways {
             own: HashMap::new(),
             shares: Arc::new(shares),
             started: Arc::default(),
+            tokens: Arc::default(),
         }
     }
 
@@ -79,7 +81,9 @@ impl Gateways {
 
     /// Returns what builds the gateway's requests, and reads its replies and receipts.
     pub fn protocol(&self, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
-        http::build(settings, self.own.get(&settings.name).cloned())
+        let name = &settings.name;
+        let tokens = self.tokens.lock().entry(name.clone()).or_default().clone();
+        http::build(settings, self.own.get(name).cloned(), &tokens)
     }
 
     /// `settings` may differ from job to job in what they say about a request's content.

@@ -1,9 +1,9 @@
 //! Firebase Cloud Messaging's HTTP v1 API, with access tokens made from a service account.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use parking_lot::Mutex;
 use ring::signature::{RSA_PKCS1_SHA256, RsaKeyPair};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
@@ -13,9 +13,10 @@ use ureq::http::request::Parts;
 use ureq::http::{Request, header};
 
 use super::client::{Client, Clients};
-use super::endpoint::{Endpoint, FORM, JSON, form, set_header, without_empty};
+use super::endpoint::{Endpoint, FORM, JSON, form, without_empty};
 use super::incoming::text;
 use super::reply::Reply;
+use super::token::{self, IssuedToken, TokenCache};
 use crate::config::GatewaySettings;
 use crate::error::Result;
 use crate::gateway::{Caller, Gateway, Judgement, Unbuilt, Verdict};
@@ -42,12 +43,11 @@ pub(crate) struct Fcm {
     key: RsaKeyPair,
     client: Client,
     timeout: Duration,
-    /// The last answer of the token endpoint, and the time until which it is used.
-    token: Mutex<Option<(Result<String, String>, Instant)>>,
+    tokens: Arc<TokenCache>,
 }
 
 impl Fcm {
-    pub fn new(settings: &GatewaySettings) -> Result<Self> {
+    pub fn new(settings: &GatewaySettings, tokens: Arc<TokenCache>) -> Result<Self> {
         let file = settings.credentials.clone().unwrap_or_default();
         let wrong = |cause: &str| {
             settings
@@ -76,29 +76,12 @@ impl Fcm {
             key: key.ok_or_else(|| wrong("its private_key is not an RSA key"))?,
             client: Clients::new(settings)?.client(),
             timeout: settings.timeout,
-            token: Mutex::new(None),
+            tokens,
             account,
         })
     }
 
-    /// One sender asks while the others wait. A failure is kept for a moment, so that they do
-    /// not all ask in turn.
-    fn token(&self) -> Result<String, String> {
-        let mut known = self.token.lock();
-        if let Some((token, _)) = known.as_ref().filter(|(_, until)| *until > Instant::now()) {
-            return token.clone();
-        }
-        let (token, lasts) = match self.fetch_token() {
-            Ok((token, lifetime)) => (Ok(token), lifetime.mul_f32(0.8)),
-            Err(cause) => (
-                Err(format!("no access token: {cause}")),
-                Duration::from_millis(40),
-            ),
-        };
-        known.insert((token, Instant::now() + lasts)).0.clone()
-    }
-
-    fn fetch_token(&self) -> Result<(String, Duration), String> {
+    fn fetch_token(&self) -> Result<IssuedToken, String> {
         let (account, now) = (&self.account, chrono::Utc::now().timestamp());
         let head = json!({ "alg": "RS256", "typ": "JWT", "kid": account.private_key_id });
         let claims = json!({ "iss": account.client_email, "scope": SCOPE, "aud": account.token_uri, "iat": now, "exp": now + 3600 });
@@ -126,24 +109,8 @@ impl Fcm {
         let request = Request::post(&account.token_uri)
             .header(header::CONTENT_TYPE, FORM)
             .body(body.into_bytes());
-        let reply = self.client.send(
-            request.map_err(|error| error.to_string())?,
-            Instant::now() + self.timeout,
-        );
-        let reply = reply.map_err(|failure| failure.cause)?;
-        let json = reply.json();
-        match json["access_token"].as_str() {
-            Some(token) => Ok((
-                token.to_owned(),
-                Duration::from_secs(json["expires_in"].as_u64().unwrap_or(3600).min(86_400)),
-            )),
-            None => Err(format!(
-                "HTTP {} {} {}",
-                reply.status,
-                text(&json["error"]),
-                text(&json["error_description"])
-            )),
-        }
+        let request = request.map_err(|error| error.to_string())?;
+        token::ask(&self.client, request, self.timeout)
     }
 }
 
@@ -193,15 +160,7 @@ impl Gateway for Fcm {
             json!({ "message": message }).to_string().into_bytes(),
             Some(&fields),
         )?;
-        self.token()
-            .and_then(|token| {
-                set_header(
-                    &mut request,
-                    header::AUTHORIZATION,
-                    format!("Bearer {token}"),
-                )
-            })
-            .map_err(Unbuilt::NotNow)?;
+        self.tokens.authorize(&mut request, || self.fetch_token())?;
         Ok(request)
     }
 
@@ -224,7 +183,7 @@ impl Gateway for Fcm {
             // The APNs certificate is wrong, which stops Apple's devices and no others.
             (_, Some("THIRD_PARTY_AUTH_ERROR" | "APNS_AUTH_ERROR")) => Verdict::RefusedOrWrong,
             _ if reply.status == 401 => {
-                *self.token.lock() = None;
+                self.tokens.discard();
                 Verdict::Refused
             }
             (Verdict::RefusedOrWrong, _) => Verdict::Refused,

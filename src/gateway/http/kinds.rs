@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::protocol::Gateway;
+use super::token::TokenCache;
 use super::{fcm, generic, recoded, rules, solapi, twilio, ums};
 use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
@@ -12,10 +13,11 @@ use crate::error::Result;
 pub(crate) fn build(
     settings: &GatewaySettings,
     own: Option<Arc<dyn Gateway>>,
+    tokens: &Arc<TokenCache>,
 ) -> Result<Arc<dyn Gateway>> {
     let kind = match own {
         Some(own) => own,
-        None => recoded::wrap(built_in(settings)?, settings)?,
+        None => recoded::wrap(built_in(settings, tokens)?, settings)?,
     };
     Ok(if settings.rules().next().is_some() {
         Arc::new(rules::RuledGateway::new(kind, settings))
@@ -24,13 +26,13 @@ pub(crate) fn build(
     })
 }
 
-fn built_in(settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
+fn built_in(settings: &GatewaySettings, tokens: &Arc<TokenCache>) -> Result<Arc<dyn Gateway>> {
     Ok(match settings.kind {
         GatewayKind::Http => Arc::new(generic::GenericHttp::new(settings)?),
         GatewayKind::Ums => Arc::new(ums::Ums::new(settings)?),
         GatewayKind::Solapi => Arc::new(solapi::Solapi::new(settings)?),
         GatewayKind::Twilio => Arc::new(twilio::Twilio::new(settings)?),
-        GatewayKind::Fcm => Arc::new(fcm::Fcm::new(settings)?),
+        GatewayKind::Fcm => Arc::new(fcm::Fcm::new(settings, tokens.clone())?),
         GatewayKind::Smtp => return Err(settings.location.error("it does not speak HTTP")),
     })
 }

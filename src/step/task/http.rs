@@ -47,7 +47,7 @@ impl Step for HttpStep {
             run.step.name
         );
         message.id = uuid::Builder::from_md5_bytes(Md5::digest(identity).into()).into_uuid();
-        let gateway = gateway::http::build(&self.settings, None)?;
+        let gateway = gateway::http::build(&self.settings, None, &Default::default())?;
         let request = gateway
             .request(&[&message])
             .map_err(|cause| Error::Failed(cause.to_string()))?;

@@ -1,0 +1,108 @@
+//! Access tokens from an OAuth2 token endpoint, which all senders and jobs of a gateway share.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ureq::http::{Request, header};
+
+use super::client::Client;
+use super::endpoint::set_header;
+use super::incoming::text;
+use super::protocol::Unbuilt;
+use crate::secret;
+
+/// A token is renewed after this share of its lifetime, so that none expires on its way.
+const USED_SHARE: f32 = 0.8;
+const USUAL_LIFETIME_SECONDS: u64 = 3600;
+const LONGEST_LIFETIME_SECONDS: u64 = 86_400;
+/// A failure is kept for this long, so that the senders that waited do not all ask in turn.
+const FAILURE_KEPT: Duration = Duration::from_millis(40);
+/// A reply may still echo an earlier token. Masking all of them for ever would grow without bound.
+const MASKED_TOKENS: usize = 4;
+
+#[derive(Default)]
+pub(crate) struct TokenCache(Mutex<KnownTokens>);
+
+#[derive(Default)]
+struct KnownTokens {
+    /// The last answer of the token endpoint, and the time until which it is used.
+    current: Option<(Result<String, String>, Instant)>,
+    masked: VecDeque<String>,
+}
+
+pub(super) struct IssuedToken {
+    token: String,
+    lifetime: Duration,
+}
+
+impl TokenCache {
+    /// Adds the token to `request`. If there is none, one sender calls `fetch` and the others wait.
+    pub(super) fn authorize(
+        &self,
+        request: &mut Request<Vec<u8>>,
+        fetch: impl FnOnce() -> Result<IssuedToken, String>,
+    ) -> Result<(), Unbuilt> {
+        let token = self.token(fetch).map_err(Unbuilt::NotNow)?;
+        set_header(request, header::AUTHORIZATION, format!("Bearer {token}"))
+            .map_err(Unbuilt::NotNow)
+    }
+
+    /// Has the next request fetch a new token, because the gateway has refused this one.
+    pub(super) fn discard(&self) {
+        self.0.lock().current = None;
+    }
+
+    fn token(&self, fetch: impl FnOnce() -> Result<IssuedToken, String>) -> Result<String, String> {
+        let mut known = self.0.lock();
+        if let Some((answer, until)) = &known.current
+            && *until > Instant::now()
+        {
+            return answer.clone();
+        }
+        let (answer, lasts) = match fetch() {
+            Ok(issued) => {
+                known.mask(&issued.token);
+                (Ok(issued.token), issued.lifetime.mul_f32(USED_SHARE))
+            }
+            Err(cause) => (Err(format!("no access token: {cause}")), FAILURE_KEPT),
+        };
+        known.current = Some((answer.clone(), Instant::now() + lasts));
+        answer
+    }
+}
+
+impl KnownTokens {
+    fn mask(&mut self, token: &str) {
+        self.masked.retain(|earlier| earlier != token);
+        self.masked.push_front(token.to_owned());
+        secret::register(token);
+        if self.masked.len() > MASKED_TOKENS
+            && let Some(oldest) = self.masked.pop_back()
+        {
+            secret::unregister(&oldest);
+        }
+    }
+}
+
+/// Sends a token request, and reads the answer that OAuth2 defines for every kind of grant.
+pub(super) fn ask(
+    client: &Client,
+    request: Request<Vec<u8>>,
+    timeout: Duration,
+) -> Result<IssuedToken, String> {
+    let reply = client.send(request, Instant::now() + timeout);
+    let reply = reply.map_err(|failure| failure.cause)?;
+    let json = reply.json();
+    let Some(token) = json["access_token"].as_str() else {
+        let (error, description) = (text(&json["error"]), text(&json["error_description"]));
+        return Err(format!("HTTP {} {error} {description}", reply.status));
+    };
+    // Some servers give the number as a string.
+    let seconds = text(&json["expires_in"]).parse();
+    let seconds = seconds.unwrap_or(USUAL_LIFETIME_SECONDS);
+    Ok(IssuedToken {
+        token: token.to_owned(),
+        lifetime: Duration::from_secs(seconds.min(LONGEST_LIFETIME_SECONDS)),
+    })
+}
