@@ -10,6 +10,7 @@ use ureq::http::{HeaderName, HeaderValue};
 use super::gateway_kind::GatewayKind;
 use super::gateway_url::GatewayUrl;
 use super::location::ConfigLocation;
+use super::oauth2::OAuth2Settings;
 use super::values;
 use super::web_url::WebUrl;
 use crate::error::{Result, suggest};
@@ -80,6 +81,7 @@ pub(crate) struct GatewaySettings {
     #[serde(default)]
     pub auth_token: String,
     pub credentials: Option<PathBuf>,
+    pub oauth2: Option<OAuth2Settings>,
     /// The gateway posts its receipts to this URL, which is made from `[server] public_url`.
     #[serde(skip)]
     pub receipt_url: Option<String>,
@@ -220,6 +222,9 @@ impl GatewaySettings {
             if matches!(header.as_str(), "content-length" | "transfer-encoding") {
                 return Err(location.error("pitcher sets this header itself. Remove it"));
             }
+            if header == "authorization" && self.oauth2.is_some() {
+                return Err(location.error("`oauth2` sets this header. Remove one of the two"));
+            }
             match value.constant() {
                 Some(text) if HeaderValue::try_from(text).is_err() => {
                     return Err(location.error("a header cannot hold a line break"));
@@ -256,6 +261,12 @@ impl GatewaySettings {
             return Err(location
                 .child("method")
                 .error("a GET has no body. Add format = \"query\""));
+        }
+        if !self.url.0.username().is_empty() {
+            location.refuse(
+                "oauth2",
+                "the user in `url` would not be sent. Remove one of the two",
+            )?;
         }
         if self.client_cert.is_none() {
             location.refuse("client_key", "it goes with `client_cert`")?;

@@ -28,7 +28,7 @@ pub(super) struct KindProfile {
 
 impl GatewayKind {
     /// Only some kinds take these keys.
-    const KIND_SPECIFIC_KEYS: [&str; 12] = [
+    const KIND_SPECIFIC_KEYS: [&str; 16] = [
         "format",
         "method",
         "batch",
@@ -41,6 +41,10 @@ impl GatewayKind {
         "account_sid",
         "auth_token",
         "credentials",
+        "oauth2",
+        "secrets",
+        "charset",
+        "envelope",
     ];
 
     /// Every kind but `smtp` takes these keys.
@@ -63,7 +67,16 @@ impl GatewayKind {
         match self {
             Self::Http => KindProfile {
                 required: &["url"],
-                optional: &["format", "method", "batch", "receipt_secret"],
+                optional: &[
+                    "format",
+                    "method",
+                    "batch",
+                    "receipt_secret",
+                    "oauth2",
+                    "secrets",
+                    "charset",
+                    "envelope",
+                ],
                 vendor_url: None,
             },
             Self::Ums => KindProfile {

@@ -14,6 +14,7 @@ mod hook;
 mod job;
 mod location;
 mod max_connections;
+mod oauth2;
 mod overlap;
 mod schedule;
 mod sections;

@@ -47,6 +47,7 @@ mod receipts;
 mod recipe;
 mod replies;
 mod repository;
+mod requests;
 mod serve;
 mod settling;
 mod setup;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::protocol::Gateway;
 use super::token::TokenCache;
-use super::{fcm, generic, recoded, rules, solapi, twilio, ums};
+use super::{fcm, generic, oauth2, recoded, rules, solapi, twilio, ums};
 use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
 
-/// Returns the gateway that `settings` describe, or `own` in its place. The settings' rules apply
-/// to both.
+/// Returns the gateway that `settings` describe, or `own` in its place. Its rules and `oauth2` apply to
+/// both.
 pub(crate) fn build(
     settings: &GatewaySettings,
     own: Option<Arc<dyn Gateway>>,
@@ -19,6 +19,7 @@ pub(crate) fn build(
         Some(own) => own,
         None => recoded::wrap(built_in(settings, tokens)?, settings)?,
     };
+    let kind = oauth2::wrap(kind, settings, tokens)?;
     Ok(if settings.rules().next().is_some() {
         Arc::new(rules::RuledGateway::new(kind, settings))
     } else {

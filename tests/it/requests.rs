@@ -1,0 +1,103 @@
+//! Requests for partners that want a token, a signature, XML, another charset or an envelope.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_refused(settings: &str, cause: &str) {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is(settings);
+    assert_has(
+        &world.run("run-job pitch", 2),
+        &["pitcher.toml, line", cause],
+    );
+}
+
+/// Starts a token endpoint, whose tokens are `access-1`, `access-2` and so on.
+fn with_oauth2(world: &World, lifetime: u64) -> Gateway {
+    let (endpoint, issued) = (Gateway::start(None), Dial::default());
+    endpoint.answer(move |_| {
+        issued.add(1);
+        let token = format!("access-{}", issued.get());
+        let answer = json!({ "access_token": token, "expires_in": lifetime.to_string() });
+        Answer::status(200).body(&answer.to_string())
+    });
+    world.gateway_is(&format!(
+        "oauth2 = {{ token_url = '{}', client_id = 'app', client_secret = 'made/up', scope = 'send' }}",
+        endpoint.url()
+    ));
+    endpoint
+}
+
+#[test]
+fn all_senders_and_jobs_share_one_token() {
+    let world = World::new(Kind::Sqlite);
+    let endpoint = with_oauth2(&world, 3600);
+    world.add_relays(1);
+    world.insert(1..=50);
+    world
+        .source
+        .run("INSERT INTO job1 VALUES (51, '01000000051', 'code 51')");
+    let _daemon = world.serve();
+    world.gateway.await_count(51);
+    for request in world.gateway.requests() {
+        assert_eq!(request.headers["authorization"], "Bearer access-1");
+    }
+    assert_eq!(endpoint.count(), 1);
+    let asked = &endpoint.requests()[0];
+    let credentials = BASE64_STANDARD.encode("app:made%2Fup");
+    assert_eq!(
+        asked.headers["authorization"],
+        format!("Basic {credentials}")
+    );
+    assert_eq!(asked.body, "grant_type=client_credentials&scope=send");
+}
+
+#[test]
+fn a_refused_token_is_replaced_and_never_stored() {
+    let world = World::new(Kind::Sqlite);
+    let _endpoint = with_oauth2(&world, 3600);
+    world
+        .gateway
+        .answer(|request| match request.headers.get("authorization") {
+            Some(token) if token != "Bearer access-1" => Answer::status(200).body(token),
+            _ => Answer::status(401),
+        });
+    world.insert(1..=1);
+    world.run("run-job pitch", 0);
+    assert_eq!(
+        world.stored("status, attempts, response"),
+        ["SENT|1|Bearer ***"]
+    );
+}
+
+#[test]
+fn a_token_is_renewed_before_it_expires_and_rows_wait_for_one() {
+    let world = World::new(Kind::Sqlite);
+    let endpoint = with_oauth2(&world, 1);
+    world.gateway_is("rate = 10");
+    world.insert(1..=20);
+    world.run("run-job pitch", 0);
+    assert!(endpoint.count() >= 2);
+    endpoint.answer_all(Answer::status(401).body(r#"{"error":"invalid_client"}"#));
+    world.insert(21..=22);
+    assert_has(
+        &world.run("run-job pitch", 1),
+        &["no access token", "invalid_client"],
+    );
+    assert_eq!((world.waiting(), world.gateway.count()), (2, 20));
+}
+
+#[test]
+fn oauth2_is_refused_beside_another_login() {
+    let oauth2 =
+        "oauth2 = { token_url = 'http://127.0.0.1', client_id = 'a', client_secret = 'b' }";
+    for other in [
+        "headers = { Authorization = 'x' }",
+        "url = 'http://a:b@127.0.0.1'",
+    ] {
+        assert_refused(&format!("{oauth2}\n{other}"), "Remove one of the two");
+    }
+}
