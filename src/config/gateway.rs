@@ -15,7 +15,8 @@ use super::values;
 use super::web_url::WebUrl;
 use crate::error::{Result, suggest};
 use crate::phone::Region;
-use crate::template::{Document, Rule, Template};
+use crate::secret;
+use crate::template::{Document, Rule, Template, Variables};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -81,6 +82,7 @@ pub(crate) struct GatewaySettings {
     #[serde(default)]
     pub auth_token: String,
     pub credentials: Option<PathBuf>,
+    pub secrets: Option<IndexMap<String, String>>,
     pub oauth2: Option<OAuth2Settings>,
     /// The gateway posts its receipts to this URL, which is made from `[server] public_url`.
     #[serde(skip)]
@@ -165,6 +167,8 @@ impl GatewaySettings {
     /// These are the only names that a rule can use.
     const RULE_VARIABLES: [&str; 5] = ["status", "headers", "body", "index", "message_id"];
 
+    const REQUEST_FIELDS: [&str; 5] = ["method", "path", "body", "time_ms", "nonce"];
+
     /// Validates the gateway, and completes it with its name, its location, its vendor's URL and
     /// absolute paths.
     pub(super) fn validate_and_complete(
@@ -181,6 +185,7 @@ impl GatewaySettings {
         self.check_combinations(&location)?;
         self.check_headers(&location)?;
         self.check_rules(&location)?;
+        self.check_secrets(&location)?;
         values::require_table(self.body.as_ref(), &location.child("body"))?;
         if let Some(url) = self.kind.profile().vendor_url
             && !location.has("url")
@@ -190,6 +195,9 @@ impl GatewaySettings {
         }
         if self.kind == GatewayKind::Smtp && !location.has("concurrency") {
             self.concurrency = SMTP_CONCURRENCY;
+        }
+        for (_, value) in self.secrets.iter().flatten() {
+            secret::register(value);
         }
         let files = [
             &mut self.ca,
@@ -229,7 +237,7 @@ impl GatewaySettings {
                 Some(text) if HeaderValue::try_from(text).is_err() => {
                     return Err(location.error("a header cannot hold a line break"));
                 }
-                None if self.batch > 1 => {
+                None if self.batch > 1 && !self.needs_no_row(value) => {
                     return Err(
                         location.error("a batch has no single row to fill this template from")
                     );
@@ -238,6 +246,62 @@ impl GatewaySettings {
             }
         }
         Ok(())
+    }
+
+    fn check_secrets(&self, location: &ConfigLocation) -> Result<()> {
+        let Some(secrets) = &self.secrets else {
+            return Ok(());
+        };
+        let body = self.body.iter().flat_map(Document::templates);
+        let in_headers = self.headers.values().map(|template| ("headers", template));
+        for (key, template) in in_headers.chain(body.map(|template| ("body", template))) {
+            let location = location.child(key);
+            if key != "headers" && template.variables().contains("request") {
+                return Err(location.error("only `headers` can use `request`"));
+            }
+            for name in template.fields_of("secrets") {
+                if !secrets.contains_key(&name) {
+                    let known = suggest(&name, secrets.keys().map(String::as_str));
+                    return Err(location.error(format!("`secrets` has no `{name}`. {known}")));
+                }
+            }
+            for name in template.fields_of("request") {
+                if !Self::REQUEST_FIELDS.contains(&name.as_str()) {
+                    let known = suggest(&name, Self::REQUEST_FIELDS);
+                    return Err(location.error(format!("`request` has no `{name}`. {known}")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the names that this gateway's templates have besides the row's. A gateway without
+    /// `secrets` has none, so that a table may have columns of these names.
+    pub fn own_names(&self) -> &'static [&'static str] {
+        match self.secrets {
+            Some(_) => &["request", "secrets"],
+            None => &[],
+        }
+    }
+
+    /// Returns whether a header with this template is filled in only once the request is complete.
+    pub fn signs_with(&self, template: &Template) -> bool {
+        let is_used = |name: &&str| template.variables().contains(*name);
+        self.own_names().iter().any(is_used)
+    }
+
+    fn needs_no_row(&self, template: &Template) -> bool {
+        let is_own = |name: &String| self.own_names().contains(&name.as_str());
+        self.signs_with(template) && template.variables().iter().all(is_own)
+    }
+
+    /// Returns the names that `templates` use, with this gateway's secrets and its job's region.
+    pub fn variables_of<'a>(&self, templates: impl Iterator<Item = &'a Template>) -> Variables {
+        let variables: Variables = templates.flat_map(Template::variables).collect();
+        let secrets = self.secrets.as_ref();
+        let constants =
+            secrets.map(|secrets| serde_json::json!({ "secrets": secrets }).to_string());
+        variables.in_region(self.region).with_constants(constants)
     }
 
     fn check_rules(&self, location: &ConfigLocation) -> Result<()> {

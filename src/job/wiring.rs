@@ -55,17 +55,17 @@ impl Wiring<'_> {
             self.require_column(field.name(), &job.location.child("recipient"))?;
         }
         if let Some(route) = &job.route {
-            self.check_template(route, &job.location.child("route"))?;
+            self.check_template(route, &[], &job.location.child("route"))?;
         }
         for template in job.body.iter().flat_map(|body| body.templates()) {
-            self.check_template(template, &job.location.child("body"))?;
+            self.check_template(template, &[], &job.location.child("body"))?;
         }
         Ok(())
     }
 
     fn route(&self, settings: &GatewaySettings) -> Result<Route> {
         for (location, template) in settings.templates() {
-            self.check_template(template, &location)?;
+            self.check_template(template, settings.own_names(), &location)?;
         }
         let adds_id =
             settings.kind == GatewayKind::Http && settings.batch > 1 && settings.body.is_none();
@@ -82,7 +82,13 @@ impl Wiring<'_> {
         self.gateways.route(&for_job, self.job, self.metrics)
     }
 
-    fn check_template(&self, template: &Template, location: &ConfigLocation) -> Result<()> {
+    /// `own_names` are those that the template has besides the columns and the built-in ones.
+    fn check_template(
+        &self,
+        template: &Template,
+        own_names: &[&str],
+        location: &ConfigLocation,
+    ) -> Result<()> {
         for (name, as_column) in [("message_id", "row.message_id"), ("row", "pitcher.row.row")] {
             if template.variables().contains(name) && self.has_column(name) {
                 return Err(location.error(format!(
@@ -92,7 +98,14 @@ impl Wiring<'_> {
             }
         }
         for name in template.variables() {
-            if !Variables::BUILT_IN.contains(&name.as_str()) {
+            if own_names.contains(&name.as_str()) {
+                if self.has_column(name) {
+                    return Err(location.error(format!(
+                        "`{name}` is a column, and also a name that `secrets` gives to templates. \
+                         Leave the column out with `columns`"
+                    )));
+                }
+            } else if !Variables::BUILT_IN.contains(&name.as_str()) {
                 self.require_column(name, location)?;
             }
         }

@@ -10,7 +10,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, UndefinedBehavior};
 use parking_lot::Mutex;
 
-use super::{comparison, filters, values};
+use super::{comparison, encoding, filters, values};
 
 /// Every template runs in this environment. Rules have their own.
 pub(super) static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
@@ -19,6 +19,7 @@ pub(super) static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(||
     environment.set_debug(false);
     environment.set_syntax(syntax());
     values::add_to(&mut environment);
+    encoding::add_to(&mut environment);
     environment
 });
 

@@ -18,6 +18,8 @@ use crate::phone::Region;
 pub(crate) struct Variables {
     names: Vec<String>,
     region: Region,
+    /// A JSON object of values that are the same for every row.
+    constants: Option<String>,
 }
 
 impl<'a> FromIterator<&'a String> for Variables {
@@ -28,6 +30,7 @@ impl<'a> FromIterator<&'a String> for Variables {
         Self {
             names,
             region: Region::default(),
+            constants: None,
         }
     }
 }
@@ -40,6 +43,11 @@ impl Variables {
     /// Makes the phone filters read a number without `+` as one of `region`.
     pub fn in_region(self, region: Region) -> Self {
         Self { region, ..self }
+    }
+
+    /// Adds the fields of the JSON object `constants` to every row.
+    pub fn with_constants(self, constants: Option<String>) -> Self {
+        Self { constants, ..self }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,6 +63,9 @@ impl Variables {
     pub fn over<'a>(&'a self, payload: &'a str, id: Uuid) -> Fields<'a> {
         let mut columns = vec![None; self.names.len()];
         pick_columns(payload, &self.names, &mut columns);
+        if let Some(constants) = &self.constants {
+            pick_columns(constants, &self.names, &mut columns);
+        }
         Fields {
             names: &self.names,
             region: self.region,

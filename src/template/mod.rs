@@ -8,6 +8,7 @@ mod analysis;
 mod comparison;
 mod decimal;
 mod document;
+mod encoding;
 mod engine;
 mod fields;
 mod filters;

@@ -102,6 +102,17 @@ impl Template {
         }
     }
 
+    /// Returns each `field` that the template reads as `variable.field`.
+    pub fn fields_of(&self, variable: &str) -> BTreeSet<String> {
+        let parsed = ENVIRONMENT.template_from_str(&self.source);
+        let paths = parsed.map(|parsed| parsed.undeclared_variables(true));
+        let field_of = |path: &String| {
+            let mut names = path.split('.');
+            (names.next()? == variable).then_some(names.next()?.to_owned())
+        };
+        paths.iter().flatten().filter_map(field_of).collect()
+    }
+
     /// Returns the columns that the template takes as true or false, as `{% if flag %}` does.
     pub fn names_tested_for_truth(&self) -> Vec<String> {
         match ENVIRONMENT.template_from_str(&self.source) {

@@ -62,14 +62,27 @@ pub(super) fn require_defined(state: &State, value: &Value) -> Result<(), Error>
     Ok(())
 }
 
+/// Fails for a digest, which would otherwise be sent with most of its bytes replaced.
+fn require_text(value: &Value) -> Result<(), Error> {
+    if value.kind() == ValueKind::Bytes {
+        let cause = "a digest is not text. End it with `| hex` or `| base64`";
+        return Err(Error::new(minijinja::ErrorKind::InvalidOperation, cause));
+    }
+    Ok(())
+}
+
 /// Replaces the parts of minijinja that would show NULL or a boolean in its own way.
 pub(super) fn add_to(environment: &mut Environment<'static>) {
-    environment.set_formatter(|out, state, value| match value.as_str() {
-        _ if matches!(state.auto_escape(), AutoEscape::Html) && !value.is_safe() => {
-            Ok(write!(out, "{}", HtmlEscape(&text_of(value)))?)
+    environment.set_formatter(|out, state, value| {
+        require_text(value)?;
+        match (state.auto_escape(), value.as_str()) {
+            (AutoEscape::Html, _) if !value.is_safe() => {
+                write!(out, "{}", HtmlEscape(&text_of(value)))?
+            }
+            (_, Some(text)) => out.write_str(text)?,
+            (_, None) => out.write_str(&text_of(value))?,
         }
-        Some(text) => Ok(out.write_str(text)?),
-        None => Ok(out.write_str(&text_of(value))?),
+        Ok(())
     });
     environment.add_test("none", is_null);
     environment.add_filter("default", default);

@@ -101,3 +101,90 @@ fn oauth2_is_refused_beside_another_login() {
         assert_refused(&format!("{oauth2}\n{other}"), "Remove one of the two");
     }
 }
+
+fn hmac_sha256(key: &str, text: &str) -> ring::hmac::Tag {
+    let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.as_bytes());
+    ring::hmac::sign(&key, text.as_bytes())
+}
+
+#[test]
+fn a_signature_covers_the_request_as_it_is_sent() {
+    for batch in [1, 10] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!(
+            "batch = {batch}\nurl = '{}?v=2'",
+            world.gateway.url()
+        ));
+        world.gateway_is(
+            "secrets = { shared = 'made-up-value' }\n\
+             body = { text = '{{ msg }} 한', login = '{{ secrets.shared }}' }\n\
+             headers = { X-Time = '{{ request.time_ms }}', X-Once = '{{ request.nonce }}', \
+             X-Digest = '{{ \"abc\" | sha256 | hex }}', X-Proof = '{{ (request.method ~ request.path \
+             ~ request.body ~ request.time_ms ~ request.nonce) | hmac_sha256(secrets.shared) | base64 }}' }",
+        );
+        if batch > 1 {
+            // A batch allows only the header templates that use the request or a secret.
+            let config = std::fs::read_to_string(world.path("pitcher.toml")).unwrap();
+            let headers = config
+                .lines()
+                .find(|line| line.starts_with("headers"))
+                .unwrap();
+            world.gateway_is(&headers.replace("\"abc\"", "request.body"));
+        }
+        world.insert(1..=3);
+        assert!(
+            !world
+                .run("run-job pitch --dry-run", 0)
+                .contains("made-up-value")
+        );
+        world.run("run-job pitch", 0);
+        assert_eq!(world.stored("status"), ["SENT"; 3]);
+        for request in world.gateway.requests() {
+            let (body, headers) = (&request.body, &request.headers);
+            assert_has(body, &["made-up-value"]);
+            let signed = format!(
+                "POST/send?v=2{body}{}{}",
+                headers["x-time"], headers["x-once"]
+            );
+            let proof = BASE64_STANDARD.encode(hmac_sha256("made-up-value", &signed));
+            assert_eq!(headers["x-proof"], proof);
+            let digested = if batch > 1 { body } else { "abc" };
+            let digest = ring::digest::digest(&ring::digest::SHA256, digested.as_bytes());
+            assert_eq!(headers["x-digest"], hex::encode(digest));
+        }
+    }
+}
+
+#[test]
+fn a_wrong_signature_template_is_refused() {
+    for (setting, cause) in [
+        (
+            "headers = { X-A = '{{ secrets.kye }}' }",
+            "`secrets` has no `kye`",
+        ),
+        (
+            "headers = { X-A = '{{ request.time }}' }",
+            "`request` has no `time`",
+        ),
+        (
+            "body = { at = '{{ request.time_ms }}' }",
+            "only `headers` can use",
+        ),
+        (
+            "batch = 2\nheaders = { X-A = '{{ secrets.key ~ id }}' }",
+            "no single row",
+        ),
+    ] {
+        assert_refused(
+            &format!("secrets = {{ key = 'made-up' }}\n{setting}"),
+            cause,
+        );
+    }
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("headers = { X-A = '{{ msg | sha256 }}' }");
+    world.insert(1..=1);
+    assert_has(
+        &world.run("check", 1),
+        &["End it with `| hex` or `| base64`"],
+    );
+}

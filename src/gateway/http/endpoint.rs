@@ -45,19 +45,16 @@ impl Endpoint {
                 Some(value) => {
                     _ = fixed_headers.insert(name, value.map_err(|cause| wrong("headers", &cause))?)
                 }
+                None if settings.signs_with(template) => {}
                 None => header_templates.push((name, template.clone())),
             }
         }
-        let variables: Variables = settings
-            .templates()
-            .iter()
-            .flat_map(|(_, template)| template.variables())
-            .collect();
+        let templates = settings.templates().into_iter();
         Ok(Self {
             uri,
             fixed_headers,
             header_templates,
-            variables: variables.in_region(settings.region),
+            variables: settings.variables_of(templates.map(|(_, template)| template)),
         })
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::protocol::Gateway;
 use super::token::TokenCache;
-use super::{fcm, generic, oauth2, recoded, rules, solapi, twilio, ums};
+use super::{fcm, generic, oauth2, recoded, rules, signed, solapi, twilio, ums};
 use crate::config::{GatewayKind, GatewaySettings};
 use crate::error::Result;
 
@@ -17,7 +17,10 @@ pub(crate) fn build(
 ) -> Result<Arc<dyn Gateway>> {
     let kind = match own {
         Some(own) => own,
-        None => recoded::wrap(built_in(settings, tokens)?, settings)?,
+        None => signed::wrap(
+            recoded::wrap(built_in(settings, tokens)?, settings)?,
+            settings,
+        )?,
     };
     let kind = oauth2::wrap(kind, settings, tokens)?;
     Ok(if settings.rules().next().is_some() {

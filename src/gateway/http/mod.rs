@@ -16,6 +16,7 @@ mod protocol;
 mod recoded;
 mod reply;
 mod rules;
+mod signed;
 mod solapi;
 mod token;
 mod transport;

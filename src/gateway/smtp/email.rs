@@ -5,7 +5,7 @@ use lettre::message::{Mailbox, MultiPart, SinglePart};
 use crate::config::GatewaySettings;
 use crate::error::{Result, suggest};
 use crate::message::Message;
-use crate::template::{Document, Template, Variables};
+use crate::template::{Document, Variables};
 
 const KEYS: [&str; 6] = ["from", "to", "reply_to", "subject", "text", "html"];
 const ADDRESS_KEYS: [&str; 3] = ["from", "to", "reply_to"];
@@ -44,10 +44,8 @@ impl EmailTemplate {
                 location.error("an e-mail needs `from`, `to`, `subject`, and `text` or `html`")
             );
         }
-        let templates = body.templates().into_iter();
-        let variables: Variables = templates.flat_map(Template::variables).collect();
         Ok(Self {
-            variables: variables.in_region(settings.region),
+            variables: settings.variables_of(body.templates().into_iter()),
             body,
         })
     }
