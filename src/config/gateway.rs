@@ -83,6 +83,8 @@ pub(crate) struct GatewaySettings {
     pub auth_token: String,
     pub credentials: Option<PathBuf>,
     pub secrets: Option<IndexMap<String, String>>,
+    pub charset: Option<String>,
+    pub envelope: Option<Document>,
     pub oauth2: Option<OAuth2Settings>,
     /// The gateway posts its receipts to this URL, which is made from `[server] public_url`.
     #[serde(skip)]
@@ -128,6 +130,10 @@ pub(crate) enum Format {
     Json,
     Form,
     Query,
+    /// `body` is one template, whose values are escaped.
+    Xml,
+    /// `body` is one template, whose values are not escaped.
+    Raw,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
@@ -186,7 +192,10 @@ impl GatewaySettings {
         self.check_headers(&location)?;
         self.check_rules(&location)?;
         self.check_secrets(&location)?;
-        values::require_table(self.body.as_ref(), &location.child("body"))?;
+        if !matches!(self.format, Format::Xml | Format::Raw) {
+            values::require_table(self.body.as_ref(), &location.child("body"))?;
+        }
+        self.check_envelope(&location.child("envelope"))?;
         if let Some(url) = self.kind.profile().vendor_url
             && !location.has("url")
         {
@@ -237,7 +246,7 @@ impl GatewaySettings {
                 Some(text) if HeaderValue::try_from(text).is_err() => {
                     return Err(location.error("a header cannot hold a line break"));
                 }
-                None if self.batch > 1 && !self.needs_no_row(value) => {
+                None if self.sends_arrays() && !self.needs_no_row(value) => {
                     return Err(
                         location.error("a batch has no single row to fill this template from")
                     );
@@ -246,6 +255,31 @@ impl GatewaySettings {
             }
         }
         Ok(())
+    }
+
+    fn check_envelope(&self, location: &ConfigLocation) -> Result<()> {
+        let Some(envelope) = &self.envelope else {
+            return Ok(());
+        };
+        values::require_table(Some(envelope), location)?;
+        let templates = envelope.templates().into_iter();
+        let names = Vec::from_iter(templates.flat_map(Template::variables));
+        let is_known =
+            |name: &str| name == "messages" || name == "secrets" && self.secrets.is_some();
+        if let Some(name) = names.iter().find(|name| !is_known(name)) {
+            return Err(location.error(format!(
+                "an envelope has no single row to take `{name}` from. Move that to `body`"
+            )));
+        }
+        if !names.iter().any(|name| *name == "messages") {
+            return Err(location.error("it has no place for the messages. Add \"{{ messages }}\""));
+        }
+        Ok(())
+    }
+
+    /// Returns whether a request has an array of messages, and not the fields of one.
+    pub fn sends_arrays(&self) -> bool {
+        self.batch > 1 || self.envelope.is_some()
     }
 
     fn check_secrets(&self, location: &ConfigLocation) -> Result<()> {
@@ -320,6 +354,9 @@ impl GatewaySettings {
     fn check_combinations(&self, location: &ConfigLocation) -> Result<()> {
         if self.format != Format::Json {
             location.refuse("batch", "only JSON can carry a batch")?;
+            location.refuse("envelope", "only JSON can have one")?;
+        } else {
+            location.refuse("charset", "JSON is in UTF-8. Remove it, or set `format`")?;
         }
         if self.format != Format::Query && self.method == Some(Method::Get) {
             return Err(location

@@ -67,8 +67,9 @@ impl Wiring<'_> {
         for (location, template) in settings.templates() {
             self.check_template(template, settings.own_names(), &location)?;
         }
-        let adds_id =
-            settings.kind == GatewayKind::Http && settings.batch > 1 && settings.body.is_none();
+        let adds_id = settings.kind == GatewayKind::Http
+            && settings.sends_arrays()
+            && settings.body.is_none();
         if adds_id && self.has_column("message_id") {
             return Err(settings.location.child("batch").error(
                 "a batch adds `message_id` to each row, which has that column already. \

@@ -73,6 +73,22 @@ impl Document {
         }
     }
 
+    /// Returns the document with each `"{{ name }}"` standing for the value itself, as if it ended
+    /// in `| tojson`.
+    pub fn with_whole_values(self) -> Self {
+        match self {
+            Self::Text(template) if template.sole_variable().is_some() => Self::Json(template),
+            Self::List(items) => {
+                Self::List(items.into_iter().map(Self::with_whole_values).collect())
+            }
+            Self::Table(entries) => {
+                let entry = |(name, item): (String, Self)| (name, item.with_whole_values());
+                Self::Table(entries.into_iter().map(entry).collect())
+            }
+            other => other,
+        }
+    }
+
     /// Returns the entries of a table, or none for any other document.
     pub fn entries(&self) -> &[(String, Self)] {
         match self {

@@ -188,3 +188,120 @@ fn a_wrong_signature_template_is_refused() {
         &["End it with `| hex` or `| base64`"],
     );
 }
+
+#[test]
+fn xml_escapes_a_rows_text_and_raw_does_not() {
+    for (format, content_type, sent, statuses) in [
+        (
+            "xml",
+            "application/xml",
+            "<m>&lt;&#x2f;m&gt;&amp;한</m>",
+            ["SENT", "REJECTED"],
+        ),
+        ("raw", "text/plain", "<m></m>&한</m>", ["SENT", "SENT"]),
+    ] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!("format = '{format}'\nconcurrency = 1"));
+        world.gateway_is("body = '<m>{{ msg }}</m>'");
+        world
+            .source
+            .run("INSERT INTO send_request VALUES (1, '', '</m>&한'), (2, '', char(7))");
+        world.run("run-job pitch", 0);
+        assert_eq!(world.stored("status"), statuses);
+        let request = &world.gateway.requests()[0];
+        assert_eq!(request.body, sent);
+        assert_eq!(
+            request.headers["content-type"],
+            format!("{content_type}; charset=UTF-8")
+        );
+    }
+}
+
+#[test]
+fn charset_encodes_a_form_and_a_query_and_rejects_what_it_lacks() {
+    for format in ["form", "query"] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!("format = '{format}'\ncharset = 'euc-kr'"));
+        world.gateway_is("body = { text = '{{ msg }}' }");
+        world
+            .source
+            .run("INSERT INTO send_request VALUES (1, '', '한'), (2, '', '😀')");
+        world.run("run-job pitch", 0);
+        assert_eq!(world.stored("status"), ["SENT", "REJECTED"]);
+        let request = &world.gateway.requests()[0];
+        assert_has(
+            &format!("{}{}", request.path, request.body),
+            &["text=%C7%D1"],
+        );
+    }
+}
+
+#[test]
+fn charset_encodes_xml() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is("format = 'xml'\ncharset = 'euc-kr'\nbody = '<m>{{ msg }}</m>'");
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, '', '한글')");
+    world.run("run-job pitch", 0);
+    let headers = &world.gateway.requests()[0].headers;
+    assert_eq!(headers["content-type"], "application/xml; charset=euc-kr");
+    assert_eq!(headers["content-length"], "11", "two bytes a syllable");
+}
+
+#[test]
+fn an_envelope_goes_around_the_messages_whatever_their_number() {
+    for (batch, rows) in [(1, 1), (10, 3)] {
+        let world = World::new(Kind::Sqlite);
+        world.gateway_is(&format!("batch = {batch}\nconcurrency = 1"));
+        world.gateway_is(
+            "body = { text = '{{ msg }}' }\n\
+             envelope = { type = 'SMS', count = '{{ messages | length | tojson }}', all = { list = '{{ messages }}' } }",
+        );
+        world.insert(1..=rows);
+        world.run("run-job pitch", 0);
+        let mut sent = Vec::new();
+        for request in world.gateway.requests() {
+            let envelope = request.json();
+            let list = envelope["all"]["list"].as_array().unwrap();
+            assert_eq!(
+                (&envelope["type"], &envelope["count"]),
+                (&json!("SMS"), &json!(list.len()))
+            );
+            sent.extend(list.clone());
+        }
+        let expected = (1..=rows).map(|id| json!({ "text": format!("code {id}") }));
+        assert_eq!(sent, Vec::from_iter(expected));
+    }
+}
+
+#[test]
+fn a_wrong_format_setting_is_refused() {
+    for (settings, cause) in [
+        ("format = 'xml'\nbody = { m = 'a' }", "is one template"),
+        ("charset = 'euc-kr'", "JSON is in UTF-8"),
+        (
+            "format = 'raw'\nbody = 'a'\ncharset = 'klingon'",
+            "cannot write the charset",
+        ),
+        (
+            "format = 'raw'\nbody = 'a'\ncharset = 'euc-kr'\nheaders = { Content-Type = 'text/x; charset=utf-8' }",
+            "another charset",
+        ),
+        ("envelope = { type = 'SMS' }", "no place for the messages"),
+        (
+            "envelope = { a = '{{ messages }}', b = '{{ msg }}' }",
+            "no single row",
+        ),
+        (
+            "envelope = { a = '{{ messages }}' }\nheaders = { X-A = '{{ id }}' }",
+            "no single row",
+        ),
+        (
+            "format = 'form'\nenvelope = { a = '{{ messages }}' }",
+            "only JSON",
+        ),
+    ] {
+        assert_refused(settings, cause);
+    }
+}

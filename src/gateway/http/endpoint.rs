@@ -22,11 +22,7 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     /// `path` is used if the gateway's URL has none.
-    pub fn new(
-        settings: &GatewaySettings,
-        path: &str,
-        content_type: Option<&'static str>,
-    ) -> Result<Self> {
+    pub fn new(settings: &GatewaySettings, path: &str, content_type: Option<&str>) -> Result<Self> {
         let wrong =
             |key: &str, cause: &dyn std::fmt::Display| settings.location.child(key).error(cause);
         let mut url: Url = settings.url.0.clone();
@@ -35,9 +31,11 @@ impl Endpoint {
         }
         let (uri, mut fixed_headers) =
             client::address(&url).map_err(|cause| wrong("url", &cause))?;
-        fixed_headers.extend(
-            content_type.map(|kind| (header::CONTENT_TYPE, HeaderValue::from_static(kind))),
-        );
+        if let Some(content_type) = content_type {
+            let value =
+                HeaderValue::try_from(content_type).map_err(|cause| wrong("charset", &cause))?;
+            fixed_headers.insert(header::CONTENT_TYPE, value);
+        }
         let mut header_templates = Vec::new();
         for (name, template) in &settings.headers {
             let name = HeaderName::try_from(name).map_err(|cause| wrong("headers", &cause))?;

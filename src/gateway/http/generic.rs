@@ -2,15 +2,16 @@
 
 use ureq::http::request::Parts;
 use ureq::http::{HeaderName, HeaderValue, Request};
+use uuid::Uuid;
 
-use super::endpoint::{Endpoint, FORM, JSON, form};
+use super::endpoint::{Endpoint, JSON, form};
 use super::incoming::{authenticate, caller_with, query_value, receipt};
 use super::reply::Reply;
 use crate::config::{Format, GatewaySettings, Method};
 use crate::error::Result;
 use crate::gateway::{BadCall, Caller, Gateway, Judgement, Unbuilt, Verdict};
 use crate::message::{Message, Receipt};
-use crate::template::{Document, Fields};
+use crate::template::{Document, Fields, Variables};
 
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 
@@ -20,20 +21,65 @@ pub(crate) struct GenericHttp {
     format: Format,
     body: Option<Document>,
     is_batch: bool,
+    envelope: Option<Envelope>,
     /// With no `success` rule, a 2xx is trusted unless it plainly is not a success.
     guesses_success: bool,
     receipt_secret: Option<String>,
 }
 
+/// The JSON object around the array of messages.
+struct Envelope {
+    document: Document,
+    variables: Variables,
+}
+
+impl Envelope {
+    fn around(&self, array: &[u8]) -> Result<Vec<u8>, String> {
+        let values = format!(r#"{{"messages":{}}}"#, String::from_utf8_lossy(array));
+        let mut out = Vec::with_capacity(values.len());
+        let fields = self.variables.over(&values, Uuid::nil());
+        self.document.write_json(&fields, &mut out)?;
+        Ok(out)
+    }
+}
+
+/// XML has no way to write these characters, so the gateway could not parse a request with one.
+fn is_outside_xml(character: char) -> bool {
+    matches!(character, '\0'..='\x08' | '\x0b' | '\x0c' | '\x0e'..='\x1f' | '\u{fffe}' | '\u{ffff}')
+}
+
 impl GenericHttp {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
-        let (content_type, usual_method, body) = match settings.format {
-            Format::Json => (Some(JSON), Method::Post, settings.body.clone()),
-            Format::Form => (Some(FORM), Method::Post, Some(settings.required_body()?)),
-            Format::Query => (None, Method::Get, Some(settings.required_body()?)),
+        let charset = settings.charset.as_deref().unwrap_or("UTF-8");
+        let in_charset = |media_type| Some(format!("{media_type}; charset={charset}"));
+        let (content_type, usual_method) = match settings.format {
+            Format::Json => (Some(JSON.to_owned()), Method::Post),
+            Format::Form => (
+                in_charset("application/x-www-form-urlencoded"),
+                Method::Post,
+            ),
+            Format::Query => (None, Method::Get),
+            Format::Xml => (in_charset("application/xml"), Method::Post),
+            Format::Raw => (in_charset("text/plain"), Method::Post),
         };
+        let body = match settings.format {
+            Format::Json => settings.body.clone(),
+            _ => Some(settings.required_body()?),
+        };
+        if matches!(settings.format, Format::Xml | Format::Raw)
+            && !matches!(body, Some(Document::Text(_)))
+        {
+            let cause = "with this `format`, the gateway's `body` is one template, such as \
+                         \"<m>{{ msg }}</m>\", and its job has no `body`";
+            return Err(settings.location.child("body").error(cause));
+        }
+        let envelope = settings.envelope.clone().map(|document| Envelope {
+            variables: settings.variables_of(document.templates().into_iter()),
+            document: document.with_whole_values(),
+        });
         Ok(Self {
-            endpoint: Endpoint::new(settings, "/", content_type)?,
+            envelope,
+            endpoint: Endpoint::new(settings, "/", content_type.as_deref())?,
             method: match settings.method.unwrap_or(usual_method) {
                 Method::Get => ureq::http::Method::GET,
                 Method::Post => ureq::http::Method::POST,
@@ -42,7 +88,7 @@ impl GenericHttp {
             },
             format: settings.format,
             body,
-            is_batch: settings.batch > 1,
+            is_batch: settings.sends_arrays(),
             guesses_success: settings.success.is_none(),
             receipt_secret: settings.receipt_secret.clone(),
         })
@@ -81,6 +127,14 @@ impl GenericHttp {
                     .and_then(|uri| uri.parse().ok())
                     .ok_or("its URL would be over 8,000 bytes")?;
             }
+            (Format::Xml, Some(Document::Text(body))) => {
+                let xml = body.render_html(&fields)?;
+                if xml.contains(is_outside_xml) {
+                    return Err("its text has a control character that XML lacks".to_owned());
+                }
+                *request.body_mut() = xml.into_bytes();
+            }
+            (Format::Raw, Some(body)) => *request.body_mut() = body.text(&fields)?.into_bytes(),
             _ => self.write_json(message, &fields, request.body_mut())?,
         }
         let id = HeaderValue::from_str(message.id.hyphenated().encode_lower(&mut [0; 36]));
@@ -115,6 +169,9 @@ impl GenericHttp {
             }
         }
         out.push(b']');
+        if let Some(envelope) = &self.envelope {
+            out = envelope.around(&out)?;
+        }
         self.endpoint.post(out, None)
     }
 }
@@ -141,7 +198,6 @@ impl Gateway for GenericHttp {
         })
     }
 
-    /// A call has `secret`, `id` and `status`, in its query or in a form. The numbers are Kannel's.
     fn caller(&self, head: &Parts) -> Caller {
         match query_value(&head.uri, "secret") {
             // The secret may be a field of the form.
@@ -150,6 +206,7 @@ impl Gateway for GenericHttp {
         }
     }
 
+    /// A call has `secret`, `id` and `status`, in its query or in a form. The numbers are Kannel's.
     fn receipts(&self, call: &Request<Vec<u8>>) -> Result<Vec<Receipt>, BadCall> {
         let in_form = |name: &str| {
             form_urlencoded::parse(call.body())

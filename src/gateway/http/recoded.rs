@@ -1,4 +1,4 @@
-//! Sends a request in the charset that its own `Content-Type` header names.
+//! Sends a request in the charset that `charset` or its own `Content-Type` header names.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -18,39 +18,52 @@ use crate::message::{Message, Receipt};
 struct RecodedGateway {
     kind: Arc<dyn Gateway>,
     format: Format,
+    /// This applies unless the header names a charset.
+    usual: &'static Encoding,
 }
 
-/// Returns `kind` as it is, unless the settings give a `Content-Type` that may name another
-/// charset.
+/// Returns `kind` as it is, unless the settings may name another charset than UTF-8.
 pub(crate) fn wrap(kind: Arc<dyn Gateway>, settings: &GatewaySettings) -> Result<Arc<dyn Gateway>> {
-    let given = settings
-        .headers
-        .iter()
-        .find(|(name, _)| name.eq_ignore_ascii_case("content-type"));
-    let Some((name, template)) = given else {
-        return Ok(kind);
+    let location = &settings.location;
+    let usual = match &settings.charset {
+        Some(label) => writable(label).map_err(|cause| location.child("charset").error(cause))?,
+        None => encoding_rs::UTF_8,
     };
-    if let Some(content_type) = template.constant() {
-        let encoding = encoding_of(content_type)
-            .map_err(|cause| settings.location.child("headers").child(name).error(cause))?;
-        if encoding == encoding_rs::UTF_8 {
-            return Ok(kind);
+    let mut may_differ = usual != encoding_rs::UTF_8;
+    let mut headers = settings.headers.iter();
+    if let Some((name, template)) =
+        headers.find(|(name, _)| name.eq_ignore_ascii_case("content-type"))
+    {
+        let location = location.child("headers").child(name);
+        let encoding = encoding_of(template.constant().unwrap_or_default(), usual)
+            .map_err(|cause| location.error(cause))?;
+        if settings.charset.is_some() && encoding != usual {
+            return Err(location.error("it names another charset than `charset` does"));
         }
+        may_differ |= encoding != encoding_rs::UTF_8 || template.constant().is_none();
+    }
+    if !may_differ {
+        return Ok(kind);
     }
     let format = if settings.kind.sends_forms() {
         Format::Form
     } else {
         settings.format
     };
-    Ok(Arc::new(RecodedGateway { kind, format }))
+    Ok(Arc::new(RecodedGateway {
+        kind,
+        format,
+        usual,
+    }))
 }
 
-fn encoding_of(content_type: &str) -> Result<&'static Encoding, String> {
-    let Some(label) = charset::label_of(content_type) else {
-        return Ok(encoding_rs::UTF_8);
-    };
+fn encoding_of(content_type: &str, usual: &'static Encoding) -> Result<&'static Encoding, String> {
+    charset::label_of(content_type).map_or(Ok(usual), |label| writable(&label))
+}
+
+fn writable(label: &str) -> Result<&'static Encoding, String> {
     // The library can read UTF-16, but would write UTF-8 in its place.
-    charset::named(&label)
+    charset::named(label)
         .filter(|encoding| encoding.output_encoding() == *encoding)
         .ok_or_else(|| {
             format!("pitcher cannot write the charset `{label}`. Use one such as UTF-8 or EUC-KR")
@@ -85,9 +98,9 @@ impl Gateway for RecodedGateway {
             .headers()
             .get(header::CONTENT_TYPE)
             .and_then(|value| value.to_str().ok());
-        let encoding = encoding_of(content_type.unwrap_or_default())?;
+        let encoding = encoding_of(content_type.unwrap_or_default(), self.usual)?;
         match self.format {
-            Format::Json => {
+            Format::Json | Format::Xml | Format::Raw => {
                 *request.body_mut() = encode(&String::from_utf8_lossy(request.body()), encoding)?
             }
             Format::Form => {
