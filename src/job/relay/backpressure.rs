@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::worker_pace::WorkerPace;
 use crate::backoff::Backoff;
 use crate::config::Queue;
 use crate::gateway::GatewayLoad;
@@ -72,6 +73,7 @@ pub(super) struct Backpressure<'a> {
     relay: &'a Relay,
     priority: Priority,
     by_route: Vec<CyclesSinceSuccess>,
+    worker_pace: WorkerPace,
 }
 
 impl<'a> Backpressure<'a> {
@@ -81,6 +83,7 @@ impl<'a> Backpressure<'a> {
             relay,
             priority,
             by_route: routes.map(|_| CyclesSinceSuccess::default()).collect(),
+            worker_pace: WorkerPace::default(),
         }
     }
 
@@ -91,7 +94,10 @@ impl<'a> Backpressure<'a> {
     /// its rows.
     pub fn capacity(&mut self, is_none_running: bool) -> Option<Capacity> {
         let settings = &self.relay.settings;
-        let loads = self.relay.router.loads(self.priority);
+        let mut loads = self.relay.router.loads(self.priority);
+        for load in &mut loads {
+            load.portion = load.portion.max(self.worker_pace.portion());
+        }
         let mut full = Vec::new();
         for (route, (cycles, load)) in self.by_route.iter_mut().zip(&loads).enumerate() {
             if !cycles.allows_another(load) && !is_none_running {
@@ -126,6 +132,13 @@ impl<'a> Backpressure<'a> {
             portions: loads.iter().map(portion).collect(),
             own_portion: loads[Router::OWN].portion,
         })
+    }
+
+    /// Notes a cycle that completed, which under a broker is the only sign of the gateways' pace.
+    pub fn note_completed(&mut self, sent: usize, took: Duration) {
+        if self.relay.settings.queue == Queue::Broker {
+            self.worker_pace.note(sent, took);
+        }
     }
 
     /// Notes a new cycle, with its messages if they are known.

@@ -22,7 +22,7 @@ use crate::job::launch::Launch;
 use crate::job::resources::Resources;
 use crate::job::summary;
 use crate::job::summary::Summary;
-use crate::message::Priority;
+use crate::message::{Priority, Status};
 use crate::relay::{Control, CycleCounts, Relay, RelayContext};
 use crate::repository::{BatchStatus, Lease, OpenCommand, OperatorCommand, instance};
 
@@ -516,6 +516,16 @@ impl<'scope, 'env> Master<'scope, 'env> {
             self.commands.note_cancel_ended(executed)?;
         } else {
             log_cycle(&executed, &report.counts);
+            if executed.error.is_none() && !cycle.is_restart {
+                let sent = report
+                    .counts
+                    .outcomes
+                    .get(&Status::Sent)
+                    .map_or(0, |count| *count as usize);
+                for backpressure in &mut self.backpressures {
+                    backpressure.note_completed(sent, duration_of(&executed));
+                }
+            }
             self.summary
                 .add(executed.execution.run.status, &report.counts);
             if let Some(error) = executed.error {
@@ -580,13 +590,16 @@ impl<'scope, 'env> Master<'scope, 'env> {
     }
 }
 
+fn duration_of(executed: &Executed) -> Duration {
+    let run = &executed.execution.run;
+    let times = run.end_time.zip(run.start_time);
+    let took = times.and_then(|(end, start)| (end - start).to_std().ok());
+    took.unwrap_or_default()
+}
+
 fn log_cycle(executed: &Executed, counts: &CycleCounts) {
     let execution = &executed.execution;
     let run = &execution.run;
-    let took = run
-        .end_time
-        .zip(run.start_time)
-        .and_then(|(end, start)| (end - start).to_std().ok());
     let level = match run.status {
         BatchStatus::Failed => log::Level::Warn,
         _ => log::Level::Info,
@@ -600,7 +613,7 @@ fn log_cycle(executed: &Executed, counts: &CycleCounts) {
         run.status.name(),
         execution.id,
         summary::outcomes(&counts.outcomes, counts.unsent + counts.returned),
-        took.unwrap_or_default(),
+        duration_of(executed),
         cause.unwrap_or_default(),
     );
 }

@@ -20,6 +20,7 @@ mod restarts;
 pub(crate) mod source_change;
 mod trials;
 mod trigger;
+mod worker_pace;
 
 pub(crate) use self::inbox::Inbox;
 pub(crate) use self::mode::RunMode;
