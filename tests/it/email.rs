@@ -66,9 +66,9 @@ impl Mail {
         std::fs::read_to_string(self.postfix.folder.path().join("server.log")).unwrap()
     }
 
-    /// Puts a proxy before Postfix, which cuts the connection in place of passing on the first
-    /// reply that has `text`.
-    fn lose_the_first_reply_with(&self, text: &'static str) {
+    /// Puts a proxy before Postfix. In place of the first reply that has `text`, it sends `other`,
+    /// or else cuts the connection.
+    fn replace_the_first_reply_with(&self, text: &'static str, other: Option<&'static [u8]>) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap();
         self.world.gateway_is(&format!("url = 'smtp://{address}'"));
@@ -86,7 +86,9 @@ impl Mail {
                     for line in BufReader::new(server).lines().map_while(Result::ok) {
                         if line.contains(text) && lost.get() == 0 {
                             lost.set(1);
-                            break;
+                            let Some(other) = other else { break };
+                            _ = client.write_all(&[other, b"\r\n"].concat());
+                            continue;
                         }
                         _ = client.write_all(format!("{line}\r\n").as_bytes());
                     }
@@ -139,7 +141,7 @@ fn a_rows_text_becomes_no_header_command_recipient_or_markup() {
     mail.insert(2, "a@customer.test, b@customer.test", "two");
     mail.insert(3, "a@customer.test\r\nBcc: b@customer.test", "header");
     mail.insert(4, "", "nobody");
-    mail.insert(5, "김민수 <kim@customer.test>", "인증번호 1234");
+    mail.insert(5, "(주)한빛, 김 [x] <kim@customer.test>", "인증번호 1234");
     mail.world.run("run-job pitch", 0);
     assert_eq!(
         mail.world.stored("status"),
@@ -156,31 +158,54 @@ fn a_rows_text_becomes_no_header_command_recipient_or_markup() {
 
 #[test]
 #[ignore = "needs Postfix: run scripts/test"]
-fn a_5xx_rejects_one_message_and_a_4xx_is_tried_again() {
-    let mail = Mail::start(&[
+fn a_5xx_rejects_one_message_and_a_4xx_waits_as_long_as_it_takes() {
+    let mut mail = Mail::start(&[
         "smtpd_recipient_restrictions = check_recipient_access inline:{ \
-         {gone@customer.test = 550 5.1.1 no such user}, {full@customer.test = 452 4.2.2 full} }",
+         {gone@customer.test = 550 5.1.1 no such user}, {grey@customer.test = 450 4.2.0 later} }",
     ]);
-    mail.world.gateway_is("max_attempts = 2");
+    mail.world.gateway_is("max_attempts = 1");
     mail.insert(1, "gone@customer.test", "hello");
-    mail.insert(2, "full@customer.test", "hello");
+    mail.insert(2, "grey@customer.test", "hello");
     let mut daemon = mail.world.serve();
-    // A message is blamed for a failure only while others get through.
+    // A message could be blamed for a failure only while others get through.
     let mut last = 2;
-    until("both have ended", || {
+    until("the second has been put off three times", || {
         last += 1;
         mail.insert_customers(last..=last);
         sleep_ms(100);
-        let failed = "SELECT 1 FROM pitcher_result WHERE status <> 'SENT'";
-        (mail.world.repository.try_rows(failed)).is_ok_and(|rows| rows.len() == 2)
+        mail.server_log().matches("450 4.2.0").count() >= 3
     });
-    mail.world.await_drained();
-    assert!(!daemon.stop().contains("full@customer.test"));
-    assert_eq!(mail.world.stored("status")[..2], ["REJECTED", "FAILED"]);
-    let responses = mail.world.stored("response");
-    assert_has(&responses[0], &["SMTP 550 for the recipient: 5.1.1"]);
-    assert_has(&responses[1], &["SMTP 452 for the recipient: 4.2.2"]);
     mail.delivered(last as usize - 2);
+    mail.postfix.crash();
+    mail.postfix = mail.postfix.started(&[]);
+    mail.world.await_drained();
+    assert!(!daemon.stop().contains("grey@customer.test"));
+    assert_eq!(mail.world.stored("status")[..2], ["REJECTED", "SENT"]);
+    assert_has(
+        &mail.world.stored("response")[0],
+        &["SMTP 550 for the recipient: 5.1.1"],
+    );
+    mail.delivered(last as usize - 1);
+}
+
+#[test]
+#[ignore = "needs Postfix: run scripts/test"]
+fn an_odd_reply_to_the_content_causes_no_repeat() {
+    for (reply, status) in [
+        (&b"251 queued"[..], "SENT"),
+        (b"250 \xc1\xa2\xbc\xf6", "UNKNOWN"),
+    ] {
+        let mail = Mail::start(&[]);
+        mail.replace_the_first_reply_with("queued as", Some(reply));
+        mail.insert_customers(1..=1);
+        let _daemon = mail.world.serve();
+        mail.world.await_drained();
+        assert_eq!(
+            mail.world.stored("status, attempts"),
+            [format!("{status}|1")]
+        );
+        mail.delivered(1);
+    }
 }
 
 #[test]
@@ -211,7 +236,7 @@ fn only_silence_after_the_content_is_doubt() {
         ("queued as", "resend", "SENT", 2),
     ] {
         let mail = Mail::start(&[]);
-        mail.lose_the_first_reply_with(lost_reply);
+        mail.replace_the_first_reply_with(lost_reply, None);
         mail.world
             .gateway_is(&format!("on_unknown = '{on_unknown}'"));
         mail.insert_customers(1..=1);
@@ -276,6 +301,13 @@ fn tls_is_used_from_the_start_or_not_given_up() {
     mail.use_tls("smtps://");
     mail.world.run("run-job pitch", 0);
     assert_has(&mail.delivered(1)[0], &["with ESMTPS "]);
+
+    mail.use_tls("smtp://");
+    mail.world.gateway_is("timeout = '1s'");
+    assert_has(
+        &mail.world.run("check", 1),
+        &["timed out", "write smtps://"],
+    );
 
     let plain = Mail::start(&[]);
     plain.use_tls("smtp://");

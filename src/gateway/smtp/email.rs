@@ -34,6 +34,7 @@ impl EmailTemplate {
             };
             if let Some(address) = template.constant()
                 && ADDRESS_KEYS.contains(&key.as_str())
+                && !(key == "reply_to" && address.is_empty())
             {
                 mailbox(key, address).map_err(|cause| location.error(cause))?;
             }
@@ -102,9 +103,18 @@ impl Draft<'_> {
 /// Takes exactly one address, so that a row cannot add recipients and each result is about one.
 fn mailbox(key: &str, text: &str) -> Result<Mailbox, String> {
     let text = text.trim();
-    let parsed = text.parse().ok();
+    if text.is_empty() {
+        return Err(format!("`{key}` is empty"));
+    }
+    // A name from a column is not quoted, and may have a comma or brackets.
+    let with_any_name = || {
+        let (name, address) = text.strip_suffix('>')?.split_once('<')?;
+        let name = Some(name.trim().to_owned()).filter(|name| !name.contains('@'))?;
+        Some(Mailbox::new(Some(name), address.parse().ok()?))
+    };
+    let parsed = text.parse().ok().or_else(with_any_name);
     let on_one_line = parsed.filter(|_| !text.contains(char::is_control));
     on_one_line.ok_or_else(|| {
-        format!("`{key}` is not one address, such as a@example.com or Name <a@example.com>")
+        format!("`{key}` is not one address. Write USER@DOMAIN, or Name <USER@DOMAIN>")
     })
 }

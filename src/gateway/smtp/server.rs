@@ -1,8 +1,11 @@
 //! Opens connections to a mail server, with TLS and a login.
 
+use std::error::Error as _;
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use lettre::transport::smtp::authentication::{Credentials, DEFAULT_MECHANISMS};
 use lettre::transport::smtp::client::{
     Certificate, CertificateStore, SmtpConnection, TlsParameters,
@@ -47,7 +50,11 @@ impl MailServer {
         let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let user = decoded(url.username());
         let password = decoded(url.password().unwrap_or_default());
-        secret::register(&password);
+        if !password.is_empty() {
+            // A server may echo the login as it was sent, with `LOGIN` or with `PLAIN`.
+            secret::register(&BASE64_STANDARD.encode(&password));
+            secret::register(&BASE64_STANDARD.encode(format!("\0{user}\0{password}")));
+        }
         Ok(Self {
             host: host.to_owned(),
             port: url.port().unwrap_or(usual_port),
@@ -79,24 +86,43 @@ impl MailServer {
         if let Encryption::StartTls(tls) = &self.encryption {
             connection
                 .starttls(tls, &self.own_name)
-                .map_err(|error| format!("cannot start TLS: {error}"))?;
+                .map_err(|error| format!("cannot start TLS: {}", describe(&error)))?;
         }
         if let Some(credentials) = &self.credentials {
             connection
                 .auth(DEFAULT_MECHANISMS, credentials)
-                .map_err(|error| format!("cannot log in as the user in `url`: {error}"))?;
+                .map_err(|error| {
+                    format!("cannot log in as the user in `url`: {}", describe(&error))
+                })?;
         }
         Ok(connection)
     }
 
     fn why_no_greeting(&self, error: &SmtpError) -> String {
         match self.encryption {
-            Encryption::None | Encryption::StartTls(_) if error.is_timeout() => {
+            Encryption::None | Encryption::StartTls(_) if is_timeout(error) => {
                 "cannot connect: timed out. If the port expects TLS at once, write smtps://"
                     .to_owned()
             }
-            _ => format!("cannot connect: {error}"),
+            _ => format!("cannot connect: {}", describe(error)),
         }
+    }
+}
+
+/// A socket reports its time-out as `WouldBlock`.
+fn is_timeout(error: &SmtpError) -> bool {
+    let cause = error
+        .source()
+        .and_then(|cause| cause.downcast_ref::<io::Error>());
+    error.is_timeout() || cause.is_some_and(|cause| cause.kind() == io::ErrorKind::WouldBlock)
+}
+
+pub(super) fn describe(error: &SmtpError) -> String {
+    match error.source() {
+        _ if is_timeout(error) => "timed out".to_owned(),
+        // These are about what the server offers, and the library calls them internal.
+        Some(cause) if error.is_client() => cause.to_string(),
+        _ => error.to_string(),
     }
 }
 

@@ -3,20 +3,25 @@
 //! The commands are given one by one, because what a failure means depends on how far they came.
 
 use std::error::Error as _;
+use std::str::Utf8Error;
 use std::time::Instant;
 
 use lettre::Address;
 use lettre::transport::smtp::Error as SmtpError;
 use lettre::transport::smtp::client::SmtpConnection;
 use lettre::transport::smtp::commands::{Data, Mail, Rcpt};
-use lettre::transport::smtp::extension::MailParameter;
+use lettre::transport::smtp::extension::{Extension, MailParameter};
 
+use super::server::describe;
 use crate::gateway::Verdict;
 
 const CLOSING: u16 = 421;
 const LOGIN_REQUIRED: u16 = 530;
-/// An enhanced status code that starts so is about the server's policy, such as who may relay.
-const POLICY_CODE: &str = "5.7.";
+/// An enhanced status code that starts so is about the recipient, its mailbox, or the content. Any
+/// other refusal, such as one to relay or over a quota, may be true of every row.
+const CODES_ABOUT_THE_MESSAGE: [&str; 9] = [
+    "5.1.0", "5.1.1", "5.1.2", "5.1.3", "5.1.4", "5.1.6", "5.2.", "5.3.4", "5.6.",
+];
 
 /// What was being given to the server.
 #[derive(Debug, Clone, Copy, PartialEq, strum::Display)]
@@ -35,7 +40,11 @@ pub(super) enum SubmissionFailure {
     Unreachable(String),
     /// The time for writing had passed, so the content was not written.
     TooLate,
-    NoReply(SubmissionStage, String),
+    NoUsableReply(SubmissionStage, String),
+    /// The server answered, but not in UTF-8, so its code is not known.
+    Undecodable(SubmissionStage),
+    /// An address is not ASCII, and the server cannot take such a one.
+    NeedsUtf8,
     Declined {
         stage: SubmissionStage,
         code: u16,
@@ -53,6 +62,13 @@ pub(super) fn submit(
     let envelope = email.envelope();
     let mut addresses = envelope.to().iter().chain(envelope.from());
     let needs_utf8 = addresses.any(|address: &Address| !AsRef::<str>::as_ref(address).is_ascii());
+    if needs_utf8
+        && !connection
+            .server_info()
+            .supports_feature(Extension::SmtpUtfEight)
+    {
+        return Err(SubmissionFailure::NeedsUtf8);
+    }
     let parameters = Vec::from_iter(needs_utf8.then_some(MailParameter::SmtpUtfEight));
     connection
         .command(Mail::new(envelope.from().cloned(), parameters))
@@ -69,7 +85,7 @@ pub(super) fn submit(
     if !go_ahead.has_code(354) {
         // Such a server would read the lines of the content as commands.
         let cause = format!("it answered {} in place of 354", go_ahead.code());
-        return Err(SubmissionFailure::NoReply(
+        return Err(SubmissionFailure::NoUsableReply(
             SubmissionStage::DataCommand,
             cause,
         ));
@@ -81,11 +97,14 @@ pub(super) fn submit(
         .message(&content)
         .map_err(failed_at(SubmissionStage::Content))?;
     let text = Vec::from_iter(reply.message()).join(" ");
-    if !reply.has_code(250) {
+    if u16::from(reply.code()) >= 300 {
         let cause = format!("it answered {} in place of 250", reply.code());
-        return Err(SubmissionFailure::NoReply(SubmissionStage::Content, cause));
+        return Err(SubmissionFailure::NoUsableReply(
+            SubmissionStage::Content,
+            cause,
+        ));
     }
-    Ok(format!("250 {text}"))
+    Ok(format!("{} {text}", reply.code()))
 }
 
 impl SubmissionFailure {
@@ -96,8 +115,10 @@ impl SubmissionFailure {
                 code: code.into(),
                 text: error.source().map(ToString::to_string).unwrap_or_default(),
             },
-            None if error.is_timeout() => Self::NoReply(stage, "timed out".to_owned()),
-            None => Self::NoReply(stage, error.to_string()),
+            None if error.source().is_some_and(|cause| cause.is::<Utf8Error>()) => {
+                Self::Undecodable(stage)
+            }
+            None => Self::NoUsableReply(stage, describe(error)),
         }
     }
 
@@ -105,7 +126,7 @@ impl SubmissionFailure {
     pub fn may_be_from_idling(&self) -> bool {
         matches!(
             self,
-            Self::NoReply(SubmissionStage::Sender, _)
+            Self::NoUsableReply(SubmissionStage::Sender, _)
                 | Self::Declined {
                     stage: SubmissionStage::Sender,
                     code: CLOSING,
@@ -116,27 +137,37 @@ impl SubmissionFailure {
 
     pub fn verdict(&self) -> Verdict {
         match self {
-            Self::NoReply(SubmissionStage::Content, _) => Verdict::Unknown,
-            Self::NoReply(..) | Self::Unreachable(_) | Self::TooLate => Verdict::Refused,
-            Self::Declined { stage, code, text } => match (stage, *code) {
-                (_, CLOSING | LOGIN_REQUIRED) | (SubmissionStage::Sender, ..500) => {
-                    Verdict::Refused
+            Self::NoUsableReply(SubmissionStage::Content, _) => Verdict::Unknown,
+            Self::NoUsableReply(..) | Self::Unreachable(_) | Self::TooLate => Verdict::Refused,
+            Self::Undecodable(SubmissionStage::Content) => Verdict::Unreadable,
+            Self::Undecodable(_) => Verdict::RefusedOrWrong,
+            Self::NeedsUtf8 => Verdict::Rejected,
+            // Greylisting lasts minutes, so a 4xx must not use up the message's attempts.
+            Self::Declined {
+                code: ..500 | LOGIN_REQUIRED,
+                ..
+            } => Verdict::Refused,
+            Self::Declined { stage, text, .. } => {
+                let starts_text = |code: &&str| text.starts_with(code);
+                if *stage != SubmissionStage::Sender
+                    && CODES_ABOUT_THE_MESSAGE.iter().any(starts_text)
+                {
+                    Verdict::Rejected
+                } else {
+                    Verdict::RefusedOrWrong
                 }
-                (_, ..500) => Verdict::Retry,
-                // A sender that is not allowed, or a refusal to relay, may be true of every row.
-                (SubmissionStage::Sender, _) => Verdict::RefusedOrWrong,
-                _ if text.starts_with(POLICY_CODE) => Verdict::RefusedOrWrong,
-                _ => Verdict::Rejected,
-            },
+            }
         }
     }
 
-    /// Returns what may be logged, which leaves out the text of a reply about a message.
+    /// Returns what may be logged, which leaves out the text of a refusal.
     pub fn summary(&self) -> String {
         match self {
             Self::Unreachable(cause) => cause.clone(),
+            Self::Undecodable(stage) => format!("the reply to the {stage} is not in UTF-8"),
+            Self::NeedsUtf8 => "an address is not ASCII, and the server lacks SMTPUTF8".to_owned(),
             Self::TooLate => "the lease ran out first".to_owned(),
-            Self::NoReply(stage, cause) => format!("no reply to the {stage}: {cause}"),
+            Self::NoUsableReply(stage, cause) => format!("no usable reply to the {stage}: {cause}"),
             Self::Declined { stage, code, .. } => format!("SMTP {code} for the {stage}"),
         }
     }

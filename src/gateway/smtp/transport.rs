@@ -26,7 +26,7 @@ pub(in crate::gateway) struct SmtpTransport {
     keep_alive: Duration,
 }
 
-/// A connection whose last e-mail was accepted.
+/// A connection that is ready for an e-mail.
 struct KeptConnection {
     connection: SmtpConnection,
     idle_since: Instant,
