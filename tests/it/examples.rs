@@ -499,3 +499,36 @@ fn a_chunk_step_restarts_from_its_last_commit() {
         (33, 4)
     );
 }
+
+#[test]
+fn sens_gets_a_signed_request() {
+    let world = World::new(Kind::Sqlite);
+    let accepted = r#"{"requestId":"R1","statusCode":"202","statusName":"success"}"#;
+    world.gateway.answer_all(Answer::status(202).body(accepted));
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, '+82 10-1234-5678', '안녕')");
+    let origin = format!("http://127.0.0.1:{}", world.gateway.port);
+    let variables = [
+        ("SENS_URL", origin.as_str()),
+        ("SENS_SERVICE_ID", "ncp:sms:kr:1:shop"),
+        ("NCP_ACCESS_KEY", "made-up-access"),
+        ("NCP_SECRET_KEY", "made-up-secret"),
+    ];
+    example(&world, "sens", "run-job pitch", &variables).exits(0);
+    assert_eq!(world.stored("status"), ["SENT"]);
+    let request = &world.gateway.requests()[0];
+    let path = "/sms/v2/services/ncp:sms:kr:1:shop/messages";
+    assert_eq!(request.path, path);
+    let time = &request.headers["x-ncp-apigw-timestamp"];
+    let signed = format!("POST {path}\n{time}\nmade-up-access");
+    assert_eq!(
+        request.headers["x-ncp-apigw-signature-v2"],
+        crate::requests::signature("made-up-secret", &signed)
+    );
+    assert_eq!(request.headers["x-ncp-iam-access-key"], "made-up-access");
+    assert_eq!(
+        request.json(),
+        json!({ "type": "SMS", "from": "0212345678", "content": "안녕", "messages": [{ "to": "01012345678" }] })
+    );
+}

@@ -102,9 +102,9 @@ fn oauth2_is_refused_beside_another_login() {
     }
 }
 
-fn hmac_sha256(key: &str, text: &str) -> ring::hmac::Tag {
+pub fn signature(key: &str, text: &str) -> String {
     let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.as_bytes());
-    ring::hmac::sign(&key, text.as_bytes())
+    BASE64_STANDARD.encode(ring::hmac::sign(&key, text.as_bytes()))
 }
 
 #[test]
@@ -146,7 +146,7 @@ fn a_signature_covers_the_request_as_it_is_sent() {
                 "POST/send?v=2{body}{}{}",
                 headers["x-time"], headers["x-once"]
             );
-            let proof = BASE64_STANDARD.encode(hmac_sha256("made-up-value", &signed));
+            let proof = signature("made-up-value", &signed);
             assert_eq!(headers["x-proof"], proof);
             let digested = if batch > 1 { body } else { "abc" };
             let digest = ring::digest::digest(&ring::digest::SHA256, digested.as_bytes());
