@@ -142,9 +142,10 @@ fn a_signature_covers_the_request_as_it_is_sent() {
         for request in world.gateway.requests() {
             let (body, headers) = (&request.body, &request.headers);
             assert_has(body, &["made-up-value"]);
+            assert!(request.path.ends_with("?v=2"));
             let signed = format!(
-                "POST/send?v=2{body}{}{}",
-                headers["x-time"], headers["x-once"]
+                "POST{}{body}{}{}",
+                request.path, headers["x-time"], headers["x-once"]
             );
             let proof = signature("made-up-value", &signed);
             assert_eq!(headers["x-proof"], proof);

@@ -348,7 +348,7 @@ fn read_request(stream: &mut impl BufRead) -> Option<Request> {
     let (method, path, body) = (
         parsed.method?.to_owned(),
         parsed.path?.to_owned(),
-        String::from_utf8(body).unwrap(),
+        String::from_utf8_lossy(&body).into_owned(),
     );
     Some(Request {
         method,
