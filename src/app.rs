@@ -79,7 +79,7 @@ impl Pitcher {
             )));
         };
         Ok(GatewayConfig {
-            url: settings.url.0.to_string(),
+            url: settings.url.fixed.to_string(),
             receipt_secret: settings.receipt_secret.clone(),
         })
     }

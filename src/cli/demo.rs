@@ -118,7 +118,7 @@ pub(super) fn serve_gateway(folder: &Path) -> Result<()> {
     let port = config
         .gateways
         .values()
-        .find_map(|gateway| gateway.url.0.port());
+        .find_map(|gateway| gateway.url.fixed.port());
     let port = port
         .ok_or_else(|| Error::Usage("this config does not name the demo's gateway".to_owned()))?;
     say(&format!(

@@ -187,7 +187,7 @@ impl GatewaySettings {
             return Err(location.error("a gateway's name has at most 100 characters"));
         }
         self.kind.check_keys(&location)?;
-        self.check_scheme(&location)?;
+        self.check_url(&location)?;
         self.check_combinations(&location)?;
         self.check_headers(&location)?;
         self.check_rules(&location)?;
@@ -222,10 +222,15 @@ impl GatewaySettings {
         Ok(())
     }
 
-    fn check_scheme(&self, location: &ConfigLocation) -> Result<()> {
+    fn check_url(&self, location: &ConfigLocation) -> Result<()> {
         let cause = match (self.kind == GatewayKind::Smtp, self.url.is_smtp()) {
             (true, false) => "a gateway of kind `smtp` needs smtp:// or smtps://",
             (false, true) => "this is a mail server. Add kind = \"smtp\" to the gateway",
+            _ if self.url.template.is_none() => return Ok(()),
+            _ if self.kind != GatewayKind::Http => {
+                "only a gateway of kind `http` takes a template here"
+            }
+            _ if self.sends_arrays() => "a batch has no single row to fill this template from",
             _ => return Ok(()),
         };
         Err(location.child("url").error(cause))
@@ -288,7 +293,10 @@ impl GatewaySettings {
         };
         let body = self.body.iter().flat_map(Document::templates);
         let in_headers = self.headers.values().map(|template| ("headers", template));
-        for (key, template) in in_headers.chain(body.map(|template| ("body", template))) {
+        for (key, template) in in_headers
+            .chain(body.map(|template| ("body", template)))
+            .chain(self.url.template.iter().map(|template| ("url", template)))
+        {
             let location = location.child(key);
             if key != "headers" && template.variables().contains("request") {
                 return Err(location.error("only `headers` can use `request`"));
@@ -363,7 +371,7 @@ impl GatewaySettings {
                 .child("method")
                 .error("a GET has no body. Add format = \"query\""));
         }
-        if !self.url.0.username().is_empty() {
+        if !self.url.fixed.username().is_empty() {
             location.refuse(
                 "oauth2",
                 "the user in `url` would not be sent. Remove one of the two",
@@ -386,7 +394,7 @@ impl GatewaySettings {
     pub fn for_call(url: &WebUrl, timeout: Duration, location: &ConfigLocation) -> Self {
         let defaults: Self = toml::from_str("").expect("every key has a default");
         Self {
-            url: GatewayUrl(url.0.clone()),
+            url: url.0.clone().into(),
             timeout,
             location: location.clone(),
             ..defaults
@@ -421,6 +429,7 @@ impl GatewaySettings {
             all.push((self.location.child("body"), template));
         }
         for (key, template) in [
+            ("url", &self.url.template),
             ("to", &self.to),
             ("user", &self.user),
             ("name", &self.recipient_name),

@@ -115,6 +115,11 @@ impl Gateways {
                 clients,
                 privacy,
                 rejects_by_rule: settings.success.is_some() || settings.reject.is_some(),
+                fixed_path: settings
+                    .url
+                    .template
+                    .as_ref()
+                    .and_then(|_| settings.url.fixed.path().parse().ok()),
             }),
             Connector::Smtp(server) => Arc::new(SmtpTransport::new(server, settings, privacy)?),
         };

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::analysis;
 use super::engine::{ENVIRONMENT, compile_template, describe, describe_with_advice};
 use super::fields::Fields;
+use super::values::URL_ESCAPING;
 
 /// Text that may have `{{ … }}` and `{% … %}` in it.
 #[derive(Debug, Clone, Deserialize)]
@@ -131,6 +132,11 @@ impl Template {
             TemplateForm::Variable(name) => Ok(HtmlEscape(&fields.text(name)?).to_string()),
             _ => self.render_escaping(fields, AutoEscape::Html),
         }
+    }
+
+    /// Percent-encodes each value. A URL's template is never a lone variable, as it starts with `/`.
+    pub fn render_url(&self, fields: &Fields<'_>) -> Result<String, String> {
+        self.render_escaping(fields, AutoEscape::Custom(URL_ESCAPING.into()))
     }
 
     fn render_escaping(&self, fields: &Fields<'_>, escape: AutoEscape) -> Result<String, String> {

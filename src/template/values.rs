@@ -8,6 +8,15 @@
 use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, HtmlEscape, State, Value, filters};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+/// This names the way of escaping in which a value stays within one part of a URL.
+pub(super) const URL_ESCAPING: &str = "url";
+const RESERVED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'.')
+    .remove(b'_')
+    .remove(b'~');
 
 pub(super) fn is_null(value: &Value) -> bool {
     value.is_none() || value.is_safe() && value.as_str() == Some("")
@@ -79,6 +88,11 @@ pub(super) fn add_to(environment: &mut Environment<'static>) {
             (AutoEscape::Html, _) if !value.is_safe() => {
                 write!(out, "{}", HtmlEscape(&text_of(value)))?
             }
+            (AutoEscape::Custom(name), _) if name == URL_ESCAPING && !value.is_safe() => write!(
+                out,
+                "{}",
+                utf8_percent_encode(&text_of(value), RESERVED_IN_URLS)
+            )?,
             (_, Some(text)) => out.write_str(text)?,
             (_, None) => out.write_str(&text_of(value))?,
         }

@@ -306,3 +306,46 @@ fn a_wrong_format_setting_is_refused() {
         assert_refused(settings, cause);
     }
 }
+
+#[test]
+fn a_row_fills_the_path_and_the_query_and_stays_within_them() {
+    let world = World::new(Kind::Sqlite);
+    let origin = format!("http://127.0.0.1:{}", world.gateway.port);
+    world.gateway_is(&format!(
+        "url = '{origin}/v1/to-{{{{ phone }}}}/{{{{ msg }}}}?t={{{{ msg }}}}'"
+    ));
+    world
+        .source
+        .run("INSERT INTO send_request VALUES (1, '+82 1', 'a/b?c&d#한'), (2, '', '..')");
+    // The doubt that this leaves is followed by a health check.
+    let answered = Dial::default();
+    world.gateway.answer(move |_| {
+        answered.add(1);
+        Answer::status(if answered.get() == 1 { 504 } else { 200 })
+    });
+    world.run("run-job pitch", 0);
+    assert_eq!(world.stored("status"), ["SENT", "REJECTED"]);
+    let text = "a%2Fb%3Fc%26d%23%ED%95%9C";
+    assert_eq!(
+        world.gateway.requests()[0].path,
+        format!("/v1/to-%2B82%201/{text}?t={text}")
+    );
+    let checks = world.gateway.checks();
+    assert!(!checks.is_empty() && checks.iter().all(|check| check.path == "/v1/"));
+}
+
+#[test]
+fn a_wrong_url_template_is_refused() {
+    for (settings, cause) in [
+        ("url = 'http://{{ phone }}/send'", "never the host"),
+        ("url = 'http://127.0.0.1{{ phone }}'", "never the host"),
+        ("url = 'http://127.0.0.1?a=/{{ phone }}'", "never the host"),
+        ("url = 'http://127.0.0.1/{{ fone }}'", "no column `fone`"),
+        (
+            "url = 'http://127.0.0.1/{{ phone }}'\nbatch = 2",
+            "no single row",
+        ),
+    ] {
+        assert_refused(settings, cause);
+    }
+}

@@ -62,7 +62,7 @@ impl Clients {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
         let location = &settings.location;
         let mut roots = Vec::new();
-        if settings.url.0.scheme() == "https" || settings.ca.is_some() {
+        if settings.url.fixed.scheme() == "https" || settings.ca.is_some() {
             let found = tls::roots(settings.ca.as_deref())
                 .map_err(|error| location.child("ca").error(error))?;
             roots.extend(
@@ -253,7 +253,7 @@ pub(crate) fn send_once(
 
 /// Connects to a gateway, through its proxy and TLS, and writes nothing.
 pub(crate) fn check_connection(settings: &GatewaySettings) -> Result<()> {
-    let request = address(&settings.url.0)
+    let request = address(&settings.url.fixed)
         .and_then(|(uri, _)| Request::get(uri).body(Vec::new()))
         .map_err(|error| unavailable(settings, error))?;
     // The time for writing has passed by the time that there is a connection.

@@ -10,10 +10,13 @@ use crate::template::{Fields, Template, Variables};
 
 pub(super) const JSON: &str = "application/json";
 pub(super) const FORM: &str = "application/x-www-form-urlencoded; charset=UTF-8";
+pub(super) const LONGEST_URL: usize = 8000;
+pub(super) const URL_TOO_LONG: &str = "its URL would be over 8,000 bytes";
 
 /// The address and headers of a gateway's requests.
 pub(super) struct Endpoint {
     uri: Uri,
+    path_template: Option<Template>,
     fixed_headers: HeaderMap,
     header_templates: Vec<(HeaderName, Template)>,
     /// The names that any of the gateway's templates use.
@@ -25,7 +28,7 @@ impl Endpoint {
     pub fn new(settings: &GatewaySettings, path: &str, content_type: Option<&str>) -> Result<Self> {
         let wrong =
             |key: &str, cause: &dyn std::fmt::Display| settings.location.child(key).error(cause);
-        let mut url: Url = settings.url.0.clone();
+        let mut url: Url = settings.url.fixed.clone();
         if url.path() == "/" {
             url.set_path(path);
         }
@@ -50,6 +53,7 @@ impl Endpoint {
         let templates = settings.templates().into_iter();
         Ok(Self {
             uri,
+            path_template: settings.url.template.clone(),
             fixed_headers,
             header_templates,
             variables: settings.variables_of(templates.map(|(_, template)| template)),
@@ -65,7 +69,10 @@ impl Endpoint {
     ) -> Result<Request<Vec<u8>>, String> {
         let mut request = Request::new(body);
         *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.uri.clone();
+        *request.uri_mut() = match self.path_template.as_ref().zip(fields) {
+            Some((template, fields)) => with_path(&self.uri, &template.render_url(fields)?)?,
+            None => self.uri.clone(),
+        };
         *request.headers_mut() = self.fixed_headers.clone();
         for ((name, template), fields) in
             self.header_templates.iter().zip(fields.into_iter().cycle())
@@ -74,6 +81,21 @@ impl Endpoint {
         }
         Ok(request)
     }
+}
+
+fn with_path(uri: &Uri, path_and_query: &str) -> Result<Uri, String> {
+    let path = path_and_query.split('?').next().unwrap_or_default();
+    // A server would take such a part as a step to another path.
+    if path.split('/').any(|part| matches!(part, "." | "..")) {
+        return Err("a part of its URL's path would be `.` or `..`".to_owned());
+    }
+    if path_and_query.len() > LONGEST_URL {
+        return Err(URL_TOO_LONG.to_owned());
+    }
+    let mut parts = uri.clone().into_parts();
+    let unusable = "its URL would have a character that must be percent-encoded";
+    parts.path_and_query = Some(path_and_query.parse().map_err(|_| unusable)?);
+    Uri::from_parts(parts).map_err(|error| error.to_string())
 }
 
 pub(super) fn set_header(

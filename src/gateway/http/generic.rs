@@ -4,7 +4,7 @@ use ureq::http::request::Parts;
 use ureq::http::{HeaderName, HeaderValue, Request};
 use uuid::Uuid;
 
-use super::endpoint::{Endpoint, JSON, form};
+use super::endpoint::{Endpoint, JSON, LONGEST_URL, URL_TOO_LONG, form};
 use super::incoming::{authenticate, caller_with, query_value, receipt};
 use super::reply::Reply;
 use crate::config::{Format, GatewaySettings, Method};
@@ -123,9 +123,9 @@ impl GenericHttp {
                 };
                 let uri = format!("{}{joint}{}", request.uri(), form(body.pairs(&fields)?));
                 *request.uri_mut() = Some(uri)
-                    .filter(|uri| uri.len() <= 8000)
+                    .filter(|uri| uri.len() <= LONGEST_URL)
                     .and_then(|uri| uri.parse().ok())
-                    .ok_or("its URL would be over 8,000 bytes")?;
+                    .ok_or(URL_TOO_LONG)?;
             }
             (Format::Xml, Some(Document::Text(body))) => {
                 let xml = body.render_html(&fields)?;

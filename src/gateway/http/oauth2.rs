@@ -49,7 +49,7 @@ pub(super) fn wrap(
         .map_err(|cause| settings.location.child("oauth2").error(cause))?;
     // The token endpoint is reached through the gateway's proxy, and with its certificates.
     let mut for_tokens = settings.clone();
-    for_tokens.url.0 = oauth2.token_url.0.clone();
+    for_tokens.url.fixed = oauth2.token_url.0.clone();
     Ok(Arc::new(OAuth2Gateway {
         kind,
         tokens: tokens.clone(),

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
-use ureq::http::{Method, Request, header};
+use ureq::http::uri::PathAndQuery;
+use ureq::http::{Method, Request, Uri, header};
 
 use super::client::{Client, Clients, RequestFailure, RequestStage};
 use super::preview;
@@ -26,6 +27,8 @@ pub(crate) struct HttpTransport {
     pub privacy: Privacy,
     /// Whether the config has a rule that can take a 2xx as a rejection.
     pub rejects_by_rule: bool,
+    /// Health checks go here if the path of a request has some of its row.
+    pub fixed_path: Option<PathAndQuery>,
 }
 
 impl Transport for HttpTransport {
@@ -82,7 +85,7 @@ impl Transport for HttpTransport {
     ) -> Result<(), GatewayFailure> {
         let censor = self.privacy.censor_for(message.payload());
         let request = match self.build(&[message]) {
-            Ok(request) => options_in_place_of(request),
+            Ok(request) => options_in_place_of(request, self.fixed_path.clone()),
             // A message that makes no request cannot be left in doubt, so it may be tried at once.
             Err(Unbuilt::Wrong(_)) => return Ok(()),
             Err(Unbuilt::NotNow(cause)) => return Err(summarised(censor.clean(&cause))),
@@ -170,12 +173,16 @@ fn gateway_failure(failure: &RequestFailure, censor: &Censor) -> GatewayFailure 
 
 /// The check has no query and no body, so even a server that ignores the method gets no message.
 /// It keeps the credentials, which a proxy may want before it asks the server.
-fn options_in_place_of(request: Request<Vec<u8>>) -> Request<Vec<u8>> {
+fn options_in_place_of(
+    request: Request<Vec<u8>>,
+    fixed_path: Option<PathAndQuery>,
+) -> Request<Vec<u8>> {
     let (mut head, _) = request.into_parts();
     head.method = Method::OPTIONS;
-    if let Some((without_query, _)) = head.uri.to_string().split_once('?') {
-        head.uri = without_query.parse().unwrap_or_default();
-    }
+    let path = fixed_path.or_else(|| head.uri.path().parse().ok());
+    let mut parts = head.uri.into_parts();
+    parts.path_and_query = path;
+    head.uri = Uri::from_parts(parts).unwrap_or_default();
     head.headers = head
         .headers
         .iter()

@@ -36,7 +36,7 @@ enum Encryption {
 
 impl MailServer {
     pub fn new(settings: &GatewaySettings) -> Result<Self> {
-        let url = &settings.url.0;
+        let url = &settings.url.fixed;
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let (encryption, usual_port) = if url.scheme() == "smtps" {
             let tls = tls_parameters(host, settings)?;
