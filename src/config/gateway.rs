@@ -15,8 +15,8 @@ use super::values;
 use super::web_url::WebUrl;
 use crate::error::{Result, suggest};
 use crate::phone::Region;
-use crate::secret;
 use crate::template::{Document, Rule, Template, Variables};
+use crate::{charset, secret};
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -273,10 +273,10 @@ impl GatewaySettings {
             |name: &str| name == "messages" || name == "secrets" && self.secrets.is_some();
         if let Some(name) = names.iter().find(|name| !is_known(name)) {
             return Err(location.error(format!(
-                "an envelope has no single row to take `{name}` from. Move that to `body`"
+                "an envelope has `messages`, and no single row to take `{name}` from"
             )));
         }
-        if !names.iter().any(|name| *name == "messages") {
+        if !envelope.has_whole("messages") {
             return Err(location.error("it has no place for the messages. Add \"{{ messages }}\""));
         }
         Ok(())
@@ -291,6 +291,14 @@ impl GatewaySettings {
         let Some(secrets) = &self.secrets else {
             return Ok(());
         };
+        if let Some((name, _)) = secrets.iter().find(|(_, value)| value.is_empty()) {
+            return Err(location
+                .child("secrets")
+                .error(format!("`{name}` is empty")));
+        }
+        let encoding = self.charset.as_deref().and_then(charset::named);
+        let is_body_text = matches!(self.format, Format::Form | Format::Query)
+            || encoding.is_none_or(|encoding| encoding == encoding_rs::UTF_8);
         let body = self.body.iter().flat_map(Document::templates);
         let in_headers = self.headers.values().map(|template| ("headers", template));
         for (key, template) in in_headers
@@ -308,6 +316,11 @@ impl GatewaySettings {
                 }
             }
             for name in template.fields_of("request") {
+                if name == "body" && !is_body_text {
+                    return Err(location.error(
+                        "with this `format`, `request.body` needs UTF-8. Remove `charset`",
+                    ));
+                }
                 if !Self::REQUEST_FIELDS.contains(&name.as_str()) {
                     let known = suggest(&name, Self::REQUEST_FIELDS);
                     return Err(location.error(format!("`request` has no `{name}`. {known}")));

@@ -89,6 +89,12 @@ impl Document {
         }
     }
 
+    /// Returns whether some value in the document is the variable `name` and nothing else.
+    pub fn has_whole(&self, name: &str) -> bool {
+        let mut templates = self.templates().into_iter();
+        templates.any(|template| template.sole_variable() == Some(name))
+    }
+
     /// Returns the entries of a table, or none for any other document.
     pub fn entries(&self) -> &[(String, Self)] {
         match self {

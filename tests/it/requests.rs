@@ -291,6 +291,19 @@ fn a_wrong_format_setting_is_refused() {
         ),
         ("envelope = { type = 'SMS' }", "no place for the messages"),
         (
+            "envelope = { n = '{{ messages | length }}' }",
+            "no place for the messages",
+        ),
+        (
+            "envelope = { n = 'all {{ messages }}' }",
+            "no place for the messages",
+        ),
+        ("secrets = { key = '' }", "`key` is empty"),
+        (
+            "format = 'raw'\nbody = 'a'\ncharset = 'euc-kr'\nsecrets = {}\nheaders = { X-A = '{{ request.body }}' }",
+            "needs UTF-8",
+        ),
+        (
             "envelope = { a = '{{ messages }}', b = '{{ msg }}' }",
             "no single row",
         ),
