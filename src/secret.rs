@@ -22,10 +22,11 @@ pub(crate) fn unregister(secret: &str) {
     SECRETS.write().retain(|known| !spellings.contains(known));
 }
 
-/// A server may echo a secret as it stands in a URL, or in JSON that escapes slashes.
-fn spellings(secret: &str) -> [String; 3] {
+/// A secret may be shown or echoed as it stands in a URL, in XML, or in JSON that escapes slashes.
+fn spellings(secret: &str) -> [String; 4] {
     [
         secret.to_owned(),
+        minijinja::HtmlEscape(secret).to_string(),
         String::from_iter(form_urlencoded::byte_serialize(secret.as_bytes())),
         secret.replace('/', "\\/"),
     ]

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use ureq::http::{HeaderName, HeaderValue};
@@ -207,6 +208,7 @@ impl GatewaySettings {
         }
         for (_, value) in self.secrets.iter().flatten() {
             secret::register(value);
+            secret::register(&BASE64_STANDARD.encode(value));
         }
         let files = [
             &mut self.ca,

@@ -362,3 +362,38 @@ fn a_wrong_url_template_is_refused() {
         assert_refused(settings, cause);
     }
 }
+
+#[test]
+fn a_secret_is_masked_in_xml_and_in_base64() {
+    let world = World::new(Kind::Sqlite);
+    world.gateway_is(
+        "format = 'xml'\nsecrets = { shared = 'made/up+value=' }\n\
+         body = '<a>{{ secrets.shared }}</a><b>{{ secrets.shared | base64 }}</b>'\n\
+         headers = { X-A = '{{ (\"user:\" ~ secrets.shared) | base64 }}' }",
+    );
+    world
+        .gateway
+        .answer(|request| Answer::status(400).body(&request.body));
+    world.insert(1..=1);
+    assert_has(
+        &world.run("run-job pitch --dry-run", 0),
+        &["x-a: ***", "<a>***</a><b>***</b>"],
+    );
+    world.run("run-job pitch", 0);
+    assert_has(&world.stored("response")[0], &["<a>***</a><b>***</b>"]);
+}
+
+#[test]
+fn an_unusable_token_is_not_sent() {
+    for (status, token) in [(200, ""), (200, "line\nbreak"), (500, "access-1")] {
+        let world = World::new(Kind::Sqlite);
+        let answer = json!({ "access_token": token }).to_string();
+        let endpoint = with_oauth2(&world, 3600);
+        endpoint.answer_all(Answer::status(status).body(&answer));
+        world.insert(1..=1);
+        assert_has(
+            &world.run("check", 1),
+            &["no access token: the token endpoint"],
+        );
+    }
+}

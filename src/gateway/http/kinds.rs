@@ -16,13 +16,13 @@ pub(crate) fn build(
     tokens: &Arc<TokenCache>,
 ) -> Result<Arc<dyn Gateway>> {
     let kind = match own {
-        Some(own) => own,
-        None => signed::wrap(
-            recoded::wrap(built_in(settings, tokens)?, settings)?,
-            settings,
-        )?,
+        Some(own) => oauth2::wrap(own, settings, tokens)?,
+        None => {
+            let recoded = recoded::wrap(built_in(settings, tokens)?, settings)?;
+            // Signing comes last, so that a wait for a token does not make its time stale.
+            signed::wrap(oauth2::wrap(recoded, settings, tokens)?, settings)?
+        }
     };
-    let kind = oauth2::wrap(kind, settings, tokens)?;
     Ok(if settings.rules().next().is_some() {
         Arc::new(rules::RuledGateway::new(kind, settings))
     } else {

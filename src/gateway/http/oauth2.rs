@@ -39,6 +39,7 @@ pub(super) fn wrap(
     let pair = [escaped(&oauth2.client_id), escaped(&oauth2.client_secret)].join(":");
     let credentials = BASE64_STANDARD.encode(pair);
     secret::register(&credentials);
+    secret::register(&oauth2.client_secret);
     let mut fields = vec![("grant_type", "client_credentials".to_owned())];
     fields.extend(oauth2.scope.clone().map(|scope| ("scope", scope)));
     let token_request = Request::post(oauth2.token_url.0.as_str())

@@ -22,7 +22,11 @@ pub(super) fn lines_of(request: &Request<Vec<u8>>) -> Vec<String> {
         uri.path()
     )];
     for (name, value) in request.headers() {
-        let value = String::from_utf8_lossy(value.as_bytes());
+        let value = if value.is_sensitive() {
+            "***".into()
+        } else {
+            String::from_utf8_lossy(value.as_bytes())
+        };
         lines.push(format!("{name}: {}", masked(name.as_str(), &value)));
     }
     let is_form = request

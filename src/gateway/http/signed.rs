@@ -50,7 +50,7 @@ impl Gateway for SignedGateway {
         let mut request = self.kind.request(messages)?;
         let body = str::from_utf8(request.body()).ok();
         if self.signs_body && body.is_none() {
-            // This is the config's fault and no row's, so the rows wait.
+            // A `Content-Type` header named the charset. That is no row's fault, so the rows wait.
             let cause = "`request.body` is text, so a body that is signed must be in UTF-8";
             return Err(Unbuilt::NotNow(cause.to_owned()));
         }
@@ -66,6 +66,10 @@ impl Gateway for SignedGateway {
         let fields = self.variables.of(messages[0]).with(&described);
         for (name, template) in &self.headers {
             set_header(&mut request, name.clone(), template.render(&fields)?)?;
+            // A value that is made from a secret may show it in any encoding.
+            if let Some(value) = request.headers_mut().get_mut(name) {
+                value.set_sensitive(template.variables().contains("secrets"));
+            }
         }
         Ok(request)
     }

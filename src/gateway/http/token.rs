@@ -1,6 +1,5 @@
 //! Access tokens from an OAuth2 token endpoint, which all senders and jobs of a gateway share.
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,12 +13,12 @@ use crate::secret;
 
 /// A token is renewed after this share of its lifetime, so that none expires on its way.
 const USED_SHARE: f32 = 0.8;
-const USUAL_LIFETIME_SECONDS: u64 = 3600;
+const USUAL_LIFETIME_SECONDS: f64 = 3600.0;
 const LONGEST_LIFETIME_SECONDS: u64 = 86_400;
 /// A failure is kept for this long, so that the senders that waited do not all ask in turn.
 const FAILURE_KEPT: Duration = Duration::from_millis(40);
 /// A reply may still echo an earlier token. Masking all of them for ever would grow without bound.
-const MASKED_TOKENS: usize = 4;
+const MASKED_AFTER_USE: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct TokenCache(Mutex<KnownTokens>);
@@ -28,7 +27,12 @@ pub(crate) struct TokenCache(Mutex<KnownTokens>);
 struct KnownTokens {
     /// The last answer of the token endpoint, and the time until which it is used.
     current: Option<(Result<String, String>, Instant)>,
-    masked: VecDeque<String>,
+    masked: Vec<MaskedToken>,
+}
+
+struct MaskedToken {
+    token: String,
+    until: Instant,
 }
 
 pub(super) struct IssuedToken {
@@ -62,7 +66,7 @@ impl TokenCache {
         }
         let (answer, lasts) = match fetch() {
             Ok(issued) => {
-                known.mask(&issued.token);
+                known.mask(&issued);
                 (Ok(issued.token), issued.lifetime.mul_f32(USED_SHARE))
             }
             Err(cause) => (Err(format!("no access token: {cause}")), FAILURE_KEPT),
@@ -73,15 +77,17 @@ impl TokenCache {
 }
 
 impl KnownTokens {
-    fn mask(&mut self, token: &str) {
-        self.masked.retain(|earlier| earlier != token);
-        self.masked.push_front(token.to_owned());
-        secret::register(token);
-        if self.masked.len() > MASKED_TOKENS
-            && let Some(oldest) = self.masked.pop_back()
-        {
-            secret::unregister(&oldest);
+    fn mask(&mut self, issued: &IssuedToken) {
+        let now = Instant::now();
+        self.masked.retain(|earlier| earlier.token != issued.token);
+        for expired in self.masked.extract_if(.., |earlier| earlier.until < now) {
+            secret::unregister(&expired.token);
         }
+        secret::register(&issued.token);
+        self.masked.push(MaskedToken {
+            token: issued.token.clone(),
+            until: now + issued.lifetime + MASKED_AFTER_USE,
+        });
     }
 }
 
@@ -94,15 +100,22 @@ pub(super) fn ask(
     let reply = client.send(request, Instant::now() + timeout);
     let reply = reply.map_err(|failure| failure.cause)?;
     let json = reply.json();
-    let Some(token) = json["access_token"].as_str() else {
+    if !reply.is_2xx() {
         let (error, description) = (text(&json["error"]), text(&json["error_description"]));
-        return Err(format!("HTTP {} {error} {description}", reply.status));
-    };
+        let status = reply.status;
+        return Err(format!(
+            "the token endpoint answered HTTP {status} {error} {description}"
+        ));
+    }
+    let fits_a_header =
+        |token: &&str| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    let token = json["access_token"].as_str().filter(fits_a_header);
+    let token = token.ok_or("the token endpoint's reply has no usable `access_token` in JSON")?;
     // Some servers give the number as a string.
     let seconds = text(&json["expires_in"]).parse();
-    let seconds = seconds.unwrap_or(USUAL_LIFETIME_SECONDS);
+    let seconds: f64 = seconds.unwrap_or(USUAL_LIFETIME_SECONDS);
     Ok(IssuedToken {
         token: token.to_owned(),
-        lifetime: Duration::from_secs(seconds.min(LONGEST_LIFETIME_SECONDS)),
+        lifetime: Duration::from_secs((seconds as u64).clamp(1, LONGEST_LIFETIME_SECONDS)),
     })
 }
