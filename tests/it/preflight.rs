@@ -329,7 +329,7 @@ fn rows_are_read_only_from_the_primary_behind_pgpool() {
         world.await_drained();
         let log = daemon.stop();
         world.assert_delivered(1..=20);
-        assert!(!log.contains("ERROR") && !log.contains("WARN"), "{log}");
+        assert_no_trouble(&log);
     }
     let (world, _, _pgpool) = behind_pgpool(&[IGNORES_COMMENTS, IGNORES_WRITES]);
     assert_has(

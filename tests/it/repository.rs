@@ -183,7 +183,7 @@ fn r5_two_nodes_work_behind_a_transaction_pooler() {
     world.await_drained();
     log += &second.stop();
     world.assert_delivered(1..=2000);
-    assert!(!log.contains("ERROR") && !log.contains("WARN"), "{log}");
+    assert_no_trouble(&log);
 }
 
 fn the_tables_of_spring_batch_5_keep_their_keys_and_counter(kind: Kind) {

@@ -112,3 +112,13 @@ pub fn assert_has(text: &str, parts: &[&str]) {
         assert!(text.contains(part), "`{part}` is not in: {text}");
     }
 }
+
+/// Fails if `log` has a warning or an error. On a busy machine any poll can be slow, so the warning
+/// about that does not count.
+#[track_caller]
+pub fn assert_no_trouble(log: &str) {
+    let is_trouble = |line: &str| {
+        line.contains("ERROR") || line.contains("WARN") && !line.contains("a poll takes")
+    };
+    assert!(!log.lines().any(is_trouble), "{log}");
+}
